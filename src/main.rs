@@ -1,1 +1,51 @@
-fn main() {}
+//! regtest reproduces and explains start-up races and load-order faults in GPU runtimes.
+//!
+//! `docs/architecture.md` has the map.
+
+// Rust's own start-up would install signal handlers, and give every thread a signal stack. A trial
+// must look to the libraries like a C program, and start its threads as fast as one.
+#![cfg_attr(not(test), no_main)]
+
+mod arch;
+mod checks;
+mod cli;
+mod commands;
+mod elf;
+mod embedded;
+mod environment;
+mod fatal;
+mod finding;
+mod hunt;
+mod interrupt;
+mod journal;
+mod report;
+mod scenario;
+mod supervise;
+mod trial;
+mod workers;
+
+use std::ffi::c_int;
+
+use clap::Parser;
+use nix::sys::signal::{SigHandler, Signal, signal};
+
+#[cfg_attr(not(test), unsafe(no_mangle))]
+#[cfg_attr(test, expect(dead_code, reason = "the test harness has its own"))]
+extern "C" fn main() -> c_int {
+    let mut arguments = std::env::args_os().skip(1);
+    if arguments.next().is_some_and(|first| first == trial::child::ARGUMENT)
+        && let Some(journal) = arguments.next().and_then(|descriptor| descriptor.to_str()?.parse().ok())
+    {
+        return commands::status_of(trial::child::main(journal));
+    }
+    // SAFETY: no handler is installed. A closed pipe becomes an error that the reporters expect.
+    let _ = unsafe { signal(Signal::SIGPIPE, SigHandler::SigIgn) };
+    commands::status_of(commands::run(cli::Cli::parse()))
+}
+
+/// Property tests try the same cases in every run.
+#[cfg(test)]
+fn seeded_cases(cases: u32) -> proptest::test_runner::Config {
+    let rng_seed = proptest::test_runner::RngSeed::Fixed(1);
+    proptest::test_runner::Config { cases, rng_seed, failure_persistence: None, ..Default::default() }
+}

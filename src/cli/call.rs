@@ -1,0 +1,97 @@
+//! Parses `--call 'LIB:SYMBOL(ARGS)=EXPECTED'`.
+
+use anyhow::{Context, Result, anyhow, ensure};
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+
+use crate::scenario::{Expect, Step};
+
+/// A step whose `library` is still the path as typed.
+pub fn parse(text: &str) -> Result<Step> {
+    // Paths and string arguments may both hold colons; ours is the first that a symbol follows.
+    let splits = text.match_indices(':').map(|(colon, _)| (&text[..colon], split_symbol(text[colon + 1..].trim())));
+    let (library, (symbol, rest)) = splits
+        .filter(|(library, (symbol, _))| !library.is_empty() && !symbol.is_empty())
+        .find(|(_, (_, rest))| rest.is_empty() || rest.starts_with(['(', '=']))
+        .context("write LIB:SYMBOL(ARGS)=EXPECTED, such as 'libm.so.6:fegetround()=0'")?;
+
+    let (arguments, rest) = match rest.strip_prefix('(') {
+        Some(inner) => inner.rsplit_once(')').context("the arguments have no closing parenthesis")?,
+        None => ("", rest),
+    };
+    let args = list(arguments)
+        .map_err(|_| anyhow!("the arguments `{arguments}` are not integers and \"quoted strings\" between commas"))?;
+    let rest = rest.trim();
+    ensure!(rest.is_empty() || rest.starts_with('='), "`{rest}` follows the arguments, where =EXPECTED belongs");
+    let expect = rest.strip_prefix('=').map(|expected| expectation(expected.trim())).transpose()?;
+    Ok(Step { library: library.into(), call: symbol.into(), args, expect, ..Step::default() })
+}
+
+fn split_symbol(text: &str) -> (&str, &str) {
+    let end = text.find(|c: char| !c.is_alphanumeric() && !"_.$".contains(c)).unwrap_or(text.len());
+    (&text[..end], text[end..].trim_start())
+}
+
+fn expectation(text: &str) -> Result<Expect> {
+    if text == "any" {
+        return Ok(Expect::ANY);
+    }
+    let inner = text.strip_prefix('[').and_then(|inner| inner.strip_suffix(']')).unwrap_or(text);
+    match list::<i64>(&inner.replace('|', ",")).as_deref() {
+        Ok(&[value]) => Ok(Expect::One(value)),
+        Ok(values) if !values.is_empty() => Ok(Expect::AnyOf(values.into())),
+        _ => Err(anyhow!("the expected result `{text}` is not an integer, a list such as 0,100 or `any`")),
+    }
+}
+
+/// Values are written as in a scenario file.
+fn list<T: DeserializeOwned>(text: &str) -> Result<Vec<T>> {
+    Ok(Vec::deserialize(toml::de::ValueDeserializer::parse(&format!("[{text}]"))?)?)
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::scenario::Argument;
+
+    #[test]
+    fn paths_and_strings_may_hold_the_separators() {
+        let step = parse(r#"/a:b/lib=(1).so:f(-1, "x:y)=2,", 0x10) = 0,100"#).unwrap();
+        assert_eq!((step.library.as_str(), step.call.as_str()), ("/a:b/lib=(1).so", "f"));
+        assert_eq!(step.args, [Argument::Integer(-1), Argument::Text("x:y)=2,".into()), Argument::Integer(16)]);
+        assert_eq!(step.expect, Some(Expect::AnyOf(vec![0, 100])));
+    }
+
+    #[test]
+    fn arguments_and_result_have_defaults() {
+        let step = parse("libz.so.1:f").unwrap();
+        assert!(step.args.is_empty() && step.expected().allows(0) && !step.expected().allows(1));
+        assert!(parse("l:f=any").unwrap().expected().allows(7));
+    }
+
+    #[test]
+    fn each_mistake_is_named() {
+        let cases = [
+            ("f", "LIB:SYMBOL"),
+            ("l:", "LIB:SYMBOL"),
+            ("l:f(1", "parenthesis"),
+            ("l:f(x)", "quoted"),
+            ("l:f()3", "follows"),
+            ("l:f=", "expected"),
+        ];
+        for (text, cause) in cases {
+            assert!(parse(text).unwrap_err().to_string().contains(cause), "{text}");
+        }
+    }
+
+    proptest! {
+        #![proptest_config(crate::seeded_cases(2000))]
+
+        #[test]
+        fn nothing_panics(text in r#"[a-cé:()=,"'\\\[\]{}0-9x| -]{0,24}|\PC*"#) {
+            prop_assert!(parse(&text).map_or(true, |step| !step.call.is_empty() && !step.library.is_empty()));
+        }
+    }
+}

@@ -1,0 +1,159 @@
+//! The command line.
+
+mod call;
+mod target;
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use clap::{ArgAction, Args, Parser, Subcommand, value_parser};
+
+pub use target::{Target, add_library, check_files, redirect};
+
+use crate::hunt::Strategy;
+use crate::workers::Shard;
+
+const EXAMPLES: &str = "\
+Examples:
+  regtest 8                                    race 8 threads through the installed stack
+  regtest 8 --crossed --fault refused-overlap  see a lost registration on any machine
+  regtest 8 --stack cuda --phase all           then run GPU work in the same process
+
+Exit status: 0 no fault, 1 a fault, 2 bad usage or regtest failed, 77 skipped for lack of a GPU";
+
+/// Reproduces and explains start-up races and load-order faults in GPU runtimes and their profilers.
+///
+/// Without a command, it runs one race of N threads in this very process.
+#[derive(Debug, Parser)]
+#[command(name = "regtest", version, after_help = EXAMPLES, args_conflicts_with_subcommands = true, args_override_self = true, max_term_width = 110)]
+pub struct Cli {
+    #[command(subcommand)]
+    pub command: Option<Command>,
+    #[command(flatten)]
+    pub race: Race,
+}
+
+#[derive(Debug, Subcommand)]
+pub enum Command {
+    /// Search for a start-up race, explain it, and save a file that replays it
+    #[command(after_help = "Examples:
+  regtest hunt --fault early-publish
+  regtest hunt --call ./libfoo.so:foo_init --time 1min
+  regtest hunt -- python -c 'import torch'")]
+    Hunt(Hunt),
+    /// Run the schedule that a hunt saved; exits 1 if the fault comes back
+    #[command(after_help = "Examples:
+  regtest replay regtest-findings/crash-1f0c22aa-90b1.toml --trials 20
+  regtest replay regtest-findings/crash-1f0c22aa-90b1.toml --stop")]
+    Replay(Replay),
+}
+
+#[derive(Debug, Args)]
+pub struct Hunt {
+    /// How long to search [default: 10s, or no limit with --trials]
+    #[arg(long, value_parser = duration)]
+    pub time: Option<Duration>,
+    /// Stop after this many trials
+    #[arg(long, value_name = "K", value_parser = value_parser!(u64).range(1..))]
+    pub trials: Option<u64>,
+    /// Search only this way; repeatable [default: all three]
+    #[arg(long, value_delimiter = ',')]
+    pub strategy: Vec<Strategy>,
+    /// Use the whole budget, and collect every distinct fault
+    #[arg(long)]
+    pub keep_going: bool,
+    /// Where replay files go
+    #[arg(long, value_name = "DIR", default_value = "regtest-findings")]
+    pub out: PathBuf,
+    #[command(flatten)]
+    pub work: Work,
+    #[command(flatten)]
+    pub subject: Subject,
+}
+
+#[derive(Debug, Args)]
+pub struct Replay {
+    /// A replay file, which can run any code, like a script
+    pub file: PathBuf,
+    /// How many times to run it
+    #[arg(long, value_name = "K", default_value_t = 1, value_parser = value_parser!(u64).range(1..))]
+    pub trials: u64,
+    /// Take the library with this name or role from another path
+    #[arg(long, value_name = "NAME=PATH", value_parser = target::pair)]
+    pub lib: Vec<(String, String)>,
+    /// Leave the failing process stopped for a debugger, until regtest ends
+    #[arg(long)]
+    pub stop: bool,
+    #[command(flatten)]
+    pub output: Output,
+}
+
+/// How trials are chosen and shared out.
+#[derive(Debug, Args)]
+pub struct Work {
+    /// Decides every random choice
+    #[arg(long, value_name = "S", default_value_t = 1)]
+    pub seed: u64,
+    /// How many trials run at once [default: one for each core]
+    #[arg(long, value_name = "J", value_parser = value_parser!(u16).range(1..=1024))]
+    jobs: Option<u16>,
+    /// Do part I of N of the work, with I from 0
+    #[arg(long, value_name = "I/N", default_value_t = Shard::WHOLE)]
+    pub shard: Shard,
+}
+
+impl Work {
+    pub fn jobs(&self) -> usize {
+        self.jobs.map_or_else(|| std::thread::available_parallelism().map_or(1, usize::from), usize::from)
+    }
+}
+
+/// A race or a command, and where its report goes.
+#[derive(Debug, Args)]
+pub struct Subject {
+    #[command(flatten)]
+    pub target: Target,
+    /// Run this program in place of a race
+    #[arg(last = true, help_heading = "Target")]
+    pub command: Vec<String>,
+    #[command(flatten)]
+    pub output: Output,
+}
+
+#[derive(Debug, Args)]
+pub struct Race {
+    /// Start the threads in different runtimes at once
+    #[arg(long)]
+    pub crossed: bool,
+    #[command(flatten)]
+    pub target: Target,
+    #[command(flatten)]
+    pub output: Output,
+}
+
+#[derive(Debug, Args)]
+pub struct Output {
+    /// Print one JSON object on stdout, and whatever the libraries print on stderr
+    #[arg(long, help_heading = "Output")]
+    pub json: bool,
+    /// Also write JUnit XML
+    #[arg(long, value_name = "FILE", help_heading = "Output")]
+    pub junit: Option<PathBuf>,
+    /// Also write a timeline that opens in Perfetto
+    #[arg(long, value_name = "FILE", help_heading = "Output")]
+    pub trace: Option<PathBuf>,
+    /// Log what regtest does; twice for more. RUST_LOG works too
+    #[arg(short, long, action = ArgAction::Count, help_heading = "Output")]
+    pub verbose: u8,
+}
+
+/// `500ms`, `10s`, `2min`, or a bare number of seconds.
+pub fn duration(text: &str) -> Result<Duration> {
+    let time = match text.parse() {
+        Ok(seconds) => Duration::try_from_secs_f64(seconds)?,
+        Err(_) => humantime::parse_duration(text).ok().context("write a time such as 500ms, 10s or 2min")?,
+    };
+    ensure!(!time.is_zero() && time.as_secs() < 1 << 32, "the time must be longer than 0 and shorter than a century");
+    Ok(time)
+}

@@ -1,0 +1,79 @@
+//! Reads what regtest needs from library files, without loading them.
+
+mod module;
+mod symbols;
+
+use std::fs::File;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use memmap2::Mmap;
+use object::read::elf::{ElfFile64, FileHeader};
+use object::{Endianness, Object, ObjectSegment, ObjectSymbol};
+
+pub use module::{Mapped, Module, mapped};
+pub use symbols::demangle;
+
+pub struct Elf {
+    pub path: PathBuf,
+    bytes: Mmap,
+}
+
+impl Elf {
+    /// Opens a file, refusing what would hang or crash the loader: a pipe, or a truncated library.
+    pub fn open(path: &Path) -> Result<Self> {
+        let check = || -> Result<Self> {
+            ensure!(path.metadata()?.is_file(), "it is not a regular file");
+            // SAFETY: like the loader, we rely on nobody rewriting a library that is in use.
+            let bytes = unsafe { Mmap::map(&File::open(path)?) }?;
+            ensure!(bytes.starts_with(b"\x7fELF"), "it is not a shared library (invalid ELF header)");
+            let file = ElfFile64::<Endianness>::parse(&*bytes).context("it is truncated, or no 64-bit ELF library")?;
+            ensure!(file.segments().all(|segment| segment.data().is_ok()), "it is truncated");
+            ensure!(
+                file.elf_header().e_machine(file.endian()) == crate::arch::ELF_MACHINE,
+                "it is for another processor"
+            );
+            Ok(Self { path: path.to_owned(), bytes })
+        };
+        check().with_context(|| format!("cannot use {}", path.display()))
+    }
+
+    fn object(&self) -> ElfFile64<'_> {
+        ElfFile64::parse(&*self.bytes).expect("it parsed when it was opened")
+    }
+
+    pub fn exports(&self, symbol: &str) -> bool {
+        self.object().dynamic_symbols().any(|entry| !entry.is_undefined() && entry.name() == Ok(symbol))
+    }
+
+    /// Whether the file imports or exports `symbol`.
+    pub fn links_to(&self, symbol: &str) -> bool {
+        self.object().dynamic_symbols().any(|entry| entry.name() == Ok(symbol))
+    }
+
+    pub fn soname(&self) -> Option<String> {
+        self.dynamic_strings(object::elf::DT_SONAME).pop()
+    }
+
+    /// The libraries that the file is linked against.
+    pub fn needed(&self) -> Vec<String> {
+        self.dynamic_strings(object::elf::DT_NEEDED)
+    }
+
+    fn dynamic_strings(&self, tag: object::elf::DynamicTag) -> Vec<String> {
+        let Ok(table) = self.object().elf_dynamic_table() else { return Vec::new() };
+        let strings = table.iter().filter(|entry| entry.tag == tag).filter_map(|entry| table.string(entry).ok());
+        strings.map(|name| String::from_utf8_lossy(name).into_owned()).collect()
+    }
+
+    /// Whether `text` stands anywhere in the file, as the name of a symbol for `dlsym` would.
+    pub fn mentions(&self, text: &str) -> bool {
+        memchr::memmem::find(&self.bytes, text.as_bytes()).is_some()
+    }
+}
+
+/// The last part of a path, for messages.
+pub fn file_name(path: impl AsRef<Path>) -> String {
+    let path = path.as_ref();
+    path.file_name().unwrap_or(path.as_os_str()).to_string_lossy().into_owned()
+}

@@ -1,0 +1,146 @@
+//! The variables that set a process up for a scenario: its own, its preloads and its tool.
+
+use std::collections::BTreeMap;
+use std::env;
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::path::Path;
+
+use anyhow::{Context, Result, bail, ensure};
+use nix::fcntl::{OFlag, open};
+use nix::sys::stat::Mode;
+
+use crate::elf::{Elf, file_name};
+use crate::scenario::Scenario;
+
+pub const ROCP_TOOLS: &str = "ROCP_TOOL_LIBRARIES";
+pub const REGISTER_LIBRARY: &str = "ROCPROFILER_REGISTER_LIBRARY";
+pub const CUDA_INJECTION: &str = "CUDA_INJECTION64_PATH";
+pub const NVTX_INJECTION: &str = "NVTX_INJECTION64_PATH";
+
+/// Each tool variable, with the entry point that a library named in it must export.
+pub const TOOL_VARIABLES: [(&str, &str); 3] = [
+    (ROCP_TOOLS, "rocprofiler_configure"),
+    (CUDA_INJECTION, "InitializeInjection"),
+    (NVTX_INJECTION, "InitializeInjectionNvtx2"),
+];
+
+/// Whether a variable bears on which libraries load or on how they are profiled.
+pub fn matters(name: &str) -> bool {
+    let prefixes = ["ROCP_", "ROCPROFILER_", "HSA_TOOLS_"];
+    let names = ["LD_PRELOAD", "LD_LIBRARY_PATH", "LD_AUDIT", "ROCM_PATH", CUDA_INJECTION, NVTX_INJECTION];
+    names.contains(&name) || prefixes.iter().any(|prefix| name.starts_with(prefix))
+}
+
+/// A variable of this process, unless it is unset or empty.
+pub fn variable(name: &str) -> Option<String> {
+    env::var_os(name).map(|value| value.to_string_lossy().into_owned()).filter(|value| !value.is_empty())
+}
+
+/// The entries of an `LD_PRELOAD` value.
+pub fn preloads(value: &str) -> impl Iterator<Item = &str> {
+    value.split([' ', ':']).filter(|entry| !entry.is_empty())
+}
+
+pub fn fits_ld_preload(path: &str) -> bool {
+    !path.contains([' ', ':'])
+}
+
+/// rocprofiler-sdk drops whatever follows the last colon of [`ROCP_TOOLS`].
+pub fn dropped_tool(list: &str) -> Option<&str> {
+    list.rsplit_once(':').map(|(_, last)| last).filter(|last| !last.is_empty())
+}
+
+/// Adds `tool` to [`ROCP_TOOLS`] so that it loads last, and the other entries fare as before.
+pub fn with_tool(list: Option<&str>, tool: &str) -> String {
+    match list.map(|list| list.rsplit_once(':').unwrap_or((list, ""))) {
+        Some((loaded, dropped)) => format!("{loaded}:{tool}:{dropped}"),
+        None => tool.to_owned(),
+    }
+}
+
+/// Whether rocprofiler-register reads this value of a switch as false.
+pub fn is_off(value: &str) -> bool {
+    ["0", "off", "false", "no", "n", "f"].contains(&value.to_lowercase().as_str())
+}
+
+#[derive(Debug, Default)]
+pub struct Environment {
+    /// To be set on top of the inherited ones.
+    pub variables: BTreeMap<String, String>,
+    /// Open folders through which the variables name files.
+    folders: Vec<OwnedFd>,
+}
+
+impl Environment {
+    pub fn of(scenario: &Scenario) -> Result<Self> {
+        let mut environment = Self { variables: scenario.env.clone(), folders: Vec::new() };
+        for library in &scenario.preload {
+            let entry = environment.list_entry(library, "LD_PRELOAD")?;
+            let list = environment.get("LD_PRELOAD").map_or(entry.clone(), |list| format!("{list}:{entry}"));
+            environment.variables.insert("LD_PRELOAD".into(), list);
+        }
+        if let Some(tool) = &scenario.tool {
+            environment.add_tool(tool)?;
+        }
+        Ok(environment)
+    }
+
+    pub fn get(&self, name: &str) -> Option<String> {
+        self.variables.get(name).cloned().or_else(|| variable(name)).filter(|value| !value.is_empty())
+    }
+
+    fn add_tool(&mut self, tool: &str) -> Result<()> {
+        let file = Elf::open(Path::new(tool))?;
+        let mut served = TOOL_VARIABLES.iter().filter(|(_, entry_point)| file.exports(entry_point)).peekable();
+        if served.peek().is_none() {
+            bail!(
+                "the tool {tool} can never load: it exports none of {}",
+                TOOL_VARIABLES.map(|(_, entry)| entry).join(", ")
+            );
+        }
+        for &(name, _) in served {
+            let value = match self.get(name) {
+                list if name == ROCP_TOOLS => with_tool(list.as_deref(), &self.list_entry(tool, name)?),
+                Some(other) if other != tool => {
+                    bail!("{name} takes one tool and names {other} already; unset it or drop --tool")
+                }
+                _ => tool.to_owned(),
+            };
+            self.variables.insert(name.into(), value);
+        }
+        Ok(())
+    }
+
+    /// A name for `path` with no space or colon in it. Going through its folder keeps `$ORIGIN` working.
+    fn list_entry(&mut self, path: &str, list: &str) -> Result<String> {
+        if fits_ld_preload(path) {
+            return Ok(path.to_owned());
+        }
+        let name = file_name(path);
+        ensure!(
+            fits_ld_preload(&name),
+            "{list} cannot carry `{name}`, which has a space or a colon in it; rename it or link to it"
+        );
+        let parent = Path::new(path).parent().unwrap_or(Path::new("."));
+        // Not closed on exec, because a plain run executes itself with these variables.
+        let folder =
+            open(parent, OFlag::O_PATH, Mode::empty()).with_context(|| format!("cannot open {}", parent.display()))?;
+        let entry = format!("/proc/{}/fd/{}/{name}", std::process::id(), folder.as_raw_fd());
+        self.folders.push(folder);
+        Ok(entry)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn adding_a_tool_neither_drops_nor_revives_another() {
+        assert_eq!(with_tool(None, "t"), "t");
+        assert_eq!(with_tool(Some("a"), "t"), "a:t:");
+        assert_eq!(with_tool(Some("a:b:"), "t"), "a:b:t:");
+        assert_eq!(dropped_tool(&with_tool(Some("a:b"), "t")), Some("b"));
+        assert_eq!(dropped_tool("a"), None);
+    }
+}

@@ -1,0 +1,155 @@
+//! A fault in the libraries under test, and the evidence for it. Every command reports this type.
+
+use std::fmt;
+use std::hash::Hasher;
+use std::path::PathBuf;
+
+use serde::{Deserialize, Serialize};
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Kind {
+    Crash,
+    Hang,
+    Exit,
+    WrongResult,
+    LostRegistration,
+    DoubleRegistration,
+    LostCall,
+    LoadError,
+    DuplicateLibrary,
+}
+
+impl fmt::Display for Kind {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        self.serialize(f)
+    }
+}
+
+#[derive(Debug, Clone, Serialize)]
+pub struct Finding {
+    /// Equal for equal faults, whatever the addresses and thread numbers, and on any machine.
+    pub id: String,
+    pub kind: Kind,
+    pub summary: String,
+    /// False if it fails on one thread too.
+    pub race: bool,
+    pub replay: Option<PathBuf>,
+    pub replay_command: Option<String>,
+    pub replay_rate: Option<Rate>,
+    /// How often it happened, by strategy.
+    pub rates: Vec<(String, Rate)>,
+    /// The smallest schedule that still fails, in words.
+    pub schedule: Option<String>,
+    pub stacks: Vec<Stack>,
+    /// The last lines that the libraries printed.
+    pub output: Vec<String>,
+    #[serde(skip)]
+    pub timeline: Vec<Span>,
+}
+
+impl Finding {
+    /// `signature` tells this fault from others of its kind, and holds no address or thread number.
+    pub fn new(kind: Kind, signature: &str, summary: String) -> Self {
+        Self {
+            id: format!("{kind}-{:08x}", stable_hash(signature.as_bytes()) as u32),
+            kind,
+            summary,
+            race: true,
+            replay: None,
+            replay_command: None,
+            replay_rate: None,
+            rates: Vec::new(),
+            schedule: None,
+            stacks: Vec::new(),
+            output: Vec::new(),
+            timeline: Vec::new(),
+        }
+    }
+
+    pub fn without_race(self) -> Self {
+        Self { race: false, ..self }
+    }
+}
+
+/// A hash that is the same in every build, unlike the standard library's.
+pub fn stable_hash(bytes: &[u8]) -> u64 {
+    let mut hasher = fnv::FnvHasher::default();
+    hasher.write(bytes);
+    hasher.finish()
+}
+
+/// `failed` of `trials`, with the 95% Wilson interval of that share.
+#[derive(Debug, Clone, Copy, PartialEq, Serialize)]
+pub struct Rate {
+    pub failed: u64,
+    pub trials: u64,
+    pub low: f64,
+    pub high: f64,
+}
+
+impl Rate {
+    pub fn new(failed: u64, trials: u64) -> Self {
+        const Z: f64 = 1.96;
+        let (k, n) = (failed as f64, trials.max(1) as f64);
+        let centre = (k + Z * Z / 2.0) / (n + Z * Z);
+        let half = Z / (n + Z * Z) * (k * (n - k) / n + Z * Z / 4.0).sqrt();
+        Self { failed, trials, low: (centre - half).max(0.0), high: (centre + half).min(1.0) }
+    }
+
+    pub fn share(self) -> f64 {
+        self.failed as f64 / self.trials.max(1) as f64
+    }
+}
+
+#[derive(Debug, Clone, Serialize)]
+pub struct Stack {
+    pub thread: String,
+    /// What the thread was doing, such as the lock that it waits for and who holds it.
+    pub state: String,
+    pub frames: Vec<Frame>,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize)]
+pub struct Frame {
+    pub function: String,
+    pub library: String,
+    /// `file:line`, where there is debug information.
+    pub source: Option<String>,
+}
+
+/// Something that took time on one thread, in nanoseconds of the monotonic clock.
+#[derive(Debug, Clone)]
+pub struct Span {
+    pub thread: String,
+    pub activity: Activity,
+    pub name: String,
+    pub started: u64,
+    /// `None` if the trial ended first.
+    pub ended: Option<u64>,
+    pub result: Option<i32>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Activity {
+    Call,
+    Registration,
+    Hold,
+    Phase,
+    Load,
+    Trial,
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_interval_matches_published_wilson_values() {
+        let rounded = |rate: Rate| ((rate.low * 1e3).round(), (rate.high * 1e3).round());
+        assert_eq!(rounded(Rate::new(81, 263)), (255.0, 366.0));
+        assert_eq!(rounded(Rate::new(0, 20)), (0.0, 161.0));
+        assert_eq!(rounded(Rate::new(20, 20)), (839.0, 1000.0));
+    }
+}

@@ -1,0 +1,173 @@
+//! Runs trial after trial, varying the schedule, until a fault shows; then makes it repeatable.
+
+mod baseline;
+mod board;
+mod crossed;
+mod explain;
+mod hold;
+mod lockstep;
+mod words;
+
+use std::sync::Mutex;
+use std::time::Duration;
+
+use anyhow::Result;
+use crossbeam::channel::{self, RecvTimeoutError, Sender};
+use rand::SeedableRng;
+use rand_chacha::ChaCha8Rng;
+
+pub use baseline::Baseline;
+pub use board::Progress;
+pub use explain::Explained;
+pub use words::schedule_in_words;
+
+use crate::finding::Rate;
+use crate::report::Coverage;
+use crate::scenario::Scenario;
+use crate::supervise::{Job, Runner};
+use crate::workers::{self, Shard};
+use board::{Board, Next};
+use explain::Explainer;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, clap::ValueEnum)]
+pub enum Strategy {
+    /// All threads make the same call together
+    Lockstep,
+    /// Threads make different first calls, with seeded offsets
+    Crossed,
+    /// A thread is parked at an instruction inside the libraries while others run
+    Hold,
+}
+
+#[derive(Debug, Clone)]
+pub struct Settings {
+    /// The search ends at whichever limit comes first.
+    pub time: Option<Duration>,
+    pub trials: Option<u64>,
+    /// How much longer to look for holds that force a fault that came by luck.
+    pub extra_time: Duration,
+    pub seed: u64,
+    pub jobs: usize,
+    pub strategies: Vec<Strategy>,
+    pub keep_going: bool,
+    pub shard: Shard,
+}
+
+/// What the strategies know of the scenario. Each is a pure function of this and a seed.
+#[derive(Debug, Clone)]
+pub struct Profile {
+    pub scenario: Scenario,
+    /// The orders of the groups that work on one thread, the given one first.
+    pub orders: Vec<Vec<usize>>,
+    /// How long the calls take on one thread.
+    pub duration: Duration,
+}
+
+/// The random numbers of trial `index`, whichever worker or shard runs it.
+fn randomness(seed: u64, index: u64) -> ChaCha8Rng {
+    let mut generator = ChaCha8Rng::seed_from_u64(seed);
+    generator.set_stream(index);
+    generator
+}
+
+pub struct Fault {
+    pub explained: Explained,
+    pub rates: Vec<(String, Rate)>,
+}
+
+pub struct Hunted {
+    pub baseline: Baseline,
+    /// Those that replay best come first.
+    pub faults: Vec<Fault>,
+    pub coverage: Coverage,
+    pub notes: Vec<String>,
+}
+
+/// What a hunt tells its caller while it runs.
+pub enum News<'a> {
+    Progress(Progress),
+    /// A better schedule for a fault has been confirmed, and is worth saving now.
+    Confirmed(&'a Scenario, &'a Explained),
+}
+
+pub fn hunt(scenario: &Scenario, settings: &Settings, mut on_news: impl FnMut(News) -> Result<()>) -> Result<Hunted> {
+    let baseline = Baseline::take(scenario, settings)?;
+    let board = Mutex::new(Board::new(&baseline, settings));
+    let scenario = &baseline.profile.scenario;
+    let (sender, confirmed) = channel::unbounded();
+
+    let work = |sender: Sender<Explained>| {
+        let result = search(&baseline, &board, &sender);
+        if result.is_err() {
+            workers::lock(&board).abort();
+        }
+        result
+    };
+    let listen = || loop {
+        let news = match confirmed.recv_timeout(Duration::from_millis(100)) {
+            Ok(explained) => on_news(News::Confirmed(scenario, &explained)),
+            Err(RecvTimeoutError::Timeout) => on_news(News::Progress(workers::lock(&board).progress())),
+            Err(RecvTimeoutError::Disconnected) => return Ok(()),
+        };
+        news.inspect_err(|_| workers::lock(&board).abort())?;
+    };
+    workers::run(vec![sender; settings.jobs], work, listen)?;
+
+    let (mut faults, coverage, notes) = workers::lock(&board).conclude();
+    let mut runner = baseline.runner()?;
+    for fault in faults.iter_mut().filter(|fault| fault.explained.rate.is_none()) {
+        fault.explained = explain::measure_luck(&mut runner, &fault.explained)?;
+        on_news(News::Confirmed(scenario, &fault.explained))?;
+    }
+    faults.sort_by(|a, b| b.explained.quality().total_cmp(&a.explained.quality()));
+    Ok(Hunted { notes: [baseline.notes.clone(), notes].concat(), baseline, faults, coverage })
+}
+
+/// One worker's loop.
+fn search(baseline: &Baseline, board: &Mutex<Board>, confirmed: &Sender<Explained>) -> Result<()> {
+    let mut runner: Runner = baseline.runner()?;
+    loop {
+        let next = workers::lock(board).next();
+        match next {
+            Next::Stop => return Ok(()),
+            Next::Wait => std::thread::sleep(Duration::from_millis(1)),
+            Next::Run(task) => {
+                let cut_off = || workers::lock(board).cuts_off(&task);
+                let outcome = runner.run(Job {
+                    fresh: task.fresh,
+                    survey: task.survey(),
+                    cut_off: &cut_off,
+                    ..Job::new(&task.schedule)
+                })?;
+                workers::lock(board).record(task, outcome);
+            }
+            Next::Explain(lead, deadline) => {
+                let mut explainer = Explainer { runner: &mut runner, profile: &baseline.profile, deadline };
+                if lead.was_forked && explainer.forking_breaks_it()? {
+                    workers::lock(board).stop_forking();
+                    continue;
+                }
+                let explained = explainer.explain(lead.explained)?;
+                if workers::lock(board).offer(&explained) {
+                    // The receiver is gone only if the hunt has failed already.
+                    let _ = confirmed.send(explained);
+                }
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+impl Profile {
+    /// The built-in stack's three groups, any rotation of which works.
+    fn example() -> Self {
+        use regtest_fwd::Role;
+        let libraries = [Role::Hip, Role::Hsa, Role::Roctx].map(crate::scenario::stacks::library);
+        let scenario = crate::scenario::stacks::scenario("rocm", libraries.into());
+        Self {
+            orders: (0..3).map(|places| scenario.rotated_order(places)).collect(),
+            scenario,
+            duration: Duration::from_micros(100),
+        }
+    }
+}

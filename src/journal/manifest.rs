@@ -1,0 +1,67 @@
+//! What a trial learns by loading its libraries.
+
+use serde::{Deserialize, Serialize};
+
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub struct Manifest {
+    /// Those of the scenario, in its order, and then any that they brought along.
+    pub libraries: Vec<LoadedLibrary>,
+    /// One for each step; `None` where its library was skipped.
+    pub steps: Vec<Option<BoundStep>>,
+    pub sights: Vec<Sight>,
+    pub notes: Vec<String>,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct LoadedLibrary {
+    pub name: String,
+    /// The file that really supplied it, or why it was skipped.
+    pub path: Result<String, String>,
+    /// A built-in library or a mock, which says nothing about the real one.
+    pub stand_in: bool,
+    /// It was in the process before regtest looked for it.
+    pub preloaded: bool,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct BoundStep {
+    pub symbol: String,
+    pub file: String,
+    pub void: bool,
+}
+
+/// What the probe is in a position to see of one role.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Sight {
+    pub role: String,
+    pub expectation: Expectation,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub enum Expectation {
+    /// The runtime must register once it is called.
+    Registration,
+    /// The same, provided that rocprofiler-sdk takes the probe on.
+    RegistrationThroughSdk,
+    /// It never registers, but reports each call.
+    Callback,
+    /// It may register, and this is the likely reason if it does not.
+    Uncertain(String),
+    /// The probe cannot see it, for this reason.
+    Blind(String),
+}
+
+/// Why regtest could not run the trial.
+#[derive(Debug, Clone, Serialize, Deserialize, thiserror::Error)]
+#[error("{message}")]
+pub struct Failure {
+    /// The loader refused a library or a symbol, which may depend on the load order.
+    pub is_load_error: bool,
+    pub message: String,
+}
+
+impl From<anyhow::Error> for Failure {
+    fn from(error: anyhow::Error) -> Self {
+        Self { is_load_error: error.is::<regtest_fwd::Error>(), message: format!("{error:#}") }
+    }
+}

@@ -1,0 +1,53 @@
+//! The report as JUnit XML. What did not run, or was not witnessed, is a skipped case.
+
+use quick_junit::{NonSuccessKind, TestCase, TestCaseStatus, TestSuite};
+
+use super::page::{Page, printable};
+use super::{Report, Verdict, finding_text};
+
+pub fn render(report: &Report) -> anyhow::Result<String> {
+    let stand_in = if report.stand_in { " (stand-ins)" } else { "" };
+    let mut suite = TestSuite::new(printable(&format!("regtest {} {}{stand_in}", report.command, report.stack)));
+    suite.add_properties(report.libraries.iter().map(|library| (printable(&library.role), printable(&library.path))));
+    suite.set_system_out(super::text::render(report));
+    let mut add = |name: &str, status: TestCaseStatus| {
+        let mut case = TestCase::new(printable(&format!("{name}{stand_in}")), status);
+        case.set_classname(printable(&format!("regtest.{}", report.stack)));
+        suite.add_test_case(case);
+    };
+    let skipped = |reason: &str| {
+        let mut status = TestCaseStatus::skipped();
+        status.set_message(printable(reason));
+        status
+    };
+
+    if report.findings.is_empty() {
+        add(report.command, TestCaseStatus::success());
+    }
+    for finding in &report.findings {
+        let mut page = Page::default();
+        finding_text::render(&mut page, finding);
+        let mut status = TestCaseStatus::non_success(NonSuccessKind::Failure);
+        status.set_type(finding.kind.to_string()).set_message(printable(&finding.summary)).set_description(page.text);
+        add(&finding.id, status);
+    }
+    for skip in &report.skipped {
+        add(&skip.role, skipped(&skip.reason));
+    }
+    for witness in &report.witness {
+        if let Some(reason) = &witness.reason {
+            add(&format!("{} witness", witness.role), skipped(reason));
+        }
+    }
+    for phase in &report.phases {
+        match phase.verdict {
+            Verdict::Skipped => add(&phase.name, skipped(&phase.summary)),
+            Verdict::Clean | Verdict::Observed => add(&phase.name, TestCaseStatus::success()),
+            // Its finding is the case.
+            Verdict::Fault => {}
+        }
+    }
+    let mut junit = quick_junit::Report::new("regtest");
+    junit.add_test_suite(suite);
+    Ok(junit.to_string()?)
+}

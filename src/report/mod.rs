@@ -1,0 +1,226 @@
+//! What a command found, as one value. Only this module prints results.
+//!
+//! [`Report`] is also the JSON format: add keys freely, and never remove or redefine one.
+
+mod details;
+mod finding_text;
+mod junit;
+mod page;
+mod progress;
+mod sink;
+mod text;
+mod trace;
+
+use serde::Serialize;
+
+pub use details::*;
+pub use page::printable;
+pub use progress::Bar;
+pub use sink::{Sink, print};
+
+use crate::checks::{self, Witness};
+use crate::finding::{Finding, Span};
+use crate::journal::{Manifest, Record};
+use crate::scenario::Scenario;
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Verdict {
+    #[default]
+    Clean,
+    Fault,
+    Skipped,
+    /// Of a phase: it ran, and nothing was expected of it.
+    Observed,
+}
+
+/// The exit statuses.
+pub mod status {
+    pub const CLEAN: i32 = 0;
+    pub const FAULT: i32 = 1;
+    pub const FAILED: i32 = 2;
+    /// What CTest and Automake take for a skip.
+    pub const SKIPPED: i32 = 77;
+}
+
+#[derive(Debug, Default, Serialize)]
+pub struct Report {
+    pub command: &'static str,
+    pub stack: String,
+    pub stand_in: bool,
+    pub threads: usize,
+    pub trials: u64,
+    pub libraries: Vec<LibraryRow>,
+    pub skipped: Vec<Skip>,
+    pub steps: Vec<StepRow>,
+    /// How far apart the threads began their first calls.
+    pub start_spread_ns: Option<u64>,
+    pub witness: Vec<Witness>,
+    pub phases: Vec<PhaseRow>,
+    pub findings: Vec<Finding>,
+    pub notes: Vec<String>,
+    #[serde(flatten)]
+    pub details: Details,
+    /// What ran, for the first line: "8 threads in lockstep".
+    #[serde(skip)]
+    pub headline: String,
+    /// What "clean" amounts to, for the last line.
+    #[serde(skip)]
+    pub conclusion: String,
+    #[serde(skip)]
+    pub timeline: Vec<Span>,
+}
+
+#[derive(Debug, Serialize)]
+pub struct LibraryRow {
+    pub role: String,
+    pub path: String,
+    pub stand_in: bool,
+    /// Under `reload`: whether closing it really unloaded it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub unloaded: Option<bool>,
+}
+
+#[derive(Debug, Serialize)]
+pub struct Skip {
+    pub role: String,
+    pub reason: String,
+}
+
+#[derive(Debug, Serialize)]
+pub struct StepRow {
+    pub name: String,
+    /// One for each thread; null for `void`, and where the call was not made or did not return.
+    pub results: Vec<Option<i32>>,
+    /// How many calls returned, and how many never did.
+    pub returned: usize,
+    pub unfinished: usize,
+    pub no_device: bool,
+}
+
+#[derive(Debug, Clone, Serialize)]
+pub struct PhaseRow {
+    pub name: String,
+    pub verdict: Verdict,
+    /// The figures in words, or the reason for a skip.
+    pub summary: String,
+    pub figures: serde_json::Value,
+}
+
+impl Report {
+    pub fn new(command: &'static str, scenario: &Scenario, manifest: &Manifest) -> Self {
+        let mut report = Self {
+            command,
+            stack: scenario.name.clone(),
+            threads: scenario.threads,
+            notes: manifest.notes.clone(),
+            ..Self::default()
+        };
+        for library in &manifest.libraries {
+            let role = library.name.clone();
+            match library.path.clone() {
+                Ok(path) => {
+                    report.libraries.push(LibraryRow { role, path, stand_in: library.stand_in, unloaded: None })
+                }
+                Err(reason) => report.skipped.push(Skip { role, reason }),
+            }
+        }
+        // A trial that died while loading leaves no manifest.
+        report.stand_in = scenario.libraries.iter().any(|library| library.builtin)
+            || report.libraries.iter().any(|library| library.stand_in);
+        report
+    }
+
+    /// Adds what one trial's probe saw, and what became of the libraries.
+    pub fn observe(&mut self, scenario: &Scenario, manifest: &Manifest, record: &Record) {
+        self.witness = checks::witnesses(scenario, manifest, record);
+        self.timeline = record.timeline(manifest);
+        if self.witness.iter().any(|witness| witness.overlapped) {
+            self.notes
+                .push("two registrations ran at once, which a profiler must allow for; that alone is no fault".into());
+        }
+        let opened = manifest
+            .libraries
+            .iter()
+            .enumerate()
+            .take(scenario.libraries.len())
+            .filter(|(_, library)| library.path.is_ok());
+        for (row, (index, _)) in self.libraries.iter_mut().zip(opened).filter(|_| record.races > 0) {
+            row.unloaded = Some(record.stayed_loaded & 1 << index == 0);
+        }
+    }
+
+    /// Adds each step's results in one trial.
+    pub fn add_steps(&mut self, scenario: &Scenario, manifest: &Manifest, record: &Record) {
+        for (index, (step, bound)) in scenario.steps().zip(&manifest.steps).enumerate() {
+            let Some(bound) = bound else { continue };
+            let mut row = StepRow {
+                name: bound.symbol.clone(),
+                results: vec![None; record.tids.len()],
+                returned: 0,
+                unfinished: 0,
+                no_device: false,
+            };
+            for call in record.calls.iter().filter(|record| record.call.step == index) {
+                *if call.ended.is_some() { &mut row.returned } else { &mut row.unfinished } += 1;
+                row.results[call.call.thread] = call.ended.filter(|_| !bound.void).map(|_| call.result);
+            }
+            row.no_device = checks::no_device(step, row.results.iter().copied().flatten());
+            self.steps.push(row);
+        }
+        let first_round = record.calls.iter().map(|record| record.call.round).min();
+        let firsts = record.calls.chunk_by(|a, b| a.call.thread == b.call.thread).map(|calls| calls[0]);
+        let starts: Vec<u64> =
+            firsts.filter(|record| Some(record.call.round) == first_round).map(|record| record.started).collect();
+        self.start_spread_ns =
+            starts.iter().max().zip(starts.iter().min()).filter(|_| starts.len() > 1).map(|(last, first)| last - first);
+    }
+
+    pub fn verdict(&self) -> Verdict {
+        if !self.findings.is_empty() {
+            Verdict::Fault
+        } else if !self.phases.is_empty() && self.phases.iter().all(|phase| phase.verdict == Verdict::Skipped) {
+            Verdict::Skipped
+        } else {
+            Verdict::Clean
+        }
+    }
+
+    pub fn status(&self) -> i32 {
+        match self.verdict() {
+            Verdict::Fault => status::FAULT,
+            Verdict::Skipped => status::SKIPPED,
+            Verdict::Clean | Verdict::Observed => status::CLEAN,
+        }
+    }
+
+    fn to_json(&self) -> serde_json::Result<String> {
+        #[derive(Serialize)]
+        struct Json<'a> {
+            format: u32,
+            verdict: Verdict,
+            #[serde(flatten)]
+            report: &'a Report,
+        }
+        Ok(serde_json::to_string_pretty(&Json { format: 1, verdict: self.verdict(), report: self })? + "\n")
+    }
+}
+
+/// `1 trial`, `2 trials`
+pub fn counted(count: impl TryInto<u64>, noun: &str) -> String {
+    match count.try_into().unwrap_or(u64::MAX) {
+        1 => format!("1 {noun}"),
+        count => format!("{count} {noun}s"),
+    }
+}
+
+/// Nanoseconds, to about three digits.
+pub fn elapsed(nanoseconds: u64) -> String {
+    let (value, unit) = [(1e9, "s"), (1e6, "ms")]
+        .into_iter()
+        .map(|(scale, unit)| (nanoseconds as f64 / scale, unit))
+        .find(|&(value, _)| value >= 1.0)
+        .unwrap_or((nanoseconds as f64 / 1e3, "µs"));
+    let decimals = if value < 10.0 { 2 } else { usize::from(value < 100.0) };
+    format!("{value:.decimals$} {unit}")
+}

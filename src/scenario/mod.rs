@@ -1,0 +1,223 @@
+//! A scenario says what to load and what each thread calls.
+//!
+//! These types are also the file format, which must open in every later release: add keys with a
+//! default, and never rename, remove or redefine one.
+
+mod file;
+mod plan;
+mod schedule;
+pub mod stacks;
+mod step;
+mod validate;
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use regtest_fwd::{OpenMode, Role};
+use serde::{Deserialize, Serialize};
+
+pub use file::locate;
+pub use plan::{Call, Plan};
+pub use schedule::{Actor, Hold, Lane, Schedule, Turns};
+pub use step::{Argument, Expect, Range, Returns, Step, ThreadFact};
+pub use validate::{MAX_CALLS, MAX_RACES, MAX_THREADS};
+
+use crate::embedded::abi::fault;
+use crate::finding::Kind;
+
+pub const FORMAT: u32 = 1;
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields, default)]
+pub struct Scenario {
+    pub format: u32,
+    /// What reports give as the `stack`.
+    pub name: String,
+    pub threads: usize,
+    #[serde(with = "humantime_serde")]
+    pub timeout: Duration,
+    pub probe: bool,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub preload: Vec<String>,
+    pub tool: Option<String>,
+    pub fault: Option<Fault>,
+    pub during: Option<During>,
+    /// How many races to run, closing and reopening the libraries in between.
+    pub reload: Option<u32>,
+    /// A program to run in place of libraries and steps.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub command: Vec<String>,
+    /// Where the command runs.
+    pub directory: Option<String>,
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub env: BTreeMap<String, String>,
+    /// Opened in this order.
+    #[serde(rename = "library", skip_serializing_if = "Vec::is_empty")]
+    pub libraries: Vec<Library>,
+    #[serde(rename = "group", skip_serializing_if = "Vec::is_empty")]
+    pub groups: Vec<Group>,
+    /// Present in a replay file.
+    pub replay: Option<Replay>,
+}
+
+impl Default for Scenario {
+    fn default() -> Self {
+        Self {
+            format: FORMAT,
+            name: "custom".into(),
+            threads: 4,
+            timeout: Duration::from_secs(30),
+            probe: true,
+            preload: Vec::new(),
+            tool: None,
+            fault: None,
+            during: None,
+            reload: None,
+            command: Vec::new(),
+            directory: None,
+            env: BTreeMap::new(),
+            libraries: Vec::new(),
+            groups: Vec::new(),
+            replay: None,
+        }
+    }
+}
+
+impl Scenario {
+    /// Every step in file order. A step's position here is its index everywhere else.
+    pub fn steps(&self) -> impl Iterator<Item = &Step> {
+        self.groups.iter().flat_map(|group| &group.steps)
+    }
+
+    pub fn role_of(&self, step: &Step) -> Option<Role> {
+        self.libraries.iter().find(|library| library.name == step.library)?.role
+    }
+
+    pub fn is_command(&self) -> bool {
+        !self.command.is_empty()
+    }
+
+    /// The groups as the file gives them, stage by stage.
+    pub fn given_order(&self) -> Vec<usize> {
+        let mut order: Vec<usize> = (0..self.groups.len()).collect();
+        order.sort_by_key(|&group| self.groups[group].stage);
+        order
+    }
+
+    /// The fewest threads that make a race in which every group runs.
+    pub fn fewest_threads(&self) -> usize {
+        let named = self.groups.iter().flat_map(|group| group.threads.iter().flatten());
+        named.map(|thread| thread + 1).max().unwrap_or(0).max(2).min(self.threads)
+    }
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Library {
+    /// What steps and `--lib` call it.
+    pub name: String,
+    /// A role brings the resolver's search and the probe's checks with it.
+    #[serde(default, with = "as_text")]
+    pub role: Option<Role>,
+    pub path: Option<String>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub builtin: bool,
+    /// Skip its steps, visibly, if the search finds nothing.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub optional: bool,
+    #[serde(default, with = "as_text")]
+    pub open: Option<OpenMode>,
+}
+
+/// Steps that keep their order. Groups of one stage may run in any order.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Group {
+    /// All threads finish a stage before any starts a higher one.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub stage: u32,
+    /// The threads that run the group; all by default.
+    pub threads: Option<Vec<usize>>,
+    #[serde(rename = "step")]
+    pub steps: Vec<Step>,
+}
+
+impl Group {
+    pub fn runs_on(&self, thread: usize) -> bool {
+        self.threads.as_ref().is_none_or(|threads| threads.contains(&thread))
+    }
+}
+
+/// What a hunt found, and the schedule that brings it back.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Replay {
+    pub kind: Kind,
+    pub summary: String,
+    pub race: bool,
+    /// The rate that the hunt measured: `reproduced` of `trials` newly executed processes.
+    pub reproduced: u64,
+    pub trials: u64,
+    pub schedule: Schedule,
+}
+
+/// A fault of the built-in stack, modelled on one seen in real libraries.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
+#[serde(rename_all = "kebab-case")]
+#[repr(u32)]
+pub enum Fault {
+    /// A registration that overlaps another is refused, as in rocprofiler-register 0.5.0
+    RefusedOverlap = fault::REFUSED_OVERLAP,
+    /// Nothing keeps two threads from both registering a runtime
+    DoubleRegistration = fault::DOUBLE_REGISTRATION,
+    /// Calls slip past the profiler while the table is swapped
+    EarlyPublish = fault::EARLY_PUBLISH,
+    /// Two runtimes take two locks in opposite orders
+    LockOrder = fault::LOCK_ORDER,
+    /// Registration asks the loader for a symbol under a runtime's guard (needs --during constructor)
+    LoaderLock = fault::LOADER_LOCK,
+}
+
+impl Fault {
+    /// The stand-ins that carry the fault.
+    pub fn hosts(self) -> &'static [Role] {
+        match self {
+            Fault::DoubleRegistration | Fault::EarlyPublish => &[Role::Hip, Role::Roctx],
+            Fault::RefusedOverlap | Fault::LockOrder | Fault::LoaderLock => &[Role::Register],
+        }
+    }
+}
+
+/// What thread-0 does while the others race.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
+#[serde(rename_all = "kebab-case")]
+pub enum During {
+    /// It makes its calls from a library's constructor
+    Constructor,
+    /// It forks, and makes its calls in the child
+    Fork,
+    /// It calls exit
+    Exit,
+}
+
+fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+    *value == T::default()
+}
+
+/// Writes an optional value of `fwd`, which knows nothing of serde, as its text.
+mod as_text {
+    use std::str::FromStr;
+
+    use serde::{Deserialize, Deserializer, Serialize, Serializer, de::Error};
+
+    pub fn serialize<T: ToString, S: Serializer>(value: &Option<T>, serializer: S) -> Result<S::Ok, S::Error> {
+        value.as_ref().map(T::to_string).serialize(serializer)
+    }
+
+    pub fn deserialize<'a, T: FromStr<Err = String>, D: Deserializer<'a>>(input: D) -> Result<Option<T>, D::Error> {
+        Option::<String>::deserialize(input)?.map(|text| text.parse().map_err(D::Error::custom)).transpose()
+    }
+}
+
+#[cfg(test)]
+mod tests;

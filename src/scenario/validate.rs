@@ -1,0 +1,226 @@
+//! The rules of a scenario that its types cannot express, and its limits.
+
+use std::time::Duration;
+
+use itertools::Itertools;
+use regtest_fwd::{MAX_ARGUMENTS, Role};
+
+use super::{Actor, Argument, Returns, Scenario, Schedule, Step};
+use crate::embedded::Embedded;
+
+pub const MAX_THREADS: usize = 1024;
+pub const MAX_RACES: u32 = 500;
+const MAX_STEPS: usize = 256;
+pub const MAX_CALLS: usize = MAX_THREADS * MAX_STEPS;
+const MAX_LIBRARIES: usize = 64;
+const MAX_BUFFER: usize = 64 << 10;
+const MAX_WAIT: Duration = Duration::from_secs(60);
+
+/// A broken rule, and the dotted path of the key that breaks it, such as `group.0.step.1.call`.
+#[derive(Debug, thiserror::Error)]
+#[error("{message}")]
+pub struct Mistake {
+    pub key: String,
+    pub message: String,
+}
+
+macro_rules! require {
+    ($condition:expr, $key:expr, $($message:tt)+) => {
+        if !$condition {
+            return Err(Mistake { key: format!($key), message: format!($($message)+) });
+        }
+    };
+}
+
+/// "; did you mean `x`?" for the one of `known` that `word` resembles most, if any.
+pub fn suggestion<'a>(word: &str, known: impl Iterator<Item = &'a str>) -> String {
+    let word = word.to_lowercase();
+    let best = known.map(|name| (strsim::jaro_winkler(&word, name), name)).max_by(|a, b| a.0.total_cmp(&b.0));
+    best.filter(|&(likeness, _)| likeness > 0.75).map_or(String::new(), |(_, name)| format!("; did you mean `{name}`?"))
+}
+
+impl Scenario {
+    pub fn validate(&self) -> Result<(), Mistake> {
+        let threads = self.threads;
+        require!(
+            (1..=MAX_THREADS).contains(&threads),
+            "threads",
+            "the thread count must be 1 to {MAX_THREADS}, not {threads}"
+        );
+        require!(!self.timeout.is_zero(), "timeout", "the timeout must be longer than 0");
+        require!(
+            self.reload.is_none_or(|races| (1..=MAX_RACES).contains(&races)),
+            "reload",
+            "reload must be 1 to {MAX_RACES}"
+        );
+        for (name, value) in &self.env {
+            require!(!name.is_empty() && !name.contains(['=', '\0']), "env", "{name:?} cannot name a variable");
+            require!(!value.contains('\0'), "env.{name}", "the value of {name} contains a NUL");
+        }
+        if self.is_command() {
+            let alone =
+                self.libraries.is_empty() && self.groups.is_empty() && self.during.is_none() && self.reload.is_none();
+            require!(alone, "command", "a command runs as it is, without libraries, steps, `during` or `reload`");
+        } else {
+            require!(self.directory.is_none(), "directory", "`directory` needs a `command`");
+            self.validate_groups()?;
+        }
+        self.validate_libraries()?;
+        match &self.replay {
+            Some(replay) if !self.is_command() => self.validate_schedule(&replay.schedule),
+            Some(replay) => {
+                require!(replay.schedule == Schedule::default(), "replay.schedule", "a command has no schedule");
+                Ok(())
+            }
+            None => Ok(()),
+        }
+    }
+
+    fn validate_libraries(&self) -> Result<(), Mistake> {
+        require!(
+            self.libraries.len() <= MAX_LIBRARIES,
+            "library.{MAX_LIBRARIES}",
+            "more than {MAX_LIBRARIES} libraries"
+        );
+        for (index, library) in self.libraries.iter().enumerate() {
+            let (name, earlier) = (&library.name, &self.libraries[..index]);
+            require!(
+                earlier.iter().all(|other| other.name != *name),
+                "library.{index}.name",
+                "two libraries are called `{name}`"
+            );
+            require!(
+                library.path.is_some() || library.role.is_some(),
+                "library.{index}",
+                "library `{name}` needs a `path` or a `role`"
+            );
+            require!(library.path.as_deref() != Some(""), "library.{index}.path", "the path of `{name}` is empty");
+            if let Some(role) = library.role {
+                require!(
+                    earlier.iter().all(|other| other.role != Some(role)),
+                    "library.{index}.role",
+                    "two libraries have the role {role}"
+                );
+            }
+            if library.builtin {
+                let exists = library.role.and_then(Embedded::stand_in).is_some() && library.path.is_none();
+                require!(
+                    exists,
+                    "library.{index}.builtin",
+                    "a built-in library has no `path`, and the role hip, hsa, roctx or register"
+                );
+                let registers = self.libraries[..=index].iter().any(|other| other.role == Some(Role::Register));
+                require!(
+                    registers,
+                    "library.{index}.builtin",
+                    "the built-in `{name}` needs a library with the role register before it"
+                );
+            }
+        }
+        if let Some(fault) = self.fault {
+            let hosted = self
+                .libraries
+                .iter()
+                .any(|library| library.builtin && library.role.is_some_and(|role| fault.hosts().contains(&role)));
+            require!(
+                hosted,
+                "fault",
+                "that fault lives in the built-in {}, which is not in use",
+                fault.hosts().iter().format(" or ")
+            );
+        }
+        Ok(())
+    }
+
+    fn validate_groups(&self) -> Result<(), Mistake> {
+        let steps = self.steps().count();
+        require!(steps > 0, "", "there is nothing to race: no [[group.step]] is given");
+        require!(steps <= MAX_STEPS, "group", "{steps} steps are more than the limit of {MAX_STEPS}");
+        if self.during.is_some() {
+            require!(
+                self.groups.iter().map(|group| group.stage).all_equal(),
+                "during",
+                "`during` cannot be combined with several stages"
+            );
+            require!(self.reload.is_none(), "during", "`during` cannot be combined with `reload`");
+        }
+        for (index, group) in self.groups.iter().enumerate() {
+            require!(!group.steps.is_empty(), "group.{index}", "this group has no steps");
+            if let Some(threads) = &group.threads {
+                require!(!threads.is_empty(), "group.{index}.threads", "this group runs on no thread");
+                let (last, count) = (threads.iter().max().unwrap_or(&0), self.threads);
+                require!(
+                    *last < count,
+                    "group.{index}.threads",
+                    "a group needs thread {last}, but {count} threads are numbered from 0"
+                );
+            }
+            for (position, step) in group.steps.iter().enumerate() {
+                self.validate_step(step, &format!("group.{index}.step.{position}"))?;
+            }
+        }
+        Ok(())
+    }
+
+    fn validate_step(&self, step: &Step, at: &str) -> Result<(), Mistake> {
+        let mut names = self.libraries.iter().map(|library| library.name.as_str());
+        let (library, call, hint) = (&step.library, &step.call, names.clone());
+        require!(
+            names.contains(library.as_str()),
+            "{at}.library",
+            "no library is called `{library}`{}",
+            suggestion(library, hint)
+        );
+        let is_symbol = !call.is_empty() && call.chars().all(|c| c.is_alphanumeric() || "_.$".contains(c));
+        require!(is_symbol, "{at}.call", "{call:?} is no symbol name");
+        require!(step.args.len() <= MAX_ARGUMENTS, "{at}.args", "{call} has more than {MAX_ARGUMENTS} arguments");
+        for (index, argument) in step.args.iter().enumerate() {
+            match argument {
+                Argument::Text(text) => {
+                    require!(!text.contains('\0'), "{at}.args.{index}", "a C string cannot contain a NUL")
+                }
+                Argument::Buffer { buffer } => {
+                    require!(
+                        (1..=MAX_BUFFER).contains(buffer),
+                        "{at}.args.{index}",
+                        "a buffer has 1 to {MAX_BUFFER} bytes"
+                    )
+                }
+                Argument::Integer(_) | Argument::Thread { .. } => {}
+            }
+        }
+        if let Some(values) = step.expect.as_ref().and_then(|expect| expect.values()) {
+            require!(
+                step.returns == Returns::Int,
+                "{at}.expect",
+                "{call} returns void, so nothing can be expected of it"
+            );
+            require!(!values.is_empty(), "{at}.expect", "no result of {call} would be right");
+            let fits = |value: &i64| (i64::from(i32::MIN)..=i64::from(u32::MAX)).contains(value);
+            require!(values.iter().all(fits), "{at}.expect", "an expected result of {call} does not fit an int");
+        }
+        Ok(())
+    }
+
+    fn validate_schedule(&self, schedule: &Schedule) -> Result<(), Mistake> {
+        let (at, threads) = ("replay.schedule", schedule.lanes.len());
+        require!((1..=MAX_THREADS).contains(&threads), "{at}", "a schedule has 1 to {MAX_THREADS} threads");
+        let mut calls = 0;
+        for (index, lane) in schedule.lanes.iter().enumerate() {
+            require!(lane.delay <= MAX_WAIT, "{at}.thread.{index}.delay", "a delay is at most {MAX_WAIT:?}");
+            for &group in &lane.groups {
+                require!(group < self.groups.len(), "{at}.thread.{index}.groups", "there is no group {group}");
+                calls += self.groups[group].steps.len();
+            }
+        }
+        require!((1..=MAX_CALLS).contains(&calls), "{at}", "a schedule makes 1 to {MAX_CALLS} calls");
+        let Some(turns) = &schedule.turns else { return Ok(()) };
+        require!(turns.first < threads, "{at}.turns.first", "there is no thread {}", turns.first);
+        for (index, hold) in turns.holds.iter().enumerate() {
+            let exists = !matches!(hold.thread, Actor::Racer(thread) if thread >= threads);
+            require!(exists, "{at}.turns.hold.{index}.thread", "there is no {}", hold.thread);
+            require!(hold.occurrence > 0, "{at}.turns.hold.{index}.occurrence", "occurrences count from 1");
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,106 @@
+//! Notices every way in which the process can exit, so that a library's `exit(0)` is no pass.
+//!
+//! The binary exports `exit`, `_exit` and `_Exit`, which libraries bind to in place of libc's.
+
+use std::ffi::{CStr, c_int, c_void};
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Moment {
+    /// `exit` was called, and the exit handlers are still to run.
+    Begun,
+    /// `_exit` was called.
+    Abrupt,
+    /// Every exit handler and destructor has run.
+    Last,
+}
+
+type Exit = unsafe extern "C" fn(c_int) -> !;
+
+static WATCHER: OnceLock<fn(Moment, c_int)> = OnceLock::new();
+/// A library's forked child inherits the watcher, but its exit is its own business.
+static WATCHED_PID: AtomicU32 = AtomicU32::new(0);
+static NEXT: OnceLock<[Exit; 2]> = OnceLock::new();
+
+unsafe extern "C" {
+    fn on_exit(handler: extern "C" fn(c_int, *mut c_void), data: *mut c_void) -> c_int;
+    safe fn at_quick_exit(handler: extern "C" fn()) -> c_int;
+}
+
+/// Tells `watcher` of this process's exit. Call it again after a fork.
+pub fn watch(watcher: fn(Moment, c_int)) {
+    extern "C" fn quick() {
+        // The handler is not told the status.
+        notify(Moment::Abrupt, 0);
+    }
+    WATCHER.get_or_init(|| {
+        next();
+        at_quick_exit(quick);
+        watcher
+    });
+    WATCHED_PID.store(std::process::id(), Relaxed);
+}
+
+/// Ends the process at once, telling the watcher but running no exit handler.
+pub fn abandon() -> ! {
+    notify(Moment::Abrupt, 2);
+    quit(2)
+}
+
+/// Ends the process at once, telling nobody.
+pub fn quit(status: c_int) -> ! {
+    loop {
+        // SAFETY: the system call takes a status, and does not return.
+        unsafe { libc::syscall(libc::SYS_exit_group, status) };
+    }
+}
+
+fn notify(moment: Moment, status: c_int) {
+    if let Some(watcher) = WATCHER.get().filter(|_| WATCHED_PID.load(Relaxed) == std::process::id()) {
+        watcher(moment, status & 0xff);
+    }
+}
+
+/// The next `exit` and `_exit`, a profiler's or libc's. Looked up early, since at exit a stuck
+/// thread may hold the loader's lock.
+fn next() -> &'static [Exit; 2] {
+    // SAFETY: libc defines both symbols, with this type.
+    let find =
+        |name: &CStr| unsafe { std::mem::transmute::<*mut c_void, Exit>(libc::dlsym(libc::RTLD_NEXT, name.as_ptr())) };
+    NEXT.get_or_init(|| [find(c"exit"), find(c"_exit")])
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn exit(status: c_int) -> ! {
+    notify(Moment::Begun, status);
+    // SAFETY: this is the call that the caller meant to make.
+    unsafe { next()[0](status) }
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn _exit(status: c_int) -> ! {
+    notify(Moment::Abrupt, status);
+    // SAFETY: this is the call that the caller meant to make.
+    unsafe { next()[1](status) }
+}
+
+#[unsafe(export_name = "_Exit")]
+extern "C" fn exit_as_in_c99(status: c_int) -> ! {
+    _exit(status)
+}
+
+/// The program's destructors run before the libraries', and a handler that is added during them
+/// runs after them all.
+#[used]
+#[unsafe(link_section = ".fini_array")]
+static QUEUE_LAST_HANDLER: extern "C" fn() = {
+    extern "C" fn last(status: c_int, _: *mut c_void) {
+        notify(Moment::Last, status);
+    }
+    extern "C" fn queue() {
+        // SAFETY: the handler ignores its data.
+        unsafe { on_exit(last, std::ptr::null_mut()) };
+    }
+    queue
+};

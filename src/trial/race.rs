@@ -1,0 +1,148 @@
+//! The race itself: N threads that meet at a barrier before each round of calls.
+
+use std::ffi::CString;
+use std::sync::Barrier;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::{Relaxed, Release};
+use std::time::Duration;
+
+use anyhow::Context;
+use regtest_fwd::{Arguments, Function};
+
+use super::{Loaded, lifecycle, or_abandon};
+use crate::arch::{Trap, trap};
+use crate::journal::{Journal, Slot, now};
+use crate::scenario::{Actor, Argument, Plan, Scenario, Schedule, Step, ThreadFact};
+
+/// What C libraries expect, where Rust would give 2 MiB.
+const STACK_BYTES: usize = 8 << 20;
+const LONGEST_SPIN_NS: u64 = 50_000;
+
+/// A call with nothing left to work out.
+struct Prepared<'a> {
+    round: usize,
+    function: &'a Function,
+    arguments: Arguments,
+    slot: &'a Slot,
+}
+
+impl Prepared<'_> {
+    fn make(&self) {
+        self.slot.started.store(now(), Relaxed);
+        // SAFETY: the scenario's author vouches for the arguments, and their storage is never freed.
+        let result = unsafe { self.function.call(&self.arguments) };
+        self.slot.result.store(result, Relaxed);
+        self.slot.ended.store(now(), Release);
+    }
+}
+
+struct StartLine {
+    barrier: Barrier,
+    awake: AtomicUsize,
+    threads: usize,
+    /// How many threads can really run at once.
+    abreast: usize,
+}
+
+impl StartLine {
+    fn wait(&self, round: usize) {
+        self.barrier.wait();
+        // The barrier wakes its waiters one by one, so the first ones spin until the cores are full.
+        self.awake.fetch_add(1, Relaxed);
+        let give_up = now() + LONGEST_SPIN_NS;
+        while self.awake.load(Relaxed) < round * self.threads + self.abreast && now() < give_up {
+            std::hint::spin_loop();
+        }
+    }
+}
+
+pub fn run(scenario: &Scenario, schedule: &Schedule, plan: &Plan, loaded: &Loaded, journal: &'static Journal) {
+    let lanes = prepare(scenario, plan, loaded, journal);
+    let threads = plan.threads;
+    let line = StartLine {
+        barrier: Barrier::new(threads),
+        awake: AtomicUsize::new(0),
+        threads,
+        abreast: threads.min(loaded.cores),
+    };
+    // With turns, the supervisor is the barrier: it lets threads through one at a time.
+    let takes_turns = schedule.turns.is_some() && journal.traced.load(Relaxed);
+
+    let racer = |thread: usize| {
+        journal.tids[thread].store(nix::unistd::gettid().as_raw(), Relaxed);
+        crate::fatal::give_thread_a_signal_stack();
+        // The page faults of the first writes must not come between the barrier and the call.
+        lanes[thread].iter().for_each(|call| call.slot.result.store(0, Relaxed));
+        for round in 0..plan.rounds {
+            if takes_turns {
+                trap(Trap::Gate { thread, round })
+            } else {
+                line.wait(round)
+            }
+            if round == 0 {
+                delay(schedule.lanes[thread].delay);
+            }
+            let calls = || lanes[thread].iter().filter(|call| call.round == round).for_each(Prepared::make);
+            match scenario.during.filter(|_| thread == 0) {
+                Some(during) => or_abandon(lifecycle::run(during, &calls, threads, loaded, journal), journal),
+                None => calls(),
+            }
+        }
+    };
+    let outcome = crossbeam::scope(|scope| {
+        for thread in 0..threads {
+            let builder = scope.builder().name(Actor::Racer(thread).to_string()).stack_size(STACK_BYTES);
+            let started = builder.spawn(move |_| racer(thread));
+            // The threads already started would wait at the barrier for ever, so the process must end here.
+            or_abandon(
+                started.with_context(|| {
+                    format!("cannot start thread {} of {threads}; lower N, or raise ulimit -u or -v", thread + 1)
+                }),
+                journal,
+            );
+        }
+        if takes_turns {
+            trap(Trap::LastGate);
+        }
+    });
+    or_abandon(outcome.ok().context("a racing thread panicked"), journal);
+}
+
+fn delay(time: Duration) {
+    let nanoseconds = time.as_nanos() as u64;
+    if nanoseconds > LONGEST_SPIN_NS {
+        return std::thread::sleep(time);
+    }
+    let end = now() + nanoseconds;
+    while now() < end {
+        std::hint::spin_loop();
+    }
+}
+
+fn prepare<'a>(scenario: &Scenario, plan: &Plan, loaded: &'a Loaded, journal: &'a Journal) -> Vec<Vec<Prepared<'a>>> {
+    let steps: Vec<&Step> = scenario.steps().collect();
+    let mut lanes: Vec<Vec<Prepared>> = (0..plan.threads).map(|_| Vec::new()).collect();
+    for (call, slot) in plan.calls.iter().zip(&journal.slots) {
+        let Some(bound) = &loaded.steps[call.step] else { continue };
+        let name = [Argument::Thread { thread: ThreadFact::Name }];
+        let given = if bound.takes_thread_name { &name[..] } else { &steps[call.step].args };
+        let mut arguments = Arguments::default();
+        for (word, argument) in arguments.iter_mut().zip(given) {
+            *word = as_word(argument, call.thread);
+        }
+        lanes[call.thread].push(Prepared { round: call.round, function: &bound.function, arguments, slot });
+    }
+    lanes
+}
+
+/// Strings and buffers are leaked, since a library may keep the pointer.
+fn as_word(argument: &Argument, thread: usize) -> usize {
+    let c_string = |text: String| CString::new(text).expect("a valid scenario has no NUL").into_raw() as usize;
+    match argument {
+        Argument::Integer(value) => *value as usize,
+        Argument::Text(text) => c_string(text.clone()),
+        Argument::Buffer { buffer } => vec![0u128; buffer.div_ceil(16)].leak().as_mut_ptr() as usize,
+        Argument::Thread { thread: ThreadFact::Name } => c_string(Actor::Racer(thread).to_string()),
+        Argument::Thread { thread: ThreadFact::Index } => thread,
+    }
+}
