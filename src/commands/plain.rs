@@ -54,7 +54,7 @@ pub fn run(scenario: Scenario, options: &cli::Race) -> Result<i32> {
     watchdog.context("cannot start the watchdog thread; raise ulimit -u or -v")?;
 
     let mut loaded = trial::load(&run.scenario, journal);
-    trial::race(&run.scenario, &schedule, &mut loaded, journal);
+    trial::race(&run.scenario, &schedule, &run.plan, &mut loaded, journal);
     trial::finish(journal)
 }
 

@@ -39,16 +39,19 @@ pub fn main(descriptor: RawFd) -> Result<c_int> {
     let may_fork = journal.may_fork.load(Relaxed);
     let before = may_fork.then(shared_state).flatten();
     let mut loaded = super::load(&scenario, journal);
-    if before.is_some() && shared_state() == before && journal.counts.registered.load(Relaxed) == 0 {
-        or_abandon(fork_trials(), journal);
-        exits::watch(on_exit);
-    }
+    let is_forkable = before.is_some() && shared_state() == before && journal.counts.registered.load(Relaxed) == 0;
+    let orders = || -> Result<(Schedule, Plan)> {
+        let schedule: Schedule = journal.schedule.read().context("the journal holds no schedule")?;
+        let plan = Plan::new(&scenario, &schedule);
+        Ok((schedule, plan))
+    };
+    let (schedule, plan) = or_abandon(if is_forkable { fork_trials(orders) } else { orders() }, journal);
+    exits::watch(on_exit);
 
-    let schedule: Schedule = or_abandon(journal.schedule.read().context("the journal holds no schedule"), journal);
     if scenario.during == Some(During::Exit) {
-        EXITING_UNDER.get_or_init(|| (Plan::new(&scenario, &schedule), schedule.turns.is_some()));
+        EXITING_UNDER.get_or_init(|| (plan.clone(), schedule.turns.is_some()));
     }
-    super::race(&scenario, &schedule, &mut loaded, journal);
+    super::race(&scenario, &schedule, &plan, &mut loaded, journal);
     super::finish(journal)
 }
 
@@ -68,7 +71,7 @@ fn shared_state() -> Option<(usize, usize)> {
 
 /// Returns only in the children. The supervisor paces the loop, by keeping this process stopped
 /// in each fork until it wants another trial.
-fn fork_trials() -> Result<()> {
+fn fork_trials<T>(prepare: impl Fn() -> Result<T>) -> Result<T> {
     // SAFETY: ignoring SIGCHLD has the kernel reap the trials, and each gets the old handler back.
     // The process has one thread, so a child may do anything.
     unsafe {
@@ -77,10 +80,15 @@ fn fork_trials() -> Result<()> {
         libc::sigaction(libc::SIGCHLD, std::ptr::null(), &mut theirs);
         signal(Signal::SIGCHLD, SigHandler::SigIgn)?;
         trap(Trap::Ready);
-        while fork().context("cannot fork a trial")?.is_parent() {}
-        libc::sigaction(libc::SIGCHLD, &theirs, std::ptr::null_mut());
+        loop {
+            // A fork must fault in every page of code that it runs, so what can be done before it is.
+            let prepared = prepare()?;
+            if fork().context("cannot fork a trial")?.is_child() {
+                libc::sigaction(libc::SIGCHLD, &theirs, std::ptr::null_mut());
+                return Ok(prepared);
+            }
+        }
     }
-    Ok(())
 }
 
 fn on_exit(moment: Moment, status: c_int) {

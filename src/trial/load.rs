@@ -49,6 +49,8 @@ pub struct Loaded {
     pub plugin: Option<PathBuf>,
     /// The cores at hand, counted once because that reads files.
     pub cores: usize,
+    /// The user's tools, each with the variable that names it.
+    pub inherited_tools: Vec<(&'static str, String)>,
     sources: Vec<Source>,
     stand_ins: HashMap<Role, PathBuf>,
     probe: Option<Probe>,
@@ -70,6 +72,7 @@ impl Loaded {
             steps: Vec::new(),
             plugin: (scenario.during == Some(During::Constructor)).then(|| PLUGIN.materialise()).transpose()?,
             cores: std::thread::available_parallelism().map_or(1, usize::from),
+            inherited_tools: tools::named_tools(),
             sources: Vec::new(),
             stand_ins,
             // The probe comes first, because a constructor may make a runtime's first call.

@@ -29,16 +29,15 @@ pub fn load(scenario: &Scenario, journal: &'static Journal) -> Loaded {
     or_abandon(Loaded::open(scenario, journal), journal)
 }
 
-pub fn race(scenario: &Scenario, schedule: &Schedule, loaded: &mut Loaded, journal: &'static Journal) {
-    let plan = Plan::new(scenario, schedule);
+pub fn race(scenario: &Scenario, schedule: &Schedule, plan: &Plan, loaded: &mut Loaded, journal: &'static Journal) {
     loaded.attach_probe(journal);
     for race in 1.. {
         journal.enter(Stage::Racing);
-        race::run(scenario, schedule, &plan, loaded, journal);
+        race::run(scenario, schedule, plan, loaded, journal);
         if scenario.reload.is_none_or(|races| race >= races) {
             break;
         }
-        let record = journal.record(&plan);
+        let record = journal.record(plan);
         // The next race would overwrite the evidence.
         if !checks::results(scenario, &loaded.manifest, &record).is_empty() {
             break;
@@ -46,12 +45,12 @@ pub fn race(scenario: &Scenario, schedule: &Schedule, loaded: &mut Loaded, journ
         journal.enter(Stage::Reloading);
         journal.counts.frozen.store(true, Relaxed);
         or_abandon(loaded.reopen(scenario, &record, journal), journal);
-        journal.clear_calls(&plan);
+        journal.clear_calls(plan);
         journal.races.store(race, Relaxed);
     }
     journal.enter(Stage::Raced);
     or_abandon(tools::check_tool_loaded(scenario, &loaded.manifest), journal);
-    let unloaded = tools::unloaded_tools();
+    let unloaded = tools::unloaded_tools(&loaded.inherited_tools);
     if !unloaded.is_empty() {
         let notes = [loaded.manifest.notes.clone(), unloaded].concat();
         or_abandon(journal.manifest.post(&Manifest { notes, ..loaded.manifest.clone() }), journal);

@@ -4,6 +4,7 @@ use std::env;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
+use itertools::Itertools;
 use regtest_fwd::{Function, Library, OpenMode, Role, Search};
 
 use crate::elf::Elf;
@@ -100,14 +101,14 @@ pub fn check_tool_loaded(scenario: &crate::scenario::Scenario, manifest: &Manife
     bail!("{never_loaded}: {reason}")
 }
 
-/// A warning for each tool that the inherited variables name and that is not in the process.
-pub fn unloaded_tools() -> Vec<String> {
-    let mut warnings = Vec::new();
-    for (name, _) in TOOL_VARIABLES {
-        let list = variable(name).unwrap_or_default();
-        for tool in list.split(':').filter(|tool| !tool.is_empty() && !Library::is_loaded(Path::new(tool))) {
-            warnings.push(format!("{tool}, named in {name}, never loaded, so this run says nothing about it"));
-        }
-    }
-    warnings
+/// Each tool that the variables name, with its variable.
+pub fn named_tools() -> Vec<(&'static str, String)> {
+    let tools = |name: &'static str| variable(name).unwrap_or_default().split(':').map(|tool| (name, tool.to_owned())).collect_vec();
+    TOOL_VARIABLES.iter().flat_map(|(name, _)| tools(name)).filter(|(_, tool)| !tool.is_empty()).collect()
+}
+
+/// A warning for each of `tools` that is not in the process.
+pub fn unloaded_tools(tools: &[(&str, String)]) -> Vec<String> {
+    let unloaded = tools.iter().filter(|(_, tool)| !Library::is_loaded(Path::new(tool)));
+    unloaded.map(|(name, tool)| format!("{tool}, named in {name}, never loaded, so this run says nothing about it")).collect()
 }
