@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use nix::sys::signal::{SaFlags, SigAction, SigHandler, SigSet, Signal, raise, sigaction};
 
-use crate::journal::{Journal, Stage};
+use crate::journal::Journal;
 use crate::scenario::{Plan, Scenario};
 
 /// The signals by which a program's own errors end it.
@@ -81,7 +81,7 @@ fn describe(out: &mut impl Write, signal: Signal, context: &Context) -> std::io:
     }
     match (step, journal.stage()) {
         (Some(step), _) => write!(out, " during {}", step.call)?,
-        (None, stage) => write!(out, " {}", Stage::in_words(stage))?,
+        (None, stage) => write!(out, " {stage}")?,
     }
     writeln!(out, "\nregtest: for the stack and a replay file, run `regtest hunt` with the same options")
 }

@@ -18,6 +18,7 @@ mod finding;
 mod hunt;
 mod interrupt;
 mod journal;
+mod phases;
 mod report;
 mod scenario;
 mod supervise;

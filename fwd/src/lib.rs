@@ -15,6 +15,8 @@
 //! # Ok::<(), regtest_fwd::Error>(())
 //! ```
 
+pub mod gpu;
+
 mod error;
 mod library;
 mod mode;

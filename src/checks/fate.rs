@@ -76,9 +76,8 @@ fn whereabouts(evidence: Evidence, tid: i32) -> (String, String) {
     }
     let racer = record.racer(tid);
     let mut calls = record.unfinished_calls().filter(|record| racer.is_none_or(|thread| record.call.thread == thread));
-    let place = calls
-        .next()
-        .map_or(record.stage.in_words().to_owned(), |record| format!("in {}", symbol(manifest, record.call.step)));
+    let place =
+        calls.next().map_or(record.stage.to_string(), |record| format!("in {}", symbol(manifest, record.call.step)));
     let who = match racer {
         Some(_) if tid == record.child_pid => " in the forked child".to_owned(),
         Some(thread) => format!(" on {}", Actor::Racer(thread)),

@@ -130,6 +130,8 @@ pub struct Race {
     pub target: Target,
     #[command(flatten)]
     pub output: Output,
+    #[command(flatten)]
+    pub phases: crate::phases::Options,
 }
 
 #[derive(Debug, Args)]

@@ -53,7 +53,7 @@ pub fn run(scenario: &Scenario, options: &cli::Hunt) -> Result<Report> {
             Ok(())
         }
     })?;
-    bar.clear();
+    drop(bar);
 
     let (scenario, baseline) = (&hunted.baseline.profile.scenario, &hunted.baseline.outcome);
     let trials: u64 = hunted.coverage.trials.values().sum();

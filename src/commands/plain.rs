@@ -15,11 +15,14 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 
 use crate::checks::{self, Evidence, Fate};
+use crate::embedded::abi::OPS;
 use crate::environment::{Environment, variable};
 use crate::journal::{Failure, Journal, Manifest, Stage};
-use crate::report::{Report, Sink, counted};
+use crate::phases::{self, Finished};
+use crate::report::{PhaseRow, Report, Sink, Verdict, counted};
 use crate::scenario::{During, Plan, Scenario, Schedule};
 use crate::trial::exits::{self, Moment};
+use crate::workers::lock;
 use crate::{cli, fatal, trial};
 
 /// Tells the executed copy of regtest that its environment is set, and where the real stdout is.
@@ -33,6 +36,9 @@ struct Run {
     plan: Plan,
     crossed: bool,
     journal: &'static Journal,
+    /// The calls that the probe saw during the race, before phases made more.
+    seen_in_race: OnceLock<[u64; OPS]>,
+    phases: Mutex<Vec<Finished>>,
     /// Locked for good by whoever reports.
     sink: Mutex<Sink>,
 }
@@ -41,12 +47,21 @@ static RUN: OnceLock<Run> = OnceLock::new();
 
 pub fn run(scenario: Scenario, options: &cli::Race) -> Result<i32> {
     anyhow::ensure!(!scenario.is_command(), "this scenario runs a command; use it with hunt, orders or doctor");
+    options.phases.phases()?;
     let sink = prepare_process(&scenario, Sink::open(&options.output)?, options.output.json)?;
     let schedule = if options.crossed { Schedule::crossed } else { Schedule::lockstep }(&scenario, scenario.threads);
     let (journal, _file) = Journal::create()?;
     journal.counts.dwell_us.store(PROBE_DWELL_US, Relaxed);
     let plan = Plan::new(&scenario, &schedule);
-    let run = RUN.get_or_init(|| Run { scenario, plan, crossed: options.crossed, journal, sink: Mutex::new(sink) });
+    let run = RUN.get_or_init(|| Run {
+        scenario,
+        plan,
+        crossed: options.crossed,
+        journal,
+        seen_in_race: OnceLock::new(),
+        phases: Mutex::default(),
+        sink: Mutex::new(sink),
+    });
 
     exits::watch(on_exit);
     fatal::announce_signals(&run.scenario, &run.plan, journal);
@@ -55,6 +70,9 @@ pub fn run(scenario: Scenario, options: &cli::Race) -> Result<i32> {
 
     let mut loaded = trial::load(&run.scenario, journal);
     trial::race(&run.scenario, &schedule, &run.plan, &mut loaded, journal);
+    run.seen_in_race.get_or_init(|| journal.record(&run.plan).seen);
+    let keep = |finished: Finished| lock(&run.phases).push(finished);
+    trial::or_abandon(phases::run(&options.phases, &run.scenario, &loaded, journal, keep), journal);
     trial::finish(journal)
 }
 
@@ -113,9 +131,8 @@ impl Run {
     }
 
     fn conclude(&self, fate: Fate) -> ! {
-        let sink = self.sink.lock();
-        let emit = |report: Report| sink.as_ref().ok().context("regtest failed while reporting")?.emit(&report);
-        exits::quit(super::status_of(self.report(&fate).and_then(emit)))
+        let sink = lock(&self.sink);
+        exits::quit(super::status_of(self.report(&fate).and_then(|report| sink.emit(&report))))
     }
 
     fn report(&self, fate: &Fate) -> Result<Report> {
@@ -123,7 +140,9 @@ impl Run {
         if let Some(failure) = journal.failure.read::<Failure>() {
             return Err(failure.into());
         }
-        let (manifest, record) = (journal.manifest.read::<Manifest>().unwrap_or_default(), journal.record(&self.plan));
+        let (manifest, mut record) =
+            (journal.manifest.read::<Manifest>().unwrap_or_default(), journal.record(&self.plan));
+        record.seen = self.seen_in_race.get().copied().unwrap_or(record.seen);
         let mut report = Report::new("race", scenario, &manifest);
         report.trials = 1;
         let manner = if self.crossed { "crossed" } else { "in lockstep" };
@@ -132,9 +151,20 @@ impl Run {
         report.add_steps(scenario, &manifest, &record);
         report.observe(scenario, &manifest, &record);
         report.findings = checks::judge(Evidence { scenario, manifest: &manifest, record: &record, fate });
-        if let Some(finding) = report.findings.iter_mut().find(|finding| finding.race) {
+        if let Some(finding) =
+            report.findings.iter_mut().find(|finding| finding.race && !matches!(record.stage, Stage::Working(_)))
+        {
             finding.timeline = report.timeline.clone();
             report.notes.push("for stacks, a rate and a replay file, run `regtest hunt` with the same target".into());
+        }
+        for Finished { row, finding, span } in lock(&self.phases).drain(..) {
+            report.phases.push(row);
+            report.findings.extend(finding);
+            report.timeline.push(span);
+        }
+        if let Stage::Working(phase) = record.stage {
+            let (name, summary) = (phase.name().into(), "it never finished".into());
+            report.phases.push(PhaseRow { name, verdict: Verdict::Fault, summary, figures: Default::default() });
         }
         Ok(report)
     }

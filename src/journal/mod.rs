@@ -5,6 +5,7 @@
 
 mod manifest;
 mod record;
+mod stage;
 
 use std::cell::UnsafeCell;
 use std::fs::File;
@@ -19,36 +20,10 @@ use serde::de::DeserializeOwned;
 
 pub use manifest::{BoundStep, Expectation, Failure, LoadedLibrary, Manifest, Sight};
 pub use record::{CallRecord, Record, Registration};
+pub use stage::{Phase, Stage};
 
 use crate::embedded::abi::Counts;
 use crate::scenario::{MAX_CALLS, MAX_THREADS, Plan};
-
-/// How far the trial has come.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Stage {
-    /// The loader has not reached regtest's own code yet.
-    Starting,
-    Loading,
-    Racing,
-    Reloading,
-    /// Every call has returned.
-    Raced,
-    /// regtest itself has called `exit`.
-    Exiting,
-}
-
-impl Stage {
-    pub fn in_words(self) -> &'static str {
-        match self {
-            Stage::Starting => "before main, in a preloaded library",
-            Stage::Loading => "while loading the libraries",
-            Stage::Racing => "outside any call",
-            Stage::Reloading => "while closing and reopening the libraries",
-            Stage::Raced => "after the race",
-            Stage::Exiting => "at exit",
-        }
-    }
-}
 
 /// All zeroes is the empty state of every field.
 #[repr(C)]
@@ -108,13 +83,11 @@ impl Journal {
     }
 
     pub fn stage(&self) -> Stage {
-        use Stage::*;
-        let stages = [Starting, Loading, Racing, Reloading, Raced, Exiting];
-        stages.get(self.stage.load(Acquire) as usize).copied().unwrap_or(Starting)
+        Stage::all().nth(self.stage.load(Acquire) as usize).unwrap_or(Stage::Starting)
     }
 
     pub fn enter(&self, stage: Stage) {
-        self.stage.store(stage as u32, Release);
+        self.stage.store(Stage::all().position(|known| known == stage).unwrap_or(0) as u32, Release);
         self.beat();
     }
 

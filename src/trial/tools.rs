@@ -103,12 +103,16 @@ pub fn check_tool_loaded(scenario: &crate::scenario::Scenario, manifest: &Manife
 
 /// Each tool that the variables name, with its variable.
 pub fn named_tools() -> Vec<(&'static str, String)> {
-    let tools = |name: &'static str| variable(name).unwrap_or_default().split(':').map(|tool| (name, tool.to_owned())).collect_vec();
+    let tools = |name: &'static str| {
+        variable(name).unwrap_or_default().split(':').map(|tool| (name, tool.to_owned())).collect_vec()
+    };
     TOOL_VARIABLES.iter().flat_map(|(name, _)| tools(name)).filter(|(_, tool)| !tool.is_empty()).collect()
 }
 
 /// A warning for each of `tools` that is not in the process.
 pub fn unloaded_tools(tools: &[(&str, String)]) -> Vec<String> {
     let unloaded = tools.iter().filter(|(_, tool)| !Library::is_loaded(Path::new(tool)));
-    unloaded.map(|(name, tool)| format!("{tool}, named in {name}, never loaded, so this run says nothing about it")).collect()
+    unloaded
+        .map(|(name, tool)| format!("{tool}, named in {name}, never loaded, so this run says nothing about it"))
+        .collect()
 }

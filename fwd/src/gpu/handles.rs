@@ -1,0 +1,234 @@
+//! Buffers, streams and modules, each freed on its own device when it is dropped.
+
+use std::ffi::c_int;
+use std::marker::PhantomData;
+use std::ptr::null_mut;
+
+use super::table::Call;
+use super::{Error, Gpu, Kernels, Raw, Result, c_string};
+
+/// Something that the runtime handed out, and the call that takes it back.
+struct Owned<'a> {
+    gpu: &'a Gpu,
+    device: usize,
+    address: usize,
+    free: Call<unsafe extern "C" fn(Raw) -> c_int>,
+}
+
+impl<'a> Owned<'a> {
+    /// Selects `device`, and owns what `create` writes.
+    fn new(
+        gpu: &'a Gpu,
+        device: usize,
+        free: Call<unsafe extern "C" fn(Raw) -> c_int>,
+        create: impl FnOnce(&mut Raw) -> super::Status,
+    ) -> Result<Self> {
+        gpu.select(device)?;
+        let mut raw = null_mut();
+        gpu.check(create(&mut raw))?;
+        Ok(Self { gpu, device, address: raw as usize, free })
+    }
+
+    fn raw(&self) -> Raw {
+        self.address as Raw
+    }
+}
+
+impl Drop for Owned<'_> {
+    fn drop(&mut self) {
+        // SAFETY: `free` matches the call that created it, and this is its last use.
+        self.gpu.release(self.device, || self.free.with(|call| unsafe { call(self.raw()) }));
+    }
+}
+
+/// Numbers, for which any bytes are a valid value.
+pub trait Plain: Copy + Default {}
+impl Plain for u32 {}
+impl Plain for u64 {}
+impl Plain for f32 {}
+
+pub struct Buffer<'a, T> {
+    owned: Owned<'a>,
+    length: usize,
+    /// The host can use its address as it is.
+    is_shared: bool,
+    element: PhantomData<T>,
+}
+
+pub struct Stream<'a>(Owned<'a>);
+
+pub struct Module<'a>(Owned<'a>);
+
+#[derive(Clone, Copy)]
+pub struct Kernel<'a> {
+    module: &'a Module<'a>,
+    address: usize,
+}
+
+/// The shape of a one-dimensional launch.
+#[derive(Debug, Clone, Copy)]
+pub struct Launch {
+    pub blocks: u32,
+    pub threads: u32,
+    pub shared_bytes: u32,
+    pub cooperative: bool,
+}
+
+impl Launch {
+    pub const fn new(blocks: u32, threads: u32) -> Self {
+        Self { blocks, threads, shared_bytes: 0, cooperative: false }
+    }
+}
+
+/// Each of these leaves `device` selected.
+impl Gpu {
+    pub fn buffer<T: Plain>(&self, device: usize, length: usize) -> Result<Buffer<'_, T>> {
+        let bytes = length.saturating_mul(size_of::<T>());
+        // SAFETY: the pointer is writable.
+        match Owned::new(self, device, self.table.free, |raw| {
+            self.table.allocate.with(|call| unsafe { call(raw, bytes) })
+        }) {
+            Err(Error::Lacking(_)) => Err(Error::Lacking(format!(
+                "memory is short: device {device} has no room for {} MiB",
+                bytes.div_ceil(1 << 20)
+            ))),
+            owned => Ok(Buffer { owned: owned?, length, is_shared: false, element: PhantomData }),
+        }
+    }
+
+    /// Memory that the host, `device` and `other` all see: managed where HIP has it, else pinned.
+    pub fn shared_buffer<T: Plain>(&self, device: usize, other: usize, length: usize) -> Result<Buffer<'_, T>> {
+        self.select(device)?;
+        let shared = self.vendor.allocate_shared(self, &[device, other], length.saturating_mul(size_of::<T>()))?;
+        Ok(Buffer {
+            owned: Owned { gpu: self, device, address: shared.pointer as usize, free: shared.free },
+            length,
+            is_shared: true,
+            element: PhantomData,
+        })
+    }
+
+    /// A stream that does not wait for the default stream.
+    pub fn stream(&self, device: usize) -> Result<Stream<'_>> {
+        const NON_BLOCKING: u32 = 1;
+        // SAFETY: the handle is writable.
+        Owned::new(self, device, self.table.destroy_stream, |raw| {
+            self.table.create_stream.with(|call| unsafe { call(raw, NON_BLOCKING) })
+        })
+        .map(Stream)
+    }
+
+    pub fn module(&self, device: usize, kernels: Kernels) -> Result<Module<'_>> {
+        // No binary for this GPU; no PTX compiler; a PTX version that is too new.
+        const WRONG_FOR_DEVICE: [i32; 3] = [209, 221, 222];
+        let image = self.vendor.image(self, device, kernels)?;
+        // SAFETY: the handle is writable, and the image is whole.
+        match Owned::new(self, device, self.table.unload_module, |raw| {
+            self.table.load_module.with(|call| unsafe { call(raw, image.as_ptr().cast()) })
+        }) {
+            Err(error @ Error::Status { code, .. }) if WRONG_FOR_DEVICE.contains(&code) => {
+                Err(Error::Unusable(format!("the kernels do not suit this device: {error}")))
+            }
+            owned => owned.map(Module),
+        }
+    }
+}
+
+/// Copies first wait for the buffer's device, and leave it selected.
+impl<T: Plain> Buffer<'_, T> {
+    /// The address of element `index`, as a kernel takes it.
+    pub fn address(&self, index: usize) -> u64 {
+        assert!(index < self.length);
+        (self.owned.address + index * size_of::<T>()) as u64
+    }
+
+    /// # Panics
+    /// If `values` is not as long as the buffer.
+    pub fn write(&self, values: &[T]) -> Result<()> {
+        assert_eq!(values.len(), self.length);
+        // SAFETY: both sides have the buffer's length.
+        unsafe { self.copy(self.owned.raw().cast(), values.as_ptr(), true) }?;
+        // The copy may return once it is staged, and our streams would not wait for it.
+        self.owned.gpu.synchronize()
+    }
+
+    pub fn read(&self) -> Result<Vec<T>> {
+        let mut values = vec![T::default(); self.length];
+        // SAFETY: both sides have the buffer's length, and any bytes are a valid `T`.
+        unsafe { self.copy(values.as_mut_ptr(), self.owned.raw().cast(), false) }.map(|()| values)
+    }
+
+    /// # Safety
+    /// Both pointers are valid for the buffer's length, each on its side.
+    unsafe fn copy(&self, to: *mut T, from: *const T, to_device: bool) -> Result<()> {
+        let gpu = self.owned.gpu;
+        gpu.select(self.owned.device)?;
+        gpu.synchronize()?;
+        // SAFETY: the caller's contract.
+        unsafe {
+            if self.is_shared {
+                to.copy_from_nonoverlapping(from, self.length);
+                return Ok(());
+            }
+            gpu.check(gpu.vendor.copy(to.cast(), from.cast(), self.length * size_of::<T>(), to_device))
+        }
+    }
+}
+
+impl Stream<'_> {
+    pub fn synchronize(&self) -> Result<()> {
+        let gpu = self.0.gpu;
+        // SAFETY: the stream is alive.
+        gpu.check(gpu.table.synchronize_stream.with(|call| unsafe { call(self.0.raw()) }))
+    }
+}
+
+impl<'a> Module<'a> {
+    /// Leaves the module's device selected; HIP aborts if another one is.
+    pub fn kernel(&'a self, name: &str) -> Result<Kernel<'a>> {
+        let (gpu, name, mut raw) = (self.0.gpu, c_string(name)?, null_mut());
+        gpu.select(self.0.device)?;
+        // SAFETY: the module is alive, and the handle writable.
+        gpu.check(gpu.table.kernel.with(|call| unsafe { call(&mut raw, self.0.raw(), name.as_ptr()) }))?;
+        Ok(Kernel { module: self, address: raw as usize })
+    }
+}
+
+impl Kernel<'_> {
+    /// How many blocks of this shape one multiprocessor can hold.
+    pub fn occupancy(self, threads: u32, shared_bytes: u32) -> Result<u32> {
+        let (gpu, mut blocks) = (self.module.0.gpu, 0);
+        // SAFETY: the kernel is alive, and the count writable.
+        gpu.check(
+            gpu.table.occupancy.with(|call| unsafe {
+                call(&mut blocks, self.address as Raw, threads as c_int, shared_bytes as usize)
+            }),
+        )?;
+        Ok(blocks as u32)
+    }
+
+    /// Queues the kernel. Its device must be selected.
+    ///
+    /// # Safety
+    /// The kernel takes exactly these 64-bit `arguments`, and the memory that they point to is
+    /// large enough and lives until it has run.
+    #[inline]
+    pub unsafe fn launch<const N: usize>(self, stream: &Stream, shape: Launch, mut arguments: [u64; N]) -> Result<()> {
+        let (gpu, kernel, stream) = (self.module.0.gpu, self.address as Raw, stream.0.raw());
+        let Launch { blocks, threads, shared_bytes, cooperative } = shape;
+        let mut pointers: [Raw; N] = arguments.each_mut().map(|argument| (&raw mut *argument).cast());
+        let parameters = pointers.as_mut_ptr();
+        // SAFETY: the caller's contract.
+        gpu.check(unsafe {
+            match (cooperative, gpu.table.launch_cooperative) {
+                (false, _) => gpu.table.launch.with(|call| {
+                    call(kernel, blocks, 1, 1, threads, 1, 1, shared_bytes, stream, parameters, null_mut())
+                }),
+                (true, Some(launch)) => {
+                    launch.with(|call| call(kernel, blocks, 1, 1, threads, 1, 1, shared_bytes, stream, parameters))
+                }
+                (true, None) => return Err(Error::Lacking("this runtime has no cooperative launch".into())),
+            }
+        })
+    }
+}

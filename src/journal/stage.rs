@@ -1,0 +1,54 @@
+//! How far a trial has come.
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Stage {
+    /// The loader has not reached regtest's own code yet.
+    Starting,
+    Loading,
+    Racing,
+    Reloading,
+    /// Every call has returned.
+    Raced,
+    Working(Phase),
+    /// regtest itself has called `exit`.
+    Exiting,
+}
+
+/// GPU work after the race.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Phase {
+    Storm,
+    Multistream,
+    Handshake,
+    Cooperative,
+}
+
+impl Phase {
+    pub const ALL: [Phase; 4] = [Phase::Storm, Phase::Multistream, Phase::Handshake, Phase::Cooperative];
+
+    pub fn name(self) -> &'static str {
+        ["storm", "multistream", "handshake", "cooperative"][self as usize]
+    }
+}
+
+impl Stage {
+    /// The journal stores a stage as its position here.
+    pub(super) fn all() -> impl Iterator<Item = Stage> {
+        use Stage::*;
+        [Starting, Loading, Racing, Reloading, Raced, Exiting].into_iter().chain(Phase::ALL.map(Working))
+    }
+}
+
+impl std::fmt::Display for Stage {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        match self {
+            Stage::Starting => write!(f, "before main, in a preloaded library"),
+            Stage::Loading => write!(f, "while loading the libraries"),
+            Stage::Racing => write!(f, "outside any call"),
+            Stage::Reloading => write!(f, "while closing and reopening the libraries"),
+            Stage::Raced => write!(f, "after the race"),
+            Stage::Working(phase) => write!(f, "in the {} phase", phase.name()),
+            Stage::Exiting => write!(f, "at exit"),
+        }
+    }
+}

@@ -1,0 +1,100 @@
+//! Which phases run, and at what size.
+
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use clap::{Args, ValueEnum, value_parser};
+use itertools::Itertools;
+
+use crate::journal::Phase;
+
+#[derive(Debug, Clone, Copy, PartialEq, ValueEnum)]
+enum Choice {
+    /// Launch 150,000 small kernels, and check every result
+    Storm,
+    /// Count how many kernels on 100 streams overlap
+    Multistream,
+    /// Make a kernel on one device wait for a later kernel on another
+    Handshake,
+    /// Sum a large array with a grid-wide sync
+    Cooperative,
+    All,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, ValueEnum)]
+pub enum Expect {
+    /// Kernels on one device run one at a time, as under counter collection
+    Serialized,
+    /// Kernels on different streams overlap
+    Concurrent,
+}
+
+#[derive(Debug, Clone, Args)]
+#[command(next_help_heading = "GPU phases")]
+#[group(id = "phases")]
+pub struct Options {
+    /// Run GPU work after the race; repeatable
+    #[arg(long, value_name = "NAME", value_delimiter = ',', conflicts_with = "during")]
+    phase: Vec<Choice>,
+    /// multistream, handshake: fail unless kernels behave so
+    #[arg(long, requires = "phase")]
+    pub expect: Option<Expect>,
+    /// The device that phases use, and the handshake's second one
+    #[arg(long, value_name = "A,B", default_value = "0,1", requires = "phase", value_parser = devices)]
+    pub devices: (usize, usize),
+    /// storm: rounds of the two trivial kernels, and launches of the squaring one
+    #[arg(long, value_name = "K", default_value_t = 50_000, requires = "phase", value_parser = value_parser!(u32).range(1..))]
+    pub launches: u32,
+    /// storm: the side of the square of integers
+    #[arg(long, value_name = "SIDE", default_value_t = 512, requires = "phase", value_parser = value_parser!(u32).range(1..=16_384))]
+    pub matrix: u32,
+    /// storm: spread the launches over the N threads
+    #[arg(long, requires = "phase")]
+    pub spread: bool,
+    /// multistream: how many streams
+    #[arg(long, value_name = "K", default_value_t = 100, requires = "phase", value_parser = value_parser!(u32).range(2..=10_000))]
+    pub streams: u32,
+    /// multistream: kernels on each stream
+    // The sums must stay exact in a float.
+    #[arg(long, value_name = "K", default_value_t = 100, requires = "phase", value_parser = value_parser!(u32).range(1..=100_000))]
+    pub rounds: u32,
+    /// multistream: how long each kernel stays on the device
+    #[arg(long, value_name = "TIME", default_value = "20us", requires = "phase", value_parser = device_time)]
+    pub dwell: Duration,
+    /// cooperative: how many integers to sum
+    #[arg(long, value_name = "K", default_value_t = 448 << 20, requires = "phase", value_parser = value_parser!(u64).range(1..=1 << 32))]
+    pub elements: u64,
+    /// handshake, cooperative: how long a kernel waits for another, at most half of --timeout
+    #[arg(long, value_name = "TIME", default_value = "2s", requires = "phase", value_parser = device_time)]
+    pub wait_limit: Duration,
+}
+
+impl Options {
+    /// In the order asked for, each once.
+    pub fn phases(&self) -> Result<Vec<Phase>> {
+        let expand = |choice: &Choice| match choice {
+            Choice::Storm => &[Phase::Storm][..],
+            Choice::Multistream => &[Phase::Multistream],
+            Choice::Handshake => &[Phase::Handshake],
+            Choice::Cooperative => &[Phase::Cooperative],
+            Choice::All => &Phase::ALL,
+        };
+        let phases: Vec<Phase> = self.phase.iter().flat_map(expand).copied().unique().collect();
+        let can_expect = phases.contains(&Phase::Multistream) || phases.contains(&Phase::Handshake);
+        ensure!(self.expect.is_none() || can_expect, "--expect needs the multistream or the handshake phase");
+        Ok(phases)
+    }
+}
+
+fn devices(text: &str) -> Result<(usize, usize)> {
+    let parse = || {
+        text.split_once(',').and_then(|(first, second)| Some((first.trim().parse().ok()?, second.trim().parse().ok()?)))
+    };
+    parse().context("write two device numbers, such as 0,1 or 0,0")
+}
+
+fn device_time(text: &str) -> Result<Duration> {
+    Some(crate::cli::duration(text)?)
+        .filter(|time| time.as_secs() < 60)
+        .context("a kernel may not wait a minute or more")
+}
