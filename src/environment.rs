@@ -63,6 +63,17 @@ pub fn is_off(value: &str) -> bool {
     ["0", "off", "false", "no", "n", "f"].contains(&value.to_lowercase().as_str())
 }
 
+/// A switch of rocprofiler-register that keeps the real runtimes from the profiler, in words.
+pub fn obstacle_to_registration(variable: impl Fn(&str) -> Option<String>) -> Option<String> {
+    let switches = [("ENABLED", true), ("FORCE_LOAD", true), ("SECURE", false)];
+    switches.into_iter().find_map(|(switch, should_be_on)| {
+        let name = format!("ROCPROFILER_REGISTER_{switch}");
+        variable(&name)
+            .filter(|value| is_off(value) == should_be_on)
+            .map(|value| format!("{name}={value} can keep runtimes from registering"))
+    })
+}
+
 #[derive(Debug, Default)]
 pub struct Environment {
     /// To be set on top of the inherited ones.

@@ -96,10 +96,6 @@ impl Rate {
         let half = Z / (n + Z * Z) * (k * (n - k) / n + Z * Z / 4.0).sqrt();
         Self { failed, trials, low: (centre - half).max(0.0), high: (centre + half).min(1.0) }
     }
-
-    pub fn share(self) -> f64 {
-        self.failed as f64 / self.trials.max(1) as f64
-    }
 }
 
 #[derive(Debug, Clone, Serialize)]

@@ -40,10 +40,6 @@ impl Registers {
         self.0.rip
     }
 
-    pub fn stack_pointer(&self) -> u64 {
-        self.0.rsp
-    }
-
     /// Where the breakpoint is, if one has just been hit.
     pub fn breakpoint_address(&self) -> u64 {
         self.0.rip.wrapping_sub(1)

@@ -47,7 +47,9 @@ pub fn check(evidence: Evidence) -> Option<Finding> {
         Fate::CutOff => None,
         Fate::Killed(signal, scene) => Some(crash(evidence, *signal, scene)),
         Fate::Stuck(reason) => Some(hang(evidence, reason)),
-        Fate::TimedOut(time) => Some(hang(evidence, &format!("no progress for {}", humantime::format_duration(*time)))),
+        Fate::TimedOut(time) => {
+            Some(hang(evidence, &format!("no progress for {} (--timeout)", humantime::format_duration(*time))))
+        }
         Fate::Exited(0) if scenario.is_command() => None,
         Fate::Exited(0) if record.stage == Stage::Exiting => forked_child(evidence),
         Fate::Exited(status) => Some(exit(evidence, *status, record.exit_tid)),

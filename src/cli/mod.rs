@@ -9,7 +9,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use clap::{ArgAction, Args, Parser, Subcommand, value_parser};
 
-pub use target::{Target, add_library, check_files, redirect};
+pub use target::{Target, check_files, redirect};
 
 use crate::hunt::Strategy;
 use crate::workers::Shard;
@@ -47,6 +47,25 @@ pub enum Command {
   regtest replay regtest-findings/crash-1f0c22aa-90b1.toml --trials 20
   regtest replay regtest-findings/crash-1f0c22aa-90b1.toml --stop")]
     Replay(Replay),
+    /// Try the --preload libraries in each order, and find the rule that tells which orders fail
+    #[command(after_help = "Examples:
+  regtest orders --preload libamdhip64.so.6 --preload ./libplugin.so --via all
+  regtest orders --preload ./libA.so --preload ./libB.so -- python -c 'import torch'")]
+    Orders(Orders),
+    /// Watch a run, and say which GPU libraries loaded, who loaded them, and why a trace would be empty
+    #[command(after_help = "Examples:
+  regtest doctor --stack rocm
+  regtest doctor -- python -c 'import torch'")]
+    Doctor(Subject),
+    /// Print a completion script for a shell
+    #[command(after_help = "Example:
+  regtest completions bash > ~/.local/share/bash-completion/completions/regtest")]
+    Completions { shell: clap_complete::Shell },
+    /// Print the manual page, or write one for each command into a folder
+    #[command(after_help = "Examples:
+  regtest man | man -l -
+  regtest man ~/.local/share/man/man1")]
+    Man { folder: Option<PathBuf> },
 }
 
 #[derive(Debug, Args)]
@@ -87,6 +106,31 @@ pub struct Replay {
     pub stop: bool,
     #[command(flatten)]
     pub output: Output,
+}
+
+#[derive(Debug, Args)]
+pub struct Orders {
+    /// How the libraries are loaded; a command can only have them preloaded
+    #[arg(long, value_delimiter = ',', default_value = "preload")]
+    pub via: Vec<ViaChoice>,
+    /// Runs of each order, to tell a flaky one from a broken one
+    #[arg(long, visible_alias = "trials", value_name = "K", default_value_t = 3, value_parser = value_parser!(u64).range(1..=1000))]
+    pub runs: u64,
+    #[command(flatten)]
+    pub work: Work,
+    #[command(flatten)]
+    pub subject: Subject,
+}
+
+#[derive(Debug, Clone, Copy, clap::ValueEnum)]
+pub enum ViaChoice {
+    /// LD_PRELOAD
+    Preload,
+    /// dlopen with RTLD_LOCAL
+    Local,
+    /// dlopen with RTLD_GLOBAL
+    Global,
+    All,
 }
 
 /// How trials are chosen and shared out.

@@ -9,7 +9,7 @@ use itertools::Itertools;
 use regtest_fwd::{OpenMode, Role, Search};
 
 use super::call;
-use crate::elf::{Elf, file_name};
+use crate::elf::Elf;
 use crate::scenario::{During, Fault, Group, Library, MAX_RACES, MAX_THREADS, Scenario, Step, locate, stacks};
 
 #[derive(Debug, Clone, Copy, PartialEq, ValueEnum)]
@@ -151,8 +151,7 @@ impl Target {
             let path = Some(here(&step.library)?);
             let known =
                 scenario.libraries.iter().find(|library| library.path == path).map(|library| library.name.clone());
-            let name =
-                known.unwrap_or_else(|| add_library(&mut scenario.libraries, Library { path, ..Library::default() }));
+            let name = known.unwrap_or_else(|| scenario.add_library(Library { path, ..Library::default() }));
             scenario.groups.push(Group { steps: vec![Step { library: name, ..step.clone() }], ..Group::default() });
         }
         Ok(scenario)
@@ -224,15 +223,6 @@ impl Target {
             _ => Stack::Builtin,
         }
     }
-}
-
-/// Adds a library under its file name, numbered if that is taken, and returns the name.
-pub fn add_library(libraries: &mut Vec<Library>, library: Library) -> String {
-    let base = file_name(library.path.as_deref().unwrap_or_default());
-    let mut names = std::iter::once(base.clone()).chain((2..).map(|number| format!("{base}-{number}")));
-    let name = names.find(|name| libraries.iter().all(|library| library.name != *name)).expect("the names are endless");
-    libraries.push(Library { name: name.clone(), ..library });
-    name
 }
 
 /// Makes the library called `name` come from `path`.

@@ -1,6 +1,9 @@
 //! The commands. Each turns its options into a report, and the report into an exit status.
 
+mod doctor;
 mod hunt;
+mod manual;
+mod orders;
 mod plain;
 mod replay;
 
@@ -16,6 +19,10 @@ pub fn run(cli: Cli) -> Result<i32> {
     match &cli.command {
         None => with_scenario(&cli.race.target, &[], &cli.race.output, |scenario| plain::run(scenario, &cli.race)),
         Some(Command::Hunt(options)) => supervise(&options.subject, |scenario| hunt::run(scenario, options)),
+        Some(Command::Orders(options)) => supervise(&options.subject, |scenario| orders::run(scenario, options)),
+        Some(Command::Doctor(subject)) => supervise(subject, doctor::run),
+        Some(Command::Completions { shell }) => manual::completions(*shell).map(|()| status::CLEAN),
+        Some(Command::Man { folder }) => manual::pages(folder.as_deref()).map(|()| status::CLEAN),
         Some(Command::Replay(options)) => {
             start_logging(&options.output);
             report_on(&options.output, || replay::run(options))

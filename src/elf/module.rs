@@ -106,6 +106,16 @@ impl Module {
         file_name(&self.label)
     }
 
+    /// Whether the loader would take this library for `entry`, a path or a bare name.
+    pub fn answers_to(&self, entry: &str) -> bool {
+        if entry.contains('/') {
+            return Path::new(entry).canonicalize().is_ok_and(|path| path == self.elf.path);
+        }
+        // A bare name may be a link to the file, such as libfoo.so to libfoo.so.1.2.
+        self.name().strip_prefix(entry).is_some_and(|rest| rest.is_empty() || rest.starts_with('.'))
+            || self.elf.soname().as_deref() == Some(entry)
+    }
+
     /// The linker's build id, or for want of one a hash of the code.
     pub fn build_id(&self) -> &str {
         self.build_id.get_or_init(|| match self.elf.object().build_id() {
@@ -199,14 +209,17 @@ impl Mapped {
 
     /// If this is the loader: the empty function that it calls whenever libraries come or go.
     pub fn loader_hook(&self) -> Option<u64> {
-        let find = || {
-            let object = Some(self.module.elf.object()).filter(|_| self.module.name().starts_with("ld-"))?;
-            object
-                .dynamic_symbols()
-                .find(|symbol| symbol.name() == Ok("_dl_debug_state"))
-                .map(|symbol| symbol.address())
-        };
-        self.module.loader_hook.get_or_init(find).map(|offset| offset + self.bias)
+        self.module.loader_hook.get_or_init(|| self.loader_symbol("_dl_debug_state")).map(|offset| offset + self.bias)
+    }
+
+    /// If this is the loader: its `struct r_debug`, which leads to the libraries in load order.
+    pub fn loader_state(&self) -> Option<u64> {
+        self.loader_symbol("_r_debug").map(|offset| offset + self.bias)
+    }
+
+    fn loader_symbol(&self, name: &str) -> Option<u64> {
+        let object = self.module.name().starts_with("ld-").then(|| self.module.elf.object())?;
+        object.dynamic_symbols().find(|symbol| symbol.name() == Ok(name)).map(|symbol| symbol.address())
     }
 
     pub fn unwind_tables(&self) -> framehop::Module<&'static [u8]> {

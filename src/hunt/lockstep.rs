@@ -7,9 +7,6 @@ use crate::scenario::Schedule;
 
 pub fn schedule(profile: &Profile, seed: u64, index: u64) -> Schedule {
     let scenario = &profile.scenario;
-    if scenario.is_command() {
-        return Schedule::default();
-    }
     Schedule::lockstep(scenario, randomness(seed, index).random_range(scenario.fewest_threads()..=scenario.threads))
 }
 

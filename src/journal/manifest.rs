@@ -2,6 +2,8 @@
 
 use serde::{Deserialize, Serialize};
 
+use crate::finding::{Finding, Kind};
+
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub struct Manifest {
     /// Those of the scenario, in its order, and then any that they brought along.
@@ -58,6 +60,15 @@ pub struct Failure {
     /// The loader refused a library or a symbol, which may depend on the load order.
     pub is_load_error: bool,
     pub message: String,
+}
+
+impl Failure {
+    /// For the commands to which a failure to load is a result.
+    pub fn as_finding(&self) -> Option<Finding> {
+        // The loader's reason ends the message; the paths before it vary with the order.
+        let reason = self.message.rsplit(": ").next().unwrap_or_default();
+        self.is_load_error.then(|| Finding::new(Kind::LoadError, reason, self.message.clone()).without_race())
+    }
 }
 
 impl From<anyhow::Error> for Failure {

@@ -13,12 +13,18 @@ pub fn render(report: &Report) -> String {
     page.line(BOLD, &format!("regtest: {}{stack}{stand_ins}", report.headline));
 
     let skipped = report.skipped.iter().map(|skip| vec![skip.role.clone(), format!("SKIPPED: {}", skip.reason)]);
-    page.titled_table("Libraries", report.libraries.iter().map(library).chain(skipped));
+    // The doctor has a fuller list of its own.
+    let loaded = report.libraries.iter().filter(|_| report.command != "doctor");
+    page.titled_table("Libraries", loaded.map(library).chain(skipped));
     let spread = report
         .start_spread_ns
         .map_or(String::new(), |spread| format!(" (the threads started within {})", elapsed(spread)));
     page.titled_table(&format!("Steps{spread}"), report.steps.iter().map(step));
-    let title = if report.command == "hunt" { "Probe, on one thread" } else { "Probe" };
+    let title = match report.command {
+        "hunt" => "Probe, on one thread",
+        "orders" => "Probe, in one order",
+        _ => "Probe",
+    };
     page.titled_table(title, report.witness.iter().map(witness));
     let phases =
         report.phases.iter().map(|phase| vec![phase.name.clone(), word(phase.verdict).into(), phase.summary.clone()]);

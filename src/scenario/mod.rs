@@ -20,7 +20,7 @@ pub use file::locate;
 pub use plan::{Call, Plan};
 pub use schedule::{Actor, Hold, Lane, Schedule, Turns};
 pub use step::{Argument, Expect, Range, Returns, Step, ThreadFact};
-pub use validate::{MAX_CALLS, MAX_RACES, MAX_THREADS};
+pub use validate::{MAX_CALLS, MAX_LIBRARIES, MAX_RACES, MAX_THREADS};
 
 use crate::embedded::abi::fault;
 use crate::finding::Kind;
@@ -91,6 +91,16 @@ impl Scenario {
 
     pub fn role_of(&self, step: &Step) -> Option<Role> {
         self.libraries.iter().find(|library| library.name == step.library)?.role
+    }
+
+    /// Adds a library under its file name, numbered if that is taken, and returns the name.
+    pub fn add_library(&mut self, library: Library) -> String {
+        let base = crate::elf::file_name(library.path.as_deref().unwrap_or_default());
+        let mut names = std::iter::once(base.clone()).chain((2..).map(|number| format!("{base}-{number}")));
+        let name =
+            names.find(|name| self.libraries.iter().all(|other| other.name != *name)).expect("the names are endless");
+        self.libraries.push(Library { name: name.clone(), ..library });
+        name
     }
 
     pub fn is_command(&self) -> bool {

@@ -108,8 +108,11 @@ impl Schedule {
         Self { barriers, lanes: lanes.collect(), turns: None }
     }
 
-    /// All threads make the same call together.
+    /// All threads make the same call together. A command has no threads of ours, and so no lanes.
     pub fn lockstep(scenario: &Scenario, threads: usize) -> Self {
+        if scenario.is_command() {
+            return Self::default();
+        }
         let order = scenario.given_order();
         Self::new(scenario, threads, true, |_| &order)
     }

@@ -12,7 +12,7 @@ pub const MAX_THREADS: usize = 1024;
 pub const MAX_RACES: u32 = 500;
 const MAX_STEPS: usize = 256;
 pub const MAX_CALLS: usize = MAX_THREADS * MAX_STEPS;
-const MAX_LIBRARIES: usize = 64;
+pub const MAX_LIBRARIES: usize = 64;
 const MAX_BUFFER: usize = 64 << 10;
 const MAX_WAIT: Duration = Duration::from_secs(60);
 

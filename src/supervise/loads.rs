@@ -9,8 +9,9 @@ use nix::unistd::Pid;
 
 use super::breakpoints::Memory;
 use super::stacks::RawStack;
+use super::threads::read_memory;
 use crate::arch::{BREAKPOINT, Registers};
-use crate::elf::{self, Mapped, Module, file_name};
+use crate::elf::{self, Mapped, Module};
 use crate::environment::{matters, preloads};
 
 /// One program image: a process from its `exec` to its end or its next `exec`.
@@ -101,41 +102,42 @@ impl ProcessLoads {
         {
             load.unloaded_before.get_or_insert(next);
         }
-        let new: Vec<&'static Module> =
-            self.live.iter().filter(|mapped| !before.contains(mapped)).map(|mapped| mapped.module).collect();
+        let mut new: Vec<Mapped> = self.live.iter().copied().filter(|mapped| !before.contains(mapped)).collect();
         if new.is_empty() {
             return;
         }
-        let caller = RawStack::take(tid, &self.live, String::new(), String::new());
-        let opener = caller.culprit().map(|(module, _)| module);
-        // The loader announces a `dlopen` twice: with the library itself, then with its dependencies.
-        let requesters = before.iter().rev().map(|mapped| mapped.module).filter(|module| module.label == self.program);
-        let recent = self.loads.last().map(|load| load.module);
-        let requesters: Vec<(&'static Module, Vec<String>)> =
-            requesters.chain(recent).chain(new.iter().copied()).map(|module| (module, module.elf.needed())).collect();
-        let preloaded: Vec<&str> = preloads(self.variables.get("LD_PRELOAD").map_or("", String::as_str)).collect();
-        let first_new = self.loads.len();
-        let mut loads = Vec::new();
-        for module in new {
-            let names = [module.elf.soname().unwrap_or_default(), module.name(), module.label.clone()];
-            let is_it = |entry: &&str| {
-                names.iter().any(|name| name == entry)
-                    || std::fs::canonicalize(entry).is_ok_and(|path| path == module.elf.path)
-            };
-            let is_needed = |needed: &String| names.contains(needed) && !self.is_live(needed, first_new);
-            let origin = match requesters.iter().find(|(_, needed)| needed.iter().any(is_needed)) {
-                _ if first_new == 0 && preloaded.iter().any(is_it) => Origin::Preloaded,
+        let order = self.load_order(tid);
+        new.sort_by_key(|mapped| order.iter().position(|&bias| bias == mapped.bias));
+        let opener = RawStack::take(tid, &self.live, String::new(), String::new()).culprit().map(|(module, _)| module);
+        let program = before.iter().map(|mapped| mapped.module).find(|module| module.label == self.program);
+        // The loader may announce a `dlopen` twice: with the library itself, then with its dependencies.
+        let requesters = if next == 0 { program } else { self.loads.last().map(|load| load.module) }
+            .into_iter()
+            .chain(new.iter().map(|mapped| mapped.module));
+        let mut wanted: Vec<(&'static Module, String)> =
+            requesters.flat_map(|module| module.elf.needed().into_iter().map(move |name| (module, name))).collect();
+        wanted.retain(|(_, name)| !before.iter().any(|mapped| mapped.module.answers_to(name)));
+
+        let preload = self.variables.get("LD_PRELOAD").filter(|_| next == 0).cloned().unwrap_or_default();
+        for Mapped { module, .. } in new {
+            let origin = match wanted.iter().find(|(_, name)| module.answers_to(name)) {
+                _ if preloads(&preload).any(|entry| module.answers_to(entry)) => Origin::Preloaded,
                 Some(&(requester, _)) => Origin::NeededBy(requester),
                 None => Origin::OpenedBy(opener),
             };
-            loads.push(Load { module, origin, unloaded_before: None, at: crate::journal::now() });
+            self.loads.push(Load { module, origin, unloaded_before: None, at: crate::journal::now() });
         }
-        self.loads.extend(loads);
     }
 
-    /// Whether one of the first `count` loads still answers to `soname`, so that nobody needs another.
-    fn is_live(&self, soname: &str, count: usize) -> bool {
-        let mut live = self.loads[..count].iter().filter(|load| load.unloaded_before.is_none());
-        live.any(|load| load.module.elf.soname().unwrap_or_else(|| file_name(&load.module.label)) == soname)
+    /// The bias of each library in the loader's list, whose order decides who shadows whom.
+    fn load_order(&self, tid: Pid) -> Vec<u64> {
+        const FIRST_LINK: u64 = 8;
+        const NEXT_LINK: u64 = 24;
+        let word = |address: u64| Some(u64::from_ne_bytes(*read_memory(tid, address, 8)?.first_chunk()?));
+        let first = self.live.iter().find_map(Mapped::loader_state).and_then(|state| word(state + FIRST_LINK));
+        std::iter::successors(first, |link| word(link + NEXT_LINK))
+            .take(2 * self.live.len() + 8)
+            .filter_map(word)
+            .collect()
     }
 }

@@ -45,7 +45,7 @@ pub struct Job<'a> {
     pub fresh: bool,
     /// Record the sites that are reached once every hold has caught its thread.
     pub survey: Option<&'a Survey>,
-    /// Record the libraries that each process loads.
+    /// Record the libraries that each process loads, and take a failure to load as a finding.
     pub watch_loads: bool,
     /// Leave a process that has a fault of this kind stopped, for a debugger.
     pub stop_at: Option<Kind>,
@@ -138,16 +138,17 @@ impl Runner {
             |fate: &Fate| job.stop_at.is_some_and(|kind| findings(fate).iter().any(|finding| finding.kind == kind));
 
         let observed = Watch::new(&mut process, &job, scenario, &plan, journal, &should_stop).run(&mut self.ticker)?;
-        if let Some(failure) = journal.failure.read::<Failure>() {
-            return Err(failure.into());
+        let mut outcome = Outcome::new(scenario, manifest(), journal.record(&plan), process.output.take(), observed);
+        if let Some(failure) = journal.failure.read::<Failure>().or_else(|| outcome.loader_failure(scenario)) {
+            // Whoever watches the loads wants to see them most when they fail.
+            outcome.findings = vec![failure.as_finding().filter(|_| job.watch_loads).ok_or(failure)?];
         }
-        let outcome = Outcome::new(scenario, manifest(), journal.record(&plan), process.output.take(), observed);
         if process.is_server {
             self.server = Some((process, outcome.manifest.clone()));
         } else if outcome.stopped.is_some() {
             process.release();
         }
-        outcome.check_loader(scenario)
+        Ok(outcome)
     }
 
     /// Stops tracing if that is what makes a command fail or pass, as it does under LeakSanitizer.

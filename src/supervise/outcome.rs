@@ -3,7 +3,6 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::Result;
 use nix::unistd::Pid;
 
 use super::output::Output;
@@ -62,17 +61,16 @@ impl Outcome {
     }
 
     /// The loader's refusals reach us only as text. They are failures to load, not faults in a race.
-    pub(super) fn check_loader(self, scenario: &Scenario) -> Result<Self> {
+    pub(super) fn loader_failure(&self, scenario: &Scenario) -> Option<Failure> {
         let ignored = self
             .output
             .line_with(&["cannot be preloaded"])
             .filter(|_| scenario.is_command() && !scenario.preload.is_empty());
         let is_early = matches!(self.fate, Fate::Exited(1 | 127)) && (self.record.stage < Stage::Racing);
         let refusals = ["symbol lookup error", "error while loading shared libraries", "not found (required by"];
-        match ignored.or_else(|| self.output.line_with(&refusals).filter(|_| is_early)) {
-            Some(message) => Err(Failure { is_load_error: true, message }.into()),
-            None => Ok(self),
-        }
+        ignored
+            .or_else(|| self.output.line_with(&refusals).filter(|_| is_early))
+            .map(|message| Failure { is_load_error: true, message })
     }
 
     pub fn finding(&self, id: &str) -> Option<&Finding> {

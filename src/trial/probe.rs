@@ -10,7 +10,8 @@ use crate::elf::{Elf, file_name};
 use crate::embedded::PROBE;
 use crate::embedded::abi::Counts;
 use crate::environment::{
-    CUDA_INJECTION, NVTX_INJECTION, REGISTER_LIBRARY, ROCP_TOOLS, is_off, preloads, variable, with_tool,
+    CUDA_INJECTION, NVTX_INJECTION, REGISTER_LIBRARY, ROCP_TOOLS, obstacle_to_registration, preloads, variable,
+    with_tool,
 };
 use crate::journal::{Expectation, Journal, Sight};
 
@@ -109,16 +110,7 @@ impl Probe {
                 Expectation::RegistrationThroughSdk
             }
         };
-        let switches = [
-            ("ROCPROFILER_REGISTER_ENABLED", true),
-            ("ROCPROFILER_REGISTER_FORCE_LOAD", true),
-            ("ROCPROFILER_REGISTER_SECURE", false),
-        ];
-        let obstacle = switches
-            .iter()
-            .find_map(|&(name, needed)| Some((name, variable(name).filter(|value| is_off(value) == needed)?)));
-        obstacle
-            .map_or(seat, |(name, value)| Expectation::Uncertain(format!("{name}={value} keeps it from registering")))
+        obstacle_to_registration(variable).map_or(seat, Expectation::Uncertain)
     }
 
     fn expectation(&self, runtime: &Runtime, seat: &Expectation) -> Expectation {

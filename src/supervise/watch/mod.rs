@@ -275,7 +275,10 @@ impl<'a> Watch<'a> {
                 }
                 self.threads.resume(tid);
             }
-            None if self.loads.on_breakpoint(tid, process, registers) => self.threads.resume(tid),
+            None if self.loads.on_breakpoint(tid, process, registers) => {
+                self.vigil.note_progress();
+                self.threads.resume(tid);
+            }
             None if self
                 .director
                 .as_mut()

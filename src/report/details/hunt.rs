@@ -1,27 +1,11 @@
-//! The parts of a report that belong to one command, as JSON and as text.
+//! What a hunt covered.
 
 use std::collections::BTreeMap;
 
 use itertools::Itertools;
 use serde::Serialize;
 
-use super::page::Page;
-
-#[derive(Debug, Default, Serialize)]
-#[serde(untagged)]
-pub enum Details {
-    #[default]
-    None,
-    Hunt {
-        coverage: Coverage,
-    },
-    Replay {
-        /// How many of the trials failed with the recorded kind.
-        reproduced: u64,
-        /// The process that `--stop` left for a debugger.
-        stopped_pid: Option<i32>,
-    },
-}
+use crate::report::page::Page;
 
 #[derive(Debug, Serialize)]
 pub struct Coverage {
@@ -49,17 +33,8 @@ pub struct DroppedOrder {
     pub reason: String,
 }
 
-impl Details {
-    pub(super) fn render(&self, page: &mut Page) {
-        match self {
-            Details::None | Details::Replay { .. } => {}
-            Details::Hunt { coverage } => coverage.render(page),
-        }
-    }
-}
-
 impl Coverage {
-    fn render(&self, page: &mut Page) {
+    pub(super) fn render(&self, page: &mut Page) {
         let trials = self.trials.iter().map(|(strategy, count)| format!("{count} {strategy}")).join(", ");
         let trials = (!trials.is_empty())
             .then(|| vec!["trials".into(), format!("{trials}, in {:.1} s with seed {}", self.seconds, self.seed)]);

@@ -1,0 +1,72 @@
+//! `regtest doctor`: watch one run, and say what it loaded.
+
+use anyhow::{Result, bail};
+use itertools::Itertools;
+
+use crate::checks::Fate;
+use crate::doctor::diagnose;
+use crate::elf::file_name;
+use crate::finding::{Activity, Kind, Span};
+use crate::report::{Details, LibraryRow, Report};
+use crate::scenario::{Scenario, Schedule};
+use crate::supervise::{Job, Runner, tracing_refused};
+
+pub fn run(scenario: &Scenario) -> Result<Report> {
+    if let Some(why) = tracing_refused() {
+        bail!("doctor watches its child with ptrace, which is refused here ({why}); in a container, allow SYS_PTRACE");
+    }
+    let schedule = Schedule::lockstep(scenario, scenario.threads);
+    let outcome = Runner::new(scenario)?.run(Job { watch_loads: true, ..Job::new(&schedule) })?;
+    let (diagnosis, duplicates) = diagnose(&outcome.loads);
+
+    let mut report = Report::new("doctor", scenario, &outcome.manifest);
+    report.trials = 1;
+    report.observe(scenario, &outcome.manifest, &outcome.record);
+    report.add_steps(scenario, &outcome.manifest, &outcome.record);
+    report.headline = format!(
+        "doctor {}{}",
+        env!("CARGO_PKG_VERSION"),
+        if scenario.is_command() { format!(" on {}", super::shell_words(&scenario.command)) } else { String::new() }
+    );
+    report.conclusion = format!("no fault, {}", crate::report::counted(diagnosis.warnings.len(), "warning"));
+    if scenario.is_command() {
+        let loaded =
+            diagnosis.processes.iter().flat_map(|process| &process.libraries).unique_by(|library| &library.path);
+        report.libraries = loaded
+            .map(|library| LibraryRow {
+                role: library.role.clone(),
+                path: library.path.clone(),
+                stand_in: false,
+                unloaded: None,
+            })
+            .collect();
+    }
+    // The doctor's own warnings cover these.
+    report.notes.retain(|note| !note.contains("never loaded"));
+
+    report.findings = outcome.findings.iter().map(|finding| outcome.illustrated(finding, &schedule)).collect();
+    if outcome.output.line_with(&["LeakSanitizer does not work under ptrace"]).is_some() {
+        report.findings.retain(|finding| finding.kind != Kind::Exit);
+        report.notes.push("LeakSanitizer does not work while it is watched, so the exit status says nothing".into());
+    }
+    report.findings.extend(duplicates);
+    report
+        .notes
+        .extend((outcome.fate == Fate::CutOff).then(|| "interrupted; this is what had loaded until then".into()));
+
+    report.timeline = outcome.timeline(&schedule);
+    for process in &outcome.loads {
+        let thread = format!("{} {}", file_name(&process.program), process.pid);
+        let own = &process.loads[process.inherited.unwrap_or(0)..];
+        report.timeline.extend(own.iter().map(|load| Span {
+            thread: thread.clone(),
+            activity: Activity::Load,
+            name: load.module.name(),
+            started: load.at,
+            ended: Some(load.at),
+            result: None,
+        }));
+    }
+    report.details = Details::Doctor(diagnosis);
+    Ok(report)
+}

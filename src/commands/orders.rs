@@ -1,0 +1,215 @@
+//! `regtest orders`: an experiment for each way of loading, and one report.
+
+use std::path::Path;
+
+use anyhow::{Result, bail, ensure};
+use itertools::Itertools;
+
+use crate::cli::{self, ViaChoice};
+use crate::environment::{Environment, fits_ld_preload};
+use crate::finding::{Kind, Rate};
+use crate::interrupt;
+use crate::journal::Failure;
+use crate::orders::{self, Experiment, Explanation, Lab, MOST_LIBRARIES, Order, Setup, Via};
+use crate::report::{Bar, Details, OrderRow, Orders, Report, RuleRow, ViaRow, counted};
+use crate::scenario::Scenario;
+use crate::supervise::{Runner, tracing_refused};
+use crate::workers::{Shard, lock};
+
+pub fn run(scenario: &Scenario, options: &cli::Orders) -> Result<Report> {
+    let given = &options.subject.target.preload;
+    let vias: Vec<Via> = options.via.iter().flat_map(|choice| choice.vias()).copied().unique().collect();
+    let (setup, mut notes) = set_up(scenario, options, &vias)?;
+
+    let bar = Bar::new();
+    let on_run = |share: f64| bar.show(share, "trying orders".into());
+    let mut experiments = Vec::new();
+    for &via in &vias {
+        let mut lab = Lab::new(&setup, via, &on_run);
+        let experiment = orders::experiment(&mut lab, options.work.seed, options.work.shard)?;
+        ensure!(!experiment.planned.is_empty(), "shard {} has no order to try; use fewer shards", options.work.shard);
+        experiments.push((lab, experiment));
+    }
+    check_something_loaded(&experiments)?;
+
+    let example = experiments.iter().find_map(|(lab, _)| lock(&lab.example).take());
+    let mut report = Report::new(
+        "orders",
+        example.as_ref().map_or(&setup.scenario, |(scenario, _)| scenario),
+        &example.as_ref().map(|(_, outcome)| outcome.manifest.clone()).unwrap_or_default(),
+    );
+    if let Some((scenario, outcome)) = &example {
+        report.observe(scenario, &outcome.manifest, &outcome.record);
+        report.timeline = outcome.timeline(&setup.schedule());
+    }
+    let mut details = Orders::default();
+    for (lab, experiment) in &experiments {
+        add_findings(&mut report, lab);
+        add_details(&mut details, &mut notes, lab, experiment, given, options.work.shard)?;
+    }
+    ensure!(
+        !interrupt::requested() || !report.findings.is_empty(),
+        "interrupted before every order had run; none had failed so far"
+    );
+    notes.extend(interrupt::requested().then(|| "interrupted; this is what was found until then".into()));
+
+    let subject = if scenario.is_command() {
+        super::shell_words(&scenario.command)
+    } else {
+        format!("a race of {}", counted(scenario.threads, "thread"))
+    };
+    report.headline = format!("load orders of {} libraries under {subject}", given.len());
+    report.conclusion = format!("{} passed", counted(details.orders.len(), "order"));
+    report.notes.extend(notes);
+    report.details = Details::Orders(details);
+    Ok(report)
+}
+
+impl ViaChoice {
+    fn vias(self) -> &'static [Via] {
+        match self {
+            ViaChoice::Preload => &[Via::Preload],
+            ViaChoice::Local => &[Via::Local],
+            ViaChoice::Global => &[Via::Global],
+            ViaChoice::All => &[Via::Preload, Via::Local, Via::Global],
+        }
+    }
+}
+
+fn set_up(scenario: &Scenario, options: &cli::Orders, vias: &[Via]) -> Result<(Setup, Vec<String>)> {
+    let count = options.subject.target.preload.len();
+    ensure!(
+        (2..=MOST_LIBRARIES).contains(&count),
+        "give 2 to {MOST_LIBRARIES} libraries to permute, each with --preload"
+    );
+    ensure!(
+        !scenario.is_command() || vias == [Via::Preload],
+        "a command can only be given libraries by preloading; drop --via"
+    );
+    if vias.contains(&Via::Preload) {
+        Environment::of(scenario)?;
+    }
+    let mut base = scenario.clone();
+    let libraries = base.preload.split_off(base.preload.len() - count);
+    ensure!(
+        base.libraries.len() + count <= crate::scenario::MAX_LIBRARIES,
+        "the scenario and --preload together have too many libraries"
+    );
+    if let Some(twice) =
+        libraries.iter().duplicates_by(|library| Path::new(library).canonicalize().unwrap_or(library.into())).next()
+    {
+        bail!("{twice} is given twice, and the loader would load it once");
+    }
+    let mut setup = Setup {
+        scenario: base,
+        libraries,
+        runs: options.runs,
+        jobs: options.work.jobs(),
+        traced: tracing_refused().is_none(),
+    };
+    let mut notes = Vec::new();
+    if scenario.is_command() {
+        let mut runner = Runner::new(scenario)?;
+        match runner.calibrate(&setup.schedule()) {
+            Ok((_, note)) => {
+                setup.traced = runner.traced;
+                notes.extend(note);
+            }
+            // The given order may be one that does not load.
+            Err(error) if error.is::<Failure>() => {}
+            Err(error) => return Err(error),
+        }
+    }
+    Ok((setup, notes))
+}
+
+fn check_something_loaded(experiments: &[(Lab, Experiment)]) -> Result<()> {
+    let mut faults = experiments
+        .iter()
+        .flat_map(|(lab, _)| lab.tallies().map(|(_, tally)| tally.fault.and_then(|id| lab.finding(&id))))
+        .peekable();
+    if let Some(Some(first)) = faults.peek().cloned()
+        && faults.all(|fault| fault.is_some_and(|fault| fault.kind == Kind::LoadError))
+    {
+        bail!("the libraries load in no order: {}", first.summary);
+    }
+    let (lab, _) = &experiments[0];
+    let passing = lab
+        .tallies()
+        .find(|(_, tally)| tally.failures == 0)
+        .filter(|_| lab.setup.scenario.is_command() && !interrupt::requested());
+    passing.map_or(Ok(()), |(order, _)| orders::check_preloads_reach_command(lab, order))
+}
+
+fn add_findings(report: &mut Report, lab: &Lab) {
+    let runs: u64 = lab.tallies().map(|(_, tally)| tally.runs).sum();
+    report.trials += runs;
+    let by_fault = lab.tallies().filter_map(|(_, tally)| Some((tally.fault.clone()?, tally))).into_group_map();
+    for (id, tallies) in by_fault.into_iter().sorted_by(|a, b| a.0.cmp(&b.0)) {
+        if report.findings.iter().all(|finding| finding.id != id) {
+            report.findings.extend(lab.finding(&id));
+        }
+        for finding in report.findings.iter_mut().filter(|finding| finding.id == id) {
+            finding.race = tallies.iter().all(|tally| tally.is_flaky());
+            finding
+                .rates
+                .push((lab.via.to_string(), Rate::new(tallies.iter().map(|tally| tally.failures).sum(), runs)));
+        }
+    }
+}
+
+fn add_details(
+    details: &mut Orders,
+    notes: &mut Vec<String>,
+    lab: &Lab,
+    experiment: &Experiment,
+    given: &[String],
+    shard: Shard,
+) -> Result<()> {
+    let via = lab.via.to_string();
+    let paths = |order: &Order| order.iter().map(|&index| given[index].clone()).collect_vec();
+    for (order, tally) in lab.tallies() {
+        let kind = tally.fault.and_then(|id| lab.finding(&id)).map(|finding| finding.kind);
+        let row = OrderRow { via: via.clone(), order: paths(order), runs: tally.runs, failures: tally.failures, kind };
+        if experiment.planned.contains(order) { &mut details.orders } else { &mut details.further_orders }.push(row);
+    }
+    let explanation = match &experiment.explanation {
+        Explanation::AllPass if shard != Shard::WHOLE => "every order of this shard passes",
+        Explanation::AllPass => "order makes no difference: every order passes",
+        Explanation::AllFail => "order makes no difference: every order fails, always or now and then",
+        Explanation::Unexplained => "nothing explains the failures: no short rule held in further runs",
+        Explanation::Rules(rules) => {
+            for rule in rules {
+                let causes = orders::causes(lab, rule).unwrap_or_else(|error| {
+                    notes.push(format!("the cause could not be looked for: {error:#}"));
+                    Vec::new()
+                });
+                let before =
+                    rule.0.iter().map(|&(first, second)| [given[first].clone(), given[second].clone()]).collect();
+                details.rules.push(RuleRow { before, via: via.clone(), causes });
+            }
+            "confirmed by further runs"
+        }
+    };
+    let working = lab
+        .tallies()
+        .filter(|(_, tally)| tally.failures == 0)
+        .min_by_key(|(_, tally)| std::cmp::Reverse(tally.runs))
+        .map(|(order, _)| order);
+    if let Some(order) = working.filter(|_| lab.via == Via::Preload) {
+        let scenario = lab.setup.scenario_for(order, Via::Preload);
+        match scenario.preload.iter().find(|path| !fits_ld_preload(path)) {
+            Some(path) => notes.push(format!(
+                "there is no LD_PRELOAD line to paste, because LD_PRELOAD cannot carry the space or colon in {path}"
+            )),
+            None => {
+                details.ld_preload = Environment::of(&scenario)?
+                    .get("LD_PRELOAD")
+                    .map(|list| format!("LD_PRELOAD={}", super::shell_words(&[list])))
+            }
+        }
+    }
+    details.exhaustive = experiment.is_exhaustive;
+    details.experiments.push(ViaRow { via, explanation: explanation.into(), working_order: working.map(paths) });
+    Ok(())
+}

@@ -1,0 +1,122 @@
+//! Answers "what really loaded, and why is my trace empty?" from what a run was seen to load.
+
+mod family;
+mod settings;
+
+use std::collections::BTreeMap;
+
+use itertools::Itertools;
+
+use crate::finding::{Finding, Kind};
+use crate::report::{Diagnosis, LoadRow, ProcessRow};
+use crate::supervise::{Load, Origin, ProcessLoads};
+use family::{Class, Family};
+
+/// A library that matters, as one process loaded it.
+struct Sighting<'a> {
+    /// Its position among the process's loads.
+    index: usize,
+    load: &'a Load,
+    family: Family,
+}
+
+impl Sighting<'_> {
+    /// Whether the two were ever in the process together.
+    fn overlaps(&self, later: &Sighting) -> bool {
+        self.load.unloaded_before.is_none_or(|end| later.index < end)
+    }
+}
+
+pub fn diagnose(processes: &[ProcessLoads]) -> (Diagnosis, Vec<Finding>) {
+    let mut families: BTreeMap<&str, Option<Family>> = BTreeMap::new();
+    let (mut diagnosis, mut findings) = (Diagnosis::default(), Vec::new());
+    for (position, process) in processes.iter().enumerate() {
+        let mut family_of =
+            |load: &Load| families.entry(&load.module.label).or_insert_with(|| Family::of(load.module)).clone();
+        let sightings: Vec<Sighting> = process
+            .loads
+            .iter()
+            .enumerate()
+            .filter_map(|(index, load)| Some(Sighting { index, load, family: family_of(load)? }))
+            .collect();
+        diagnosis.warnings.extend(settings::warnings(process, processes));
+        let has_news = sightings.iter().any(|sighting| sighting.index >= process.inherited.unwrap_or(0));
+        if position > 0 && !has_news {
+            continue;
+        }
+        for [first, second] in sightings.iter().array_combinations().filter(|[first, second]| first.overlaps(second)) {
+            match conflict(first, second) {
+                Some(Conflict::Fault(finding)) => findings.push(*finding),
+                Some(Conflict::Warning(warning)) => diagnosis.warnings.push(warning),
+                None => {}
+            }
+        }
+        diagnosis.profilers.extend(
+            sightings
+                .iter()
+                .filter(|sighting| sighting.family.class == Class::Profiler)
+                .map(|sighting| sighting.load.module.label.clone()),
+        );
+        let libraries = sightings.iter().map(row).collect();
+        diagnosis.processes.push(ProcessRow {
+            pid: process.pid.as_raw(),
+            program: process.program.clone(),
+            variables: process.variables.clone(),
+            libraries,
+        });
+    }
+    diagnosis.warnings = diagnosis.warnings.into_iter().unique().collect();
+    diagnosis.profilers = diagnosis.profilers.into_iter().unique().collect();
+    (diagnosis, findings.into_iter().unique_by(|finding| finding.id.clone()).collect())
+}
+
+fn loaded_by(load: &Load) -> String {
+    match load.origin {
+        Origin::Preloaded => "LD_PRELOAD".into(),
+        Origin::NeededBy(module) => format!("needed by {}", module.name()),
+        Origin::OpenedBy(Some(module)) => format!("opened by {}", module.name()),
+        Origin::OpenedBy(None) => "opened by the program".into(),
+    }
+}
+
+fn row(Sighting { load, family, .. }: &Sighting) -> LoadRow {
+    LoadRow {
+        role: family.name.into(),
+        path: load.module.label.clone(),
+        loaded_by: loaded_by(load),
+        can_register: family.can_register,
+        unloaded: load.unloaded_before.is_some(),
+    }
+}
+
+enum Conflict {
+    Fault(Box<Finding>),
+    Warning(String),
+}
+
+fn conflict(first: &Sighting, second: &Sighting) -> Option<Conflict> {
+    let (name, [one, other]) = (
+        first.family.name,
+        [first, second].map(|sighting| format!("{} ({})", sighting.load.module.label, loaded_by(sighting.load))),
+    );
+    if first.family.stem == Some(family::LEGACY_ROCTX) && second.family.stem == Some(family::SDK_ROCTX) {
+        return Some(Conflict::Warning(format!(
+            "the legacy ROCTx {one} shadows the SDK's {other}, so ranges miss rocprofiler-sdk; preload the SDK's first"
+        )));
+    }
+    let is_copy = first.family.stem.is_some()
+        && first.family.stem == second.family.stem
+        && first.load.module.label != second.load.module.label;
+    let summary = format!("two copies of {name} are loaded at once: {one} and {other}");
+    is_copy.then(|| match first.family.tolerates_copies {
+        true => Conflict::Warning(format!("{summary}; that often works, but can clash")),
+        false => Conflict::Fault(Box::new(
+            Finding::new(
+                Kind::DuplicateLibrary,
+                &format!("{} {}", first.load.module.label, second.load.module.label),
+                summary,
+            )
+            .without_race(),
+        )),
+    })
+}

@@ -1,0 +1,158 @@
+//! Runs a race or a command under many load orders, and finds the rule that tells which fail.
+
+mod cause;
+mod cover;
+mod lab;
+mod rules;
+
+use anyhow::Result;
+use itertools::Itertools;
+use rand::SeedableRng;
+use rand::seq::SliceRandom;
+use rand_chacha::ChaCha8Rng;
+
+pub use cause::{causes, check_preloads_reach_command};
+pub use cover::MOST_LIBRARIES;
+pub use lab::{Lab, Setup};
+pub use rules::Rule;
+
+use crate::interrupt;
+use crate::workers::Shard;
+use lab::Tally;
+
+/// Indices of the libraries, first to last.
+pub type Order = Vec<usize>;
+
+/// How the libraries get into the process.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, serde::Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Via {
+    Preload,
+    Local,
+    Global,
+}
+
+impl std::fmt::Display for Via {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        serde::Serialize::serialize(self, f)
+    }
+}
+
+#[derive(Debug, PartialEq)]
+pub enum Explanation {
+    AllPass,
+    /// Every order fails, at least now and then.
+    AllFail,
+    Rules(Vec<Rule>),
+    Unexplained,
+}
+
+pub struct Experiment {
+    /// The orders of the plan; any others in the lab were run to confirm a rule.
+    pub planned: Vec<Order>,
+    /// Whether the plan, over all shards, has every order.
+    pub is_exhaustive: bool,
+    pub explanation: Explanation,
+}
+
+/// Rounds of guessing a rule and trying to refute it.
+const ROUNDS: usize = 16;
+/// Once any order is flaky, a few runs no longer tell the others apart.
+const FLAKY_FACTOR: u64 = 4;
+
+pub fn experiment(lab: &mut Lab, seed: u64, shard: Shard) -> Result<Experiment> {
+    let mut random = ChaCha8Rng::seed_from_u64(seed);
+    let count = lab.setup.libraries.len();
+    let (orders, is_exhaustive) = cover::plan(count, &mut random);
+    let planned: Vec<Order> =
+        (0..).zip(orders).filter(|&(index, _)| shard.owns(index)).map(|(_, order)| order).collect();
+    lab.run(&planned, lab.setup.runs)?;
+    let explanation = explain(lab, is_exhaustive && shard == Shard::WHOLE, &mut random)?;
+    Ok(Experiment { planned, is_exhaustive, explanation })
+}
+
+/// Which orders a rule is to account for.
+#[derive(Clone, Copy, PartialEq)]
+enum Failing {
+    Ever,
+    /// For a broken order among orders that are all a little flaky.
+    Always,
+}
+
+impl Failing {
+    fn includes(self, tally: &Tally) -> bool {
+        if self == Failing::Ever { tally.failures > 0 } else { tally.failures == tally.runs }
+    }
+}
+
+fn explain(lab: &mut Lab, has_every_order: bool, random: &mut ChaCha8Rng) -> Result<Explanation> {
+    let count = lab.setup.libraries.len();
+    let (mut standing, mut support) = (None, Support::default());
+    for round in (0..ROUNDS).take_while(|_| !interrupt::requested()) {
+        let is_flaky = lab.tallies().any(|(_, tally)| tally.is_flaky());
+        let runs = lab.setup.runs * if is_flaky { FLAKY_FACTOR } else { 1 };
+        let thin: Vec<Order> =
+            lab.tallies().filter(|(_, tally)| tally.runs < runs).map(|(order, _)| order.clone()).collect();
+        lab.run(&thin, runs - lab.setup.runs)?;
+        if lab.tallies().all(|(_, tally)| tally.failures == 0) {
+            return Ok(Explanation::AllPass);
+        }
+        let infer = |failing: Failing| {
+            Some((
+                failing,
+                rules::infer(
+                    &lab.tallies().map(|(order, tally)| (order.clone(), failing.includes(&tally))).collect_vec(),
+                )?,
+            ))
+        };
+        let Some((failing, rules)) = infer(Failing::Ever).or_else(|| infer(Failing::Always)) else {
+            if has_every_order || round > 2 {
+                break;
+            }
+            lab.run(&(0..16).map(|_| shuffled(count, random)).unique().collect_vec(), runs)?;
+            continue;
+        };
+        if standing.replace((failing, rules.clone())) != Some((failing, rules.clone())) {
+            support = Support::default();
+        }
+
+        // Further runs, in orders that the rules say must fail and in orders that only just escape them.
+        let tests = rules::tests(&rules, count, if has_every_order { 2 } else { 12 }, random);
+        let fresh = lab.run(&tests, runs)?;
+        let predicts = |order: &Order| rules.iter().any(|rule| rule.holds(order));
+        tests.iter().zip(fresh).for_each(|(order, failures)| support.add(predicts(order), failures, runs));
+        let is_refuted = lab.tallies().any(|(order, tally)| failing.includes(&tally) != predicts(order));
+        let is_flaky = lab.tallies().any(|(_, tally)| tally.is_flaky());
+        if !is_refuted && !interrupt::requested() && (!is_flaky || support.is_beyond_chance(failing)) {
+            return Ok(Explanation::Rules(rules));
+        }
+    }
+    Ok(if lab.tallies().all(|(_, tally)| tally.failures > 0) { Explanation::AllFail } else { Explanation::Unexplained })
+}
+
+fn shuffled(count: usize, random: &mut ChaCha8Rng) -> Order {
+    let mut order: Order = (0..count).collect();
+    order.shuffle(random);
+    order
+}
+
+/// The runs made since the rules were guessed: outside them, and inside.
+#[derive(Default)]
+struct Support {
+    runs: [u64; 2],
+    failures: [u64; 2],
+}
+
+impl Support {
+    fn add(&mut self, is_inside: bool, failures: u64, runs: u64) {
+        self.runs[usize::from(is_inside)] += runs;
+        self.failures[usize::from(is_inside)] += failures;
+    }
+
+    /// Whether failures that ignore the order would fall this neatly less than once in 10,000 times.
+    fn is_beyond_chance(&self, failing: Failing) -> bool {
+        let (side, events) =
+            if failing == Failing::Ever { (1, self.failures[1]) } else { (0, self.runs[0] - self.failures[0]) };
+        (self.runs[side] as f64 / (self.runs[0] + self.runs[1]) as f64).powf(events as f64) < 1e-4
+    }
+}
