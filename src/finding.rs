@@ -37,8 +37,7 @@ pub struct Finding {
     pub replay: Option<PathBuf>,
     pub replay_command: Option<String>,
     pub replay_rate: Option<Rate>,
-    /// How often it happened, by strategy.
-    pub rates: Vec<(String, Rate)>,
+    pub rates: Vec<Seen>,
     /// The smallest schedule that still fails, in words.
     pub schedule: Option<String>,
     pub stacks: Vec<Stack>,
@@ -77,6 +76,14 @@ pub fn stable_hash(bytes: &[u8]) -> u64 {
     let mut hasher = fnv::FnvHasher::default();
     hasher.write(bytes);
     hasher.finish()
+}
+
+/// How often a fault showed under one strategy.
+#[derive(Debug, Clone, Serialize)]
+pub struct Seen {
+    pub strategy: String,
+    #[serde(flatten)]
+    pub rate: Rate,
 }
 
 /// `failed` of `trials`, with the 95% Wilson interval of that share.

@@ -33,7 +33,6 @@ use clap::Parser;
 use nix::sys::signal::{SigHandler, Signal, signal};
 
 #[cfg_attr(not(test), unsafe(no_mangle))]
-#[cfg_attr(test, expect(dead_code, reason = "the test harness has its own"))]
 extern "C" fn main() -> c_int {
     let mut arguments = std::env::args_os().skip(1);
     if arguments.next().is_some_and(|first| first == trial::child::ARGUMENT)

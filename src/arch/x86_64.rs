@@ -1,7 +1,7 @@
 //! Breakpoints, registers, instruction decoding and unwinding on x86-64.
 
-use framehop::Unwinder as _;
 use framehop::x86_64::{CacheX86_64, UnwindRegsX86_64, UnwinderX86_64};
+use framehop::{FrameAddress, Unwinder as _};
 use iced_x86::{
     Decoder, DecoderOptions, FlowControl, Instruction, InstructionInfoFactory, Mnemonic, OpAccess, Register, UsedMemory,
 };
@@ -25,6 +25,37 @@ pub fn trap(trap: Trap) {
     unsafe {
         std::arch::asm!("int3", "xor eax, eax", inout("rax") TRAP_MARK => _, in("rdi") kind, in("rsi") first, in("rdx") second)
     };
+}
+
+/// Runs `work` as a C caller would: a C++ exception that escapes it ends the process where it was
+/// thrown. A Rust thread would first unwind the very stack that a report is to show.
+pub fn without_catching(work: &dyn Fn()) {
+    extern "C-unwind" fn run(work: &&dyn Fn()) {
+        work();
+    }
+    extern "C" fn refuse() -> i32 {
+        const FATAL_PHASE1_ERROR: i32 = 3;
+        FATAL_PHASE1_ERROR
+    }
+    // SAFETY: the body aligns the stack and passes its argument on. Its unwind entry is complete,
+    // and names a personality routine that stops the search for a handler.
+    #[unsafe(naked)]
+    extern "C" fn fence(work: &&dyn Fn()) {
+        std::arch::naked_asm!(
+            ".cfi_startproc",
+            ".cfi_personality 0x1b, {refuse}",
+            "push rax",
+            ".cfi_adjust_cfa_offset 8",
+            "call {run}",
+            "pop rax",
+            ".cfi_adjust_cfa_offset -8",
+            "ret",
+            ".cfi_endproc",
+            refuse = sym refuse,
+            run = sym run,
+        )
+    }
+    fence(&work);
 }
 
 /// The registers of a stopped thread.
@@ -139,20 +170,38 @@ pub fn accesses(code: &[u8], address: u64) -> Vec<Access> {
 /// The addresses in a stopped thread's stack, innermost first. Callers' addresses point into the call.
 pub fn unwind(tid: Pid, registers: Registers, modules: Vec<framehop::Module<&'static [u8]>>) -> Vec<u64> {
     const DEEPEST: usize = 64;
+    /// `mov rax, 15; sys...`: the start of the code to which a signal handler returns.
+    const SIGNAL_RETURN: u64 = u64::from_le_bytes([0x48, 0xc7, 0xc0, 0x0f, 0, 0, 0, 0x0f]);
     let mut read = |address: u64| ptrace::read(tid, address as _).map(|word| word as u64).map_err(drop);
-    let (mut pc, mut sp) = (registers.0.rip, registers.0.rsp);
-    let mut frames = vec![pc];
-    if !modules.iter().any(|module| module.avma_range().contains(&pc)) && read(pc).is_err() {
-        // A call through a bad pointer: there is no frame yet, only the return address.
-        (pc, sp) = (read(sp).unwrap_or(0).wrapping_sub(1), sp.wrapping_add(8));
-        frames.push(pc);
-    }
-    let mut unwinder = UnwinderX86_64::new();
+    let (mut unwinder, mut cache) = (UnwinderX86_64::new(), CacheX86_64::<framehop::MayAllocateDuringUnwind>::new());
     modules.into_iter().for_each(|module| unwinder.add_module(module));
-    let mut cache = CacheX86_64::<framehop::MayAllocateDuringUnwind>::new();
-    let mut walk = unwinder.iter_frames(pc, UnwindRegsX86_64::new(pc, sp, registers.0.rbp), &mut cache, &mut read);
-    let callers = std::iter::from_fn(|| walk.next().ok()?).skip(1).take(DEEPEST);
-    frames.extend(callers.map(|frame| frame.address_for_lookup()));
+
+    let mut state = UnwindRegsX86_64::new(registers.0.rip, registers.0.rsp, registers.0.rbp);
+    let mut frame = FrameAddress::from_instruction_pointer(state.ip());
+    let mut caller_of = |frame: FrameAddress| {
+        let sp = state.sp();
+        match read(frame.address()) {
+            // A call through a bad pointer has no frame yet, only the return address.
+            Err(()) if !frame.is_return_address() => {
+                state.set_sp(sp.checked_add(8)?);
+                FrameAddress::from_return_address(read(sp).ok()?)
+            }
+            // The kernel saved the interrupted registers in a `ucontext_t`, 40 bytes in.
+            Ok(SIGNAL_RETURN) => {
+                let mut saved = |register: i32| read(sp.wrapping_add(40 + 8 * register as u64)).ok();
+                state = UnwindRegsX86_64::new(saved(libc::REG_RIP)?, saved(libc::REG_RSP)?, saved(libc::REG_RBP)?);
+                Some(FrameAddress::from_instruction_pointer(state.ip()))
+            }
+            _ => FrameAddress::from_return_address(
+                unwinder.unwind_frame(frame, &mut state, &mut cache, &mut read).ok()??,
+            ),
+        }
+    };
+    let mut frames = vec![frame.address_for_lookup()];
+    while let Some(caller) = caller_of(frame).filter(|_| frames.len() < DEEPEST) {
+        frame = caller;
+        frames.push(frame.address_for_lookup());
+    }
     frames
 }
 

@@ -7,7 +7,7 @@ use itertools::Itertools;
 
 use crate::cli::{self, ViaChoice};
 use crate::environment::{Environment, fits_ld_preload};
-use crate::finding::{Kind, Rate};
+use crate::finding::{Kind, Rate, Seen};
 use crate::interrupt;
 use crate::journal::Failure;
 use crate::orders::{self, Experiment, Explanation, Lab, MOST_LIBRARIES, Order, Setup, Via};
@@ -151,9 +151,10 @@ fn add_findings(report: &mut Report, lab: &Lab) {
         }
         for finding in report.findings.iter_mut().filter(|finding| finding.id == id) {
             finding.race = tallies.iter().all(|tally| tally.is_flaky());
-            finding
-                .rates
-                .push((lab.via.to_string(), Rate::new(tallies.iter().map(|tally| tally.failures).sum(), runs)));
+            finding.rates.push(Seen {
+                strategy: lab.via.to_string(),
+                rate: Rate::new(tallies.iter().map(|tally| tally.failures).sum(), runs),
+            });
         }
     }
 }

@@ -36,7 +36,25 @@ fn symbols_of(elf: &Elf) -> Vec<Symbol> {
 }
 
 pub fn demangle(name: &str) -> String {
-    addr2line::demangle_auto(Cow::from(name), None).into_owned()
+    shorten(&addr2line::demangle_auto(Cow::from(name), None))
+}
+
+/// A C++ name can fill a screen. A long one loses its template arguments, and then its parameters.
+fn shorten(name: &str) -> String {
+    const LONG: usize = 80;
+    let elide = |name: String, (open, close): (char, char)| {
+        if name.len() <= LONG || name.matches(open).count() != name.matches(close).count() {
+            return name;
+        }
+        let mut depth = 0;
+        let keep = |c: char| {
+            let was_outside = depth == 0;
+            depth += i32::from(c == open) - i32::from(c == close);
+            if was_outside || depth == 0 { format!("{c}{}", if c == open { "..." } else { "" }) } else { String::new() }
+        };
+        name.chars().map(keep).collect()
+    };
+    [('<', '>'), ('(', ')')].into_iter().fold(name.to_owned(), elide)
 }
 
 impl Module {
@@ -110,7 +128,7 @@ impl Module {
                 loaders.entry(self.label.clone()).or_insert_with(|| Loader::new(self.debug_file()).ok()).as_ref()?;
             let mut frames = loader.find_frames(offset).ok()?;
             let described = std::iter::from_fn(|| frames.next().ok()?).map(|frame| {
-                let function = frame.function.and_then(|function| Some(function.demangle().ok()?.into_owned()));
+                let function = frame.function.and_then(|function| Some(shorten(&function.demangle().ok()?)));
                 (
                     function,
                     frame
@@ -138,5 +156,19 @@ impl Module {
         let packaged = Some(Path::new("/usr/lib/debug/.build-id").join(folder).join(format!("{rest}.debug")))
             .filter(|path| path.is_file());
         packaged.or(link.filter(same_build)).unwrap_or_else(|| self.elf.path.clone())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_long_names_are_shortened() {
+        assert_eq!(demangle("_ZNSt6vectorIiSaIiEE5clearEv"), "std::vector<int, std::allocator<int> >::clear()");
+        assert_eq!(
+            shorten(&format!("tree<{}>::find(key<int>)", "pair<a, b>, ".repeat(9))),
+            "tree<...>::find(key<...>)"
+        );
     }
 }

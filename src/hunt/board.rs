@@ -9,7 +9,7 @@ use clap::ValueEnum;
 use super::hold::{Planner, Ticket};
 use super::{Baseline, Explained, Fault, Settings, Strategy, crossed, lockstep};
 use crate::checks::Fate;
-use crate::finding::Rate;
+use crate::finding::{Rate, Seen};
 use crate::interrupt;
 use crate::report::Coverage;
 use crate::scenario::Schedule;
@@ -312,8 +312,10 @@ impl<'a> Board<'a> {
             _ => "repeated".into(),
         };
         let rate = |(&strategy, &count): (&Option<Strategy>, &u64)| match strategy {
-            Some(strategy) => (name(strategy), Rate::new(count, self.accounts[&strategy].finished)),
-            None => ("one-thread".into(), Rate::new(count, 1)),
+            Some(strategy) => {
+                Seen { strategy: name(strategy), rate: Rate::new(count, self.accounts[&strategy].finished) }
+            }
+            None => Seen { strategy: "one-thread".into(), rate: Rate::new(count, 1) },
         };
         // Later faults were kept only in case the first would not replay.
         let is_first_enough =

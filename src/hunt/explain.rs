@@ -44,7 +44,10 @@ impl Explained {
     }
 
     fn with(&self, schedule: &Schedule, outcome: Outcome) -> Option<Self> {
-        let finding = outcome.finding(&self.finding.id)?.clone();
+        // A command's first run is untraced, so its finding could not say in which function it struck.
+        let is_vague = schedule.lanes.is_empty() && self.outcome.stacks.is_empty();
+        let sharper = outcome.findings.iter().find(|finding| is_vague && finding.kind == self.finding.kind);
+        let finding = outcome.finding(&self.finding.id).or(sharper)?.clone();
         Some(Self { finding, schedule: schedule.clone(), outcome: Arc::new(outcome), rate: None })
     }
 }

@@ -13,6 +13,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use crossbeam::channel::{self, RecvTimeoutError, Sender};
+use itertools::Itertools;
 use rand::SeedableRng;
 use rand_chacha::ChaCha8Rng;
 
@@ -21,7 +22,7 @@ pub use board::Progress;
 pub use explain::Explained;
 pub use words::schedule_in_words;
 
-use crate::finding::Rate;
+use crate::finding::Seen;
 use crate::report::Coverage;
 use crate::scenario::Scenario;
 use crate::supervise::{Job, Runner};
@@ -72,7 +73,7 @@ fn randomness(seed: u64, index: u64) -> ChaCha8Rng {
 
 pub struct Fault {
     pub explained: Explained,
-    pub rates: Vec<(String, Rate)>,
+    pub rates: Vec<Seen>,
 }
 
 pub struct Hunted {
@@ -120,6 +121,7 @@ pub fn hunt(scenario: &Scenario, settings: &Settings, mut on_news: impl FnMut(Ne
         on_news(News::Confirmed(scenario, &fault.explained))?;
     }
     faults.sort_by(|a, b| b.explained.quality().total_cmp(&a.explained.quality()));
+    let faults = faults.into_iter().unique_by(|fault| fault.explained.finding.id.clone()).collect();
     Ok(Hunted { notes: [baseline.notes.clone(), notes].concat(), baseline, faults, coverage })
 }
 

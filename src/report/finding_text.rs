@@ -9,7 +9,7 @@ use crate::finding::{Activity, Finding, Rate, Span, Stack};
 pub fn render(page: &mut Page, finding: &Finding) {
     page.section(BAD, &format!("{}: {}", finding.kind, finding.summary));
     let mut facts: Vec<(&str, String)> =
-        finding.rates.iter().map(|(strategy, seen)| ("seen", rate(*seen, &format!("{strategy} trials")))).collect();
+        finding.rates.iter().map(|seen| ("seen", rate(seen.rate, &format!("{} trials", seen.strategy)))).collect();
     facts.extend(finding.schedule.clone().map(|schedule| ("schedule", schedule)));
     facts.extend(finding.replay_rate.map(|replayed| ("replayed", rate(replayed, "new processes"))));
     facts.extend(finding.replay_command.clone().map(|command| ("replay", command)));
@@ -68,7 +68,11 @@ fn timeline(page: &mut Page, spans: &[Span]) {
             Activity::Call if span.ended.is_none() => (format!("{} (never returns)", span.name), None),
             Activity::Call if interrupted => (format!("{} ...", span.name), Some(format!("... {result}"))),
             Activity::Call => (format!("{} {result}", span.name), None),
-            Activity::Hold => (format!("  {}", span.name), Some("  released".into())),
+            // The schedule above has the place in full.
+            Activity::Hold => (
+                if span.name.len() > 40 { "  held".into() } else { format!("  {}", span.name) },
+                Some("  released".into()),
+            ),
             _ => (format!("  {}", span.name), None),
         };
         events.push((span.started, lane, opening));

@@ -154,7 +154,7 @@ impl Runner {
     /// Stops tracing if that is what makes a command fail or pass, as it does under LeakSanitizer.
     /// Gives the untraced outcome, and a note if it stopped.
     pub fn calibrate(&mut self, schedule: &Schedule) -> Result<(Outcome, Option<String>)> {
-        const ROUNDS: usize = 4;
+        const ROUNDS: u32 = 15;
         let can_trace = std::mem::replace(&mut self.traced, false);
         let baseline = self.run(Job::new(schedule))?;
         if !can_trace {
@@ -162,7 +162,7 @@ impl Runner {
         }
         let kind = |outcome: &Outcome| outcome.findings.first().map(|finding| finding.kind);
         // A flaky command differs now and then; tracing is to blame only if it differs every time.
-        for round in 0..2 * ROUNDS - 1 {
+        for round in 0..if baseline.elapsed.as_millis() < 300 { ROUNDS } else { ROUNDS / 3 } {
             self.traced = round % 2 == 0;
             let outcome = self.run(Job::new(schedule))?;
             if outcome.fate == Fate::CutOff || (kind(&outcome) == kind(&baseline)) == self.traced {

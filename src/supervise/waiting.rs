@@ -4,7 +4,7 @@ use std::fs;
 
 use nix::unistd::Pid;
 use procfs::FromRead;
-use procfs::process::{MMPermissions, MemoryMaps, Stat, Status};
+use procfs::process::{MMPermissions, MMapPath, MemoryMap, MemoryMaps, Stat, Status};
 
 use super::threads::read_memory;
 
@@ -122,11 +122,15 @@ pub fn has_outside_input(process: Pid) -> bool {
     !fs::read_dir(format!("/proc/{process}/fd")).is_ok_and(|entries| entries.flatten().all(is_internal))
 }
 
-/// The memory of a process that other processes may write.
+/// The memory of a process that other processes or the kernel's clock may write.
 pub fn shared_memory(process: Pid) -> Vec<std::ops::Range<u64>> {
     let maps = MemoryMaps::from_file(format!("/proc/{process}/maps")).map(|maps| maps.0).unwrap_or_default();
+    let is_clock = |map: &MemoryMap| {
+        matches!(&map.pathname, MMapPath::Vvar)
+            || matches!(&map.pathname, MMapPath::Other(name) if name.starts_with("vvar"))
+    };
     maps.iter()
-        .filter(|map| map.perms.contains(MMPermissions::SHARED))
+        .filter(|map| map.perms.contains(MMPermissions::SHARED) || is_clock(map))
         .map(|map| map.address.0..map.address.1)
         .collect()
 }

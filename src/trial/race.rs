@@ -10,7 +10,7 @@ use anyhow::Context;
 use regtest_fwd::{Arguments, Function};
 
 use super::{Loaded, lifecycle, or_abandon};
-use crate::arch::{Trap, trap};
+use crate::arch::{Trap, trap, without_catching};
 use crate::journal::{Journal, Slot, now};
 use crate::scenario::{Actor, Argument, Plan, Scenario, Schedule, Step, ThreadFact};
 
@@ -82,7 +82,9 @@ pub fn run(scenario: &Scenario, schedule: &Schedule, plan: &Plan, loaded: &Loade
             if round == 0 {
                 delay(schedule.lanes[thread].delay);
             }
-            let calls = || lanes[thread].iter().filter(|call| call.round == round).for_each(Prepared::make);
+            let calls = || {
+                without_catching(&|| lanes[thread].iter().filter(|call| call.round == round).for_each(Prepared::make))
+            };
             match scenario.during.filter(|_| thread == 0) {
                 Some(during) => or_abandon(lifecycle::run(during, &calls, threads, loaded, journal), journal),
                 None => calls(),

@@ -84,6 +84,8 @@ pub struct Planner {
     /// Sites, as build id and offset.
     reached: HashSet<(&'static str, u64)>,
     held: HashSet<(&'static str, u64)>,
+    /// The trials in which one hold, and two, caught their threads.
+    singles: u64,
     pairs: u64,
 }
 
@@ -95,7 +97,19 @@ impl Planner {
             .collect();
         let named = manifest.steps.iter().flatten().map(|step| step.file.clone()).collect();
         let (reached, held, survey_cost) = Default::default();
-        Self { branches, named, seed, shard, surveys_running: 0, survey_cost, generation: 0, reached, held, pairs: 0 }
+        Self {
+            branches,
+            named,
+            seed,
+            shard,
+            surveys_running: 0,
+            survey_cost,
+            generation: 0,
+            reached,
+            held,
+            singles: 0,
+            pairs: 0,
+        }
     }
 
     /// Forgets all that the trials so far have shown.
@@ -104,7 +118,7 @@ impl Planner {
         for branch in &mut self.branches {
             *branch = Branch { shape: branch.shape.clone(), weight: branch.weight, ..Branch::default() };
         }
-        (self.reached, self.held, self.pairs, self.surveys_running) = Default::default();
+        (self.reached, self.held, self.singles, self.pairs, self.surveys_running) = Default::default();
         self.generation += 1;
     }
 
@@ -158,6 +172,7 @@ impl Planner {
                     }
                 })
                 .collect();
+            self.singles += u64::from(caught.len() == 1 && schedule.holds().len() == 1);
             self.pairs += u64::from(caught.len() == 2);
             return self.held.extend(caught);
         }
@@ -199,6 +214,7 @@ impl Planner {
         HoldCoverage {
             sites_reached: self.reached.len(),
             sites_held: self.held.len(),
+            singles_held: self.singles,
             pairs_held: self.pairs,
             exhausted: self.is_spent(),
         }

@@ -21,6 +21,8 @@ pub struct Coverage {
 pub struct HoldCoverage {
     pub sites_reached: usize,
     pub sites_held: usize,
+    /// Trials with one hold, and with two.
+    pub singles_held: u64,
     pub pairs_held: u64,
     /// Whether the planner had no schedule left.
     pub exhausted: bool,
@@ -38,11 +40,11 @@ impl Coverage {
         let trials = self.trials.iter().map(|(strategy, count)| format!("{count} {strategy}")).join(", ");
         let trials = (!trials.is_empty())
             .then(|| vec!["trials".into(), format!("{trials}, in {:.1} s with seed {}", self.seconds, self.seed)]);
-        let holds = self.holds.as_ref().map(|HoldCoverage { sites_reached, sites_held, pairs_held, exhausted }| {
+        let holds = self.holds.as_ref().map(|HoldCoverage { sites_reached, sites_held, singles_held, pairs_held, exhausted }| {
             let end = if *exhausted { "; no schedule of up to two holds was left" } else { "" };
             vec![
                 "holds".into(),
-                format!("{sites_held} of {sites_reached} sites reached were held, and {pairs_held} pairs{end}"),
+                format!("{sites_held} of {sites_reached} sites reached were held, in {singles_held} schedules of one hold and {pairs_held} of two{end}"),
             ]
         });
         page.titled_table("Covered", trials.into_iter().chain(holds));

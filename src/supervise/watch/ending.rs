@@ -101,6 +101,7 @@ impl Watch<'_> {
                     {
                         stacks::describe(tid, wait, &modules, |owner| self.name_of(owner))
                     }
+                    None if is_calling || self.scenario.is_command() => "running".into(),
                     _ => "waits in regtest for the other threads".into(),
                 };
                 stacks.push((

@@ -1,0 +1,21 @@
+//! The real binary against fixture libraries and packaged ones.
+//!
+//! A test whose name starts with `debian_`, `conda_` or `pypi_` needs packages that
+//! `scripts/test` installs. A bare `cargo test` lists those as ignored.
+
+mod bad_input;
+mod doctor;
+mod hunt;
+mod lifecycle;
+mod manual;
+mod orders;
+mod packaged;
+mod phases;
+mod probe;
+mod race;
+mod replay;
+mod reports;
+mod resolver;
+mod robustness;
+mod scenario_files;
+mod support;
