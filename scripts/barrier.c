@@ -7,6 +7,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 enum { MOST = 64 };
 static int (*calls[MOST])(int);
@@ -32,6 +33,7 @@ int main(int argc, char **argv) {
     for (int i = 4; i < argc; i++)
         if (!(calls[call_count++] = dlsym(library, argv[i]))) return fprintf(stderr, "%s\n", dlerror()), 2;
 
+    alarm(5); // a hang is a failure too
     pthread_t threads[MOST];
     pthread_barrier_init(&barrier, NULL, count);
     for (int i = 0; i < count; i++)

@@ -188,7 +188,7 @@ pub fn unwind(tid: Pid, registers: Registers, modules: Vec<framehop::Module<&'st
             }
             // The kernel saved the interrupted registers in a `ucontext_t`, 40 bytes in.
             Ok(SIGNAL_RETURN) => {
-                let mut saved = |register: i32| read(sp.wrapping_add(40 + 8 * register as u64)).ok();
+                let saved = |register: i32| read(sp.wrapping_add(40 + 8 * register as u64)).ok();
                 state = UnwindRegsX86_64::new(saved(libc::REG_RIP)?, saved(libc::REG_RSP)?, saved(libc::REG_RBP)?);
                 Some(FrameAddress::from_instruction_pointer(state.ip()))
             }

@@ -41,7 +41,7 @@ pub struct Lead {
 
 pub enum Next {
     Run(Task),
-    Explain(Lead, Instant),
+    Explain(Box<Lead>, Instant),
     Wait,
     Stop,
 }
@@ -155,7 +155,7 @@ impl<'a> Board<'a> {
             return Next::Stop;
         }
         if let Some(lead) = self.leads.pop_front() {
-            return Next::Explain(lead, Instant::now() + self.settings.extra_time / 2);
+            return Next::Explain(Box::new(lead), Instant::now() + self.settings.extra_time / 2);
         }
         let is_planner_spent = self.planner.as_ref().is_none_or(Planner::is_spent);
         let has_trials = self.settings.trials.is_none_or(|limit| self.finished() + self.running < limit);

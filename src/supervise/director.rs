@@ -2,7 +2,8 @@
 //!
 //! Racing threads wait at gates. Whenever all that moves has finished, blocked or used up its
 //! patience, the director makes one move: it opens a gate if it can, else releases the oldest
-//! hold, else lets the process exit. So a schedule runs the same way on one core as on many.
+//! hold, else lets the process exit. Racers that wait for the released thread are set aside until
+//! it has settled too. So a schedule runs the same way on one core as on many.
 
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
@@ -46,6 +47,8 @@ pub struct Director<'a> {
     /// The hold that is set: its index, its address, and the visits still to let pass.
     awaited: Option<(usize, Option<u64>, u32)>,
     parked: VecDeque<(Pid, usize)>,
+    /// The racers that have been asked to stop for the next release, and since when.
+    yielding: Option<(Vec<Pid>, Instant)>,
     /// The first two racers to have a turn under the survey; theirs are the sites that matter.
     surveyed: Vec<Actor>,
     /// Helpers that have slept through a whole wait, and are not waited for again.
@@ -68,6 +71,7 @@ impl<'a> Director<'a> {
             holds: vec![HoldOutcome::NeverSet; turns.holds.len()],
             awaited: None,
             parked: VecDeque::new(),
+            yielding: None,
             surveyed: Vec::new(),
             dozing: Vec::new(),
             cpu_at_move: Duration::ZERO,
@@ -97,8 +101,10 @@ impl<'a> Director<'a> {
             .filter(|(_, thread)| thread.state == State::AtGate && Some(thread.round) == round)
             .min_by_key(|(_, thread)| rank(thread));
         let exiting = racers().find(|(_, thread)| thread.state == State::AtLastGate);
+        let aside = racers().filter(|(_, thread)| thread.state == State::SetAside && self.yielding.is_none());
         let held = self.parked.front().map(|(tid, _)| tid);
         at_gate
+            .or(aside.min_by_key(|(_, thread)| rank(thread)))
             .map(|(tid, _)| tid)
             .or(held)
             .or(exiting.map(|(tid, _)| tid))
@@ -114,9 +120,13 @@ impl<'a> Director<'a> {
                 self.breakpoints = Some(Breakpoints::new(self.process).context("cannot set breakpoints in the trial")?);
                 self.set_hold(0);
             }
-        } else if !self.has_settled(threads) {
+        } else if self.yielding.is_none() && !self.has_settled(threads) {
             return Ok(false);
         }
+        if threads.0[&tid].state == State::Held && !self.clear_the_way(threads) {
+            return Ok(false);
+        }
+        self.yielding = None;
         if let Some((_, hold)) = self.parked.pop_front_if(|(held, _)| *held == tid) {
             if let HoldOutcome::Caught { released, .. } = &mut self.holds[hold] {
                 *released = Some(now());
@@ -134,6 +144,24 @@ impl<'a> Director<'a> {
         threads.resume(tid);
         self.renew_patience();
         Ok(true)
+    }
+
+    /// Asks the waiting racers to stop, and says whether they have. Left alone, they would race
+    /// with the released thread the moment that it woke them.
+    fn clear_the_way(&mut self, threads: &Threads) -> bool {
+        const LONGEST: Duration = Duration::from_millis(200);
+        let (asked, since) = self.yielding.get_or_insert_with(|| {
+            // These waits resume unnoticed; others might return an error.
+            let can_yield = |tid: Pid| matches!(Wait::of(tid), Wait::Futex { .. } | Wait::Running | Wait::Sleep);
+            let waiters = threads.moving().filter(|&(tid, thread)| thread.is_racer() && can_yield(tid));
+            (waiters.map(|(tid, _)| tid).inspect(|&tid| threads.interrupt(tid)).collect(), Instant::now())
+        });
+        threads.moving().all(|(tid, _)| !asked.contains(&tid)) || since.elapsed() > LONGEST
+    }
+
+    /// Whether a thread that has been interrupted is to stay stopped.
+    pub fn sets_aside(&self, tid: Pid) -> bool {
+        self.yielding.as_ref().is_some_and(|(asked, _)| asked.contains(&tid))
     }
 
     fn renew_patience(&mut self) {

@@ -22,6 +22,8 @@ pub enum State {
     AtGate,
     AtLastGate,
     Held,
+    /// Stopped while a thread that was held has its turn.
+    SetAside,
 }
 
 impl State {

@@ -66,15 +66,11 @@ impl Profiler {
 
 /// The loader only warns about a library that it cannot preload.
 pub fn check_preloads_loaded() -> Result<()> {
-    for entry in
-        preloads(&variable("LD_PRELOAD").unwrap_or_default()).filter(|entry| !Library::is_loaded(Path::new(entry)))
-    {
-        // SAFETY: the user asked for this library; it is opened to learn the loader's reason.
-        unsafe { Library::open(Path::new(entry), OpenMode::default()) }
-            .context("a library in LD_PRELOAD was not preloaded")?;
-        bail!("the loader ignored {entry} in LD_PRELOAD");
-    }
-    Ok(())
+    let list = variable("LD_PRELOAD").unwrap_or_default();
+    let Some(entry) = preloads(&list).map(Path::new).find(|entry| !Library::is_loaded(entry)) else { return Ok(()) };
+    // SAFETY: the user asked for this library; it is opened to learn the loader's reason.
+    unsafe { Library::open(entry, OpenMode::default()) }.context("a library in LD_PRELOAD was not preloaded")?;
+    bail!("the loader ignored {} in LD_PRELOAD", entry.display())
 }
 
 /// A pass means nothing if the tool never loaded.

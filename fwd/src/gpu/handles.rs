@@ -85,9 +85,8 @@ impl Gpu {
     pub fn buffer<T: Plain>(&self, device: usize, length: usize) -> Result<Buffer<'_, T>> {
         let bytes = length.saturating_mul(size_of::<T>());
         // SAFETY: the pointer is writable.
-        match Owned::new(self, device, self.table.free, |raw| {
-            self.table.allocate.with(|call| unsafe { call(raw, bytes) })
-        }) {
+        let allocate = |raw: &mut Raw| self.table.allocate.with(|call| unsafe { call(raw, bytes) });
+        match Owned::new(self, device, self.table.free, allocate) {
             Err(Error::Lacking(_)) => Err(Error::Lacking(format!(
                 "memory is short: device {device} has no room for {} MiB",
                 bytes.div_ceil(1 << 20)
@@ -112,10 +111,8 @@ impl Gpu {
     pub fn stream(&self, device: usize) -> Result<Stream<'_>> {
         const NON_BLOCKING: u32 = 1;
         // SAFETY: the handle is writable.
-        Owned::new(self, device, self.table.destroy_stream, |raw| {
-            self.table.create_stream.with(|call| unsafe { call(raw, NON_BLOCKING) })
-        })
-        .map(Stream)
+        let create = |raw: &mut Raw| self.table.create_stream.with(|call| unsafe { call(raw, NON_BLOCKING) });
+        Owned::new(self, device, self.table.destroy_stream, create).map(Stream)
     }
 
     pub fn module(&self, device: usize, kernels: Kernels) -> Result<Module<'_>> {
@@ -123,9 +120,8 @@ impl Gpu {
         const WRONG_FOR_DEVICE: [i32; 3] = [209, 221, 222];
         let image = self.vendor.image(self, device, kernels)?;
         // SAFETY: the handle is writable, and the image is whole.
-        match Owned::new(self, device, self.table.unload_module, |raw| {
-            self.table.load_module.with(|call| unsafe { call(raw, image.as_ptr().cast()) })
-        }) {
+        let load = |raw: &mut Raw| self.table.load_module.with(|call| unsafe { call(raw, image.as_ptr().cast()) });
+        match Owned::new(self, device, self.table.unload_module, load) {
             Err(error @ Error::Status { code, .. }) if WRONG_FOR_DEVICE.contains(&code) => {
                 Err(Error::Unusable(format!("the kernels do not suit this device: {error}")))
             }
@@ -198,12 +194,9 @@ impl Kernel<'_> {
     /// How many blocks of this shape one multiprocessor can hold.
     pub fn occupancy(self, threads: u32, shared_bytes: u32) -> Result<u32> {
         let (gpu, mut blocks) = (self.module.0.gpu, 0);
+        let (kernel, threads, bytes) = (self.address as Raw, threads as c_int, shared_bytes as usize);
         // SAFETY: the kernel is alive, and the count writable.
-        gpu.check(
-            gpu.table.occupancy.with(|call| unsafe {
-                call(&mut blocks, self.address as Raw, threads as c_int, shared_bytes as usize)
-            }),
-        )?;
+        gpu.check(gpu.table.occupancy.with(|call| unsafe { call(&mut blocks, kernel, threads, bytes) }))?;
         Ok(blocks as u32)
     }
 

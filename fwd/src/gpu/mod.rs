@@ -116,11 +116,8 @@ impl Gpu {
         let mut gpu = Self { table, vendor, devices: 0, deferred: Mutex::new(None) };
         let mut count = 0;
         // SAFETY: the count is writable.
-        match gpu
-            .vendor
-            .start(&gpu)
-            .and_then(|()| gpu.check(gpu.table.device_count.with(|call| unsafe { call(&mut count) })))
-        {
+        let count_devices = |()| gpu.check(gpu.table.device_count.with(|call| unsafe { call(&mut count) }));
+        match gpu.vendor.start(&gpu).and_then(count_devices) {
             Err(error @ Error::Status { code, .. }) if runtime.role().no_device_codes().contains(&code) => {
                 return Err(Error::Lacking(format!("no device: {error}")));
             }
@@ -162,10 +159,9 @@ impl Gpu {
 
     pub fn properties(&self, device: usize) -> Result<Properties> {
         let (handle, mut name, attributes) = (self.vendor.device(self, device)?, [0u8; 256], self.vendor.attributes());
+        let (buffer, length) = (name.as_mut_ptr().cast(), name.len() as c_int);
         // SAFETY: the buffer has the length given.
-        self.check(
-            self.table.device_name.with(|call| unsafe { call(name.as_mut_ptr().cast(), name.len() as c_int, handle) }),
-        )?;
+        self.check(self.table.device_name.with(|call| unsafe { call(buffer, length, handle) }))?;
         Ok(Properties {
             name: text(&name),
             multiprocessors: self.attribute(device, attributes.multiprocessors)?,

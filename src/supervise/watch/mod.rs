@@ -180,6 +180,9 @@ impl<'a> Watch<'a> {
                 self.on_exec(tid);
             }
             Event::Signal(libc::SIGTRAP) => return Ok(self.on_trap(tid, process, was_stepping)),
+            Event::Signal(libc::SIGSTOP) if self.director.as_ref().is_some_and(|director| director.sets_aside(tid)) => {
+                self.threads.set(tid, State::SetAside)
+            }
             // Our own interruptions, and a new thread's first report. A trial is never left stopped by job control.
             Event::Signal(libc::SIGSTOP | libc::SIGTSTP | libc::SIGTTIN | libc::SIGTTOU) => {
                 return Ok(self.step_or_resume(tid));
