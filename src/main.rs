@@ -14,7 +14,6 @@ mod doctor;
 mod elf;
 mod embedded;
 mod environment;
-mod fatal;
 mod finding;
 mod hunt;
 mod interrupt;
@@ -28,12 +27,20 @@ mod trial;
 mod workers;
 
 use std::ffi::c_int;
+use std::fs::File;
+use std::os::fd::AsRawFd;
 
 use clap::Parser;
 use nix::sys::signal::{SigHandler, Signal, signal};
 
 #[cfg_attr(not(test), unsafe(no_mangle))]
 extern "C" fn main() -> c_int {
+    // Were a standard stream closed, the next file opened would take its number.
+    while let Some(null) =
+        File::options().read(true).write(true).open("/dev/null").ok().filter(|null| null.as_raw_fd() <= 2)
+    {
+        std::mem::forget(null);
+    }
     let mut arguments = std::env::args_os().skip(1);
     if arguments.next().is_some_and(|first| first == trial::child::ARGUMENT)
         && let Some(journal) = arguments.next().and_then(|descriptor| descriptor.to_str()?.parse().ok())

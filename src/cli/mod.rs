@@ -6,12 +6,13 @@ mod target;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
-use clap::{ArgAction, Args, Parser, Subcommand, value_parser};
+use clap::{Args, Parser, Subcommand, value_parser};
 
 pub use target::{Target, check_files, redirect};
 
 use crate::hunt::Strategy;
+use crate::report::Output;
+use crate::scenario::parse_duration;
 use crate::workers::Shard;
 
 const EXAMPLES: &str = "\
@@ -71,7 +72,7 @@ pub enum Command {
 #[derive(Debug, Args)]
 pub struct Hunt {
     /// How long to search [default: 10s, or no limit with --trials]
-    #[arg(long, value_parser = duration)]
+    #[arg(long, value_parser = parse_duration)]
     pub time: Option<Duration>,
     /// Stop after this many trials
     #[arg(long, value_name = "K", value_parser = value_parser!(u64).range(1..))]
@@ -139,7 +140,7 @@ pub struct Work {
     /// Decides every random choice
     #[arg(long, value_name = "S", default_value_t = 1)]
     pub seed: u64,
-    /// How many trials run at once [default: one for each core]
+    /// How many trials run at once [default: one for each core, and in the hunt for a race up to 4 more]
     #[arg(long, value_name = "J", value_parser = value_parser!(u16).range(1..=1024))]
     jobs: Option<u16>,
     /// Do part I of N of the work, with I from 0
@@ -148,8 +149,10 @@ pub struct Work {
 }
 
 impl Work {
-    pub fn jobs(&self) -> usize {
-        self.jobs.map_or_else(|| std::thread::available_parallelism().map_or(1, usize::from), usize::from)
+    /// `spare` jobs beyond the cores fill the gaps in which a trial waits for its supervisor.
+    pub fn jobs(&self, spare: usize) -> usize {
+        let cores = std::thread::available_parallelism().map_or(1, usize::from);
+        self.jobs.map_or(cores + cores.min(spare), usize::from)
     }
 }
 
@@ -176,30 +179,4 @@ pub struct Race {
     pub output: Output,
     #[command(flatten)]
     pub phases: crate::phases::Options,
-}
-
-#[derive(Debug, Args)]
-pub struct Output {
-    /// Print one JSON object on stdout, and whatever the libraries print on stderr
-    #[arg(long, help_heading = "Output")]
-    pub json: bool,
-    /// Also write JUnit XML
-    #[arg(long, value_name = "FILE", help_heading = "Output")]
-    pub junit: Option<PathBuf>,
-    /// Also write a timeline that opens in Perfetto
-    #[arg(long, value_name = "FILE", help_heading = "Output")]
-    pub trace: Option<PathBuf>,
-    /// Log what regtest does; twice for more. RUST_LOG works too
-    #[arg(short, long, action = ArgAction::Count, help_heading = "Output")]
-    pub verbose: u8,
-}
-
-/// `500ms`, `10s`, `2min`, or a bare number of seconds.
-pub fn duration(text: &str) -> Result<Duration> {
-    let time = match text.parse() {
-        Ok(seconds) => Duration::try_from_secs_f64(seconds)?,
-        Err(_) => humantime::parse_duration(text).ok().context("write a time such as 500ms, 10s or 2min")?,
-    };
-    ensure!(!time.is_zero() && time.as_secs() < 1 << 32, "the time must be longer than 0 and shorter than a century");
-    Ok(time)
 }

@@ -69,7 +69,7 @@ pub struct Target {
     #[arg(long, value_name = "K", help_heading = "Process", value_parser = clap::value_parser!(u32).range(1..=i64::from(MAX_RACES)))]
     reload: Option<u32>,
     /// Call it a hang after this long without progress [default: 30s]
-    #[arg(long, value_name = "TIME", help_heading = "Process", value_parser = super::duration)]
+    #[arg(long, value_name = "TIME", help_heading = "Process", value_parser = crate::scenario::parse_duration)]
     timeout: Option<Duration>,
     /// Run without the probe, which witnesses registrations and calls
     #[arg(long, help_heading = "Process")]

@@ -26,7 +26,7 @@ pub fn run(scenario: &Scenario, options: &cli::Hunt) -> Result<Report> {
         trials: options.trials,
         extra_time: options.time.unwrap_or(DEFAULT_TIME),
         seed: options.work.seed,
-        jobs: options.work.jobs(),
+        jobs: options.work.jobs(if scenario.is_command() { 0 } else { 4 }),
         strategies: Strategy::value_variants()
             .iter()
             .copied()
@@ -63,7 +63,7 @@ pub fn run(scenario: &Scenario, options: &cli::Hunt) -> Result<Report> {
     );
     let mut report = Report::new("hunt", scenario, &baseline.manifest);
     report.observe(scenario, &baseline.manifest, &baseline.record);
-    report.timeline = baseline.timeline(&hunted.baseline.schedule);
+    report.timeline = hunted.sample.unwrap_or_else(|| baseline.timeline(&hunted.baseline.schedule));
     report.trials = trials.max(1);
     report.headline = match scenario.is_command() {
         true => format!("hunt in {}", super::shell_words(&scenario.command)),

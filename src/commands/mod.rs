@@ -10,9 +10,10 @@ mod replay;
 use std::io::Write;
 
 use anyhow::Result;
+use nix::sys::signal::{SigHandler, Signal, signal};
 
-use crate::cli::{Cli, Command, Output, Subject, Target};
-use crate::report::{self, Report, Sink, printable, status};
+use crate::cli::{Cli, Command, Subject, Target};
+use crate::report::{self, Output, Report, Sink, printable, status};
 use crate::scenario::{During, Scenario};
 
 pub fn run(cli: Cli) -> Result<i32> {
@@ -51,6 +52,8 @@ fn supervise(subject: &Subject, work: impl FnOnce(&Scenario) -> Result<Report>) 
 fn report_on(output: &Output, work: impl FnOnce() -> Result<Report>) -> Result<i32> {
     let sink = Sink::open(output)?;
     crate::interrupt::catch()?;
+    // SAFETY: no handler is installed. Were it ignored, as a parent may leave it, no child could be waited for.
+    unsafe { signal(Signal::SIGCHLD, SigHandler::SigDfl) }?;
     let report = work()?;
     let status = sink.emit(&report);
     replay::wait_for_debugger(&report);

@@ -22,8 +22,9 @@ use crate::phases::{self, Finished};
 use crate::report::{PhaseRow, Report, Sink, Verdict, counted};
 use crate::scenario::{During, Plan, Scenario, Schedule};
 use crate::trial::exits::{self, Moment};
+use crate::trial::fatal;
 use crate::workers::lock;
-use crate::{cli, fatal, trial};
+use crate::{cli, trial};
 
 /// Tells the executed copy of regtest that its environment is set, and where the real stdout is.
 const HANDOVER: &str = "REGTEST_STDOUT_FD";

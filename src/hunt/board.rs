@@ -9,7 +9,7 @@ use clap::ValueEnum;
 use super::hold::{Planner, Ticket};
 use super::{Baseline, Explained, Fault, Settings, Strategy, crossed, lockstep};
 use crate::checks::Fate;
-use crate::finding::{Rate, Seen};
+use crate::finding::{Rate, Seen, Span};
 use crate::interrupt;
 use crate::report::Coverage;
 use crate::scenario::Schedule;
@@ -86,6 +86,7 @@ pub struct Board<'a> {
     may_fork: bool,
     is_aborted: bool,
     longest_stall: Duration,
+    pub sample: Option<Vec<Span>>,
 }
 
 impl<'a> Board<'a> {
@@ -112,6 +113,7 @@ impl<'a> Board<'a> {
             may_fork: true,
             is_aborted: false,
             longest_stall,
+            sample: None,
         };
         if is_command {
             // A command's first run is a trial like any other.
@@ -215,7 +217,9 @@ impl<'a> Board<'a> {
             self.longest_stall = self.longest_stall.max(outcome.stalled);
         } else if task.fresh || self.may_fork {
             account.finished += 1;
-            if !outcome.findings.is_empty() {
+            if outcome.findings.is_empty() {
+                self.sample.get_or_insert_with(|| outcome.timeline(&task.schedule));
+            } else {
                 self.note_faults(Some(task.strategy), &task.schedule, &Arc::new(outcome), !task.fresh);
             }
         }

@@ -22,7 +22,7 @@ pub use board::Progress;
 pub use explain::Explained;
 pub use words::schedule_in_words;
 
-use crate::finding::Seen;
+use crate::finding::{Seen, Span};
 use crate::report::Coverage;
 use crate::scenario::Scenario;
 use crate::supervise::{Job, Runner};
@@ -82,6 +82,8 @@ pub struct Hunted {
     pub faults: Vec<Fault>,
     pub coverage: Coverage,
     pub notes: Vec<String>,
+    /// The timeline of one race trial that passed.
+    pub sample: Option<Vec<Span>>,
 }
 
 /// What a hunt tells its caller while it runs.
@@ -122,7 +124,8 @@ pub fn hunt(scenario: &Scenario, settings: &Settings, mut on_news: impl FnMut(Ne
     }
     faults.sort_by(|a, b| b.explained.quality().total_cmp(&a.explained.quality()));
     let faults = faults.into_iter().unique_by(|fault| fault.explained.finding.id.clone()).collect();
-    Ok(Hunted { notes: [baseline.notes.clone(), notes].concat(), baseline, faults, coverage })
+    let sample = workers::lock(&board).sample.take();
+    Ok(Hunted { sample, notes: [baseline.notes.clone(), notes].concat(), baseline, faults, coverage })
 }
 
 /// One worker's loop.

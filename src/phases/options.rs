@@ -94,7 +94,7 @@ fn devices(text: &str) -> Result<(usize, usize)> {
 }
 
 fn device_time(text: &str) -> Result<Duration> {
-    Some(crate::cli::duration(text)?)
+    Some(crate::scenario::parse_duration(text)?)
         .filter(|time| time.as_secs() < 60)
         .context("a kernel may not wait a minute or more")
 }

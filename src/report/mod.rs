@@ -16,7 +16,7 @@ use serde::Serialize;
 pub use details::*;
 pub use page::printable;
 pub use progress::Bar;
-pub use sink::{Sink, print};
+pub use sink::{Output, Sink, print};
 
 use crate::checks::{self, Witness};
 use crate::finding::{Finding, Span};

@@ -6,9 +6,25 @@ use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
+use clap::{ArgAction, Args};
 
 use super::{Report, junit, text, trace};
-use crate::cli::Output;
+
+#[derive(Debug, Args)]
+pub struct Output {
+    /// Print one JSON object on stdout, and whatever the libraries print on stderr
+    #[arg(long, help_heading = "Output")]
+    pub json: bool,
+    /// Also write JUnit XML
+    #[arg(long, value_name = "FILE", help_heading = "Output")]
+    pub junit: Option<PathBuf>,
+    /// Also write a timeline that opens in Perfetto
+    #[arg(long, value_name = "FILE", help_heading = "Output")]
+    pub trace: Option<PathBuf>,
+    /// Log what regtest does; twice for more. RUST_LOG works too
+    #[arg(short, long, action = ArgAction::Count, help_heading = "Output")]
+    pub verbose: u8,
+}
 
 pub struct Sink {
     json: bool,

@@ -13,6 +13,7 @@ mod validate;
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use anyhow::{Context, Result, ensure};
 use regtest_fwd::{OpenMode, Role};
 use serde::{Deserialize, Serialize};
 
@@ -208,6 +209,16 @@ pub enum During {
     Fork,
     /// It calls exit
     Exit,
+}
+
+/// `500ms`, `10s`, `2min`, or a bare number of seconds, as options give a time.
+pub fn parse_duration(text: &str) -> Result<Duration> {
+    let time = match text.parse() {
+        Ok(seconds) => Duration::try_from_secs_f64(seconds)?,
+        Err(_) => humantime::parse_duration(text).ok().context("write a time such as 500ms, 10s or 2min")?,
+    };
+    ensure!(!time.is_zero() && time.as_secs() < 1 << 32, "the time must be longer than 0 and shorter than a century");
+    Ok(time)
 }
 
 fn is_default<T: Default + PartialEq>(value: &T) -> bool {

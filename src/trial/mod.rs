@@ -5,6 +5,7 @@
 
 pub mod child;
 pub mod exits;
+pub mod fatal;
 mod lifecycle;
 mod load;
 mod probe;

@@ -9,7 +9,7 @@ use std::time::Duration;
 use anyhow::Context;
 use regtest_fwd::{Arguments, Function};
 
-use super::{Loaded, lifecycle, or_abandon};
+use super::{Loaded, fatal, lifecycle, or_abandon};
 use crate::arch::{Trap, trap, without_catching};
 use crate::journal::{Journal, Slot, now};
 use crate::scenario::{Actor, Argument, Plan, Scenario, Schedule, Step, ThreadFact};
@@ -70,7 +70,7 @@ pub fn run(scenario: &Scenario, schedule: &Schedule, plan: &Plan, loaded: &Loade
 
     let racer = |thread: usize| {
         journal.tids[thread].store(nix::unistd::gettid().as_raw(), Relaxed);
-        crate::fatal::give_thread_a_signal_stack();
+        fatal::give_thread_a_signal_stack();
         // The page faults of the first writes must not come between the barrier and the call.
         lanes[thread].iter().for_each(|call| call.slot.result.store(0, Relaxed));
         for round in 0..plan.rounds {

@@ -33,6 +33,7 @@ planted! {
     finds_a_last_user_with_two_holds: "last-user.c" => "crash",
     finds_a_window_behind_spinning_waiters: "late-window.c" => "wrong-result",
     finds_a_lock_order_deadlock: "lock-order.c" => "hang",
+    finds_a_deadlock_beside_a_sleeping_helper: "deadlock-beside-sleeper.c" => "hang",
     finds_a_lost_client: "lost-client.c" => "wrong-result",
     finds_a_missed_wakeup: "missed-wakeup.c" => "hang",
     finds_a_deadlock_of_spin_locks: "spin-deadlock.c" => "hang",

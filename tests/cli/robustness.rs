@@ -39,6 +39,14 @@ fn a_flood_that_ignores_signals_ends_at_the_timeout() {
 }
 
 #[test]
+fn closed_input_and_ignored_signals_change_nothing() {
+    Bench::new()
+        .shell("trap '' CHLD ALRM; exec regtest hunt --stack builtin --trials 20 <&- 2>&-")
+        .exits(0)
+        .prints("holds ");
+}
+
+#[test]
 fn crashes_leave_no_core_files() {
     let bench = Bench::with_behaviours();
     bench.shell("ulimit -c hard; regtest hunt --call b.so:crash --out found").exits(1);

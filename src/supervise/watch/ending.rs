@@ -10,12 +10,12 @@ use nix::unistd::Pid;
 use super::Watch;
 use crate::checks::{Fate, Scene};
 use crate::elf;
-use crate::fatal;
 use crate::journal::Stage;
 use crate::supervise::process::{Event, next_event};
 use crate::supervise::stacks::{self, RawStack};
 use crate::supervise::threads::State;
 use crate::supervise::waiting::{self, Wait};
+use crate::trial::fatal;
 
 /// A thread that is stuck in a driver answers to no signal, and must not stall us.
 const LONGEST_WAIT: Duration = Duration::from_secs(2);

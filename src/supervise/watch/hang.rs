@@ -11,8 +11,8 @@ use crate::supervise::spin::{Progress, SpinCheck};
 use crate::supervise::stall::{Sample, Suspicion};
 use crate::supervise::waiting::{self, Wait};
 
-/// Stepping slows a thread that is merely busy, so it starts late and is tried ever more rarely.
-const FIRST_SPIN_CHECK: Duration = Duration::from_millis(50);
+/// How long calls may take before it is worth a closer look, where the schedule does not say.
+const UNHURRIED: Duration = Duration::from_millis(50);
 
 pub struct Vigil {
     progress: u64,
@@ -26,7 +26,7 @@ pub struct Vigil {
 
 impl Vigil {
     pub fn new() -> Self {
-        let (next_look, next_spin_check) = (Duration::ZERO, FIRST_SPIN_CHECK);
+        let (next_look, next_spin_check) = (Duration::ZERO, Duration::ZERO);
         Self {
             progress: 0,
             since: Instant::now(),
@@ -68,11 +68,7 @@ impl Watch<'_> {
         if idle >= self.scenario.timeout {
             return Some(Fate::TimedOut(self.scenario.timeout));
         }
-        if idle < self.vigil.next_look
-            || self.vigil.spin_check.is_some()
-            || self.root.is_none()
-            || !self.early.is_empty()
-        {
+        if idle < self.vigil.next_look || self.root.is_none() || !self.early.is_empty() {
             return None;
         }
         self.vigil.next_look = idle + idle / 8;
@@ -82,7 +78,9 @@ impl Watch<'_> {
         if let Some(reason) = self.vigil.suspicion.confirm(&samples, self.process.traced, forked_child) {
             return Some(Fate::Stuck(reason.into()));
         }
-        if self.process.traced && idle >= self.vigil.next_spin_check {
+        // Stepping slows a thread that is merely busy, so it starts late and is tried ever more rarely.
+        let usual = self.job.schedule.turns.as_ref().map_or(UNHURRIED, |turns| turns.patience.saturating_mul(2));
+        if self.process.traced && self.vigil.spin_check.is_none() && idle >= self.vigil.next_spin_check.max(usual) {
             self.vigil.next_spin_check = idle * 3;
             self.vigil.spin_check = SpinCheck::new(&samples);
             self.vigil.spin_check.iter().flat_map(SpinCheck::threads).for_each(|tid| self.threads.interrupt(tid));
