@@ -10,6 +10,7 @@ mod arch;
 mod checks;
 mod cli;
 mod commands;
+mod cores;
 mod doctor;
 mod elf;
 mod embedded;

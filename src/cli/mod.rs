@@ -140,7 +140,7 @@ pub struct Work {
     /// Decides every random choice
     #[arg(long, value_name = "S", default_value_t = 1)]
     pub seed: u64,
-    /// How many trials run at once [default: one for each core, and in the hunt for a race up to 4 more]
+    /// How many trials run at once [default: one for each core]
     #[arg(long, value_name = "J", value_parser = value_parser!(u16).range(1..=1024))]
     jobs: Option<u16>,
     /// Do part I of N of the work, with I from 0
@@ -149,10 +149,9 @@ pub struct Work {
 }
 
 impl Work {
-    /// `spare` jobs beyond the cores fill the gaps in which a trial waits for its supervisor.
-    pub fn jobs(&self, spare: usize) -> usize {
-        let cores = std::thread::available_parallelism().map_or(1, usize::from);
-        self.jobs.map_or(cores + cores.min(spare), usize::from)
+    /// More jobs than cores would run more trials and find less, as racers would rarely run abreast.
+    pub fn jobs(&self) -> usize {
+        self.jobs.map_or_else(|| std::thread::available_parallelism().map_or(1, usize::from), usize::from)
     }
 }
 

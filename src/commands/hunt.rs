@@ -26,7 +26,7 @@ pub fn run(scenario: &Scenario, options: &cli::Hunt) -> Result<Report> {
         trials: options.trials,
         extra_time: options.time.unwrap_or(DEFAULT_TIME),
         seed: options.work.seed,
-        jobs: options.work.jobs(if scenario.is_command() { 0 } else { 4 }),
+        jobs: options.work.jobs(),
         strategies: Strategy::value_variants()
             .iter()
             .copied()

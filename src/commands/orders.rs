@@ -104,7 +104,7 @@ fn set_up(scenario: &Scenario, options: &cli::Orders, vias: &[Via]) -> Result<(S
         scenario: base,
         libraries,
         runs: options.runs,
-        jobs: options.work.jobs(0),
+        jobs: options.work.jobs(),
         traced: tracing_refused().is_none(),
     };
     let mut notes = Vec::new();

@@ -22,6 +22,7 @@ pub use board::Progress;
 pub use explain::Explained;
 pub use words::schedule_in_words;
 
+use crate::cores::Cores;
 use crate::finding::{Seen, Span};
 use crate::report::Coverage;
 use crate::scenario::Scenario;
@@ -99,8 +100,15 @@ pub fn hunt(scenario: &Scenario, settings: &Settings, mut on_news: impl FnMut(Ne
     let scenario = &baseline.profile.scenario;
     let (sender, confirmed) = channel::unbounded();
 
-    let work = |sender: Sender<Explained>| {
-        let result = search(&baseline, &board, &sender);
+    let cores = Cores::allowed();
+    let work = |(worker, sender): (usize, Sender<Explained>)| {
+        let result = baseline.runner().and_then(|mut runner| {
+            // With fewer jobs, other hunts may share the machine, and would all choose the same cores.
+            if settings.jobs == cores.count() {
+                runner.settle(cores.clone(), worker);
+            }
+            search(runner, &baseline, &board, &sender)
+        });
         if result.is_err() {
             workers::lock(&board).abort();
         }
@@ -114,7 +122,7 @@ pub fn hunt(scenario: &Scenario, settings: &Settings, mut on_news: impl FnMut(Ne
         };
         news.inspect_err(|_| workers::lock(&board).abort())?;
     };
-    workers::run(vec![sender; settings.jobs], work, listen)?;
+    workers::run(std::iter::repeat_n(sender, settings.jobs).enumerate().collect(), work, listen)?;
 
     let (mut faults, coverage, notes) = workers::lock(&board).conclude();
     let mut runner = baseline.runner()?;
@@ -129,8 +137,7 @@ pub fn hunt(scenario: &Scenario, settings: &Settings, mut on_news: impl FnMut(Ne
 }
 
 /// One worker's loop.
-fn search(baseline: &Baseline, board: &Mutex<Board>, confirmed: &Sender<Explained>) -> Result<()> {
-    let mut runner: Runner = baseline.runner()?;
+fn search(mut runner: Runner, baseline: &Baseline, board: &Mutex<Board>, confirmed: &Sender<Explained>) -> Result<()> {
     loop {
         let next = workers::lock(board).next();
         match next {

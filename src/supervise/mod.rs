@@ -30,6 +30,7 @@ pub use outcome::Outcome;
 pub use process::tracing_refused;
 
 use crate::checks::{self, Evidence, Fate};
+use crate::cores::{Cores, THIS_THREAD};
 use crate::environment::Environment;
 use crate::finding::Kind;
 use crate::journal::{Failure, Journal, Manifest};
@@ -75,6 +76,8 @@ pub struct Runner {
     journal: &'static Journal,
     journal_file: File,
     ticker: Ticker,
+    /// The core that this thread and its server keep to, if any.
+    home: Option<(Cores, usize)>,
     /// A process that has loaded the libraries and forks the trials, and what it loaded.
     server: Option<(Process, Arc<Manifest>)>,
 }
@@ -90,10 +93,17 @@ impl Runner {
             journal,
             journal_file,
             ticker,
+            home: None,
             server: None,
         };
         runner.switch_to(scenario)?;
         Ok(runner)
+    }
+
+    /// Keeps this thread, and the process that forks its trials, on one of `cores`.
+    pub fn settle(&mut self, cores: Cores, position: usize) {
+        cores.confine(THIS_THREAD, position);
+        self.home = Some((cores, position));
     }
 
     pub fn switch_to(&mut self, scenario: &Scenario) -> Result<()> {
@@ -118,6 +128,8 @@ impl Runner {
                 journal.may_fork.store(may_fork, Relaxed);
                 journal.manifest.clear();
                 self.ticker.stop();
+                // The child must not inherit the confinement.
+                self.home.iter().for_each(|(cores, _)| cores.release());
                 (
                     Process::spawn(
                         scenario,
@@ -130,6 +142,9 @@ impl Runner {
                 )
             }
         };
+        if let Some((cores, position)) = self.home.as_ref().filter(|_| known.is_none()) {
+            cores.confine(THIS_THREAD, *position);
+        }
         let manifest = || known.clone().unwrap_or_else(|| Arc::new(journal.manifest.read().unwrap_or_default()));
         let findings = |fate: &Fate| {
             checks::judge(Evidence { scenario, manifest: &manifest(), record: &journal.record(&plan), fate })
@@ -144,6 +159,9 @@ impl Runner {
             outcome.findings = vec![failure.as_finding().filter(|_| job.watch_loads).ok_or(failure)?];
         }
         if process.is_server {
+            if let Some((cores, position)) = self.home.as_ref().filter(|_| known.is_none()) {
+                cores.confine(process.pid, *position);
+            }
             self.server = Some((process, outcome.manifest.clone()));
         } else if outcome.stopped.is_some() {
             process.release();

@@ -9,6 +9,7 @@ use regtest_fwd::{Error, Function, Library, OpenMode, Role, Runtime, Scope};
 
 use super::probe::{HSA_NO_REGISTER, Probe, set_variable};
 use super::tools::{self, Profiler};
+use crate::cores::Cores;
 use crate::embedded::{Embedded, PLUGIN};
 use crate::environment::variable;
 use crate::journal::{BoundStep, Journal, LoadedLibrary, Manifest, Record};
@@ -47,8 +48,8 @@ pub struct Loaded {
     pub steps: Vec<Option<Bound>>,
     /// The library for `during = "constructor"`, ready to be opened.
     pub plugin: Option<PathBuf>,
-    /// The cores at hand, counted once because that reads files.
-    pub cores: usize,
+    /// As the libraries left them, and before a supervisor confines the process that forks the trials.
+    pub cores: Cores,
     /// The user's tools, each with the variable that names it.
     pub inherited_tools: Vec<(&'static str, String)>,
     sources: Vec<Source>,
@@ -71,7 +72,7 @@ impl Loaded {
             manifest: Manifest::default(),
             steps: Vec::new(),
             plugin: (scenario.during == Some(During::Constructor)).then(|| PLUGIN.materialise()).transpose()?,
-            cores: std::thread::available_parallelism().map_or(1, usize::from),
+            cores: Cores::default(),
             inherited_tools: tools::named_tools(),
             sources: Vec::new(),
             stand_ins,
@@ -79,6 +80,7 @@ impl Loaded {
             probe: scenario.probe.then(|| Probe::install(journal)).transpose()?,
         };
         loaded.open_libraries(scenario, journal)?;
+        loaded.cores = Cores::allowed();
         loaded.manifest = loaded.describe(scenario, &preloaded)?;
 
         let real_register = loaded.register().filter(|_| !loaded.stand_ins.contains_key(&Role::Register));

@@ -11,12 +11,13 @@ use regtest_fwd::{Arguments, Function};
 
 use super::{Loaded, fatal, lifecycle, or_abandon};
 use crate::arch::{Trap, trap, without_catching};
+use crate::cores::THIS_THREAD;
 use crate::journal::{Journal, Slot, now};
 use crate::scenario::{Actor, Argument, Plan, Scenario, Schedule, Step, ThreadFact};
 
 /// What C libraries expect, where Rust would give 2 MiB.
 const STACK_BYTES: usize = 8 << 20;
-const LONGEST_SPIN_NS: u64 = 50_000;
+const LONGEST_SPIN_NS: u64 = 20_000;
 
 /// A call with nothing left to work out.
 struct Prepared<'a> {
@@ -63,13 +64,18 @@ pub fn run(scenario: &Scenario, schedule: &Schedule, plan: &Plan, loaded: &Loade
         barrier: Barrier::new(threads),
         awake: AtomicUsize::new(0),
         threads,
-        abreast: threads.min(loaded.cores),
+        abreast: threads.min(loaded.cores.count()),
     };
     // With turns, the supervisor is the barrier: it lets threads through one at a time.
     let takes_turns = schedule.turns.is_some() && journal.traced.load(Relaxed);
 
+    let home = loaded.cores.current();
     let racer = |thread: usize| {
         journal.tids[thread].store(nix::unistd::gettid().as_raw(), Relaxed);
+        if !takes_turns && (1..line.abreast).contains(&thread) {
+            loaded.cores.confine(THIS_THREAD, home + thread);
+        }
+        loaded.cores.release();
         fatal::give_thread_a_signal_stack();
         // The page faults of the first writes must not come between the barrier and the call.
         lanes[thread].iter().for_each(|call| call.slot.result.store(0, Relaxed));

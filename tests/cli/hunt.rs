@@ -126,7 +126,7 @@ fn slow_or_odd_but_sound_libraries_raise_no_alarm() {
     for call in ["wait_for_alarm", "spin_for_helper", "poll_for_helper", "spin_on_clock"] {
         bench.clean(&format!("hunt 2 --trials 4 --call b.so:{call}"));
     }
-    for call in ["survive_a_fault", "fork_a_worker", "same_process"] {
+    for call in ["survive_a_fault", "fork_a_worker", "same_process", "sees_every_core"] {
         assert_eq!(bench.clean(&format!("hunt --trials 60 --call b.so:{call}"))["trials"], 60);
     }
     bench.library("slow.so", "races/slow-but-sound.c", "");
