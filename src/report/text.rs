@@ -81,7 +81,7 @@ fn witness(witness: &Witness) -> Vec<String> {
         }
         (None, "hip") if *calls_made > 0 => format!(", {calls} of {calls_made} calls"),
         (None, "hsa") if *calls_made > 0 && witness.registrations > 0 => {
-            format!(", {calls} of {calls_made} calls (those under way at registration are unseen by design)")
+            format!(", {} (those under way at registration are unseen by design)", counted(*calls, "call"))
         }
         _ => String::new(),
     };

@@ -76,8 +76,6 @@ fn fork_trials<T>(prepare: impl Fn() -> Result<T>) -> Result<T> {
     // The process has one thread, so a child may do anything.
     unsafe {
         libc::fflush(std::ptr::null_mut());
-        // A heap for each thread would cost a small trial a sixth of its time.
-        libc::mallopt(libc::M_ARENA_MAX, 1);
         let mut theirs: libc::sigaction = std::mem::zeroed();
         libc::sigaction(libc::SIGCHLD, std::ptr::null(), &mut theirs);
         signal(Signal::SIGCHLD, SigHandler::SigIgn)?;

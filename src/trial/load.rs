@@ -209,13 +209,13 @@ impl Loaded {
                 stand_in: library.builtin || source.is_mock(),
                 preloaded,
             });
-            if source.is_mock() {
-                manifest.notes.push(format!(
-                    "{} is taken for one of rocprofiler-register's mocks, whose calls return no status",
-                    library.name
-                ));
-            }
         }
+        let mocks = scenario.libraries.iter().zip(&self.sources).filter(|(_, source)| source.is_mock());
+        let mocks = itertools::join(mocks.map(|(library, _)| &library.name), ", ");
+        manifest.notes.extend(
+            (!mocks.is_empty())
+                .then(|| format!("taken for rocprofiler-register's mocks, whose calls return no status: {mocks}")),
+        );
         if let Some(register) = self.register().filter(|_| self.runtime(Role::Register).is_none()) {
             let path = Ok(self.label(register.file()));
             manifest.libraries.push(LoadedLibrary {
