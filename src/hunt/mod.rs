@@ -104,7 +104,8 @@ pub fn hunt(scenario: &Scenario, settings: &Settings, mut on_news: impl FnMut(Ne
     let work = |(worker, sender): (usize, Sender<Explained>)| {
         let result = baseline.runner().and_then(|mut runner| {
             // With fewer jobs, other hunts may share the machine, and would all choose the same cores.
-            if settings.jobs == cores.count() {
+            // A long trial loses more from being confined than it saves in wake-ups.
+            if settings.jobs == cores.count() && baseline.outcome.elapsed < Duration::from_millis(20) {
                 runner.settle(cores.clone(), worker);
             }
             search(runner, &baseline, &board, &sender)

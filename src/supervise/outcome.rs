@@ -9,9 +9,10 @@ use super::output::Output;
 use super::stacks::RawStack;
 use super::{HoldOutcome, ProcessLoads, Visit};
 use crate::checks::{self, Evidence, Fate};
-use crate::finding::{Activity, Finding, Kind, Span};
+use crate::elf::file_name;
+use crate::finding::{Activity, Finding, Frame, Kind, Span, Stack};
 use crate::journal::{Failure, Manifest, Record, Stage};
-use crate::scenario::{Scenario, Schedule};
+use crate::scenario::{Actor, Scenario, Schedule};
 
 /// What the supervisor saw from outside.
 pub struct Observed {
@@ -107,12 +108,28 @@ impl Outcome {
         spans
     }
 
+    /// A tail call leaves no frame of the step's function, so the journal supplies it.
+    fn with_step(&self, mut stack: Stack) -> Stack {
+        let call =
+            self.record.unfinished_calls().find(|record| Actor::Racer(record.call.thread).to_string() == stack.thread);
+        if let Some(step) = call.and_then(|record| self.manifest.steps.get(record.call.step)?.as_ref())
+            && !stack.frames.iter().any(|frame| frame.function.contains(&step.symbol))
+        {
+            stack.frames.push(Frame {
+                function: format!("{} (no frame left)", step.symbol),
+                library: file_name(&step.file),
+                source: None,
+            });
+        }
+        stack
+    }
+
     /// One of this trial's findings, with the evidence that a report shows.
     pub fn illustrated(&self, finding: &Finding, schedule: &Schedule) -> Finding {
         const LINES: usize = 6;
         let is_fate = matches!(finding.kind, Kind::Crash | Kind::Hang | Kind::Exit);
         Finding {
-            stacks: self.stacks.iter().filter(|_| is_fate).map(RawStack::symbolise).collect(),
+            stacks: self.stacks.iter().filter(|_| is_fate).map(|stack| self.with_step(stack.symbolise())).collect(),
             output: self.output.last_lines(LINES),
             timeline: self.timeline(schedule),
             ..finding.clone()

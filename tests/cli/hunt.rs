@@ -115,6 +115,15 @@ fn a_stack_goes_on_through_a_signal_handler() {
 }
 
 #[test]
+fn a_stack_names_the_step_even_after_a_tail_call() {
+    let bench = Bench::new();
+    bench.library("case.so", "races/early-publish.c", "-g");
+    let finding = bench.finding(&format!("hunt {TIME} --call case.so:rt_init"), "crash");
+    assert_has(&finding["stacks"][0]["frames"], "rt_init");
+    assert_has(&finding["schedule"], "(early-publish.c:21)");
+}
+
+#[test]
 fn orders_that_fail_on_one_thread_are_dropped_and_listed() {
     let report = Bench::with_behaviours().clean("hunt --trials 200 --call b.so:open_it --call b.so:use_it");
     assert_eq!(column(&report["coverage"]["dropped_orders"], "calls"), json!([["use_it", "open_it"]]));

@@ -73,7 +73,9 @@ unsafe extern "C" fn rocprofiler_register_library_api_table(
         *id = 8 * index as u64 + instance;
         let Some(profiler) = NonNull::new(PROFILER.load(Relaxed)) else { return NO_TOOLS };
         // SAFETY: the address is that of a `rocprofiler_set_api_table`, and the tables are the caller's.
-        let status = unsafe { transmute::<NonNull<c_void>, SetApiTable>(profiler)(name, version.into(), instance, tables, count) };
+        let status = unsafe {
+            transmute::<NonNull<c_void>, SetApiTable>(profiler)(name, version.into(), instance, tables, count)
+        };
         if status == 0 { SUCCESS } else { ROCPROFILER_ERROR }
     };
     match FAULT.load(Relaxed) {

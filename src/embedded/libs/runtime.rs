@@ -62,7 +62,16 @@ impl<const WORDS: usize> Table<WORDS> {
 pub fn register(name: &'static CStr, version: u32, tables: &[*const c_void]) {
     let mut id = 0;
     // SAFETY: the name and the tables are static, and the import function may be null.
-    unsafe { rocprofiler_register_library_api_table(name.as_ptr(), null(), version, tables.as_ptr(), tables.len() as u64, &mut id) };
+    unsafe {
+        rocprofiler_register_library_api_table(
+            name.as_ptr(),
+            null(),
+            version,
+            tables.as_ptr(),
+            tables.len() as u64,
+            &mut id,
+        )
+    };
 }
 
 /// Runs `set_up` on the first call while other callers wait, unless a fault says otherwise.

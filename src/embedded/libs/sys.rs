@@ -15,7 +15,11 @@ pub const RTLD_NOLOAD: c_int = 4;
 unsafe extern "C" {
     pub safe fn abort() -> !;
     pub safe fn usleep(microseconds: c_uint) -> c_int;
-    pub safe fn pthread_atfork(before: Option<extern "C" fn()>, parent: Option<extern "C" fn()>, child: Option<extern "C" fn()>) -> c_int;
+    pub safe fn pthread_atfork(
+        before: Option<extern "C" fn()>,
+        parent: Option<extern "C" fn()>,
+        child: Option<extern "C" fn()>,
+    ) -> c_int;
     pub fn getenv(name: *const c_char) -> *const c_char;
     pub fn dlopen(name: *const c_char, flags: c_int) -> *mut c_void;
     pub fn dlsym(handle: *mut c_void, name: *const c_char) -> *mut c_void;

@@ -52,7 +52,9 @@ pub unsafe fn wrap(table: *mut usize, size: usize, offset: usize, op: Op) {
     if original == 0 || wrappers.iter().any(|&wrapper| wrapper as usize == original) {
         return;
     }
-    let claim = |slot: &AtomicUsize| slot.compare_exchange(0, original, AcqRel, Relaxed).err().is_none_or(|owner| owner == original);
+    let claim = |slot: &AtomicUsize| {
+        slot.compare_exchange(0, original, AcqRel, Relaxed).err().is_none_or(|owner| owner == original)
+    };
     if let Some(slot) = ORIGINALS[op as usize].iter().position(claim) {
         entry.store(wrappers[slot] as usize, Release);
     }

@@ -42,7 +42,13 @@ unsafe fn receive(api: Api, table: *mut usize, instance: u64) {
 /// # Safety
 /// `name` is a C string, and `tables` points at that runtime's tables.
 #[unsafe(no_mangle)]
-unsafe extern "C" fn rocprofiler_set_api_table(name: *const c_char, _version: u64, instance: u64, tables: *const *mut usize, _count: u64) -> c_int {
+unsafe extern "C" fn rocprofiler_set_api_table(
+    name: *const c_char,
+    _version: u64,
+    instance: u64,
+    tables: *const *mut usize,
+    _count: u64,
+) -> c_int {
     // SAFETY: the caller's contract.
     unsafe {
         match CStr::from_ptr(name).to_bytes() {
@@ -73,17 +79,29 @@ struct ConfigureResult {
 /// Joins the SDK by asking for its tables, which unlike its tracing records look the same in
 /// every version.
 #[unsafe(no_mangle)]
-extern "C" fn rocprofiler_configure(_version: u32, _text: *const c_char, _priority: u32, _id: *mut c_void) -> Option<&'static ConfigureResult> {
+extern "C" fn rocprofiler_configure(
+    _version: u32,
+    _text: *const c_char,
+    _priority: u32,
+    _id: *mut c_void,
+) -> Option<&'static ConfigureResult> {
     extern "C" fn initialize(_finalize: *mut c_void, _data: *mut c_void) -> c_int {
         0
     }
     extern "C" fn finalize(_data: *mut c_void) {}
-    static RESULT: ConfigureResult = ConfigureResult { size: size_of::<ConfigureResult>(), initialize, finalize, data: 0 };
+    static RESULT: ConfigureResult =
+        ConfigureResult { size: size_of::<ConfigureResult>(), initialize, finalize, data: 0 };
 
     let counts = crate::counts()?;
     let subscribe = sdk_symbol(c"rocprofiler_at_intercept_table_registration")?;
     // SAFETY: that is the SDK's declaration of the function.
-    let status = unsafe { transmute::<NonNull<c_void>, Subscribe>(subscribe)(on_table, HSA_TABLE | HIP_RUNTIME_TABLE | MARKER_CORE_TABLE, null_mut()) };
+    let status = unsafe {
+        transmute::<NonNull<c_void>, Subscribe>(subscribe)(
+            on_table,
+            HSA_TABLE | HIP_RUNTIME_TABLE | MARKER_CORE_TABLE,
+            null_mut(),
+        )
+    };
     counts.joined_sdk.store(status == 0, Relaxed);
     Some(&RESULT)
 }
@@ -100,7 +118,14 @@ fn sdk_symbol(name: &CStr) -> Option<NonNull<c_void>> {
 
 /// # Safety
 /// `tables` points at a table of the given kind.
-unsafe extern "C" fn on_table(kind: c_int, _version: u64, instance: u64, tables: *const *mut usize, _count: u64, _data: *mut c_void) {
+unsafe extern "C" fn on_table(
+    kind: c_int,
+    _version: u64,
+    instance: u64,
+    tables: *const *mut usize,
+    _count: u64,
+    _data: *mut c_void,
+) {
     let api = match kind {
         HSA_TABLE => Api::Hsa,
         HIP_RUNTIME_TABLE => Api::Hip,
