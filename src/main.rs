@@ -36,6 +36,7 @@ use nix::sys::signal::{SigHandler, Signal, signal};
 
 #[cfg_attr(not(test), unsafe(no_mangle))]
 extern "C" fn main() -> c_int {
+    trial::exits::note_main_reached();
     // Were a standard stream closed, the next file opened would take its number.
     while let Some(null) =
         File::options().read(true).write(true).open("/dev/null").ok().filter(|null| null.as_raw_fd() <= 2)

@@ -228,10 +228,11 @@ impl Target {
 /// Makes the library called `name` come from `path`.
 pub fn redirect(scenario: &mut Scenario, name: &str, path: &str) -> Result<()> {
     let names = scenario.libraries.iter().map(|library| &library.name).join(", ");
-    let library = scenario
-        .libraries
-        .iter_mut()
-        .find(|library| library.name == name || library.role.is_some_and(|role| role.name() == name));
+    let library = scenario.libraries.iter_mut().find(|library| {
+        library.name == name
+            || library.path.as_deref() == Some(name)
+            || library.role.is_some_and(|role| role.name() == name)
+    });
     let library = library.with_context(|| format!("the file has no library called `{name}`; it has {names}"))?;
     (library.path, library.builtin) = (Some(here(path)?), false);
     Ok(())

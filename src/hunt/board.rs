@@ -321,13 +321,9 @@ impl<'a> Board<'a> {
             }
             None => Seen { strategy: "one-thread".into(), rate: Rate::new(count, 1) },
         };
-        // Later faults were kept only in case the first would not replay.
-        let is_first_enough =
-            !self.settings.keep_going && self.faults.first().is_some_and(|first| first.best.is_reliable());
         let faults = self
             .faults
             .iter()
-            .take(if is_first_enough { 1 } else { MOST_FAULTS })
             .map(|fault| Fault { explained: fault.best.clone(), rates: fault.seen.iter().map(rate).collect() })
             .collect();
         let ran = self.accounts.iter().filter(|(_, account)| account.finished > 0);

@@ -64,7 +64,8 @@ impl Explainer<'_> {
         let scenario = &self.profile.scenario;
         let solo = Schedule::solo(scenario.given_order());
         // Twice, because the first fork may leave something behind for the second.
-        let mut fails = || self.attempt(&solo, false).map(|outcome| !outcome.findings.is_empty());
+        let mut fails =
+            || self.runner.run(Job { fresh: false, ..Job::new(&solo) }).map(|outcome| !outcome.findings.is_empty());
         Ok(!scenario.is_command() && (fails()? || fails()?))
     }
 
@@ -86,10 +87,10 @@ impl Explainer<'_> {
         Ok(best)
     }
 
-    fn attempt(&mut self, schedule: &Schedule, fresh: bool) -> Result<Outcome> {
+    fn attempt(&mut self, schedule: &Schedule) -> Result<Outcome> {
         let deadline = self.deadline;
         let cut_off = || Instant::now() > deadline || interrupt::requested();
-        self.runner.run(Job { fresh, cut_off: &cut_off, ..Job::new(schedule) })
+        self.runner.run(Job { cut_off: &cut_off, ..Job::new(schedule) })
     }
 
     fn shrink(&mut self, known: &Explained) -> Result<Option<Explained>> {
@@ -97,7 +98,7 @@ impl Explainer<'_> {
             if Instant::now() > self.deadline || interrupt::requested() {
                 break;
             }
-            let mut again = || Ok::<_, anyhow::Error>(known.with(&schedule, self.attempt(&schedule, true)?));
+            let mut again = || Ok::<_, anyhow::Error>(known.with(&schedule, self.attempt(&schedule)?));
             if again()?.is_some()
                 && let Some(smaller) = again()?
             {

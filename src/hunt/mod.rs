@@ -90,7 +90,7 @@ pub struct Hunted {
 /// What a hunt tells its caller while it runs.
 pub enum News<'a> {
     Progress(Progress),
-    /// A better schedule for a fault has been confirmed, and is worth saving now.
+    /// A fault that will be reported has been measured. A long hunt tells of each as it comes.
     Confirmed(&'a Scenario, &'a Explained),
 }
 
@@ -117,6 +117,7 @@ pub fn hunt(scenario: &Scenario, settings: &Settings, mut on_news: impl FnMut(Ne
     };
     let listen = || loop {
         let news = match confirmed.recv_timeout(Duration::from_millis(100)) {
+            Ok(_) if !settings.keep_going => Ok(()),
             Ok(explained) => on_news(News::Confirmed(scenario, &explained)),
             Err(RecvTimeoutError::Timeout) => on_news(News::Progress(workers::lock(&board).progress())),
             Err(RecvTimeoutError::Disconnected) => return Ok(()),
@@ -125,16 +126,29 @@ pub fn hunt(scenario: &Scenario, settings: &Settings, mut on_news: impl FnMut(Ne
     };
     workers::run(std::iter::repeat_n(sender, settings.jobs).enumerate().collect(), work, listen)?;
 
-    let (mut faults, coverage, notes) = workers::lock(&board).conclude();
+    let (faults, coverage, notes) = workers::lock(&board).conclude();
+    let faults = finish(faults, &baseline, settings)?;
+    faults.iter().try_for_each(|fault| on_news(News::Confirmed(scenario, &fault.explained)))?;
+    let sample = workers::lock(&board).sample.take();
+    Ok(Hunted { sample, notes: [baseline.notes.clone(), notes].concat(), baseline, faults, coverage })
+}
+
+/// Chooses the faults to report, best first, and measures those that no schedule forces.
+fn finish(mut faults: Vec<Fault>, baseline: &Baseline, settings: &Settings) -> Result<Vec<Fault>> {
+    // Without --keep-going, later faults were kept only in case the first would not replay.
+    if !settings.keep_going && faults.first().is_some_and(|first| first.explained.is_reliable()) {
+        faults.truncate(1);
+    }
+    faults.sort_by(|a, b| b.explained.quality().total_cmp(&a.explained.quality()));
+    if !settings.keep_going {
+        faults = faults.into_iter().unique_by(|fault| fault.explained.finding.kind).collect();
+    }
     let mut runner = baseline.runner()?;
     for fault in faults.iter_mut().filter(|fault| fault.explained.rate.is_none()) {
         fault.explained = explain::measure_luck(&mut runner, &fault.explained)?;
-        on_news(News::Confirmed(scenario, &fault.explained))?;
     }
-    faults.sort_by(|a, b| b.explained.quality().total_cmp(&a.explained.quality()));
-    let faults = faults.into_iter().unique_by(|fault| fault.explained.finding.id.clone()).collect();
-    let sample = workers::lock(&board).sample.take();
-    Ok(Hunted { sample, notes: [baseline.notes.clone(), notes].concat(), baseline, faults, coverage })
+    // Measuring may have shown a command's first failure to be one that is known already.
+    Ok(faults.into_iter().unique_by(|fault| fault.explained.finding.id.clone()).collect())
 }
 
 /// One worker's loop.

@@ -47,8 +47,10 @@ impl Scenario {
             let column = before.chars().rev().take_while(|&c| c != '\n').count() + 1;
             anyhow!("{}:{column}: {message}", before.matches('\n').count() + 1)
         };
-        let placed =
-            |error: toml::de::Error| at(error.span().map_or(0, |span| span.start), &with_suggestion(error.message()));
+        let placed = |error: toml::de::Error| {
+            let offset = text.floor_char_boundary(error.span().map_or(0, |span| span.start));
+            at(offset, &(with_suggestion(error.message()) + &lookalike(&text[offset..])))
+        };
         let root = DeValue::Table(DeTable::parse(text).map_err(placed)?.into_inner());
 
         // A later format is told apart first, since its new keys would look like mistakes.
@@ -128,11 +130,20 @@ fn offset_of(root: &DeValue, key: &str) -> usize {
     offset
 }
 
+/// Text copied from a web page or a word processor has spaces and quotes that only look like TOML's.
+fn lookalike(rest: &str) -> String {
+    let is_lookalike = |c: &char| !c.is_ascii() && (c.is_whitespace() || "“”‘’".contains(*c));
+    let found = rest.chars().take_while(|&c| c != '\n').take(40).find(is_lookalike);
+    found.map_or(String::new(), |c| format!(" (U+{:04X} here is not a plain space or quote)", c as u32))
+}
+
 /// Serde lists the known names, in backticks, after the unknown one.
 fn with_suggestion(message: &str) -> String {
     let mut quoted = message.split('`').skip(1).step_by(2);
     match quoted.next().filter(|_| message.starts_with("unknown ")) {
         Some(word) => message.replacen("unknown field", "unknown key", 1) + &suggestion(word, quoted),
-        None => message.to_owned(),
+        None => message
+            .replace("expected u32", "expected a whole number")
+            .replace("expected usize", "expected a whole number"),
     }
 }

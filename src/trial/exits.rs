@@ -56,7 +56,36 @@ pub fn quit(status: c_int) -> ! {
     }
 }
 
+/// Our own id, from before the first preloaded constructor until `main`.
+static PID_BEFORE_MAIN: AtomicU32 = AtomicU32::new(0);
+
+#[cfg(not(test))]
+#[used]
+#[unsafe(link_section = ".preinit_array")]
+static NOTE_START: extern "C" fn(c_int, *const *const std::ffi::c_char) = {
+    extern "C" fn note_start(count: c_int, arguments: *const *const std::ffi::c_char) {
+        // SAFETY: glibc passes `main`'s arguments.
+        let first = (count > 1).then(|| unsafe { CStr::from_ptr(*arguments.add(1)) }.to_bytes());
+        // A supervisor sees for itself how its trial ends.
+        if first != Some(super::child::ARGUMENT.as_bytes()) {
+            PID_BEFORE_MAIN.store(std::process::id(), Relaxed);
+        }
+    }
+    note_start
+};
+
+pub fn note_main_reached() {
+    PID_BEFORE_MAIN.store(0, Relaxed);
+}
+
 fn notify(moment: Moment, status: c_int) {
+    if PID_BEFORE_MAIN.load(Relaxed) == std::process::id() {
+        let message = format!(
+            "regtest: error: a preloaded library exited with status {status} before main; `regtest hunt --preload` shows where\n"
+        );
+        let _ = nix::unistd::write(std::io::stderr(), message.as_bytes());
+        quit(2);
+    }
     if let Some(watcher) = WATCHER.get().filter(|_| WATCHED_PID.load(Relaxed) == std::process::id()) {
         watcher(moment, status & 0xff);
     }

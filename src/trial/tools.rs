@@ -35,7 +35,12 @@ impl Profiler {
         let named = variable(REGISTER_LIBRARY).filter(|path| Some(Path::new(path)) != probe);
         let tool =
             variable(ROCP_TOOLS).or_else(|| Some(foreign("rocprofiler_configure")?.file().display().to_string()));
-        let Some(wanted) = named.clone().or(tool) else { return Ok(Self::Nobody) };
+        let Some(wanted) = named.clone().or(tool) else {
+            // Once a registration succeeds, HSA no longer loads tools the old way.
+            let legacy = variable("HSA_TOOLS_LIB")
+                .or_else(|| Some(foreign("HSA_AMD_TOOL_PRIORITY")?.file().display().to_string()));
+            return Ok(legacy.map_or(Self::Nobody, Self::Other));
+        };
         let Some(register) = register else { return Ok(Self::Other(wanted)) };
 
         let library = PathBuf::from(named.as_deref().unwrap_or(SDK));

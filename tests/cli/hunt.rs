@@ -192,7 +192,7 @@ fn a_command_is_repeated_with_rates_stacks_and_a_replay_file() {
     assert_eq!(bench.clean("hunt --trials 5 -- sh -c 'sleep 0.1 | cat'")["trials"], 5);
     assert_eq!(bench.finding("hunt -- sh -c 'exit 3'", "exit")["race"], false);
     bench.program("stuck", "ordered.c", "-include unistd.h '-DJUDGE=pause() + 1'");
-    assert_has(&bench.finding("hunt --timeout 2s --time 1s -- ./stuck", "hang")["stacks"], "judge");
+    assert_has(&bench.finding("hunt --timeout 2s --time 1s -- ./stuck", "hang")["stacks"][0]["frames"], "pause");
 }
 
 #[test]

@@ -63,6 +63,13 @@ fn the_users_profiler_library_keeps_its_place() {
 }
 
 #[test]
+fn a_legacy_hsa_tool_keeps_the_probe_from_registering() {
+    let report = Bench::new().clean("HSA_TOOLS_LIB=libroctracer64.so --stack builtin");
+    assert_eq!(column(&report["witness"], "registrations"), json!([0, 0, 0]));
+    assert_has(&report["witness"][1]["reason"], "libroctracer64.so");
+}
+
+#[test]
 fn under_the_sdk_the_probe_is_a_second_tool() {
     let bench = Bench::new();
     bench.library("sdk.so", "profilers.c", "-DSDK");

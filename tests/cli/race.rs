@@ -79,6 +79,10 @@ fn a_library_that_exits_is_a_fault_even_with_status_zero() {
         assert_has(&bench.finding(&format!("--call b.so:{call}"), "exit")["summary"], &format!("status 0 in {call}"));
     }
     bench.clean("--call b.so:fork_a_worker");
+    bench.library("quitter.so", "runtimes.c", "-DQUITTER");
+    assert_has(&bench.finding("--call quitter.so:f", "exit")["summary"], "while loading");
+    bench.run("--stack builtin --preload quitter.so").refuses("before main");
+    assert_has(&bench.finding("hunt --stack builtin --preload quitter.so", "exit")["summary"], "status 0 before main");
 }
 
 #[test]

@@ -56,6 +56,7 @@ fn a_mistake_gets_its_line_its_column_and_the_likely_key() {
         ("call = \"use_it\"", "call = \"use_it\"\nargs = [1.5]", "s.toml:20:", "an argument is"),
         ("call = \"use_it\"", "call = use_it", "s.toml:19:8:", "quoted"),
         ("format = 1", "format = 2\nnew_key = 1", "s.toml:1:10:", "reads format 1"),
+        ("threads = 3", "threads =\u{a0}3", "s.toml:2:10:", "U+00A0"),
         ("format = 1", "", "s.toml:1:1:", "format = 1"),
     ];
     for (right, wrong, place, advice) in cases {
