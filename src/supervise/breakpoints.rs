@@ -13,9 +13,12 @@ use crate::arch::{Access, BREAKPOINT, Registers};
 use crate::elf::{self, Mapped, Module};
 use crate::scenario::{Actor, Hold};
 
-/// A thread's later visits to a site are recorded up to this many, while the survey is still small.
-const OCCURRENCES: u32 = 3;
+/// While a survey is still small, it records a thread's first few visits to a site, and the last
+/// of a loop that is not too long.
+const FIRST_VISITS: u32 = 3;
+const LONGEST_LOOP: u32 = 130;
 const SMALL_SURVEY: usize = 500;
+const MOST_LOOP_VISITS: usize = 1500;
 
 /// Which libraries to search for sites.
 #[derive(Debug, Clone, Default)]
@@ -23,6 +26,8 @@ pub struct Survey {
     /// The files that the scenario calls into. They are searched whatever they are.
     pub named: Vec<String>,
     pub include_large: bool,
+    /// Not under a hold, where the loops that run are mostly threads waiting for the held one.
+    pub follow_loops: bool,
 }
 
 /// A thread reached a site.
@@ -79,6 +84,9 @@ pub struct Breakpoints<'a> {
     survey: Option<&'a Survey>,
     /// How often each thread has reached each site, or `u32::MAX` when we stopped counting.
     counts: FnvHashMap<(u64, Actor), u32>,
+    /// Where in `visits` each loop's latest round is, and how many rounds there have been in all.
+    latest: FnvHashMap<(u64, Actor), usize>,
+    loop_visits: usize,
     pub visits: Vec<Visit>,
     pub left_out_large: bool,
 }
@@ -96,6 +104,8 @@ impl<'a> Breakpoints<'a> {
             points,
             survey: None,
             counts,
+            latest: FnvHashMap::default(),
+            loop_visits: 0,
             visits: Vec::new(),
             left_out_large: false,
         };
@@ -194,14 +204,19 @@ impl<'a> Breakpoints<'a> {
         let (Some(site), Some(thread)) = (point.site, thread) else { return false };
         let count = self.counts.entry((address, thread)).or_default();
         let Some(occurrence) = count.checked_add(1) else { return false };
-        self.visits.push(Visit {
-            thread,
-            module,
-            offset: address - bias,
-            occurrence,
-            changes_things: site.changes_things,
-        });
-        let stays = occurrence < OCCURRENCES && self.visits.len() < SMALL_SURVEY;
+        let visit = Visit { thread, module, offset: address - bias, occurrence, changes_things: site.changes_things };
+        let next = self.visits.len();
+        match self.visits.get_mut(if occurrence > FIRST_VISITS {
+            *self.latest.entry((address, thread)).or_insert(next)
+        } else {
+            next
+        }) {
+            Some(earlier) => (*earlier, self.loop_visits) = (visit, self.loop_visits + 1),
+            None => self.visits.push(visit),
+        }
+        let follows_loops =
+            self.survey.is_some_and(|survey| survey.follow_loops) && self.loop_visits < MOST_LOOP_VISITS;
+        let stays = occurrence < if follows_loops { LONGEST_LOOP } else { FIRST_VISITS } && next < SMALL_SURVEY;
         *count = if stays { occurrence } else { u32::MAX };
         stays
     }

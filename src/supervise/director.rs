@@ -9,10 +9,10 @@ use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
-use nix::time::ClockId;
 use nix::unistd::Pid;
 
 use super::breakpoints::{Breakpoints, Memory, Survey};
+use super::patience::Patience;
 use super::threads::{State, Thread, Threads};
 use super::waiting::Wait;
 use crate::arch::Registers;
@@ -53,10 +53,7 @@ pub struct Director<'a> {
     surveyed: Vec<Actor>,
     /// Helpers that have slept through a whole wait, and are not waited for again.
     dozing: Vec<Pid>,
-    /// The process's CPU time at the last move, and the time slept since.
-    cpu_at_move: Duration,
-    slept: Duration,
-    last_look: Instant,
+    patience: Patience,
 }
 
 impl<'a> Director<'a> {
@@ -74,9 +71,7 @@ impl<'a> Director<'a> {
             yielding: None,
             surveyed: Vec::new(),
             dozing: Vec::new(),
-            cpu_at_move: Duration::ZERO,
-            slept: Duration::ZERO,
-            last_look: Instant::now(),
+            patience: Patience::new(process),
         }
     }
 
@@ -165,14 +160,9 @@ impl<'a> Director<'a> {
     }
 
     fn renew_patience(&mut self) {
-        (self.cpu_at_move, self.slept, self.last_look) = (self.cpu_time(), Duration::ZERO, Instant::now());
+        self.patience = Patience::new(self.process);
     }
 
-    fn cpu_time(&self) -> Duration {
-        ClockId::pid_cpu_clock_id(self.process).and_then(ClockId::now).map_or(Duration::ZERO, Duration::from)
-    }
-
-    /// Patience runs on CPU time and sleep, so a busy machine does not change the schedule.
     fn has_settled(&mut self, threads: &Threads) -> bool {
         let look = |(tid, thread): (Pid, &Thread)| {
             let wait = if thread.state == State::Running { Wait::of(tid) } else { Wait::Running };
@@ -184,14 +174,12 @@ impl<'a> Director<'a> {
             // One thread may have woken another, and gone to sleep, while we looked.
             active = threads.moving().filter_map(look).collect();
         }
-        let since_last_look = std::mem::replace(&mut self.last_look, Instant::now()).elapsed();
-        if active.iter().all(|&(.., wait)| wait != Wait::Running) {
-            self.slept += since_last_look;
-        }
+        let running: Vec<Pid> =
+            active.iter().filter(|&&(.., wait)| wait == Wait::Running).map(|&(tid, ..)| tid).collect();
         // With nobody held, a racer that is still at work is more likely slow than waiting.
         let is_unhindered = self.parked.is_empty() && active.iter().any(|&(_, is_racer, _)| is_racer);
         let patience = self.turns.patience.saturating_mul(if is_unhindered { 10 } else { 1 });
-        let settled = active.is_empty() || self.cpu_time().saturating_sub(self.cpu_at_move) + self.slept > patience;
+        let settled = active.is_empty() || self.patience.is_used_up(patience, &running);
         if settled {
             self.dozing.extend(
                 active.iter().filter(|&&(_, is_racer, wait)| !is_racer && wait != Wait::Running).map(|&(tid, ..)| tid),
@@ -242,7 +230,6 @@ impl<'a> Director<'a> {
             threads.resume(tid);
             return true;
         }
-        let visits = breakpoints.visits.len();
         let stays = match &mut self.awaited {
             Some((index, Some(awaited), to_pass)) if *awaited == address => {
                 if thread.actor == Some(self.turns.holds[*index].thread) {
@@ -259,7 +246,8 @@ impl<'a> Director<'a> {
             _ => breakpoints.visit(address, thread.actor, &registers),
         };
         breakpoints.clear(address);
-        if breakpoints.visits.len() > visits || !stays {
+        // A survey's stops cost time that is not the thread's; passing a hold meant for another is spinning.
+        if self.awaited.is_none() {
             self.renew_patience();
         }
         thread.lifted = stays.then_some(address);

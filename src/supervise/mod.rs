@@ -9,6 +9,7 @@ mod director;
 mod loads;
 mod outcome;
 mod output;
+mod patience;
 mod process;
 mod spin;
 mod stacks;

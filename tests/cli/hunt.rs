@@ -34,6 +34,7 @@ planted! {
     finds_a_window_behind_spinning_waiters: "late-window.c" => "wrong-result",
     finds_a_lock_order_deadlock: "lock-order.c" => "hang",
     finds_a_deadlock_beside_a_sleeping_helper: "deadlock-beside-sleeper.c" => "hang",
+    finds_a_window_in_a_loops_last_round: "last-slot.c" => "wrong-result",
     finds_a_lost_client: "lost-client.c" => "wrong-result",
     finds_a_missed_wakeup: "missed-wakeup.c" => "hang",
     finds_a_deadlock_of_spin_locks: "spin-deadlock.c" => "hang",

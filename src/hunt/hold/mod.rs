@@ -145,7 +145,11 @@ impl Planner {
         let (holds, is_survey, first) = branch.take(queue);
         let mut schedule = branch.shape.clone();
         schedule.turns.as_mut()?.holds = holds.iter().map(Visit::hold).collect();
-        let survey = is_survey.then(|| Survey { named: self.named.clone(), include_large: branch.is_for_large });
+        let survey = is_survey.then(|| Survey {
+            named: self.named.clone(),
+            include_large: branch.is_for_large,
+            follow_loops: holds.is_empty(),
+        });
         if holds.is_empty() && !is_survey && !self.shard.owns(index as u64) {
             return self.next();
         }
