@@ -165,7 +165,7 @@ impl<'a> Director<'a> {
 
     fn has_settled(&mut self, threads: &Threads) -> bool {
         let look = |(tid, thread): (Pid, &Thread)| {
-            let wait = if thread.state == State::Running { Wait::of(tid) } else { Wait::Running };
+            let wait = if thread.state == State::Announced { Wait::Running } else { Wait::of(tid) };
             let is_active = wait == Wait::Running || !(wait.is_endless() || self.dozing.contains(&tid));
             is_active.then_some((tid, thread.is_racer(), wait))
         };

@@ -9,6 +9,9 @@ use nix::unistd::Pid;
 
 use super::waiting;
 
+/// A thread that is stuck in a driver neither runs nor sleeps, and must not keep its turn for ever.
+const LONGEST_STARVATION: Duration = Duration::from_secs(5);
+
 pub struct Patience {
     process: Pid,
     began: Instant,
@@ -37,6 +40,9 @@ impl Patience {
         let since_last_look = std::mem::replace(&mut self.last_look, Instant::now()).elapsed();
         if running.is_empty() {
             self.slept += since_last_look;
+        }
+        if self.began.elapsed() > limit.saturating_add(LONGEST_STARVATION) {
+            return true;
         }
         let cpu = cpu_time(self.process);
         cpu.saturating_sub(self.cpu_at_start) + self.slept > limit
