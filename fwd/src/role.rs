@@ -3,6 +3,7 @@ use std::str::FromStr;
 
 /// The part that a library plays in a GPU stack.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[non_exhaustive]
 pub enum Role {
     Hip,
     Hsa,

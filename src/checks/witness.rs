@@ -36,7 +36,7 @@ fn ops(role: Role) -> [Option<Op>; 2] {
         Role::Hsa => [Some(Op::HsaInit), None],
         Role::Roctx => [Some(Op::RoctxPush), Some(Op::RoctxPop)],
         Role::Nvtx => [Some(Op::NvtxPush), Some(Op::NvtxPop)],
-        Role::Cuda | Role::Register => [None, None],
+        _ => [None, None],
     }
 }
 

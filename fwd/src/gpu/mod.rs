@@ -50,6 +50,7 @@ pub struct Kernels {
 }
 
 #[derive(Debug, Clone)]
+#[non_exhaustive]
 pub struct Properties {
     pub name: String,
     pub multiprocessors: u32,
