@@ -16,24 +16,46 @@ fn main() {
     }
     for name in LIBRARIES {
         let status = compiler(name).status().expect("cannot run rustc");
-        assert!(status.success(), "cannot build the embedded library `{name}`");
+        assert!(
+            status.success(),
+            "cannot build the embedded library `{name}`"
+        );
     }
 }
 
 fn compiler(name: &str) -> Command {
     let variable = |name: &str| env::var(name).expect("cargo sets this for build scripts");
     // Under `cargo clippy` the wrapper is clippy, so these crates are linted with the rest.
-    let wrapper = env::var("RUSTC_WORKSPACE_WRAPPER").ok().filter(|wrapper| !wrapper.is_empty());
+    let wrapper = env::var("RUSTC_WORKSPACE_WRAPPER")
+        .ok()
+        .filter(|wrapper| !wrapper.is_empty());
     let mut command = Command::new(wrapper.clone().unwrap_or_else(|| variable("RUSTC")));
     command
         .args(wrapper.map(|_| variable("RUSTC")))
         .arg(format!("src/embedded/libs/{name}.rs"))
-        .args(["--edition=2024", "--crate-type=cdylib", "--target", &variable("TARGET")])
-        .args(["-Copt-level=2", "-Clto=fat", "-Cpanic=abort", "-Dclippy::undocumented_unsafe_blocks"])
+        .args([
+            "--edition=2024",
+            "--crate-type=cdylib",
+            "--target",
+            &variable("TARGET"),
+        ])
+        .args([
+            "-Copt-level=2",
+            "-Clto=fat",
+            "-Cpanic=abort",
+            "-Dclippy::undocumented_unsafe_blocks",
+        ])
         // Holds need unwind tables and a build id; reports need lines.
-        .args(["-Cforce-unwind-tables=yes", "-Cdebuginfo=line-tables-only", "-Clink-arg=-Wl,--build-id=sha1"])
+        .args([
+            "-Cforce-unwind-tables=yes",
+            "-Cdebuginfo=line-tables-only",
+            "-Clink-arg=-Wl,--build-id=sha1",
+        ])
         // The build id must not depend on the folder, or replay files would not travel.
-        .arg(format!("--remap-path-prefix={}=", variable("CARGO_MANIFEST_DIR")))
+        .arg(format!(
+            "--remap-path-prefix={}=",
+            variable("CARGO_MANIFEST_DIR")
+        ))
         .args(env::var("RUSTC_LINKER").map(|linker| format!("-Clinker={linker}")))
         .args(["-o", &format!("{}/{name}.so", variable("OUT_DIR"))]);
     command

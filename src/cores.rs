@@ -19,7 +19,12 @@ impl Cores {
     /// Those on which this thread may run.
     pub fn allowed() -> Self {
         let all = sched_getaffinity(THIS_THREAD).unwrap_or_default();
-        Self { all, numbers: (0..CpuSet::count()).filter(|&core| all.is_set(core) == Ok(true)).collect() }
+        Self {
+            all,
+            numbers: (0..CpuSet::count())
+                .filter(|&core| all.is_set(core) == Ok(true))
+                .collect(),
+        }
     }
 
     pub fn count(&self) -> usize {
@@ -28,7 +33,10 @@ impl Cores {
 
     /// The position of the core that this thread is on.
     pub fn current(&self) -> usize {
-        self.numbers.iter().position(|&core| sched_getcpu() == Ok(core)).unwrap_or(0)
+        self.numbers
+            .iter()
+            .position(|&core| sched_getcpu() == Ok(core))
+            .unwrap_or(0)
     }
 
     /// Keeps a thread on the core at `position`, wrapping round.

@@ -27,13 +27,22 @@ pub const TOOL_VARIABLES: [(&str, &str); 3] = [
 /// Whether a variable bears on which libraries load or on how they are profiled.
 pub fn matters(name: &str) -> bool {
     let prefixes = ["ROCP_", "ROCPROFILER_", "HSA_TOOLS_"];
-    let names = ["LD_PRELOAD", "LD_LIBRARY_PATH", "LD_AUDIT", "ROCM_PATH", CUDA_INJECTION, NVTX_INJECTION];
+    let names = [
+        "LD_PRELOAD",
+        "LD_LIBRARY_PATH",
+        "LD_AUDIT",
+        "ROCM_PATH",
+        CUDA_INJECTION,
+        NVTX_INJECTION,
+    ];
     names.contains(&name) || prefixes.iter().any(|prefix| name.starts_with(prefix))
 }
 
 /// A variable of this process, unless it is unset or empty.
 pub fn variable(name: &str) -> Option<String> {
-    env::var_os(name).map(|value| value.to_string_lossy().into_owned()).filter(|value| !value.is_empty())
+    env::var_os(name)
+        .map(|value| value.to_string_lossy().into_owned())
+        .filter(|value| !value.is_empty())
 }
 
 /// The entries of an `LD_PRELOAD` value.
@@ -47,7 +56,9 @@ pub fn fits_ld_preload(path: &str) -> bool {
 
 /// rocprofiler-sdk drops whatever follows the last colon of [`ROCP_TOOLS`].
 pub fn dropped_tool(list: &str) -> Option<&str> {
-    list.rsplit_once(':').map(|(_, last)| last).filter(|last| !last.is_empty())
+    list.rsplit_once(':')
+        .map(|(_, last)| last)
+        .filter(|last| !last.is_empty())
 }
 
 /// Adds `tool` to [`ROCP_TOOLS`] so that it loads last, and the other entries fare as before.
@@ -84,10 +95,15 @@ pub struct Environment {
 
 impl Environment {
     pub fn of(scenario: &Scenario) -> Result<Self> {
-        let mut environment = Self { variables: scenario.env.clone(), folders: Vec::new() };
+        let mut environment = Self {
+            variables: scenario.env.clone(),
+            folders: Vec::new(),
+        };
         for library in &scenario.preload {
             let entry = environment.list_entry(library, "LD_PRELOAD")?;
-            let list = environment.get("LD_PRELOAD").map_or(entry.clone(), |list| format!("{list}:{entry}"));
+            let list = environment
+                .get("LD_PRELOAD")
+                .map_or(entry.clone(), |list| format!("{list}:{entry}"));
             environment.variables.insert("LD_PRELOAD".into(), list);
         }
         if let Some(tool) = &scenario.tool {
@@ -97,12 +113,19 @@ impl Environment {
     }
 
     pub fn get(&self, name: &str) -> Option<String> {
-        self.variables.get(name).cloned().or_else(|| variable(name)).filter(|value| !value.is_empty())
+        self.variables
+            .get(name)
+            .cloned()
+            .or_else(|| variable(name))
+            .filter(|value| !value.is_empty())
     }
 
     fn add_tool(&mut self, tool: &str) -> Result<()> {
         let file = Elf::open(Path::new(tool))?;
-        let mut served = TOOL_VARIABLES.iter().filter(|(_, entry_point)| file.exports(entry_point)).peekable();
+        let mut served = TOOL_VARIABLES
+            .iter()
+            .filter(|(_, entry_point)| file.exports(entry_point))
+            .peekable();
         if served.peek().is_none() {
             bail!(
                 "the tool {tool} can never load: it exports none of {}",
@@ -111,9 +134,13 @@ impl Environment {
         }
         for &(name, _) in served {
             let value = match self.get(name) {
-                list if name == ROCP_TOOLS => with_tool(list.as_deref(), &self.list_entry(tool, name)?),
+                list if name == ROCP_TOOLS => {
+                    with_tool(list.as_deref(), &self.list_entry(tool, name)?)
+                }
                 Some(other) if other != tool => {
-                    bail!("{name} takes one tool and names {other} already; unset it or drop --tool")
+                    bail!(
+                        "{name} takes one tool and names {other} already; unset it or drop --tool"
+                    )
                 }
                 _ => tool.to_owned(),
             };
@@ -134,9 +161,13 @@ impl Environment {
         );
         let parent = Path::new(path).parent().unwrap_or(Path::new("."));
         // Not closed on exec, because a plain run executes itself with these variables.
-        let folder =
-            open(parent, OFlag::O_PATH, Mode::empty()).with_context(|| format!("cannot open {}", parent.display()))?;
-        let entry = format!("/proc/{}/fd/{}/{name}", std::process::id(), folder.as_raw_fd());
+        let folder = open(parent, OFlag::O_PATH, Mode::empty())
+            .with_context(|| format!("cannot open {}", parent.display()))?;
+        let entry = format!(
+            "/proc/{}/fd/{}/{name}",
+            std::process::id(),
+            folder.as_raw_fd()
+        );
         self.folders.push(folder);
         Ok(entry)
     }

@@ -67,7 +67,10 @@ impl Finding {
     }
 
     pub fn without_race(self) -> Self {
-        Self { race: false, ..self }
+        Self {
+            race: false,
+            ..self
+        }
     }
 }
 
@@ -101,7 +104,12 @@ impl Rate {
         let (k, n) = (failed as f64, trials.max(1) as f64);
         let centre = (k + Z * Z / 2.0) / (n + Z * Z);
         let half = Z / (n + Z * Z) * (k * (n - k) / n + Z * Z / 4.0).sqrt();
-        Self { failed, trials, low: (centre - half).max(0.0), high: (centre + half).min(1.0) }
+        Self {
+            failed,
+            trials,
+            low: (centre - half).max(0.0),
+            high: (centre + half).min(1.0),
+        }
     }
 }
 

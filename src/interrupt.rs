@@ -9,7 +9,9 @@ use signal_hook::flag;
 static REQUESTED: LazyLock<Arc<AtomicBool>> = LazyLock::new(Arc::default);
 
 pub fn catch() -> std::io::Result<()> {
-    [SIGINT, SIGTERM].into_iter().try_for_each(|signal| flag::register(signal, REQUESTED.clone()).map(drop))
+    [SIGINT, SIGTERM]
+        .into_iter()
+        .try_for_each(|signal| flag::register(signal, REQUESTED.clone()).map(drop))
 }
 
 pub fn requested() -> bool {

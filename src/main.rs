@@ -38,14 +38,22 @@ use nix::sys::signal::{SigHandler, Signal, signal};
 extern "C" fn main() -> c_int {
     trial::exits::note_main_reached();
     // Were a standard stream closed, the next file opened would take its number.
-    while let Some(null) =
-        File::options().read(true).write(true).open("/dev/null").ok().filter(|null| null.as_raw_fd() <= 2)
+    while let Some(null) = File::options()
+        .read(true)
+        .write(true)
+        .open("/dev/null")
+        .ok()
+        .filter(|null| null.as_raw_fd() <= 2)
     {
         std::mem::forget(null);
     }
     let mut arguments = std::env::args_os().skip(1);
-    if arguments.next().is_some_and(|first| first == trial::child::ARGUMENT)
-        && let Some(journal) = arguments.next().and_then(|descriptor| descriptor.to_str()?.parse().ok())
+    if arguments
+        .next()
+        .is_some_and(|first| first == trial::child::ARGUMENT)
+        && let Some(journal) = arguments
+            .next()
+            .and_then(|descriptor| descriptor.to_str()?.parse().ok())
     {
         return commands::status_of(trial::child::main(journal));
     }
@@ -58,5 +66,10 @@ extern "C" fn main() -> c_int {
 #[cfg(test)]
 fn seeded_cases(cases: u32) -> proptest::test_runner::Config {
     let rng_seed = proptest::test_runner::RngSeed::Fixed(1);
-    proptest::test_runner::Config { cases, rng_seed, failure_persistence: None, ..Default::default() }
+    proptest::test_runner::Config {
+        cases,
+        rng_seed,
+        failure_persistence: None,
+        ..Default::default()
+    }
 }

@@ -32,10 +32,16 @@ impl FromStr for Shard {
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
         let parse = || {
-            text.split_once('/')
-                .and_then(|(index, count)| Some(Self { index: index.parse().ok()?, count: count.parse().ok()? }))
+            text.split_once('/').and_then(|(index, count)| {
+                Some(Self {
+                    index: index.parse().ok()?,
+                    count: count.parse().ok()?,
+                })
+            })
         };
-        parse().filter(|shard| shard.index < shard.count).ok_or("write I/N with I from 0 to N-1, such as 0/4")
+        parse()
+            .filter(|shard| shard.index < shard.count)
+            .ok_or("write I/N with I from 0 to N-1, such as 0/4")
     }
 }
 
@@ -57,12 +63,18 @@ pub fn run<I: Send>(
     meanwhile: impl FnOnce() -> Result<()>,
 ) -> Result<()> {
     let outcome = crossbeam::scope(|scope| {
-        let start =
-            |input: I| scope.builder().spawn(|_| work(input)).context("cannot start a worker thread; lower --jobs");
+        let start = |input: I| {
+            scope
+                .builder()
+                .spawn(|_| work(input))
+                .context("cannot start a worker thread; lower --jobs")
+        };
         let workers: Vec<_> = inputs.into_iter().map(start).collect();
         let ours = meanwhile();
-        let theirs: Vec<Result<()>> =
-            workers.into_iter().map(|worker| worker?.join().map_err(|_| anyhow!("a worker panicked"))?).collect();
+        let theirs: Vec<Result<()>> = workers
+            .into_iter()
+            .map(|worker| worker?.join().map_err(|_| anyhow!("a worker panicked"))?)
+            .collect();
         theirs.into_iter().chain([ours]).collect()
     });
     outcome.map_err(|_| anyhow!("a worker panicked"))?
@@ -76,7 +88,10 @@ pub fn map<T: Sync, S, R: Send>(
     work: impl Fn(&mut S, &T) -> Result<R> + Sync,
 ) -> Result<Vec<R>> {
     let (sender, queue) = channel::unbounded();
-    items.iter().enumerate().for_each(|item| _ = sender.send(item));
+    items
+        .iter()
+        .enumerate()
+        .for_each(|item| _ = sender.send(item));
     let results = Mutex::new(Vec::new());
     let worker = |()| {
         let mut state = state()?;
@@ -99,9 +114,19 @@ mod tests {
 
     #[test]
     fn shards_split_the_items_without_overlap() {
-        let shards: Vec<Shard> = (0..3).map(|index| format!("{index}/3").parse().unwrap()).collect();
+        let shards: Vec<Shard> = (0..3)
+            .map(|index| format!("{index}/3").parse().unwrap())
+            .collect();
         assert!((0..30).all(|item| shards.iter().filter(|shard| shard.owns(item)).count() == 1));
-        assert!(shards.iter().all(|shard| (0..10).all(|n| shard.owns(shard.nth(n)))));
-        assert!(["3/3", "0/0", "1", "-1/2"].iter().all(|text| text.parse::<Shard>().is_err()));
+        assert!(
+            shards
+                .iter()
+                .all(|shard| (0..10).all(|n| shard.owns(shard.nth(n))))
+        );
+        assert!(
+            ["3/3", "0/0", "1", "-1/2"]
+                .iter()
+                .all(|text| text.parse::<Shard>().is_err())
+        );
     }
 }

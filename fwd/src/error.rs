@@ -24,5 +24,8 @@ pub enum Error {
 }
 
 fn list(tried: &[Attempt]) -> String {
-    tried.iter().map(|attempt| format!("\n  {}", attempt.reason)).collect()
+    tried
+        .iter()
+        .map(|attempt| format!("\n  {}", attempt.reason))
+        .collect()
 }

@@ -36,17 +36,28 @@ impl Library {
             }
             Err(error) => {
                 let reason = error.source().map_or_else(
-                    || format!("{}: not loaded yet, and the open mode forbids loading it", name.display()),
+                    || {
+                        format!(
+                            "{}: not loaded yet, and the open mode forbids loading it",
+                            name.display()
+                        )
+                    },
                     ToString::to_string,
                 );
-                Err(Error::Open { name: name.to_owned(), reason })
+                Err(Error::Open {
+                    name: name.to_owned(),
+                    reason,
+                })
             }
         }
     }
 
     /// The global scope: the program, what was preloaded, and what was opened as global.
     pub fn process() -> Self {
-        Self { handle: ManuallyDrop::new(dl::Library::this()), path: PathBuf::from("the process") }
+        Self {
+            handle: ManuallyDrop::new(dl::Library::this()),
+            path: PathBuf::from("the process"),
+        }
     }
 
     /// Whether the loader has `name` in this process already.
@@ -57,7 +68,11 @@ impl Library {
     /// Whether the loader would find a file for `name`. Loads nothing.
     pub fn exists(name: &Path) -> bool {
         // RTLD_NOLOAD searches as usual: a file that is found but not loaded fails without a reason.
-        match Self::peek(name).err().as_ref().and_then(|error| error.source()) {
+        match Self::peek(name)
+            .err()
+            .as_ref()
+            .and_then(|error| error.source())
+        {
             Some(reason) => !is_absence(name, &reason.to_string()),
             None => true,
         }
@@ -80,7 +95,10 @@ impl Library {
         // SAFETY: `raw` is a live handle, for which RTLD_DI_LINKMAP cannot fail and the name is a C string.
         unsafe {
             libc::dlinfo(raw, libc::RTLD_DI_LINKMAP, (&raw mut map).cast());
-            Self { path: real_path((*map).name), handle: ManuallyDrop::new(dl::Library::from_raw(raw)) }
+            Self {
+                path: real_path((*map).name),
+                handle: ManuallyDrop::new(dl::Library::from_raw(raw)),
+            }
         }
     }
 
@@ -92,17 +110,30 @@ impl Library {
     /// Looks `symbol` up in the library and its dependencies.
     pub fn function(&self, symbol: &str) -> Result<Function, Error> {
         // SAFETY: the symbol is only read as an address.
-        let address = unsafe { self.handle.get::<*mut c_void>(symbol) }.ok().map(dl::Symbol::into_raw);
+        let address = unsafe { self.handle.get::<*mut c_void>(symbol) }
+            .ok()
+            .map(dl::Symbol::into_raw);
         let Some(address) = address.filter(|address| !address.is_null()) else {
-            return Err(Error::Symbol { file: self.path.clone(), names: vec![symbol.to_owned()] });
+            return Err(Error::Symbol {
+                file: self.path.clone(),
+                names: vec![symbol.to_owned()],
+            });
         };
         // SAFETY: `Dl_info` is plain data, and on success `dladdr` fills in a C string.
         let file = unsafe {
             let mut info: libc::Dl_info = mem::zeroed();
-            if libc::dladdr(address, &mut info) == 0 { self.path.clone() } else { real_path(info.dli_fname) }
+            if libc::dladdr(address, &mut info) == 0 {
+                self.path.clone()
+            } else {
+                real_path(info.dli_fname)
+            }
         };
         log::debug!("{symbol} comes from {}", file.display());
-        Ok(Function { symbol: symbol.to_owned(), file, address: address as usize })
+        Ok(Function {
+            symbol: symbol.to_owned(),
+            file,
+            address: address as usize,
+        })
     }
 
     /// Gives the handle back to the loader, which unloads the library if nothing else needs it.
@@ -128,7 +159,9 @@ pub(crate) fn is_absence(name: &Path, reason: &str) -> bool {
 /// `name` is a C string.
 unsafe fn real_path(name: *const c_char) -> PathBuf {
     // SAFETY: the caller's contract.
-    let path = Path::new(OsStr::from_bytes(unsafe { CStr::from_ptr(name) }.to_bytes()));
+    let path = Path::new(OsStr::from_bytes(
+        unsafe { CStr::from_ptr(name) }.to_bytes(),
+    ));
     // A library loaded from memory has no file to resolve to.
     path.canonicalize().unwrap_or_else(|_| path.to_owned())
 }
@@ -166,7 +199,8 @@ impl Function {
     /// The function takes only integers and pointers, and `arguments` are valid for it.
     #[inline]
     pub unsafe fn call(&self, arguments: &Arguments) -> c_int {
-        type Widest = unsafe extern "C" fn(usize, usize, usize, usize, usize, usize, usize, usize) -> c_int;
+        type Widest =
+            unsafe extern "C" fn(usize, usize, usize, usize, usize, usize, usize, usize) -> c_int;
         let [a, b, c, d, e, f, g, h] = *arguments;
         // SAFETY: in the C calling convention the caller removes the arguments, so extra ones are harmless.
         unsafe { self.cast::<Widest>()(a, b, c, d, e, f, g, h) }

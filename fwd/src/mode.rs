@@ -36,7 +36,10 @@ impl OpenMode {
         } else {
             Scope::Local
         };
-        Self { scope, now: value.contains("RTLD_NOW") }
+        Self {
+            scope,
+            now: value.contains("RTLD_NOW"),
+        }
     }
 
     pub(crate) fn flags(self) -> c_int {
@@ -45,7 +48,12 @@ impl OpenMode {
             Scope::Global => libc::RTLD_GLOBAL,
             Scope::NoLoad => libc::RTLD_NOLOAD,
         };
-        scope | if self.now { libc::RTLD_NOW } else { libc::RTLD_LAZY }
+        scope
+            | if self.now {
+                libc::RTLD_NOW
+            } else {
+                libc::RTLD_LAZY
+            }
     }
 }
 
@@ -53,7 +61,11 @@ impl FromStr for OpenMode {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let unknown = || format!("`{text}` is no open mode; write local or global, then optionally ,now or ,lazy");
+        let unknown = || {
+            format!(
+                "`{text}` is no open mode; write local or global, then optionally ,now or ,lazy"
+            )
+        };
         let (scope, binding) = text.split_once(',').unwrap_or((text, "lazy"));
         let scope = match scope.trim() {
             "local" => Scope::Local,
@@ -94,7 +106,18 @@ mod tests {
 
     #[test]
     fn modes_parse_or_say_how_to_write_them() {
-        assert_eq!("global, now".parse(), Ok(OpenMode { scope: Scope::Global, now: true }));
-        assert!("local,soon".parse::<OpenMode>().unwrap_err().contains("local or global"));
+        assert_eq!(
+            "global, now".parse(),
+            Ok(OpenMode {
+                scope: Scope::Global,
+                now: true
+            })
+        );
+        assert!(
+            "local,soon"
+                .parse::<OpenMode>()
+                .unwrap_err()
+                .contains("local or global")
+        );
     }
 }

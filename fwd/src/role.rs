@@ -14,7 +14,14 @@ pub enum Role {
 }
 
 impl Role {
-    pub const ALL: &[Role] = &[Role::Hip, Role::Hsa, Role::Roctx, Role::Register, Role::Cuda, Role::Nvtx];
+    pub const ALL: &[Role] = &[
+        Role::Hip,
+        Role::Hsa,
+        Role::Roctx,
+        Role::Register,
+        Role::Cuda,
+        Role::Nvtx,
+    ];
 
     pub fn name(self) -> &'static str {
         match self {
@@ -66,8 +73,17 @@ impl Role {
     /// The names that the library goes by, the preferred and newest first.
     pub(crate) fn file_names(self) -> &'static [&'static str] {
         match self {
-            Role::Hip => &["libamdhip64.so.7", "libamdhip64.so.6", "libamdhip64.so.5", "libamdhip64.so"],
-            Role::Hsa => &["libhsa-runtime64.so.1", "libhsa-runtime64.so.2", "libhsa-runtime64.so"],
+            Role::Hip => &[
+                "libamdhip64.so.7",
+                "libamdhip64.so.6",
+                "libamdhip64.so.5",
+                "libamdhip64.so",
+            ],
+            Role::Hsa => &[
+                "libhsa-runtime64.so.1",
+                "libhsa-runtime64.so.2",
+                "libhsa-runtime64.so",
+            ],
             Role::Roctx => &[
                 "librocprofiler-sdk-roctx.so.1",
                 "librocprofiler-sdk-roctx.so.0",
@@ -78,7 +94,12 @@ impl Role {
             ],
             Role::Register => &["librocprofiler-register.so.0", "librocprofiler-register.so"],
             Role::Cuda => &["libcuda.so.1", "libcuda.so"],
-            Role::Nvtx => &["libnvtx3interop.so.1", "libnvtx3interop.so", "libnvToolsExt.so.1", "libnvToolsExt.so"],
+            Role::Nvtx => &[
+                "libnvtx3interop.so.1",
+                "libnvtx3interop.so",
+                "libnvToolsExt.so.1",
+                "libnvToolsExt.so",
+            ],
         }
     }
 
@@ -107,9 +128,13 @@ impl FromStr for Role {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        Role::ALL.iter().copied().find(|role| role.name() == text).ok_or_else(|| {
-            let names: Vec<&str> = Role::ALL.iter().map(|role| role.name()).collect();
-            format!("`{text}` is no role; the roles are {}", names.join(", "))
-        })
+        Role::ALL
+            .iter()
+            .copied()
+            .find(|role| role.name() == text)
+            .ok_or_else(|| {
+                let names: Vec<&str> = Role::ALL.iter().map(|role| role.name()).collect();
+                format!("`{text}` is no role; the roles are {}", names.join(", "))
+            })
     }
 }

@@ -17,9 +17,15 @@ impl Runtime {
     ///
     /// # Safety
     /// The constructors of the library that is found run, and must be sound.
-    pub unsafe fn resolve(role: Role, explicit: Option<&Path>, mode: OpenMode) -> Result<Self, Error> {
+    pub unsafe fn resolve(
+        role: Role,
+        explicit: Option<&Path>,
+        mode: OpenMode,
+    ) -> Result<Self, Error> {
         let process = Library::process();
-        let mut own_symbols = role.first_call_names().chain(role.range_calls().into_iter().flatten());
+        let mut own_symbols = role
+            .first_call_names()
+            .chain(role.range_calls().into_iter().flatten());
         let supplier = own_symbols.find_map(|name| process.function(name).ok());
         // SAFETY: the caller's contract, for each library opened here.
         let sources = unsafe {
@@ -28,19 +34,31 @@ impl Runtime {
                 (None, None) => vec![search(role, mode)?],
                 (None, Some(function)) if is_named_for(role, function.file()) => vec![process],
                 // An interposer reaches the real library through RTLD_NEXT, which sees global ones only.
-                (None, Some(_)) => match search(role, OpenMode { scope: Scope::Global, ..mode }) {
+                (None, Some(_)) => match search(
+                    role,
+                    OpenMode {
+                        scope: Scope::Global,
+                        ..mode
+                    },
+                ) {
                     Ok(library) => vec![process, library],
                     Err(Error::NotFound { .. }) => vec![process],
                     Err(error) => return Err(error),
                 },
             }
         };
-        let mut runtime = Self { role, sources, mock: false };
+        let mut runtime = Self {
+            role,
+            sources,
+            mock: false,
+        };
         if let Ok(first) = runtime.function(role.first_call()) {
             // The mock HSA has the real name for `hsa_init`, but no way to shut down.
             let is_whole_library = explicit.is_some() || is_named_for(role, first.file());
             runtime.mock = first.symbol() != role.first_call()
-                || (role == Role::Hsa && is_whole_library && runtime.function("hsa_shut_down").is_err());
+                || (role == Role::Hsa
+                    && is_whole_library
+                    && runtime.function("hsa_shut_down").is_err());
         }
         Ok(runtime)
     }
@@ -57,10 +75,19 @@ impl Runtime {
 
     /// Binds `symbol`, or what the mock libraries export in its place.
     pub fn function(&self, symbol: &str) -> Result<Function, Error> {
-        let names: Vec<&str> = std::iter::once(symbol).chain(self.role.mock_name(symbol)).collect();
-        let found = self.sources.iter().find_map(|source| names.iter().find_map(|name| source.function(name).ok()));
+        let names: Vec<&str> = std::iter::once(symbol)
+            .chain(self.role.mock_name(symbol))
+            .collect();
+        let found = self
+            .sources
+            .iter()
+            .find_map(|source| names.iter().find_map(|name| source.function(name).ok()));
         found.ok_or_else(|| Error::Symbol {
-            file: self.sources.last().map(|source| source.path().to_owned()).unwrap_or_default(),
+            file: self
+                .sources
+                .last()
+                .map(|source| source.path().to_owned())
+                .unwrap_or_default(),
             names: names.into_iter().map(str::to_owned).collect(),
         })
     }
@@ -79,7 +106,9 @@ impl Runtime {
 
 fn is_named_for(role: Role, file: &Path) -> bool {
     let name = file.file_name().unwrap_or_default().to_string_lossy();
-    role.file_names().iter().any(|known| name.starts_with(known))
+    role.file_names()
+        .iter()
+        .any(|known| name.starts_with(known))
 }
 
 /// Opens the first candidate that exists. One that exists and fails ends the search, since taking
@@ -89,9 +118,17 @@ fn is_named_for(role: Role, file: &Path) -> bool {
 /// As for [`Runtime::resolve`].
 unsafe fn search(role: Role, mode: OpenMode) -> Result<Library, Error> {
     // HIP brings its own HSA along; a second copy from elsewhere would be a fault of our making.
-    let loaded = role.file_names().iter().map(Path::new).find(|name| Library::is_loaded(name));
+    let loaded = role
+        .file_names()
+        .iter()
+        .map(Path::new)
+        .find(|name| Library::is_loaded(name));
     let mut tried = Vec::new();
-    for name in loaded.map(Path::to_owned).into_iter().chain(Search::new(role).candidates()) {
+    for name in loaded
+        .map(Path::to_owned)
+        .into_iter()
+        .chain(Search::new(role).candidates())
+    {
         // SAFETY: the caller's contract.
         match unsafe { Library::open(&name, mode) } {
             Err(Error::Open { name, reason }) if is_absence(&name, &reason) => {

@@ -31,8 +31,20 @@ impl Trap {
     }
 
     fn decode([kind, first, second]: [u64; 3]) -> Option<Self> {
-        let gate = Trap::Gate { thread: first as usize, round: second as usize };
-        [gate, Trap::LastGate, Trap::Ready, Trap::Exit { status: first as i32 }].get(kind as usize).copied()
+        let gate = Trap::Gate {
+            thread: first as usize,
+            round: second as usize,
+        };
+        [
+            gate,
+            Trap::LastGate,
+            Trap::Ready,
+            Trap::Exit {
+                status: first as i32,
+            },
+        ]
+        .get(kind as usize)
+        .copied()
     }
 }
 

@@ -3,7 +3,8 @@
 use framehop::x86_64::{CacheX86_64, UnwindRegsX86_64, UnwinderX86_64};
 use framehop::{FrameAddress, Unwinder as _};
 use iced_x86::{
-    Decoder, DecoderOptions, FlowControl, Instruction, InstructionInfoFactory, Mnemonic, OpAccess, Register, UsedMemory,
+    Decoder, DecoderOptions, FlowControl, Instruction, InstructionInfoFactory, Mnemonic, OpAccess,
+    Register, UsedMemory,
 };
 use nix::sys::ptrace;
 use nix::unistd::Pid;
@@ -100,13 +101,22 @@ impl Registers {
 
     fn general(&self) -> [u64; 16] {
         let r = &self.0;
-        [r.rax, r.rcx, r.rdx, r.rbx, r.rsp, r.rbp, r.rsi, r.rdi, r.r8, r.r9, r.r10, r.r11, r.r12, r.r13, r.r14, r.r15]
+        [
+            r.rax, r.rcx, r.rdx, r.rbx, r.rsp, r.rbp, r.rsi, r.rdi, r.r8, r.r9, r.r10, r.r11,
+            r.r12, r.r13, r.r14, r.r15,
+        ]
     }
 
     /// Everything in the thread's registers that a computation can depend on.
     pub fn state(&self, tid: Pid) -> nix::Result<impl std::hash::Hash> {
         let vectors = ptrace::getregset::<ptrace::regset::NT_PRFPREG>(tid)?;
-        Ok((self.general(), self.0.rip, self.0.eflags, vectors.xmm_space, vectors.st_space))
+        Ok((
+            self.general(),
+            self.0.rip,
+            self.0.eflags,
+            vectors.xmm_space,
+            vectors.st_space,
+        ))
     }
 
     /// What the instruction at the start of `code` reads or writes.
@@ -114,7 +124,10 @@ impl Registers {
         let instruction = Decoder::with_ip(64, code, self.pc(), DecoderOptions::NONE).decode();
         match instruction.mnemonic() {
             Mnemonic::Syscall => {
-                return Inputs::Syscall { number: self.0.rax as i64, arguments: [self.0.rdi, self.0.rsi, self.0.rdx] };
+                return Inputs::Syscall {
+                    number: self.0.rax as i64,
+                    arguments: [self.0.rdi, self.0.rsi, self.0.rdx],
+                };
             }
             Mnemonic::INVALID
             | Mnemonic::Rdtsc
@@ -128,12 +141,20 @@ impl Registers {
             Register::FS => Some(self.0.fs_base),
             Register::GS => Some(self.0.gs_base),
             _ if register.is_segment_register() => Some(0),
-            _ => register.is_gpr().then(|| self.general()[register.full_register().number()]),
+            _ => register
+                .is_gpr()
+                .then(|| self.general()[register.full_register().number()]),
         };
         let mut factory = InstructionInfoFactory::new();
         let places = factory.info(&instruction).used_memory().iter();
-        let memory: Option<Vec<(u64, usize)>> =
-            places.map(|place| Some((place.virtual_address(0, value)?, place.memory_size().size().max(1)))).collect();
+        let memory: Option<Vec<(u64, usize)>> = places
+            .map(|place| {
+                Some((
+                    place.virtual_address(0, value)?,
+                    place.memory_size().size().max(1),
+                ))
+            })
+            .collect();
         memory.map_or(Inputs::Unknown, Inputs::Memory)
     }
 }
@@ -143,19 +164,26 @@ impl Registers {
 pub fn accesses(code: &[u8], address: u64) -> Vec<Access> {
     let body = address..address + code.len() as u64;
     let mut factory = InstructionInfoFactory::new();
-    let is_private = |place: &&UsedMemory| place.base() == Register::RSP || place.segment() == Register::FS;
+    let is_private =
+        |place: &&UsedMemory| place.base() == Register::RSP || place.segment() == Register::FS;
     let classify = |instruction: Instruction| {
         let leaves = match instruction.flow_control() {
             FlowControl::Call | FlowControl::IndirectCall | FlowControl::IndirectBranch => true,
             FlowControl::UnconditionalBranch => !body.contains(&instruction.near_branch_target()),
             _ => false,
         };
-        let shared: Vec<&UsedMemory> =
-            factory.info(&instruction).used_memory().iter().filter(|place| !is_private(place)).collect();
+        let shared: Vec<&UsedMemory> = factory
+            .info(&instruction)
+            .used_memory()
+            .iter()
+            .filter(|place| !is_private(place))
+            .collect();
         (leaves || !shared.is_empty()).then(|| Access {
             address: instruction.ip(),
             changes_things: leaves
-                || shared.iter().any(|place| !matches!(place.access(), OpAccess::Read | OpAccess::CondRead)),
+                || shared
+                    .iter()
+                    .any(|place| !matches!(place.access(), OpAccess::Read | OpAccess::CondRead)),
             via_frame: !leaves && shared.iter().all(|place| place.base() == Register::RBP),
         })
     };
@@ -168,13 +196,26 @@ pub fn accesses(code: &[u8], address: u64) -> Vec<Access> {
 }
 
 /// The addresses in a stopped thread's stack, innermost first. Callers' addresses point into the call.
-pub fn unwind(tid: Pid, registers: Registers, modules: Vec<framehop::Module<&'static [u8]>>) -> Vec<u64> {
+pub fn unwind(
+    tid: Pid,
+    registers: Registers,
+    modules: Vec<framehop::Module<&'static [u8]>>,
+) -> Vec<u64> {
     const DEEPEST: usize = 64;
     /// `mov rax, 15; sys...`: the start of the code to which a signal handler returns.
     const SIGNAL_RETURN: u64 = u64::from_le_bytes([0x48, 0xc7, 0xc0, 0x0f, 0, 0, 0, 0x0f]);
-    let mut read = |address: u64| ptrace::read(tid, address as _).map(|word| word as u64).map_err(drop);
-    let (mut unwinder, mut cache) = (UnwinderX86_64::new(), CacheX86_64::<framehop::MayAllocateDuringUnwind>::new());
-    modules.into_iter().for_each(|module| unwinder.add_module(module));
+    let mut read = |address: u64| {
+        ptrace::read(tid, address as _)
+            .map(|word| word as u64)
+            .map_err(drop)
+    };
+    let (mut unwinder, mut cache) = (
+        UnwinderX86_64::new(),
+        CacheX86_64::<framehop::MayAllocateDuringUnwind>::new(),
+    );
+    modules
+        .into_iter()
+        .for_each(|module| unwinder.add_module(module));
 
     let mut state = UnwindRegsX86_64::new(registers.0.rip, registers.0.rsp, registers.0.rbp);
     let mut frame = FrameAddress::from_instruction_pointer(state.ip());
@@ -189,11 +230,17 @@ pub fn unwind(tid: Pid, registers: Registers, modules: Vec<framehop::Module<&'st
             // The kernel saved the interrupted registers in a `ucontext_t`, 40 bytes in.
             Ok(SIGNAL_RETURN) => {
                 let saved = |register: i32| read(sp.wrapping_add(40 + 8 * register as u64)).ok();
-                state = UnwindRegsX86_64::new(saved(libc::REG_RIP)?, saved(libc::REG_RSP)?, saved(libc::REG_RBP)?);
+                state = UnwindRegsX86_64::new(
+                    saved(libc::REG_RIP)?,
+                    saved(libc::REG_RSP)?,
+                    saved(libc::REG_RBP)?,
+                );
                 Some(FrameAddress::from_instruction_pointer(state.ip()))
             }
             _ => FrameAddress::from_return_address(
-                unwinder.unwind_frame(frame, &mut state, &mut cache, &mut read).ok()??,
+                unwinder
+                    .unwind_frame(frame, &mut state, &mut cache, &mut read)
+                    .ok()??,
             ),
         }
     };
@@ -225,6 +272,14 @@ mod tests {
             .iter()
             .map(|site| (site.address, site.changes_things, site.via_frame))
             .collect();
-        assert_eq!(found, [(1, false, false), (9, true, false), (11, true, true), (14, true, false)]);
+        assert_eq!(
+            found,
+            [
+                (1, false, false),
+                (9, true, false),
+                (11, true, true),
+                (14, true, false)
+            ]
+        );
     }
 }

@@ -42,14 +42,23 @@ impl Fate {
 }
 
 pub fn check(evidence: Evidence) -> Option<Finding> {
-    let Evidence { scenario, record, fate, .. } = evidence;
+    let Evidence {
+        scenario,
+        record,
+        fate,
+        ..
+    } = evidence;
     match fate {
         Fate::CutOff => None,
         Fate::Killed(signal, scene) => Some(crash(evidence, *signal, scene)),
         Fate::Stuck(reason) => Some(hang(evidence, reason)),
-        Fate::TimedOut(time) => {
-            Some(hang(evidence, &format!("no progress for {} (--timeout)", humantime::format_duration(*time))))
-        }
+        Fate::TimedOut(time) => Some(hang(
+            evidence,
+            &format!(
+                "no progress for {} (--timeout)",
+                humantime::format_duration(*time)
+            ),
+        )),
         Fate::Exited(0) if scenario.is_command() => None,
         Fate::Exited(0) if record.stage == Stage::Exiting => forked_child(evidence),
         Fate::Exited(status) => Some(exit(evidence, *status, record.exit_tid)),
@@ -59,7 +68,10 @@ pub fn check(evidence: Evidence) -> Option<Finding> {
 /// The child of `during = "fork"` has a fate of its own.
 fn forked_child(evidence: Evidence) -> Option<Finding> {
     let record = evidence.record;
-    let scene = Scene { tid: record.child_pid, function: None };
+    let scene = Scene {
+        tid: record.child_pid,
+        function: None,
+    };
     match Fate::from_wait_status(record.child_status, scene) {
         _ if evidence.scenario.during != Some(During::Fork) => None,
         Fate::Killed(signal, scene) => Some(crash(evidence, signal, &scene)),
@@ -72,14 +84,22 @@ fn forked_child(evidence: Evidence) -> Option<Finding> {
 
 /// Where thread `tid` was: in words without a thread number, and who it was.
 fn whereabouts(evidence: Evidence, tid: i32) -> (String, String) {
-    let Evidence { scenario, manifest, record, .. } = evidence;
+    let Evidence {
+        scenario,
+        manifest,
+        record,
+        ..
+    } = evidence;
     if let Some(program) = scenario.command.first() {
         return (format!("in {}", file_name(program)), String::new());
     }
     let racer = record.racer(tid);
-    let mut calls = record.unfinished_calls().filter(|record| racer.is_none_or(|thread| record.call.thread == thread));
-    let place =
-        calls.next().map_or(record.stage.to_string(), |record| format!("in {}", symbol(manifest, record.call.step)));
+    let mut calls = record
+        .unfinished_calls()
+        .filter(|record| racer.is_none_or(|thread| record.call.thread == thread));
+    let place = calls.next().map_or(record.stage.to_string(), |record| {
+        format!("in {}", symbol(manifest, record.call.step))
+    });
     let who = match racer {
         Some(_) if tid == record.child_pid => " in the forked child".to_owned(),
         Some(thread) => format!(" on {}", Actor::Racer(thread)),
@@ -89,12 +109,14 @@ fn whereabouts(evidence: Evidence, tid: i32) -> (String, String) {
 }
 
 fn crash(evidence: Evidence, signal: i32, scene: &Scene) -> Finding {
-    let signal = Signal::try_from(signal).map_or_else(|_| format!("signal {signal}"), |signal| signal.to_string());
+    let signal = Signal::try_from(signal)
+        .map_or_else(|_| format!("signal {signal}"), |signal| signal.to_string());
     let (place, who) = whereabouts(evidence, scene.tid);
     let (signature, summary) = match &scene.function {
-        Some(function) if place != format!("in {function}") => {
-            (format!("in {function}"), format!("{signal} at {function}, {place}{who}"))
-        }
+        Some(function) if place != format!("in {function}") => (
+            format!("in {function}"),
+            format!("{signal} at {function}, {place}{who}"),
+        ),
         _ => (place.clone(), format!("{signal} {place}{who}")),
     };
     Finding::new(Kind::Crash, &format!("{signal} {signature}"), summary)
@@ -110,7 +132,9 @@ fn exit(evidence: Evidence, status: i32, tid: i32) -> Finding {
 }
 
 fn hang(evidence: Evidence, reason: &str) -> Finding {
-    let Evidence { manifest, record, .. } = evidence;
+    let Evidence {
+        manifest, record, ..
+    } = evidence;
     let stuck = record
         .unfinished_calls()
         .map(|record| (symbol(manifest, record.call.step), record.call.thread))
@@ -126,6 +150,9 @@ fn hang(evidence: Evidence, reason: &str) -> Finding {
     } else {
         ""
     };
-    let who = stuck.into_iter().map(|(step, threads)| format!("{} stuck in {step}", thread_list(threads))).join(", ");
+    let who = stuck
+        .into_iter()
+        .map(|(step, threads)| format!("{} stuck in {step}", thread_list(threads)))
+        .join(", ");
     Finding::new(Kind::Hang, &signature, format!("{who}{child}: {reason}"))
 }

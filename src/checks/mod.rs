@@ -25,7 +25,12 @@ pub struct Evidence<'a> {
 
 /// The faults that the evidence shows, the gravest first.
 pub fn judge(evidence: Evidence) -> Vec<Finding> {
-    let Evidence { scenario, manifest, record, .. } = evidence;
+    let Evidence {
+        scenario,
+        manifest,
+        record,
+        ..
+    } = evidence;
     let mut findings = Vec::from_iter(fate::check(evidence));
     findings.extend(results(scenario, manifest, record));
     // The probe's counts only add up once every call has returned.
@@ -39,7 +44,9 @@ pub fn judge(evidence: Evidence) -> Vec<Finding> {
         Some(During::Fork) => {
             " (the caller may be at fault: a threaded program's child may only make async-signal-safe calls)"
         }
-        Some(During::Exit) => " (the caller may be at fault: it exited while other threads were using the library)",
+        Some(During::Exit) => {
+            " (the caller may be at fault: it exited while other threads were using the library)"
+        }
         Some(During::Constructor) | None => "",
     };
     for finding in &mut findings {
@@ -53,7 +60,11 @@ pub fn judge(evidence: Evidence) -> Vec<Finding> {
 fn thread_list(threads: impl IntoIterator<Item = usize>) -> String {
     const SHOWN: usize = 4;
     let threads: Vec<usize> = threads.into_iter().sorted().dedup().collect();
-    let names = threads.iter().take(SHOWN).map(|&thread| Actor::Racer(thread)).join(", ");
+    let names = threads
+        .iter()
+        .take(SHOWN)
+        .map(|&thread| Actor::Racer(thread))
+        .join(", ");
     match threads.len().saturating_sub(SHOWN) {
         0 => names,
         more => format!("{names} and {more} more"),
@@ -61,5 +72,9 @@ fn thread_list(threads: impl IntoIterator<Item = usize>) -> String {
 }
 
 fn symbol(manifest: &Manifest, step: usize) -> &str {
-    manifest.steps.get(step).and_then(Option::as_ref).map_or("a call", |step| &step.symbol)
+    manifest
+        .steps
+        .get(step)
+        .and_then(Option::as_ref)
+        .map_or("a call", |step| &step.symbol)
 }

@@ -9,26 +9,47 @@ use crate::scenario::{Expect, Step};
 /// A step whose `library` is still the path as typed.
 pub fn parse(text: &str) -> Result<Step> {
     // Paths and string arguments may both hold colons; ours is the first that a symbol follows.
-    let splits = text.match_indices(':').map(|(colon, _)| (&text[..colon], split_symbol(text[colon + 1..].trim())));
+    let splits = text
+        .match_indices(':')
+        .map(|(colon, _)| (&text[..colon], split_symbol(text[colon + 1..].trim())));
     let (library, (symbol, rest)) = splits
         .filter(|(library, (symbol, _))| !library.is_empty() && !symbol.is_empty())
         .find(|(_, (_, rest))| rest.is_empty() || rest.starts_with(['(', '=']))
         .context("write LIB:SYMBOL(ARGS)=EXPECTED, such as 'libm.so.6:fegetround()=0'")?;
 
     let (arguments, rest) = match rest.strip_prefix('(') {
-        Some(inner) => inner.rsplit_once(')').context("the arguments have no closing parenthesis")?,
+        Some(inner) => inner
+            .rsplit_once(')')
+            .context("the arguments have no closing parenthesis")?,
         None => ("", rest),
     };
-    let args = list(arguments)
-        .map_err(|_| anyhow!("the arguments `{arguments}` are not integers and \"quoted strings\" between commas"))?;
+    let args = list(arguments).map_err(|_| {
+        anyhow!(
+            "the arguments `{arguments}` are not integers and \"quoted strings\" between commas"
+        )
+    })?;
     let rest = rest.trim();
-    ensure!(rest.is_empty() || rest.starts_with('='), "`{rest}` follows the arguments, where =EXPECTED belongs");
-    let expect = rest.strip_prefix('=').map(|expected| expectation(expected.trim())).transpose()?;
-    Ok(Step { library: library.into(), call: symbol.into(), args, expect, ..Step::default() })
+    ensure!(
+        rest.is_empty() || rest.starts_with('='),
+        "`{rest}` follows the arguments, where =EXPECTED belongs"
+    );
+    let expect = rest
+        .strip_prefix('=')
+        .map(|expected| expectation(expected.trim()))
+        .transpose()?;
+    Ok(Step {
+        library: library.into(),
+        call: symbol.into(),
+        args,
+        expect,
+        ..Step::default()
+    })
 }
 
 fn split_symbol(text: &str) -> (&str, &str) {
-    let end = text.find(|c: char| !c.is_alphanumeric() && !"_.$".contains(c)).unwrap_or(text.len());
+    let end = text
+        .find(|c: char| !c.is_alphanumeric() && !"_.$".contains(c))
+        .unwrap_or(text.len());
     (&text[..end], text[end..].trim_start())
 }
 
@@ -36,17 +57,24 @@ fn expectation(text: &str) -> Result<Expect> {
     if text == "any" {
         return Ok(Expect::ANY);
     }
-    let inner = text.strip_prefix('[').and_then(|inner| inner.strip_suffix(']')).unwrap_or(text);
+    let inner = text
+        .strip_prefix('[')
+        .and_then(|inner| inner.strip_suffix(']'))
+        .unwrap_or(text);
     match list::<i64>(&inner.replace('|', ",")).as_deref() {
         Ok(&[value]) => Ok(Expect::One(value)),
         Ok(values) if !values.is_empty() => Ok(Expect::AnyOf(values.into())),
-        _ => Err(anyhow!("the expected result `{text}` is not an integer, a list such as 0,100 or `any`")),
+        _ => Err(anyhow!(
+            "the expected result `{text}` is not an integer, a list such as 0,100 or `any`"
+        )),
     }
 }
 
 /// Values are written as in a scenario file.
 fn list<T: DeserializeOwned>(text: &str) -> Result<Vec<T>> {
-    Ok(Vec::deserialize(toml::de::ValueDeserializer::parse(&format!("[{text}]"))?)?)
+    Ok(Vec::deserialize(toml::de::ValueDeserializer::parse(
+        &format!("[{text}]"),
+    )?)?)
 }
 
 #[cfg(test)]
@@ -59,8 +87,18 @@ mod tests {
     #[test]
     fn paths_and_strings_may_hold_the_separators() {
         let step = parse(r#"/a:b/lib=(1).so:f(-1, "x:y)=2,", 0x10) = 0,100"#).unwrap();
-        assert_eq!((step.library.as_str(), step.call.as_str()), ("/a:b/lib=(1).so", "f"));
-        assert_eq!(step.args, [Argument::Integer(-1), Argument::Text("x:y)=2,".into()), Argument::Integer(16)]);
+        assert_eq!(
+            (step.library.as_str(), step.call.as_str()),
+            ("/a:b/lib=(1).so", "f")
+        );
+        assert_eq!(
+            step.args,
+            [
+                Argument::Integer(-1),
+                Argument::Text("x:y)=2,".into()),
+                Argument::Integer(16)
+            ]
+        );
         assert_eq!(step.expect, Some(Expect::AnyOf(vec![0, 100])));
     }
 
@@ -82,7 +120,10 @@ mod tests {
             ("l:f=", "expected"),
         ];
         for (text, cause) in cases {
-            assert!(parse(text).unwrap_err().to_string().contains(cause), "{text}");
+            assert!(
+                parse(text).unwrap_err().to_string().contains(cause),
+                "{text}"
+            );
         }
     }
 

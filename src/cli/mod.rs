@@ -151,7 +151,10 @@ pub struct Work {
 impl Work {
     /// More jobs than cores would run more trials and find less, as racers would rarely run abreast.
     pub fn jobs(&self) -> usize {
-        self.jobs.map_or_else(|| std::thread::available_parallelism().map_or(1, usize::from), usize::from)
+        self.jobs.map_or_else(
+            || std::thread::available_parallelism().map_or(1, usize::from),
+            usize::from,
+        )
     }
 }
 

@@ -10,7 +10,9 @@ use regtest_fwd::{OpenMode, Role, Search};
 
 use super::call;
 use crate::elf::Elf;
-use crate::scenario::{During, Fault, Group, Library, MAX_RACES, MAX_THREADS, Scenario, Step, locate, stacks};
+use crate::scenario::{
+    During, Fault, Group, Library, MAX_RACES, MAX_THREADS, Scenario, Step, locate, stacks,
+};
 
 #[derive(Debug, Clone, Copy, PartialEq, ValueEnum)]
 enum Stack {
@@ -35,7 +37,13 @@ pub struct Target {
     #[arg(long, value_name = "ROLE=PATH", help_heading = "Target", conflicts_with = "call", value_parser = pair)]
     lib: Vec<(String, String)>,
     /// Race just these roles of the stack
-    #[arg(long, value_name = "ROLE,...", value_delimiter = ',', help_heading = "Target", conflicts_with = "call")]
+    #[arg(
+        long,
+        value_name = "ROLE,...",
+        value_delimiter = ',',
+        help_heading = "Target",
+        conflicts_with = "call"
+    )]
     only: Vec<String>,
     /// Race any C function that returns an int. EXPECTED is 0 by default, and may be a list or `any`
     #[arg(long, value_name = "LIB:SYMBOL(ARGS)=EXPECTED", help_heading = "Target", conflicts_with = "scenario", value_parser = call::parse)]
@@ -44,7 +52,12 @@ pub struct Target {
     #[arg(long, value_name = "FILE", help_heading = "Target")]
     scenario: Option<PathBuf>,
     /// Switch on a known fault; implies --stack builtin
-    #[arg(long, value_name = "NAME", help_heading = "Target", conflicts_with = "call")]
+    #[arg(
+        long,
+        value_name = "NAME",
+        help_heading = "Target",
+        conflicts_with = "call"
+    )]
     fault: Option<Fault>,
     /// Print the scenario in force as TOML, and run nothing
     #[arg(long, help_heading = "Target")]
@@ -77,7 +90,10 @@ pub struct Target {
 }
 
 fn thread_count(text: &str) -> Result<usize> {
-    let count = text.parse().ok().filter(|count| (1..=MAX_THREADS).contains(count));
+    let count = text
+        .parse()
+        .ok()
+        .filter(|count| (1..=MAX_THREADS).contains(count));
     count.with_context(|| {
         format!("give a thread count from 1 to {MAX_THREADS}, or start with a command: hunt, replay, orders, doctor")
     })
@@ -103,7 +119,12 @@ impl Target {
         scenario.fault = self.fault.or(scenario.fault);
         scenario.during = self.during.or(scenario.during);
         scenario.reload = self.reload.or(scenario.reload);
-        scenario.tool = self.tool.as_deref().map(here).transpose()?.or(scenario.tool);
+        scenario.tool = self
+            .tool
+            .as_deref()
+            .map(here)
+            .transpose()?
+            .or(scenario.tool);
         scenario.env.extend(self.env.clone());
         for library in &self.preload {
             scenario.preload.push(here(library)?);
@@ -117,7 +138,10 @@ impl Target {
     }
 
     fn command_scenario(&self, command: &[String]) -> Result<Scenario> {
-        let races = self.stack.is_some() || self.scenario.is_some() || self.fault.is_some() || self.open_mode.is_some();
+        let races = self.stack.is_some()
+            || self.scenario.is_some()
+            || self.fault.is_some()
+            || self.open_mode.is_some();
         ensure!(
             !races && self.lib.is_empty() && self.call.is_empty() && self.only.is_empty(),
             "give either a target to race or a command after --, not both"
@@ -132,16 +156,30 @@ impl Target {
     }
 
     fn file_scenario(&self, file: &Path) -> Result<Scenario> {
-        let mut scenario = Scenario { replay: None, ..Scenario::read(file)? };
+        let mut scenario = Scenario {
+            replay: None,
+            ..Scenario::read(file)?
+        };
         for (name, path) in &self.lib {
             redirect(&mut scenario, name, path)?;
         }
-        if let Some(unknown) = self.only.iter().find(|&name| scenario.steps().all(|step| step.library != *name)) {
-            bail!("no step of {} uses a library called `{unknown}`", file.display());
+        if let Some(unknown) = self
+            .only
+            .iter()
+            .find(|&name| scenario.steps().all(|step| step.library != *name))
+        {
+            bail!(
+                "no step of {} uses a library called `{unknown}`",
+                file.display()
+            );
         }
-        scenario
-            .groups
-            .retain(|group| self.only.is_empty() || group.steps.iter().any(|step| self.only.contains(&step.library)));
+        scenario.groups.retain(|group| {
+            self.only.is_empty()
+                || group
+                    .steps
+                    .iter()
+                    .any(|step| self.only.contains(&step.library))
+        });
         Ok(scenario)
     }
 
@@ -149,18 +187,35 @@ impl Target {
         let mut scenario = Scenario::default();
         for step in &self.call {
             let path = Some(here(&step.library)?);
-            let known =
-                scenario.libraries.iter().find(|library| library.path == path).map(|library| library.name.clone());
-            let name = known.unwrap_or_else(|| scenario.add_library(Library { path, ..Library::default() }));
-            scenario.groups.push(Group { steps: vec![Step { library: name, ..step.clone() }], ..Group::default() });
+            let known = scenario
+                .libraries
+                .iter()
+                .find(|library| library.path == path)
+                .map(|library| library.name.clone());
+            let name = known.unwrap_or_else(|| {
+                scenario.add_library(Library {
+                    path,
+                    ..Library::default()
+                })
+            });
+            scenario.groups.push(Group {
+                steps: vec![Step {
+                    library: name,
+                    ..step.clone()
+                }],
+                ..Group::default()
+            });
         }
         Ok(scenario)
     }
 
     fn stack_scenario(&self) -> Result<Scenario> {
         let role = |name: &String| name.trim().parse::<Role>().map_err(|error| anyhow!(error));
-        let given: Vec<(Role, String)> =
-            self.lib.iter().map(|(name, path)| Ok::<_, anyhow::Error>((role(name)?, here(path)?))).try_collect()?;
+        let given: Vec<(Role, String)> = self
+            .lib
+            .iter()
+            .map(|(name, path)| Ok::<_, anyhow::Error>((role(name)?, here(path)?)))
+            .try_collect()?;
         let only: Vec<Role> = self.only.iter().map(role).try_collect()?;
         if let Some(twice) = given.iter().map(|(role, _)| role).duplicates().next() {
             bail!("--lib names two files for {twice}");
@@ -176,16 +231,26 @@ impl Target {
             (stack, _) => stack,
         };
         let (name, mut roles) = match stack {
-            Some(Stack::Builtin) => ("builtin", vec![Role::Register, Role::Hip, Role::Hsa, Role::Roctx]),
+            Some(Stack::Builtin) => (
+                "builtin",
+                vec![Role::Register, Role::Hip, Role::Hsa, Role::Roctx],
+            ),
             Some(Stack::Cuda) => ("cuda", vec![Role::Cuda, Role::Nvtx]),
             Some(_) => ("rocm", vec![Role::Hip, Role::Hsa, Role::Roctx]),
             None if named.iter().all(|role| role.is_rocm()) => ("rocm", vec![]),
             None if named.iter().any(|role| role.is_rocm()) => ("custom", vec![]),
             None => ("cuda", vec![]),
         };
-        roles.extend(named.iter().filter(|role| stack.is_none() || role.is_rocm() == (name != "cuda")));
+        roles.extend(
+            named
+                .iter()
+                .filter(|role| stack.is_none() || role.is_rocm() == (name != "cuda")),
+        );
         if let Some(stranger) = named.iter().chain(&only).find(|role| !roles.contains(role)) {
-            bail!("{stranger} is not among the roles in use, which are {}", roles.iter().unique().format(", "));
+            bail!(
+                "{stranger} is not among the roles in use, which are {}",
+                roles.iter().unique().format(", ")
+            );
         }
         roles.retain(|role| only.is_empty() || only.contains(role) || *role == Role::Register);
         ensure!(
@@ -194,11 +259,22 @@ impl Target {
         );
 
         let library = |role: Role| {
-            let path = given.iter().find(|(known, _)| *known == role).map(|(_, path)| path.clone());
+            let path = given
+                .iter()
+                .find(|(known, _)| *known == role)
+                .map(|(_, path)| path.clone());
             let builtin = path.is_none() && stack == Some(Stack::Builtin);
-            Library { optional: path.is_none() && !builtin && only.is_empty(), builtin, path, ..stacks::library(role) }
+            Library {
+                optional: path.is_none() && !builtin && only.is_empty(),
+                builtin,
+                path,
+                ..stacks::library(role)
+            }
         };
-        Ok(stacks::scenario(name, roles.into_iter().unique().map(library).collect()))
+        Ok(stacks::scenario(
+            name,
+            roles.into_iter().unique().map(library).collect(),
+        ))
     }
 
     /// Chooses for `auto` without loading anything, so a stack that is there but broken is chosen too.
@@ -210,9 +286,15 @@ impl Target {
                 .map(|(_, value)| value.into())
                 .or_else(|| std::env::var_os(name))
         };
-        let preloads: Vec<Elf> = self.preload.iter().filter_map(|path| Elf::open(Path::new(path)).ok()).collect();
+        let preloads: Vec<Elf> = self
+            .preload
+            .iter()
+            .filter_map(|path| Elf::open(Path::new(path)).ok())
+            .collect();
         let present = |role: &Role| {
-            let preloaded = preloads.iter().any(|elf| role.first_call_names().any(|name| elf.exports(name)));
+            let preloaded = preloads
+                .iter()
+                .any(|elf| role.first_call_names().any(|name| elf.exports(name)));
             preloaded || Search::with_environment(*role, variable).finds_something()
         };
         match (named.first(), only.first()) {
@@ -227,13 +309,18 @@ impl Target {
 
 /// Makes the library called `name` come from `path`.
 pub fn redirect(scenario: &mut Scenario, name: &str, path: &str) -> Result<()> {
-    let names = scenario.libraries.iter().map(|library| &library.name).join(", ");
+    let names = scenario
+        .libraries
+        .iter()
+        .map(|library| &library.name)
+        .join(", ");
     let library = scenario.libraries.iter_mut().find(|library| {
         library.name == name
             || library.path.as_deref() == Some(name)
             || library.role.is_some_and(|role| role.name() == name)
     });
-    let library = library.with_context(|| format!("the file has no library called `{name}`; it has {names}"))?;
+    let library = library
+        .with_context(|| format!("the file has no library called `{name}`; it has {names}"))?;
     (library.path, library.builtin) = (Some(here(path)?), false);
     Ok(())
 }
@@ -246,7 +333,9 @@ pub fn check_files(scenario: &Scenario) -> Result<()> {
         .filter_map(|library| library.path.as_ref())
         .chain(&scenario.preload)
         .chain(&scenario.tool);
-    paths.filter(|path| path.contains('/')).try_for_each(|path| Elf::open(Path::new(path)).map(drop))
+    paths
+        .filter(|path| path.contains('/'))
+        .try_for_each(|path| Elf::open(Path::new(path)).map(drop))
 }
 
 fn here(path: &str) -> Result<String> {

@@ -13,10 +13,15 @@ use crate::supervise::{Job, Runner, tracing_refused};
 
 pub fn run(scenario: &Scenario) -> Result<Report> {
     if let Some(why) = tracing_refused() {
-        bail!("doctor watches its child with ptrace, which is refused here ({why}); in a container, allow SYS_PTRACE");
+        bail!(
+            "doctor watches its child with ptrace, which is refused here ({why}); in a container, allow SYS_PTRACE"
+        );
     }
     let schedule = Schedule::lockstep(scenario, scenario.threads);
-    let outcome = Runner::new(scenario)?.run(Job { watch_loads: true, ..Job::new(&schedule) })?;
+    let outcome = Runner::new(scenario)?.run(Job {
+        watch_loads: true,
+        ..Job::new(&schedule)
+    })?;
     let (diagnosis, duplicates) = diagnose(&outcome.loads);
 
     let mut report = Report::new("doctor", scenario, &outcome.manifest);
@@ -26,12 +31,22 @@ pub fn run(scenario: &Scenario) -> Result<Report> {
     report.headline = format!(
         "doctor {}{}",
         env!("CARGO_PKG_VERSION"),
-        if scenario.is_command() { format!(" on {}", super::shell_words(&scenario.command)) } else { String::new() }
+        if scenario.is_command() {
+            format!(" on {}", super::shell_words(&scenario.command))
+        } else {
+            String::new()
+        }
     );
-    report.conclusion = format!("no fault, {}", crate::report::counted(diagnosis.warnings.len(), "warning"));
+    report.conclusion = format!(
+        "no fault, {}",
+        crate::report::counted(diagnosis.warnings.len(), "warning")
+    );
     if scenario.is_command() {
-        let loaded =
-            diagnosis.processes.iter().flat_map(|process| &process.libraries).unique_by(|library| &library.path);
+        let loaded = diagnosis
+            .processes
+            .iter()
+            .flat_map(|process| &process.libraries)
+            .unique_by(|library| &library.path);
         report.libraries = loaded
             .map(|library| LibraryRow {
                 role: library.role.clone(),
@@ -44,15 +59,27 @@ pub fn run(scenario: &Scenario) -> Result<Report> {
     // The doctor's own warnings cover these.
     report.notes.retain(|note| !note.contains("never loaded"));
 
-    report.findings = outcome.findings.iter().map(|finding| outcome.illustrated(finding, &schedule)).collect();
-    if outcome.output.line_with(&["LeakSanitizer does not work under ptrace"]).is_some() {
+    report.findings = outcome
+        .findings
+        .iter()
+        .map(|finding| outcome.illustrated(finding, &schedule))
+        .collect();
+    if outcome
+        .output
+        .line_with(&["LeakSanitizer does not work under ptrace"])
+        .is_some()
+    {
         report.findings.retain(|finding| finding.kind != Kind::Exit);
-        report.notes.push("LeakSanitizer does not work while it is watched, so the exit status says nothing".into());
+        report.notes.push(
+            "LeakSanitizer does not work while it is watched, so the exit status says nothing"
+                .into(),
+        );
     }
     report.findings.extend(duplicates);
-    report
-        .notes
-        .extend((outcome.fate == Fate::CutOff).then(|| "interrupted; this is what had loaded until then".into()));
+    report.notes.extend(
+        (outcome.fate == Fate::CutOff)
+            .then(|| "interrupted; this is what had loaded until then".into()),
+    );
 
     report.timeline = outcome.timeline(&schedule);
     for process in &outcome.loads {

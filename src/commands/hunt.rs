@@ -22,7 +22,9 @@ pub fn run(scenario: &Scenario, options: &cli::Hunt) -> Result<Report> {
         "a command is only repeated; --strategy is for a race"
     );
     let settings = Settings {
-        time: options.time.or(options.trials.is_none().then_some(DEFAULT_TIME)),
+        time: options
+            .time
+            .or(options.trials.is_none().then_some(DEFAULT_TIME)),
         trials: options.trials,
         extra_time: options.time.unwrap_or(DEFAULT_TIME),
         seed: options.work.seed,
@@ -36,19 +38,36 @@ pub fn run(scenario: &Scenario, options: &cli::Hunt) -> Result<Report> {
         shard: options.work.shard,
     };
     let folder = std::path::absolute(&options.out)?;
-    let nearest = folder.ancestors().find(|path| path.exists()).unwrap_or(&folder);
-    tempfile::tempfile_in(nearest)
-        .with_context(|| format!("cannot write replay files to {}; choose another --out", folder.display()))?;
+    let nearest = folder
+        .ancestors()
+        .find(|path| path.exists())
+        .unwrap_or(&folder);
+    tempfile::tempfile_in(nearest).with_context(|| {
+        format!(
+            "cannot write replay files to {}; choose another --out",
+            folder.display()
+        )
+    })?;
 
     let bar = Bar::new();
     let hunted = hunt::hunt(scenario, &settings, |news| match news {
-        News::Confirmed(scenario, explained) if explained.is_confirmed() => save(scenario, explained, &folder),
+        News::Confirmed(scenario, explained) if explained.is_confirmed() => {
+            save(scenario, explained, &folder)
+        }
         News::Confirmed(..) => Ok(()),
         News::Progress(progress) => {
-            let forcing = if progress.is_forcing { "; looking for holds that force it" } else { "" };
+            let forcing = if progress.is_forcing {
+                "; looking for holds that force it"
+            } else {
+                ""
+            };
             bar.show(
                 progress.share,
-                format!("{}, {}{forcing}", counted(progress.trials, "trial"), counted(progress.faults, "fault")),
+                format!(
+                    "{}, {}{forcing}",
+                    counted(progress.trials, "trial"),
+                    counted(progress.faults, "fault")
+                ),
             );
             Ok(())
         }
@@ -63,15 +82,26 @@ pub fn run(scenario: &Scenario, options: &cli::Hunt) -> Result<Report> {
     );
     let mut report = Report::new("hunt", scenario, &baseline.manifest);
     report.observe(scenario, &baseline.manifest, &baseline.record);
-    report.timeline = hunted.sample.unwrap_or_else(|| baseline.timeline(&hunted.baseline.schedule));
+    report.timeline = hunted
+        .sample
+        .unwrap_or_else(|| baseline.timeline(&hunted.baseline.schedule));
     report.trials = trials.max(1);
     report.headline = match scenario.is_command() {
         true => format!("hunt in {}", super::shell_words(&scenario.command)),
-        false => format!("hunt with up to {}{}", counted(scenario.threads, "thread"), super::circumstances(scenario)),
+        false => format!(
+            "hunt with up to {}{}",
+            counted(scenario.threads, "thread"),
+            super::circumstances(scenario)
+        ),
     };
-    report.conclusion = format!("no fault in {}, which does not prove that there is no race", counted(trials, "trial"));
+    report.conclusion = format!(
+        "no fault in {}, which does not prove that there is no race",
+        counted(trials, "trial")
+    );
     report.notes.extend(hunted.notes);
-    report.notes.extend(interrupt::requested().then(|| "interrupted; this is what was found until then".into()));
+    report.notes.extend(
+        interrupt::requested().then(|| "interrupted; this is what was found until then".into()),
+    );
     for fault in &hunted.faults {
         report.findings.push(finding(scenario, fault, &folder));
         if !fault.explained.is_confirmed() {
@@ -81,7 +111,9 @@ pub fn run(scenario: &Scenario, options: &cli::Hunt) -> Result<Report> {
             ));
         }
     }
-    report.details = Details::Hunt { coverage: hunted.coverage };
+    report.details = Details::Hunt {
+        coverage: hunted.coverage,
+    };
     Ok(report)
 }
 
@@ -95,8 +127,16 @@ fn is_race(explained: &Explained) -> bool {
 
 fn finding(scenario: &Scenario, fault: &Fault, folder: &Path) -> Finding {
     let explained = &fault.explained;
-    let replay = explained.is_confirmed().then(|| replay_path(scenario, explained, folder));
-    let command = |path: &PathBuf| super::shell_words(&[super::program(), "replay".into(), path.display().to_string()]);
+    let replay = explained
+        .is_confirmed()
+        .then(|| replay_path(scenario, explained, folder));
+    let command = |path: &PathBuf| {
+        super::shell_words(&[
+            super::program(),
+            "replay".into(),
+            path.display().to_string(),
+        ])
+    };
     Finding {
         race: is_race(explained),
         replay_command: replay.as_ref().map(command),
@@ -104,22 +144,46 @@ fn finding(scenario: &Scenario, fault: &Fault, folder: &Path) -> Finding {
         replay_rate: explained.rate,
         rates: fault.rates.clone(),
         schedule: schedule_in_words(&explained.schedule, &explained.outcome),
-        ..explained.outcome.illustrated(&explained.finding, &explained.schedule)
+        ..explained
+            .outcome
+            .illustrated(&explained.finding, &explained.schedule)
     }
 }
 
 /// Equal faults of one target get one name, in any shard; another target's do not overwrite them.
 fn replay_path(scenario: &Scenario, explained: &Explained, folder: &Path) -> PathBuf {
-    let Scenario { libraries, groups, command, preload, fault, during, .. } = scenario.clone();
-    let target = Scenario { libraries, groups, command, preload, fault, during, ..Scenario::default() }
-        .to_toml()
-        .unwrap_or_default();
-    folder.join(format!("{}-{:04x}.toml", explained.finding.id, stable_hash(target.as_bytes()) >> 48))
+    let Scenario {
+        libraries,
+        groups,
+        command,
+        preload,
+        fault,
+        during,
+        ..
+    } = scenario.clone();
+    let target = Scenario {
+        libraries,
+        groups,
+        command,
+        preload,
+        fault,
+        during,
+        ..Scenario::default()
+    }
+    .to_toml()
+    .unwrap_or_default();
+    folder.join(format!(
+        "{}-{:04x}.toml",
+        explained.finding.id,
+        stable_hash(target.as_bytes()) >> 48
+    ))
 }
 
 fn save(scenario: &Scenario, explained: &Explained, folder: &Path) -> Result<()> {
-    let (Finding { kind, summary, .. }, rate) =
-        (explained.finding.clone(), explained.rate.context("the fault was not measured")?);
+    let (Finding { kind, summary, .. }, rate) = (
+        explained.finding.clone(),
+        explained.rate.context("the fault was not measured")?,
+    );
     let replay = Replay {
         kind,
         summary,
@@ -128,17 +192,25 @@ fn save(scenario: &Scenario, explained: &Explained, folder: &Path) -> Result<()>
         trials: rate.trials,
         schedule: explained.schedule.clone(),
     };
-    let mut file = Scenario { replay: Some(replay), ..scenario.clone() };
+    let mut file = Scenario {
+        replay: Some(replay),
+        ..scenario.clone()
+    };
     // The user's own preloads and tools were part of the trial, so they go with it.
-    for (name, value) in
-        std::env::vars_os().filter_map(|(name, value)| Some((name.into_string().ok()?, value.into_string().ok()?)))
+    for (name, value) in std::env::vars_os()
+        .filter_map(|(name, value)| Some((name.into_string().ok()?, value.into_string().ok()?)))
     {
         if matters(&name) {
             let is_relative_file = |entry: &str| entry.contains('/') && Path::new(entry).exists();
             let entries = value.split(':').map(|entry| {
-                locate(entry, Path::new(".")).ok().filter(|_| is_relative_file(entry)).unwrap_or(entry.into())
+                locate(entry, Path::new("."))
+                    .ok()
+                    .filter(|_| is_relative_file(entry))
+                    .unwrap_or(entry.into())
             });
-            file.env.entry(name).or_insert(entries.format(":").to_string());
+            file.env
+                .entry(name)
+                .or_insert(entries.format(":").to_string());
         }
     }
     file.write(&replay_path(scenario, explained, folder))

@@ -21,6 +21,7 @@ pub fn pages(folder: Option<&Path>) -> Result<()> {
         clap_mangen::Man::new(Cli::command()).render(&mut page)?;
         return print(&String::from_utf8(page)?);
     };
-    let written = std::fs::create_dir_all(folder).and_then(|()| clap_mangen::generate_to(Cli::command(), folder));
+    let written = std::fs::create_dir_all(folder)
+        .and_then(|()| clap_mangen::generate_to(Cli::command(), folder));
     written.with_context(|| format!("cannot write to {}", folder.display()))
 }

@@ -18,9 +18,15 @@ use crate::scenario::{During, Scenario};
 
 pub fn run(cli: Cli) -> Result<i32> {
     match &cli.command {
-        None => with_scenario(&cli.race.target, &[], &cli.race.output, |scenario| plain::run(scenario, &cli.race)),
-        Some(Command::Hunt(options)) => supervise(&options.subject, |scenario| hunt::run(scenario, options)),
-        Some(Command::Orders(options)) => supervise(&options.subject, |scenario| orders::run(scenario, options)),
+        None => with_scenario(&cli.race.target, &[], &cli.race.output, |scenario| {
+            plain::run(scenario, &cli.race)
+        }),
+        Some(Command::Hunt(options)) => {
+            supervise(&options.subject, |scenario| hunt::run(scenario, options))
+        }
+        Some(Command::Orders(options)) => {
+            supervise(&options.subject, |scenario| orders::run(scenario, options))
+        }
         Some(Command::Doctor(subject)) => supervise(subject, doctor::run),
         Some(Command::Completions { shell }) => manual::completions(*shell).map(|()| status::CLEAN),
         Some(Command::Man { folder }) => manual::pages(folder.as_deref()).map(|()| status::CLEAN),
@@ -39,13 +45,20 @@ fn with_scenario(
 ) -> Result<i32> {
     start_logging(output);
     let scenario = target.scenario(command)?;
-    if target.print_scenario { report::print(&scenario.to_toml()?).map(|()| status::CLEAN) } else { work(scenario) }
+    if target.print_scenario {
+        report::print(&scenario.to_toml()?).map(|()| status::CLEAN)
+    } else {
+        work(scenario)
+    }
 }
 
 fn supervise(subject: &Subject, work: impl FnOnce(&Scenario) -> Result<Report>) -> Result<i32> {
-    with_scenario(&subject.target, &subject.command, &subject.output, |scenario| {
-        report_on(&subject.output, || work(&scenario))
-    })
+    with_scenario(
+        &subject.target,
+        &subject.command,
+        &subject.output,
+        |scenario| report_on(&subject.output, || work(&scenario)),
+    )
 }
 
 /// For the commands whose trials run in children.
@@ -63,7 +76,11 @@ fn report_on(output: &Output, work: impl FnOnce() -> Result<Report>) -> Result<i
 /// The exit status for a command's result. An error is printed.
 pub fn status_of(result: Result<i32>) -> i32 {
     result.unwrap_or_else(|error| {
-        let message = format!("{error:#}").lines().map(printable).collect::<Vec<String>>().join("\n");
+        let message = format!("{error:#}")
+            .lines()
+            .map(printable)
+            .collect::<Vec<String>>()
+            .join("\n");
         // With stderr gone too, the status is all that is left to say it with.
         let _ = writeln!(std::io::stderr(), "regtest: error: {message}");
         status::FAILED
@@ -71,9 +88,14 @@ pub fn status_of(result: Result<i32>) -> i32 {
 }
 
 fn start_logging(output: &Output) {
-    let mut logger = env_logger::Builder::from_env(env_logger::Env::default().default_filter_or("warn"));
+    let mut logger =
+        env_logger::Builder::from_env(env_logger::Env::default().default_filter_or("warn"));
     if output.verbose > 0 {
-        logger.filter_level(if output.verbose > 1 { log::LevelFilter::Trace } else { log::LevelFilter::Debug });
+        logger.filter_level(if output.verbose > 1 {
+            log::LevelFilter::Trace
+        } else {
+            log::LevelFilter::Debug
+        });
     }
     logger.init();
 }
@@ -89,16 +111,30 @@ fn circumstances(scenario: &Scenario) -> String {
         .fault
         .and_then(|fault| clap::ValueEnum::to_possible_value(&fault))
         .map(|fault| format!(", planted fault {}", fault.get_name()));
-    format!("{}{}", during.unwrap_or_default(), fault.unwrap_or_default())
+    format!(
+        "{}{}",
+        during.unwrap_or_default(),
+        fault.unwrap_or_default()
+    )
 }
 
 /// A command line that a shell reads back as these very words.
 fn shell_words(words: &[String]) -> String {
-    shlex::Quoter::new().allow_nul(true).join(words.iter().map(String::as_str)).unwrap_or_default()
+    shlex::Quoter::new()
+        .allow_nul(true)
+        .join(words.iter().map(String::as_str))
+        .unwrap_or_default()
 }
 
 /// How to run regtest again, from any folder.
 fn program() -> String {
-    let typed = std::env::args_os().next().unwrap_or_default().to_string_lossy().into_owned();
-    std::env::current_exe().ok().filter(|_| typed.contains('/')).map_or(typed, |path| path.display().to_string())
+    let typed = std::env::args_os()
+        .next()
+        .unwrap_or_default()
+        .to_string_lossy()
+        .into_owned();
+    std::env::current_exe()
+        .ok()
+        .filter(|_| typed.contains('/'))
+        .map_or(typed, |path| path.display().to_string())
 }

@@ -18,7 +18,13 @@ use crate::workers::{Shard, lock};
 
 pub fn run(scenario: &Scenario, options: &cli::Orders) -> Result<Report> {
     let given = &options.subject.target.preload;
-    let vias: Vec<Via> = options.via.iter().flat_map(|choice| choice.vias()).copied().unique().collect();
+    let vias: Vec<Via> = options
+        .via
+        .iter()
+        .flat_map(|choice| choice.vias())
+        .copied()
+        .unique()
+        .collect();
     let (setup, mut notes) = set_up(scenario, options, &vias)?;
 
     let bar = Bar::new();
@@ -27,16 +33,27 @@ pub fn run(scenario: &Scenario, options: &cli::Orders) -> Result<Report> {
     for &via in &vias {
         let mut lab = Lab::new(&setup, via, &on_run);
         let experiment = orders::experiment(&mut lab, options.work.seed, options.work.shard)?;
-        ensure!(!experiment.planned.is_empty(), "shard {} has no order to try; use fewer shards", options.work.shard);
+        ensure!(
+            !experiment.planned.is_empty(),
+            "shard {} has no order to try; use fewer shards",
+            options.work.shard
+        );
         experiments.push((lab, experiment));
     }
     check_something_loaded(&experiments)?;
 
-    let example = experiments.iter().find_map(|(lab, _)| lock(&lab.example).take());
+    let example = experiments
+        .iter()
+        .find_map(|(lab, _)| lock(&lab.example).take());
     let mut report = Report::new(
         "orders",
-        example.as_ref().map_or(&setup.scenario, |(scenario, _)| scenario),
-        &example.as_ref().map(|(_, outcome)| outcome.manifest.clone()).unwrap_or_default(),
+        example
+            .as_ref()
+            .map_or(&setup.scenario, |(scenario, _)| scenario),
+        &example
+            .as_ref()
+            .map(|(_, outcome)| outcome.manifest.clone())
+            .unwrap_or_default(),
     );
     if let Some((scenario, outcome)) = &example {
         report.observe(scenario, &outcome.manifest, &outcome.record);
@@ -45,13 +62,22 @@ pub fn run(scenario: &Scenario, options: &cli::Orders) -> Result<Report> {
     let mut details = Orders::default();
     for (lab, experiment) in &experiments {
         add_findings(&mut report, lab);
-        add_details(&mut details, &mut notes, lab, experiment, given, options.work.shard)?;
+        add_details(
+            &mut details,
+            &mut notes,
+            lab,
+            experiment,
+            given,
+            options.work.shard,
+        )?;
     }
     ensure!(
         !interrupt::requested() || !report.findings.is_empty(),
         "interrupted before every order had run; none had failed so far"
     );
-    notes.extend(interrupt::requested().then(|| "interrupted; this is what was found until then".into()));
+    notes.extend(
+        interrupt::requested().then(|| "interrupted; this is what was found until then".into()),
+    );
 
     let subject = if scenario.is_command() {
         super::shell_words(&scenario.command)
@@ -76,7 +102,11 @@ impl ViaChoice {
     }
 }
 
-fn set_up(scenario: &Scenario, options: &cli::Orders, vias: &[Via]) -> Result<(Setup, Vec<String>)> {
+fn set_up(
+    scenario: &Scenario,
+    options: &cli::Orders,
+    vias: &[Via],
+) -> Result<(Setup, Vec<String>)> {
     let count = options.subject.target.preload.len();
     ensure!(
         (2..=MOST_LIBRARIES).contains(&count),
@@ -95,8 +125,10 @@ fn set_up(scenario: &Scenario, options: &cli::Orders, vias: &[Via]) -> Result<(S
         base.libraries.len() + count <= crate::scenario::MAX_LIBRARIES,
         "the scenario and --preload together have too many libraries"
     );
-    if let Some(twice) =
-        libraries.iter().duplicates_by(|library| Path::new(library).canonicalize().unwrap_or(library.into())).next()
+    if let Some(twice) = libraries
+        .iter()
+        .duplicates_by(|library| Path::new(library).canonicalize().unwrap_or(library.into()))
+        .next()
     {
         bail!("{twice} is given twice, and the loader would load it once");
     }
@@ -126,7 +158,10 @@ fn set_up(scenario: &Scenario, options: &cli::Orders, vias: &[Via]) -> Result<(S
 fn check_something_loaded(experiments: &[(Lab, Experiment)]) -> Result<()> {
     let mut faults = experiments
         .iter()
-        .flat_map(|(lab, _)| lab.tallies().map(|(_, tally)| tally.fault.and_then(|id| lab.finding(&id))))
+        .flat_map(|(lab, _)| {
+            lab.tallies()
+                .map(|(_, tally)| tally.fault.and_then(|id| lab.finding(&id)))
+        })
         .peekable();
     if let Some(Some(first)) = faults.peek().cloned()
         && faults.all(|fault| fault.is_some_and(|fault| fault.kind == Kind::LoadError))
@@ -138,18 +173,27 @@ fn check_something_loaded(experiments: &[(Lab, Experiment)]) -> Result<()> {
         .tallies()
         .find(|(_, tally)| tally.failures == 0)
         .filter(|_| lab.setup.scenario.is_command() && !interrupt::requested());
-    passing.map_or(Ok(()), |(order, _)| orders::check_preloads_reach_command(lab, order))
+    passing.map_or(Ok(()), |(order, _)| {
+        orders::check_preloads_reach_command(lab, order)
+    })
 }
 
 fn add_findings(report: &mut Report, lab: &Lab) {
     let runs: u64 = lab.tallies().map(|(_, tally)| tally.runs).sum();
     report.trials += runs;
-    let by_fault = lab.tallies().filter_map(|(_, tally)| Some((tally.fault.clone()?, tally))).into_group_map();
+    let by_fault = lab
+        .tallies()
+        .filter_map(|(_, tally)| Some((tally.fault.clone()?, tally)))
+        .into_group_map();
     for (id, tallies) in by_fault.into_iter().sorted_by(|a, b| a.0.cmp(&b.0)) {
         if report.findings.iter().all(|finding| finding.id != id) {
             report.findings.extend(lab.finding(&id));
         }
-        for finding in report.findings.iter_mut().filter(|finding| finding.id == id) {
+        for finding in report
+            .findings
+            .iter_mut()
+            .filter(|finding| finding.id == id)
+        {
             finding.race = tallies.iter().all(|tally| tally.is_flaky());
             finding.rates.push(Seen {
                 strategy: lab.via.to_string(),
@@ -168,26 +212,56 @@ fn add_details(
     shard: Shard,
 ) -> Result<()> {
     let via = lab.via.to_string();
-    let paths = |order: &Order| order.iter().map(|&index| given[index].clone()).collect_vec();
+    let paths = |order: &Order| {
+        order
+            .iter()
+            .map(|&index| given[index].clone())
+            .collect_vec()
+    };
     for (order, tally) in lab.tallies() {
-        let kind = tally.fault.and_then(|id| lab.finding(&id)).map(|finding| finding.kind);
-        let row = OrderRow { via: via.clone(), order: paths(order), runs: tally.runs, failures: tally.failures, kind };
-        if experiment.planned.contains(order) { &mut details.orders } else { &mut details.further_orders }.push(row);
+        let kind = tally
+            .fault
+            .and_then(|id| lab.finding(&id))
+            .map(|finding| finding.kind);
+        let row = OrderRow {
+            via: via.clone(),
+            order: paths(order),
+            runs: tally.runs,
+            failures: tally.failures,
+            kind,
+        };
+        if experiment.planned.contains(order) {
+            &mut details.orders
+        } else {
+            &mut details.further_orders
+        }
+        .push(row);
     }
     let explanation = match &experiment.explanation {
         Explanation::AllPass if shard != Shard::WHOLE => "every order of this shard passes",
         Explanation::AllPass => "order makes no difference: every order passes",
-        Explanation::AllFail => "order makes no difference: every order fails, always or now and then",
-        Explanation::Unexplained => "nothing explains the failures: no short rule held in further runs",
+        Explanation::AllFail => {
+            "order makes no difference: every order fails, always or now and then"
+        }
+        Explanation::Unexplained => {
+            "nothing explains the failures: no short rule held in further runs"
+        }
         Explanation::Rules(rules) => {
             for rule in rules {
                 let causes = orders::causes(lab, rule).unwrap_or_else(|error| {
                     notes.push(format!("the cause could not be looked for: {error:#}"));
                     Vec::new()
                 });
-                let before =
-                    rule.0.iter().map(|&(first, second)| [given[first].clone(), given[second].clone()]).collect();
-                details.rules.push(RuleRow { before, via: via.clone(), causes });
+                let before = rule
+                    .0
+                    .iter()
+                    .map(|&(first, second)| [given[first].clone(), given[second].clone()])
+                    .collect();
+                details.rules.push(RuleRow {
+                    before,
+                    via: via.clone(),
+                    causes,
+                });
             }
             "confirmed by further runs"
         }
@@ -211,6 +285,10 @@ fn add_details(
         }
     }
     details.exhaustive = experiment.is_exhaustive;
-    details.experiments.push(ViaRow { via, explanation: explanation.into(), working_order: working.map(paths) });
+    details.experiments.push(ViaRow {
+        via,
+        explanation: explanation.into(),
+        working_order: working.map(paths),
+    });
     Ok(())
 }

@@ -47,10 +47,17 @@ struct Run {
 static RUN: OnceLock<Run> = OnceLock::new();
 
 pub fn run(scenario: Scenario, options: &cli::Race) -> Result<i32> {
-    anyhow::ensure!(!scenario.is_command(), "this scenario runs a command; use it with hunt, orders or doctor");
+    anyhow::ensure!(
+        !scenario.is_command(),
+        "this scenario runs a command; use it with hunt, orders or doctor"
+    );
     options.phases.phases()?;
     let sink = prepare_process(&scenario, Sink::open(&options.output)?, options.output.json)?;
-    let schedule = if options.crossed { Schedule::crossed } else { Schedule::lockstep }(&scenario, scenario.threads);
+    let schedule = if options.crossed {
+        Schedule::crossed
+    } else {
+        Schedule::lockstep
+    }(&scenario, scenario.threads);
     let (journal, _file) = Journal::create()?;
     journal.counts.dwell_us.store(PROBE_DWELL_US, Relaxed);
     let plan = Plan::new(&scenario, &schedule);
@@ -66,14 +73,20 @@ pub fn run(scenario: Scenario, options: &cli::Race) -> Result<i32> {
 
     exits::watch(on_exit);
     fatal::announce_signals(&run.scenario, &run.plan, journal);
-    let watchdog = std::thread::Builder::new().name("watchdog".into()).spawn(|| run.watch());
+    let watchdog = std::thread::Builder::new()
+        .name("watchdog".into())
+        .spawn(|| run.watch());
     watchdog.context("cannot start the watchdog thread; raise ulimit -u or -v")?;
 
     let mut loaded = trial::load(&run.scenario, journal);
     trial::race(&run.scenario, &schedule, &run.plan, &mut loaded, journal);
-    run.seen_in_race.get_or_init(|| journal.record(&run.plan).seen);
+    run.seen_in_race
+        .get_or_init(|| journal.record(&run.plan).seen);
     let keep = |finished: Finished| lock(&run.phases).push(finished);
-    trial::or_abandon(phases::run(&options.phases, &run.scenario, &loaded, journal, keep), journal);
+    trial::or_abandon(
+        phases::run(&options.phases, &run.scenario, &loaded, journal, keep),
+        journal,
+    );
     trial::finish(journal)
 }
 
@@ -86,7 +99,8 @@ fn prepare_process(scenario: &Scenario, mut sink: Sink, json: bool) -> Result<Si
         return Ok(sink);
     }
     if json {
-        nix::unistd::dup2_stdout(std::io::stderr()).context("cannot send the libraries' output to stderr")?;
+        nix::unistd::dup2_stdout(std::io::stderr())
+            .context("cannot send the libraries' output to stderr")?;
     }
     let environment = Environment::of(scenario)?;
     if environment.variables.is_empty() {
@@ -94,8 +108,12 @@ fn prepare_process(scenario: &Scenario, mut sink: Sink, json: bool) -> Result<Si
     }
     let stdout = nix::unistd::dup(&sink.stdout)?.into_raw_fd();
     let mut again = Command::new(std::env::current_exe()?);
-    Err(again.args(std::env::args_os().skip(1)).envs(&environment.variables).env(HANDOVER, stdout.to_string()).exec())
-        .context("cannot execute regtest again")
+    Err(again
+        .args(std::env::args_os().skip(1))
+        .envs(&environment.variables)
+        .env(HANDOVER, stdout.to_string())
+        .exec())
+    .context("cannot execute regtest again")
 }
 
 fn on_exit(moment: Moment, status: c_int) {
@@ -106,7 +124,9 @@ fn on_exit(moment: Moment, status: c_int) {
             // SAFETY: null means every stream. libc would do this next, had we let it go on.
             unsafe { libc::fflush(std::ptr::null_mut()) };
         }
-        run.journal.exit_tid.store(nix::unistd::gettid().as_raw(), Relaxed);
+        run.journal
+            .exit_tid
+            .store(nix::unistd::gettid().as_raw(), Relaxed);
         run.conclude(Fate::Exited(status));
     }
 }
@@ -119,7 +139,11 @@ impl Run {
         while idle < self.scenario.timeout {
             std::thread::sleep(tick);
             let progress = self.journal.progress(&self.plan);
-            idle = if progress == seen { idle + tick } else { Duration::ZERO };
+            idle = if progress == seen {
+                idle + tick
+            } else {
+                Duration::ZERO
+            };
             seen = progress;
         }
         self.conclude(Fate::TimedOut(self.scenario.timeout))
@@ -133,7 +157,9 @@ impl Run {
 
     fn conclude(&self, fate: Fate) -> ! {
         let sink = lock(&self.sink);
-        exits::quit(super::status_of(self.report(&fate).and_then(|report| sink.emit(&report))))
+        exits::quit(super::status_of(
+            self.report(&fate).and_then(|report| sink.emit(&report)),
+        ))
     }
 
     fn report(&self, fate: &Fate) -> Result<Report> {
@@ -141,22 +167,42 @@ impl Run {
         if let Some(failure) = journal.failure.read::<Failure>() {
             return Err(failure.into());
         }
-        let (manifest, mut record) =
-            (journal.manifest.read::<Manifest>().unwrap_or_default(), journal.record(&self.plan));
+        let (manifest, mut record) = (
+            journal.manifest.read::<Manifest>().unwrap_or_default(),
+            journal.record(&self.plan),
+        );
         record.seen = self.seen_in_race.get().copied().unwrap_or(record.seen);
         let mut report = Report::new("race", scenario, &manifest);
         report.trials = 1;
-        let manner = if self.crossed { "crossed" } else { "in lockstep" };
-        report.headline = format!("{} {manner}{}", counted(scenario.threads, "thread"), super::circumstances(scenario));
+        let manner = if self.crossed {
+            "crossed"
+        } else {
+            "in lockstep"
+        };
+        report.headline = format!(
+            "{} {manner}{}",
+            counted(scenario.threads, "thread"),
+            super::circumstances(scenario)
+        );
         report.conclusion = format!("no fault in {}", counted(record.races + 1, "race"));
         report.add_steps(scenario, &manifest, &record);
         report.observe(scenario, &manifest, &record);
-        report.findings = checks::judge(Evidence { scenario, manifest: &manifest, record: &record, fate });
-        if let Some(finding) =
-            report.findings.iter_mut().find(|finding| finding.race && !matches!(record.stage, Stage::Working(_)))
+        report.findings = checks::judge(Evidence {
+            scenario,
+            manifest: &manifest,
+            record: &record,
+            fate,
+        });
+        if let Some(finding) = report
+            .findings
+            .iter_mut()
+            .find(|finding| finding.race && !matches!(record.stage, Stage::Working(_)))
         {
             finding.timeline = report.timeline.clone();
-            report.notes.push("for stacks, a rate and a replay file, run `regtest hunt` with the same target".into());
+            report.notes.push(
+                "for stacks, a rate and a replay file, run `regtest hunt` with the same target"
+                    .into(),
+            );
         }
         for Finished { row, finding, span } in lock(&self.phases).drain(..) {
             report.phases.push(row);
@@ -165,7 +211,12 @@ impl Run {
         }
         if let Stage::Working(phase) = record.stage {
             let (name, summary) = (phase.name().into(), "it never finished".into());
-            report.phases.push(PhaseRow { name, verdict: Verdict::Fault, summary, figures: Default::default() });
+            report.phases.push(PhaseRow {
+                name,
+                verdict: Verdict::Fault,
+                summary,
+                figures: Default::default(),
+            });
         }
         Ok(report)
     }

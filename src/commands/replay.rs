@@ -17,17 +17,18 @@ use crate::{cli, interrupt};
 pub fn run(options: &cli::Replay) -> Result<Report> {
     let name = options.file.display();
     let mut scenario = Scenario::read(&options.file)?;
-    let replay = scenario
-        .replay
-        .take()
-        .with_context(|| format!("{name} is a scenario with no schedule; run it with --scenario, or hunt in it"))?;
+    let replay = scenario.replay.take().with_context(|| {
+        format!("{name} is a scenario with no schedule; run it with --scenario, or hunt in it")
+    })?;
     for (library, path) in &options.lib {
         cli::redirect(&mut scenario, library, path)?;
     }
     scenario.validate()?;
-    cli::check_files(&scenario)
-        .context("a file of the replay is not usable here (--lib NAME=PATH points a library elsewhere)")?;
-    if let Some(why) = tracing_refused().filter(|_| replay.schedule.turns.is_some() || options.stop) {
+    cli::check_files(&scenario).context(
+        "a file of the replay is not usable here (--lib NAME=PATH points a library elsewhere)",
+    )?;
+    if let Some(why) = tracing_refused().filter(|_| replay.schedule.turns.is_some() || options.stop)
+    {
         bail!("this replay needs ptrace, which is refused here ({why})");
     }
 
@@ -38,22 +39,45 @@ pub fn run(options: &cli::Replay) -> Result<Report> {
     }
     let (mut trials, mut reproduced, mut missed_holds) = (0, 0, 0);
     let mut shown: Option<Outcome> = None;
-    let recorded = |outcome: &Outcome| outcome.findings.iter().find(|finding| finding.kind == replay.kind).cloned();
-    while trials < options.trials && shown.as_ref().is_none_or(|outcome| outcome.stopped.is_none()) {
-        let outcome = runner.run(Job { stop_at: options.stop.then_some(replay.kind), ..Job::new(&replay.schedule) })?;
+    let recorded = |outcome: &Outcome| {
+        outcome
+            .findings
+            .iter()
+            .find(|finding| finding.kind == replay.kind)
+            .cloned()
+    };
+    while trials < options.trials
+        && shown
+            .as_ref()
+            .is_none_or(|outcome| outcome.stopped.is_none())
+    {
+        let outcome = runner.run(Job {
+            stop_at: options.stop.then_some(replay.kind),
+            ..Job::new(&replay.schedule)
+        })?;
         if outcome.fate == Fate::CutOff {
             break;
         }
         check_build(&replay, &outcome)?;
         trials += 1;
         reproduced += u64::from(recorded(&outcome).is_some());
-        missed_holds += u64::from(outcome.holds.iter().any(|hold| !matches!(hold, HoldOutcome::Caught { .. })));
+        missed_holds += u64::from(
+            outcome
+                .holds
+                .iter()
+                .any(|hold| !matches!(hold, HoldOutcome::Caught { .. })),
+        );
         notes.extend(
             outcome
                 .findings
                 .first()
                 .filter(|_| recorded(&outcome).is_none())
-                .map(|other| format!("a fault of another kind came instead: {}: {}", other.kind, other.summary)),
+                .map(|other| {
+                    format!(
+                        "a fault of another kind came instead: {}: {}",
+                        other.kind, other.summary
+                    )
+                }),
         );
         notes = notes.into_iter().unique().take(4).collect();
         if shown.is_none() || recorded(&outcome).is_some() {
@@ -66,7 +90,11 @@ pub fn run(options: &cli::Replay) -> Result<Report> {
     report.observe(&scenario, &outcome.manifest, &outcome.record);
     report.timeline = outcome.timeline(&replay.schedule);
     (report.trials, report.threads) = (trials, replay.schedule.lanes.len().max(1));
-    report.headline = format!("replay of {}{}", crate::elf::file_name(&options.file), super::circumstances(&scenario));
+    report.headline = format!(
+        "replay of {}{}",
+        crate::elf::file_name(&options.file),
+        super::circumstances(&scenario)
+    );
     report.conclusion = format!(
         "the {} did not come back in {}; it did in {} of {} when recorded",
         replay.kind,
@@ -74,25 +102,34 @@ pub fn run(options: &cli::Replay) -> Result<Report> {
         replay.reproduced,
         replay.trials
     );
-    report.findings.extend(recorded(&outcome).map(|finding| Finding {
-        race: replay.race,
-        replay: Some(options.file.clone()),
-        replay_rate: Some(Rate::new(reproduced, trials)),
-        schedule: schedule_in_words(&replay.schedule, &outcome),
-        ..outcome.illustrated(&finding, &replay.schedule)
-    }));
+    report
+        .findings
+        .extend(recorded(&outcome).map(|finding| Finding {
+            race: replay.race,
+            replay: Some(options.file.clone()),
+            replay_rate: Some(Rate::new(reproduced, trials)),
+            schedule: schedule_in_words(&replay.schedule, &outcome),
+            ..outcome.illustrated(&finding, &replay.schedule)
+        }));
     report.notes.extend(notes);
-    report.notes.extend(
-        (missed_holds > 0).then(|| format!("in {}, a thread never reached its hold", counted(missed_holds, "trial"))),
-    );
+    report.notes.extend((missed_holds > 0).then(|| {
+        format!(
+            "in {}, a thread never reached its hold",
+            counted(missed_holds, "trial")
+        )
+    }));
     report.notes.extend(match outcome.stopped {
-        Some(pid) => {
-            Some(format!("process {pid} is stopped: attach with `gdb -p {pid}`, and end both with Ctrl-C here"))
-        }
-        None => (options.stop && reproduced > 0)
-            .then(|| "the process had ended before its fault showed, so none is left stopped".into()),
+        Some(pid) => Some(format!(
+            "process {pid} is stopped: attach with `gdb -p {pid}`, and end both with Ctrl-C here"
+        )),
+        None => (options.stop && reproduced > 0).then(|| {
+            "the process had ended before its fault showed, so none is left stopped".into()
+        }),
     });
-    report.details = Details::Replay { reproduced, stopped_pid: outcome.stopped.map(Pid::as_raw) };
+    report.details = Details::Replay {
+        reproduced,
+        stopped_pid: outcome.stopped.map(Pid::as_raw),
+    };
     Ok(report)
 }
 
@@ -112,9 +149,18 @@ fn check_build(replay: &Replay, outcome: &Outcome) -> Result<()> {
 
 /// Keeps a stopped process alive until Ctrl-C, or until a debugger has ended it.
 pub fn wait_for_debugger(report: &Report) {
-    let Details::Replay { stopped_pid: Some(pid), .. } = report.details else { return };
-    let is_alive =
-        || procfs::process::Process::new(pid).and_then(|process| process.stat()).is_ok_and(|stat| stat.state != 'Z');
+    let Details::Replay {
+        stopped_pid: Some(pid),
+        ..
+    } = report.details
+    else {
+        return;
+    };
+    let is_alive = || {
+        procfs::process::Process::new(pid)
+            .and_then(|process| process.stat())
+            .is_ok_and(|stat| stat.state != 'Z')
+    };
     while !interrupt::requested() && is_alive() {
         std::thread::sleep(Duration::from_millis(50));
     }

@@ -35,7 +35,12 @@ const KNOWN: &[(&str, &str, Class, bool)] = &[
     (LEGACY_ROCTX, "roctx", Class::Registering, false),
     ("librccl", "rccl", Class::Registering, false),
     ("librocprofiler-register", "register", Class::Other, false),
-    ("librocprofiler-sdk", "rocprofiler-sdk", Class::Profiler, false),
+    (
+        "librocprofiler-sdk",
+        "rocprofiler-sdk",
+        Class::Profiler,
+        false,
+    ),
     ("librocprofiler64", "rocprofiler", Class::Profiler, false),
     ("libroctracer64", "roctracer", Class::Profiler, false),
     ("libcuda", "cuda", Class::Other, false),
@@ -52,13 +57,24 @@ const KNOWN: &[(&str, &str, Class, bool)] = &[
 impl Family {
     pub fn of(module: &Module) -> Option<Self> {
         let names = [module.elf.soname().unwrap_or_default(), module.name()];
-        let by_name = KNOWN.iter().find(|(stem, ..)| names.iter().any(|name| has_stem(name, stem)));
+        let by_name = KNOWN
+            .iter()
+            .find(|(stem, ..)| names.iter().any(|name| has_stem(name, stem)));
         let (stem, name, class, tolerates_copies) = match by_name {
-            Some(&(stem, name, class, tolerates_copies)) => (Some(stem), name, class, tolerates_copies),
+            Some(&(stem, name, class, tolerates_copies)) => {
+                (Some(stem), name, class, tolerates_copies)
+            }
             None => Self::by_exports(module).map(|(name, class)| (None, name, class, true))?,
         };
-        let can_register = (class == Class::Registering).then(|| module.elf.links_to(Role::Register.first_call()));
-        Some(Self { name, class, stem, tolerates_copies, can_register })
+        let can_register =
+            (class == Class::Registering).then(|| module.elf.links_to(Role::Register.first_call()));
+        Some(Self {
+            name,
+            class,
+            stem,
+            tolerates_copies,
+            can_register,
+        })
     }
 
     fn by_exports(module: &Module) -> Option<(&'static str, Class)> {
@@ -72,16 +88,28 @@ impl Family {
         if entry_points.any(|entry| module.elf.exports(entry)) {
             return Some(("tool", Class::Profiler));
         }
-        let role = Role::ALL.iter().find(|role| module.elf.exports(role.first_call()))?;
-        Some((role.name(), if role.is_rocm() && *role != Role::Register { Class::Registering } else { Class::Other }))
+        let role = Role::ALL
+            .iter()
+            .find(|role| module.elf.exports(role.first_call()))?;
+        Some((
+            role.name(),
+            if role.is_rocm() && *role != Role::Register {
+                Class::Registering
+            } else {
+                Class::Other
+            },
+        ))
     }
 }
 
 /// A version or a wheel's hash may follow the stem, as in `libLLVM-15.so` or `libamdhip64-0a1b2c3d.so`.
 fn has_stem(file_name: &str, stem: &str) -> bool {
-    let suffix = file_name.split_once(".so").and_then(|(base, _)| base.strip_prefix(stem));
-    let is_tag =
-        |tag: &str| tag.starts_with(|c: char| c.is_ascii_digit()) || tag.chars().all(|c| c.is_ascii_hexdigit());
+    let suffix = file_name
+        .split_once(".so")
+        .and_then(|(base, _)| base.strip_prefix(stem));
+    let is_tag = |tag: &str| {
+        tag.starts_with(|c: char| c.is_ascii_digit()) || tag.chars().all(|c| c.is_ascii_hexdigit())
+    };
     suffix.is_some_and(|suffix| suffix.is_empty() || suffix.strip_prefix('-').is_some_and(is_tag))
 }
 
@@ -91,8 +119,17 @@ mod tests {
 
     #[test]
     fn versions_and_hashes_keep_the_stem_and_other_libraries_do_not() {
-        assert!(has_stem("libLLVM-15.so.1", "libLLVM") && has_stem("libamdhip64-fe1b2c3d.so", "libamdhip64"));
-        assert!(!has_stem("libcudart.so.12", "libcuda") && !has_stem("libhiprtc-builtins.so.6", "libhiprtc"));
-        assert!(!has_stem("librocprofiler-sdk-roctx.so.1", "librocprofiler-sdk"));
+        assert!(
+            has_stem("libLLVM-15.so.1", "libLLVM")
+                && has_stem("libamdhip64-fe1b2c3d.so", "libamdhip64")
+        );
+        assert!(
+            !has_stem("libcudart.so.12", "libcuda")
+                && !has_stem("libhiprtc-builtins.so.6", "libhiprtc")
+        );
+        assert!(!has_stem(
+            "librocprofiler-sdk-roctx.so.1",
+            "librocprofiler-sdk"
+        ));
     }
 }

@@ -23,7 +23,9 @@ struct Sighting<'a> {
 impl Sighting<'_> {
     /// Whether the two were ever in the process together.
     fn overlaps(&self, later: &Sighting) -> bool {
-        self.load.unloaded_before.is_none_or(|end| later.index < end)
+        self.load
+            .unloaded_before
+            .is_none_or(|end| later.index < end)
     }
 }
 
@@ -31,20 +33,38 @@ pub fn diagnose(processes: &[ProcessLoads]) -> (Diagnosis, Vec<Finding>) {
     let mut families: BTreeMap<&str, Option<Family>> = BTreeMap::new();
     let (mut diagnosis, mut findings) = (Diagnosis::default(), Vec::new());
     for (position, process) in processes.iter().enumerate() {
-        let mut family_of =
-            |load: &Load| families.entry(&load.module.label).or_insert_with(|| Family::of(load.module)).clone();
+        let mut family_of = |load: &Load| {
+            families
+                .entry(&load.module.label)
+                .or_insert_with(|| Family::of(load.module))
+                .clone()
+        };
         let sightings: Vec<Sighting> = process
             .loads
             .iter()
             .enumerate()
-            .filter_map(|(index, load)| Some(Sighting { index, load, family: family_of(load)? }))
+            .filter_map(|(index, load)| {
+                Some(Sighting {
+                    index,
+                    load,
+                    family: family_of(load)?,
+                })
+            })
             .collect();
-        diagnosis.warnings.extend(settings::warnings(process, processes));
-        let has_news = sightings.iter().any(|sighting| sighting.index >= process.inherited.unwrap_or(0));
+        diagnosis
+            .warnings
+            .extend(settings::warnings(process, processes));
+        let has_news = sightings
+            .iter()
+            .any(|sighting| sighting.index >= process.inherited.unwrap_or(0));
         if position > 0 && !has_news {
             continue;
         }
-        for [first, second] in sightings.iter().array_combinations().filter(|[first, second]| first.overlaps(second)) {
+        for [first, second] in sightings
+            .iter()
+            .array_combinations()
+            .filter(|[first, second]| first.overlaps(second))
+        {
             match conflict(first, second) {
                 Some(Conflict::Fault(finding)) => findings.push(*finding),
                 Some(Conflict::Warning(warning)) => diagnosis.warnings.push(warning),
@@ -67,7 +87,13 @@ pub fn diagnose(processes: &[ProcessLoads]) -> (Diagnosis, Vec<Finding>) {
     }
     diagnosis.warnings = diagnosis.warnings.into_iter().unique().collect();
     diagnosis.profilers = diagnosis.profilers.into_iter().unique().collect();
-    (diagnosis, findings.into_iter().unique_by(|finding| finding.id.clone()).collect())
+    (
+        diagnosis,
+        findings
+            .into_iter()
+            .unique_by(|finding| finding.id.clone())
+            .collect(),
+    )
 }
 
 fn loaded_by(load: &Load) -> String {
@@ -97,9 +123,17 @@ enum Conflict {
 fn conflict(first: &Sighting, second: &Sighting) -> Option<Conflict> {
     let (name, [one, other]) = (
         first.family.name,
-        [first, second].map(|sighting| format!("{} ({})", sighting.load.module.label, loaded_by(sighting.load))),
+        [first, second].map(|sighting| {
+            format!(
+                "{} ({})",
+                sighting.load.module.label,
+                loaded_by(sighting.load)
+            )
+        }),
     );
-    if first.family.stem == Some(family::LEGACY_ROCTX) && second.family.stem == Some(family::SDK_ROCTX) {
+    if first.family.stem == Some(family::LEGACY_ROCTX)
+        && second.family.stem == Some(family::SDK_ROCTX)
+    {
         return Some(Conflict::Warning(format!(
             "the legacy ROCTx {one} shadows the SDK's {other}, so ranges miss rocprofiler-sdk; preload the SDK's first"
         )));

@@ -7,9 +7,18 @@ use crate::supervise::ProcessLoads;
 
 /// `all` are the run's processes, since a launcher passes tools on to its children.
 pub fn warnings(process: &ProcessLoads, all: &[ProcessLoads]) -> Vec<String> {
-    let variable = |name: &str| process.variables.get(name).map(String::as_str).filter(|value| !value.is_empty());
-    let never_loaded =
-        |entry: &&str| !all.iter().flat_map(|process| &process.loads).any(|load| load.module.answers_to(entry));
+    let variable = |name: &str| {
+        process
+            .variables
+            .get(name)
+            .map(String::as_str)
+            .filter(|value| !value.is_empty())
+    };
+    let never_loaded = |entry: &&str| {
+        !all.iter()
+            .flat_map(|process| &process.loads)
+            .any(|load| load.module.answers_to(entry))
+    };
     let dropped = variable(ROCP_TOOLS).and_then(dropped_tool);
     let mut warnings = Vec::new();
 
@@ -20,14 +29,22 @@ pub fn warnings(process: &ProcessLoads, all: &[ProcessLoads]) -> Vec<String> {
     if let Some(library) = variable(REGISTER_LIBRARY) {
         warnings.push(format!("{REGISTER_LIBRARY} is inherited, so the runtimes' tables go to {library} whichever profiler you start; unset it unless you mean that"));
     }
-    warnings.extend(obstacle_to_registration(|name| variable(name).map(str::to_owned)));
+    warnings.extend(obstacle_to_registration(|name| {
+        variable(name).map(str::to_owned)
+    }));
     for entry in preloads(variable("LD_PRELOAD").unwrap_or_default()).filter(never_loaded) {
         warnings.push(format!("{entry}, named in LD_PRELOAD, never loaded"));
     }
     for (name, _) in TOOL_VARIABLES {
-        let tools =
-            variable(name).unwrap_or_default().split(':').filter(|tool| !tool.is_empty() && Some(*tool) != dropped);
-        warnings.extend(tools.filter(never_loaded).map(|tool| format!("{tool}, named in {name}, never loaded")));
+        let tools = variable(name)
+            .unwrap_or_default()
+            .split(':')
+            .filter(|tool| !tool.is_empty() && Some(*tool) != dropped);
+        warnings.extend(
+            tools
+                .filter(never_loaded)
+                .map(|tool| format!("{tool}, named in {name}, never loaded")),
+        );
     }
     warnings
 }

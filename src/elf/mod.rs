@@ -26,14 +26,24 @@ impl Elf {
             ensure!(path.metadata()?.is_file(), "it is not a regular file");
             // SAFETY: like the loader, we rely on nobody rewriting a library that is in use.
             let bytes = unsafe { Mmap::map(&File::open(path)?) }?;
-            ensure!(bytes.starts_with(b"\x7fELF"), "it is not a shared library (invalid ELF header)");
-            let file = ElfFile64::<Endianness>::parse(&*bytes).context("it is truncated, or no 64-bit ELF library")?;
-            ensure!(file.segments().all(|segment| segment.data().is_ok()), "it is truncated");
+            ensure!(
+                bytes.starts_with(b"\x7fELF"),
+                "it is not a shared library (invalid ELF header)"
+            );
+            let file = ElfFile64::<Endianness>::parse(&*bytes)
+                .context("it is truncated, or no 64-bit ELF library")?;
+            ensure!(
+                file.segments().all(|segment| segment.data().is_ok()),
+                "it is truncated"
+            );
             ensure!(
                 file.elf_header().e_machine(file.endian()) == crate::arch::ELF_MACHINE,
                 "it is for another processor"
             );
-            Ok(Self { path: path.to_owned(), bytes })
+            Ok(Self {
+                path: path.to_owned(),
+                bytes,
+            })
         };
         check().with_context(|| format!("cannot use {}", path.display()))
     }
@@ -43,12 +53,16 @@ impl Elf {
     }
 
     pub fn exports(&self, symbol: &str) -> bool {
-        self.object().dynamic_symbols().any(|entry| !entry.is_undefined() && entry.name() == Ok(symbol))
+        self.object()
+            .dynamic_symbols()
+            .any(|entry| !entry.is_undefined() && entry.name() == Ok(symbol))
     }
 
     /// Whether the file imports or exports `symbol`.
     pub fn links_to(&self, symbol: &str) -> bool {
-        self.object().dynamic_symbols().any(|entry| entry.name() == Ok(symbol))
+        self.object()
+            .dynamic_symbols()
+            .any(|entry| entry.name() == Ok(symbol))
     }
 
     pub fn soname(&self) -> Option<String> {
@@ -61,9 +75,16 @@ impl Elf {
     }
 
     fn dynamic_strings(&self, tag: object::elf::DynamicTag) -> Vec<String> {
-        let Ok(table) = self.object().elf_dynamic_table() else { return Vec::new() };
-        let strings = table.iter().filter(|entry| entry.tag == tag).filter_map(|entry| table.string(entry).ok());
-        strings.map(|name| String::from_utf8_lossy(name).into_owned()).collect()
+        let Ok(table) = self.object().elf_dynamic_table() else {
+            return Vec::new();
+        };
+        let strings = table
+            .iter()
+            .filter(|entry| entry.tag == tag)
+            .filter_map(|entry| table.string(entry).ok());
+        strings
+            .map(|name| String::from_utf8_lossy(name).into_owned())
+            .collect()
     }
 
     /// Whether `text` stands anywhere in the file, as the name of a symbol for `dlsym` would.
@@ -75,5 +96,8 @@ impl Elf {
 /// The last part of a path, for messages.
 pub fn file_name(path: impl AsRef<Path>) -> String {
     let path = path.as_ref();
-    path.file_name().unwrap_or(path.as_os_str()).to_string_lossy().into_owned()
+    path.file_name()
+        .unwrap_or(path.as_os_str())
+        .to_string_lossy()
+        .into_owned()
 }

@@ -53,18 +53,33 @@ impl PartialEq for Mapped {
 
 /// The modules of a process, or none if it is gone.
 pub fn mapped(pid: Pid) -> Vec<Mapped> {
-    let maps = MemoryMaps::from_file(format!("/proc/{pid}/maps")).map(|maps| maps.0).unwrap_or_default();
+    let maps = MemoryMaps::from_file(format!("/proc/{pid}/maps"))
+        .map(|maps| maps.0)
+        .unwrap_or_default();
     let locate = |map: &procfs::process::MemoryMap| {
-        let MMapPath::Path(path) = &map.pathname else { return None };
+        let MMapPath::Path(path) = &map.pathname else {
+            return None;
+        };
         let module = Module::at(path, map.inode)?;
-        let (file, address) =
-            module.code.iter().find(|(file, _)| (file.start & !0xfff..file.end).contains(&map.offset))?;
+        let (file, address) = module
+            .code
+            .iter()
+            .find(|(file, _)| (file.start & !0xfff..file.end).contains(&map.offset))?;
         Some(Mapped {
             module,
-            bias: map.address.0.wrapping_sub(map.offset).wrapping_add(file.start).wrapping_sub(*address),
+            bias: map
+                .address
+                .0
+                .wrapping_sub(map.offset)
+                .wrapping_add(file.start)
+                .wrapping_sub(*address),
         })
     };
-    maps.iter().filter(|map| map.perms.contains(MMPermissions::EXECUTE)).filter_map(locate).dedup().collect()
+    maps.iter()
+        .filter(|map| map.perms.contains(MMPermissions::EXECUTE))
+        .filter_map(locate)
+        .dedup()
+        .collect()
 }
 
 impl Module {
@@ -74,21 +89,36 @@ impl Module {
         let embedded = Embedded::mapped_as(path);
         // Each process has its own copy of a built-in library.
         let key = (path.to_owned(), if embedded.is_some() { 0 } else { inode });
-        *KNOWN.lock().ok()?.entry(key).or_insert_with(|| Some(Box::leak(Box::new(Self::read(path, embedded)?))))
+        *KNOWN
+            .lock()
+            .ok()?
+            .entry(key)
+            .or_insert_with(|| Some(Box::leak(Box::new(Self::read(path, embedded)?))))
     }
 
     fn read(path: &Path, embedded: Option<Embedded>) -> Option<Self> {
-        let elf = Elf::open(&embedded.map_or(Ok(path.to_owned()), Embedded::materialise).ok()?).ok()?;
+        let elf = Elf::open(
+            &embedded
+                .map_or(Ok(path.to_owned()), Embedded::materialise)
+                .ok()?,
+        )
+        .ok()?;
         let object = elf.object();
-        let code = object
-            .segments()
-            .filter(|segment| segment.elf_program_header().p_flags(object.endian()).contains(object::elf::PF_X));
+        let code = object.segments().filter(|segment| {
+            segment
+                .elf_program_header()
+                .p_flags(object.endian())
+                .contains(object::elf::PF_X)
+        });
         let code = code
             .map(|segment| (segment.file_range(), segment.address()))
             .map(|((start, size), address)| (start..start + size, address))
             .collect();
         let start = object.segments().map(|segment| segment.address()).min()?;
-        let end = object.segments().map(|segment| segment.address() + segment.size()).max()?;
+        let end = object
+            .segments()
+            .map(|segment| segment.address() + segment.size())
+            .max()?;
         Some(Self {
             label: embedded.map_or_else(|| path.display().to_string(), Embedded::label),
             is_regtest: std::env::current_exe().is_ok_and(|exe| exe == path),
@@ -109,40 +139,64 @@ impl Module {
     /// Whether the loader would take this library for `entry`, a path or a bare name.
     pub fn answers_to(&self, entry: &str) -> bool {
         if entry.contains('/') {
-            return Path::new(entry).canonicalize().is_ok_and(|path| path == self.elf.path);
+            return Path::new(entry)
+                .canonicalize()
+                .is_ok_and(|path| path == self.elf.path);
         }
         // A bare name may be a link to the file, such as libfoo.so to libfoo.so.1.2.
-        self.name().strip_prefix(entry).is_some_and(|rest| rest.is_empty() || rest.starts_with('.'))
+        self.name()
+            .strip_prefix(entry)
+            .is_some_and(|rest| rest.is_empty() || rest.starts_with('.'))
             || self.elf.soname().as_deref() == Some(entry)
     }
 
     /// The linker's build id, or for want of one a hash of the code.
     pub fn build_id(&self) -> &str {
-        self.build_id.get_or_init(|| match self.elf.object().build_id() {
-            Ok(Some(id)) => id.iter().map(|byte| format!("{byte:02x}")).collect(),
-            _ => format!(
-                "code-{:016x}",
-                self.code.iter().fold(0, |hash, (file, _)| hash ^ stable_hash(self.bytes(file.clone())))
-            ),
-        })
+        self.build_id
+            .get_or_init(|| match self.elf.object().build_id() {
+                Ok(Some(id)) => id.iter().map(|byte| format!("{byte:02x}")).collect(),
+                _ => format!(
+                    "code-{:016x}",
+                    self.code.iter().fold(0, |hash, (file, _)| hash
+                        ^ stable_hash(self.bytes(file.clone())))
+                ),
+            })
     }
 
     fn bytes(&self, file: Range<u64>) -> &[u8] {
-        self.elf.bytes.get(file.start as usize..file.end as usize).unwrap_or_default()
+        self.elf
+            .bytes
+            .get(file.start as usize..file.end as usize)
+            .unwrap_or_default()
     }
 
     /// Whether it belongs to the C runtime or to regtest, and so is not under test unless named.
     pub fn is_infrastructure(&self) -> bool {
         let name = self.name();
-        let runtime = ["ld-", "libc.so", "libc-", "libpthread", "libdl.so", "libdl-", "librt.so", "librt-", "libgcc_s"];
+        let runtime = [
+            "ld-",
+            "libc.so",
+            "libc-",
+            "libpthread",
+            "libdl.so",
+            "libdl-",
+            "librt.so",
+            "librt-",
+            "libgcc_s",
+        ];
         self.is_regtest
-            || [PROBE, PLUGIN].iter().any(|ours| ours.label() == self.label)
+            || [PROBE, PLUGIN]
+                .iter()
+                .any(|ours| ours.label() == self.label)
             || runtime.iter().any(|prefix| name.starts_with(prefix))
     }
 
     pub fn is_large(&self) -> bool {
         // The index has eight bytes for each function.
-        self.elf.object().section_by_name(".eh_frame_hdr").is_some_and(|index| index.size() / 8 > MANY_FUNCTIONS)
+        self.elf
+            .object()
+            .section_by_name(".eh_frame_hdr")
+            .is_some_and(|index| index.size() / 8 > MANY_FUNCTIONS)
     }
 
     /// Every function, in address order. Stripping leaves the unwind tables, which list them.
@@ -158,9 +212,12 @@ impl Module {
                 let mut entries = tables.entries(&bases);
                 while let Ok(Some(entry)) = entries.next() {
                     if let CieOrFde::Fde(partial) = entry {
-                        let parsed =
-                            partial.parse(EhFrame::cie_from_offset).ok().filter(|fde| !fde.is_signal_trampoline());
-                        functions.extend(parsed.map(|fde| fde.initial_address()..fde.end_address()));
+                        let parsed = partial
+                            .parse(EhFrame::cie_from_offset)
+                            .ok()
+                            .filter(|fde| !fde.is_signal_trampoline());
+                        functions
+                            .extend(parsed.map(|fde| fde.initial_address()..fde.end_address()));
                     }
                 }
             }
@@ -173,7 +230,9 @@ impl Module {
                 .filter(|section| section.name().is_ok_and(|name| name.starts_with(".plt")))
                 .map(|section| section.address())
                 .collect();
-            functions.retain(|function| !stubs.contains(&function.start) && !self.code_of(function).is_empty());
+            functions.retain(|function| {
+                !stubs.contains(&function.start) && !self.code_of(function).is_empty()
+            });
             functions.sort_by_key(|function| function.start);
             functions.dedup_by_key(|function| function.start);
             functions
@@ -190,36 +249,54 @@ impl Module {
     fn code_of(&self, range: &Range<u64>) -> &[u8] {
         let in_file = |(file, address): &(Range<u64>, u64)| {
             let start = file.start + range.start.checked_sub(*address)?;
-            Some(start..start.checked_add(range.end.checked_sub(range.start)?)?).filter(|found| found.end <= file.end)
+            Some(start..start.checked_add(range.end.checked_sub(range.start)?)?)
+                .filter(|found| found.end <= file.end)
         };
-        self.code.iter().find_map(in_file).map_or(&[], |file| self.bytes(file))
+        self.code
+            .iter()
+            .find_map(in_file)
+            .map_or(&[], |file| self.bytes(file))
     }
 
     /// The places in the function around `offset` at which a thread can usefully be held.
     pub fn sites_around(&self, offset: u64) -> Vec<Access> {
-        self.function_at(offset)
-            .map_or_else(Vec::new, |function| arch::accesses(self.code_of(function), function.start))
+        self.function_at(offset).map_or_else(Vec::new, |function| {
+            arch::accesses(self.code_of(function), function.start)
+        })
     }
 }
 
 impl Mapped {
     pub fn contains(&self, address: u64) -> bool {
-        self.module.extent.contains(&address.wrapping_sub(self.bias))
+        self.module
+            .extent
+            .contains(&address.wrapping_sub(self.bias))
     }
 
     /// If this is the loader: the empty function that it calls whenever libraries come or go.
     pub fn loader_hook(&self) -> Option<u64> {
-        self.module.loader_hook.get_or_init(|| self.loader_symbol("_dl_debug_state")).map(|offset| offset + self.bias)
+        self.module
+            .loader_hook
+            .get_or_init(|| self.loader_symbol("_dl_debug_state"))
+            .map(|offset| offset + self.bias)
     }
 
     /// If this is the loader: its `struct r_debug`, which leads to the libraries in load order.
     pub fn loader_state(&self) -> Option<u64> {
-        self.loader_symbol("_r_debug").map(|offset| offset + self.bias)
+        self.loader_symbol("_r_debug")
+            .map(|offset| offset + self.bias)
     }
 
     fn loader_symbol(&self, name: &str) -> Option<u64> {
-        let object = self.module.name().starts_with("ld-").then(|| self.module.elf.object())?;
-        object.dynamic_symbols().find(|symbol| symbol.name() == Ok(name)).map(|symbol| symbol.address())
+        let object = self
+            .module
+            .name()
+            .starts_with("ld-")
+            .then(|| self.module.elf.object())?;
+        object
+            .dynamic_symbols()
+            .find(|symbol| symbol.name() == Ok(name))
+            .map(|symbol| symbol.address())
     }
 
     pub fn unwind_tables(&self) -> framehop::Module<&'static [u8]> {
@@ -227,7 +304,12 @@ impl Mapped {
         let section = |name: &str| {
             object
                 .section_by_name(name)
-                .map(|found| (found.address()..found.address() + found.size(), found.data().unwrap_or_default()))
+                .map(|found| {
+                    (
+                        found.address()..found.address() + found.size(),
+                        found.data().unwrap_or_default(),
+                    )
+                })
                 .unzip()
         };
         let ((eh_frame_svma, eh_frame), (eh_frame_hdr_svma, eh_frame_hdr)) =

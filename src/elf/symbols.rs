@@ -50,11 +50,17 @@ fn shorten(name: &str) -> String {
         let keep = |c: char| {
             let was_outside = depth == 0;
             depth += i32::from(c == open) - i32::from(c == close);
-            if was_outside || depth == 0 { format!("{c}{}", if c == open { "..." } else { "" }) } else { String::new() }
+            if was_outside || depth == 0 {
+                format!("{c}{}", if c == open { "..." } else { "" })
+            } else {
+                String::new()
+            }
         };
         name.chars().map(keep).collect()
     };
-    [('<', '>'), ('(', ')')].into_iter().fold(name.to_owned(), elide)
+    [('<', '>'), ('(', ')')]
+        .into_iter()
+        .fold(name.to_owned(), elide)
 }
 
 impl Module {
@@ -78,15 +84,26 @@ impl Module {
 
     /// The function around `offset`, by name or else by where it starts.
     pub fn function_name(&self, offset: u64) -> String {
-        let unnamed =
-            || format!("{}+{:#x}", self.name(), self.function_at(offset).map_or(offset, |function| function.start));
-        self.symbol_at(offset).map_or_else(unnamed, |symbol| demangle(&symbol.name))
+        let unnamed = || {
+            format!(
+                "{}+{:#x}",
+                self.name(),
+                self.function_at(offset)
+                    .map_or(offset, |function| function.start)
+            )
+        };
+        self.symbol_at(offset)
+            .map_or_else(unnamed, |symbol| demangle(&symbol.name))
     }
 
     /// `rt_init+0x2c`, or `libfoo.so+0x112c`.
     pub fn place(&self, offset: u64) -> String {
         match self.symbol_at(offset) {
-            Some(symbol) => format!("{}+{:#x}", demangle(&symbol.name), offset - symbol.extent.start),
+            Some(symbol) => format!(
+                "{}+{:#x}",
+                demangle(&symbol.name),
+                offset - symbol.extent.start
+            ),
             None => format!("{}+{offset:#x}", self.name()),
         }
     }
@@ -114,7 +131,9 @@ impl Module {
         let mut frames = self.debug_frames(offset)?.into_iter();
         frames
             .find(|(function, _)| {
-                !function.as_deref().is_some_and(|name| name.trim_start_matches('<').starts_with("core::"))
+                !function
+                    .as_deref()
+                    .is_some_and(|name| name.trim_start_matches('<').starts_with("core::"))
             })?
             .1
     }
@@ -124,16 +143,20 @@ impl Module {
             static LOADERS: RefCell<HashMap<String, Option<Loader>>> = RefCell::default();
         }
         LOADERS.with_borrow_mut(|loaders| {
-            let loader =
-                loaders.entry(self.label.clone()).or_insert_with(|| Loader::new(self.debug_file()).ok()).as_ref()?;
+            let loader = loaders
+                .entry(self.label.clone())
+                .or_insert_with(|| Loader::new(self.debug_file()).ok())
+                .as_ref()?;
             let mut frames = loader.find_frames(offset).ok()?;
             let described = std::iter::from_fn(|| frames.next().ok()?).map(|frame| {
-                let function = frame.function.and_then(|function| Some(shorten(&function.demangle().ok()?)));
+                let function = frame
+                    .function
+                    .and_then(|function| Some(shorten(&function.demangle().ok()?)));
                 (
                     function,
-                    frame
-                        .location
-                        .and_then(|location| Some(format!("{}:{}", file_name(location.file?), location.line?))),
+                    frame.location.and_then(|location| {
+                        Some(format!("{}:{}", file_name(location.file?), location.line?))
+                    }),
                 )
             });
             Some(described.collect_vec())
@@ -149,13 +172,25 @@ impl Module {
             .gnu_debuglink()
             .ok()
             .flatten()
-            .map(|(name, _)| self.elf.path.with_file_name(&*String::from_utf8_lossy(name)));
+            .map(|(name, _)| {
+                self.elf
+                    .path
+                    .with_file_name(&*String::from_utf8_lossy(name))
+            });
         let same_build = |path: &PathBuf| {
-            Elf::open(path).is_ok_and(|debug| debug.object().build_id().ok() == self.elf.object().build_id().ok())
+            Elf::open(path).is_ok_and(|debug| {
+                debug.object().build_id().ok() == self.elf.object().build_id().ok()
+            })
         };
-        let packaged = Some(Path::new("/usr/lib/debug/.build-id").join(folder).join(format!("{rest}.debug")))
-            .filter(|path| path.is_file());
-        packaged.or(link.filter(same_build)).unwrap_or_else(|| self.elf.path.clone())
+        let packaged = Some(
+            Path::new("/usr/lib/debug/.build-id")
+                .join(folder)
+                .join(format!("{rest}.debug")),
+        )
+        .filter(|path| path.is_file());
+        packaged
+            .or(link.filter(same_build))
+            .unwrap_or_else(|| self.elf.path.clone())
     }
 }
 
@@ -165,9 +200,15 @@ mod tests {
 
     #[test]
     fn only_long_names_are_shortened() {
-        assert_eq!(demangle("_ZNSt6vectorIiSaIiEE5clearEv"), "std::vector<int, std::allocator<int> >::clear()");
         assert_eq!(
-            shorten(&format!("tree<{}>::find(key<int>)", "pair<a, b>, ".repeat(9))),
+            demangle("_ZNSt6vectorIiSaIiEE5clearEv"),
+            "std::vector<int, std::allocator<int> >::clear()"
+        );
+        assert_eq!(
+            shorten(&format!(
+                "tree<{}>::find(key<int>)",
+                "pair<a, b>, ".repeat(9)
+            )),
             "tree<...>::find(key<...>)"
         );
     }

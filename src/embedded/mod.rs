@@ -21,23 +21,39 @@ pub struct Embedded {
 
 macro_rules! embed {
     ($name:literal) => {
-        Embedded { name: $name, bytes: include_bytes!(concat!(env!("OUT_DIR"), "/", $name, ".so")) }
+        Embedded {
+            name: $name,
+            bytes: include_bytes!(concat!(env!("OUT_DIR"), "/", $name, ".so")),
+        }
     };
 }
 
 pub static PROBE: Embedded = embed!("probe");
 pub static PLUGIN: Embedded = embed!("plugin");
-static STAND_INS: [Embedded; 4] = [embed!("register"), embed!("hip"), embed!("hsa"), embed!("roctx")];
+static STAND_INS: [Embedded; 4] = [
+    embed!("register"),
+    embed!("hip"),
+    embed!("hsa"),
+    embed!("roctx"),
+];
 
 impl Embedded {
     pub fn stand_in(role: Role) -> Option<Self> {
-        STAND_INS.into_iter().find(|library| library.name == role.name())
+        STAND_INS
+            .into_iter()
+            .find(|library| library.name == role.name())
     }
 
     /// The library behind a path of `/proc/PID/maps`, if it is one of ours.
     pub fn mapped_as(path: &Path) -> Option<Self> {
-        let name = path.to_str()?.strip_prefix("/memfd:regtest-")?.trim_end_matches(" (deleted)");
-        STAND_INS.into_iter().chain([PROBE, PLUGIN]).find(|library| library.name == name)
+        let name = path
+            .to_str()?
+            .strip_prefix("/memfd:regtest-")?
+            .trim_end_matches(" (deleted)");
+        STAND_INS
+            .into_iter()
+            .chain([PROBE, PLUGIN])
+            .find(|library| library.name == name)
     }
 
     /// What reports call it, in place of a path.
@@ -49,11 +65,15 @@ impl Embedded {
     /// a read-only home and a noexec temp folder do not matter.
     pub fn materialise(self) -> Result<PathBuf> {
         let write = || -> Result<File> {
-            let mut file = File::from(memfd_create(format!("regtest-{}", self.name).as_str(), MFdFlags::MFD_CLOEXEC)?);
+            let mut file = File::from(memfd_create(
+                format!("regtest-{}", self.name).as_str(),
+                MFdFlags::MFD_CLOEXEC,
+            )?);
             file.write_all(self.bytes)?;
             Ok(file)
         };
-        let file = write().with_context(|| format!("cannot put the built-in {} library in memory", self.name))?;
+        let file = write()
+            .with_context(|| format!("cannot put the built-in {} library in memory", self.name))?;
         // A debugger would read /proc/self as itself, and hang.
         Ok(format!("/proc/{}/fd/{}", std::process::id(), file.into_raw_fd()).into())
     }

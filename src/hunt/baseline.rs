@@ -31,10 +31,9 @@ impl Baseline {
         let started = Instant::now();
         let mut scenario = scenario.clone();
         let mut runner = Runner::new(&scenario)?;
-        let mut notes = Vec::from_iter(
-            tracing_refused()
-                .map(|why| format!("holds and stacks are unavailable, because ptrace is refused here ({why})")),
-        );
+        let mut notes = Vec::from_iter(tracing_refused().map(|why| {
+            format!("holds and stacks are unavailable, because ptrace is refused here ({why})")
+        }));
         let (mut schedule, mut outcome);
         if scenario.is_command() {
             schedule = Schedule::default();
@@ -48,7 +47,12 @@ impl Baseline {
             let mut bound = outcome.manifest.steps.iter();
             let groups = scenario.groups.len();
             scenario.groups.retain(|group| {
-                bound.by_ref().take(group.steps.len()).filter(|step| step.is_none()).count() < group.steps.len()
+                bound
+                    .by_ref()
+                    .take(group.steps.len())
+                    .filter(|step| step.is_none())
+                    .count()
+                    < group.steps.len()
             });
             if scenario.groups.len() < groups {
                 runner.switch_to(&scenario)?;
@@ -56,12 +60,20 @@ impl Baseline {
                 outcome = runner.run(Job::new(&schedule))?;
             }
         }
-        ensure!(outcome.fate != Fate::CutOff, "interrupted before the first trial ended");
+        ensure!(
+            outcome.fate != Fate::CutOff,
+            "interrupted before the first trial ended"
+        );
 
-        let calls =
-            outcome.record.finished_calls().map(|call| call.ended.unwrap_or_default().saturating_sub(call.started));
-        let profile =
-            Profile { orders: vec![scenario.given_order()], scenario, duration: Duration::from_nanos(calls.sum()) };
+        let calls = outcome
+            .record
+            .finished_calls()
+            .map(|call| call.ended.unwrap_or_default().saturating_sub(call.started));
+        let profile = Profile {
+            orders: vec![scenario.given_order()],
+            scenario,
+            duration: Duration::from_nanos(calls.sum()),
+        };
         let mut baseline = Self {
             started,
             profile,
@@ -71,7 +83,9 @@ impl Baseline {
             traced: runner.traced,
             notes,
         };
-        if baseline.outcome.findings.is_empty() && settings.strategies != [super::Strategy::Lockstep] {
+        if baseline.outcome.findings.is_empty()
+            && settings.strategies != [super::Strategy::Lockstep]
+        {
             baseline.try_other_orders(settings)?;
         }
         Ok(baseline)
@@ -86,13 +100,24 @@ impl Baseline {
     fn try_other_orders(&mut self, settings: &Settings) -> Result<()> {
         let orders = other_orders(&self.profile.scenario);
         // The search proper must get most of the budget, even from a slow library.
-        let is_late = || settings.time.is_some_and(|time| self.started.elapsed() > time / 2);
+        let is_late = || {
+            settings
+                .time
+                .is_some_and(|time| self.started.elapsed() > time / 2)
+        };
         let cut_off = || is_late() || crate::interrupt::requested();
         let try_order = |runner: &mut Runner, order: &Vec<usize>| {
             let outcome = (!cut_off())
-                .then(|| runner.run(Job { cut_off: &cut_off, ..Job::new(&Schedule::solo(order.clone())) }))
+                .then(|| {
+                    runner.run(Job {
+                        cut_off: &cut_off,
+                        ..Job::new(&Schedule::solo(order.clone()))
+                    })
+                })
                 .transpose()?;
-            Ok(outcome.filter(|outcome| outcome.fate != Fate::CutOff).map(|outcome| outcome.findings))
+            Ok(outcome
+                .filter(|outcome| outcome.fate != Fate::CutOff)
+                .map(|outcome| outcome.findings))
         };
         let results = workers::map(&orders, settings.jobs, || self.runner(), try_order)?;
 
@@ -100,16 +125,22 @@ impl Baseline {
         self.notes.extend((untried > 0).then(|| {
             format!("{untried} other orders of the calls were left out, for lack of time to try them on one thread")
         }));
-        for (order, findings) in
-            orders.into_iter().zip(results).filter_map(|(order, findings)| Some((order, findings?)))
+        for (order, findings) in orders
+            .into_iter()
+            .zip(results)
+            .filter_map(|(order, findings)| Some((order, findings?)))
         {
             let Some(finding) = findings.into_iter().next() else {
                 self.profile.orders.push(order);
                 continue;
             };
-            let steps = order.iter().flat_map(|&group| &self.profile.scenario.groups[group].steps);
-            self.dropped
-                .push(DroppedOrder { calls: steps.map(|step| step.call.clone()).collect(), reason: finding.summary });
+            let steps = order
+                .iter()
+                .flat_map(|&group| &self.profile.scenario.groups[group].steps);
+            self.dropped.push(DroppedOrder {
+                calls: steps.map(|step| step.call.clone()).collect(),
+                reason: finding.summary,
+            });
         }
         Ok(())
     }
@@ -120,7 +151,22 @@ fn other_orders(scenario: &Scenario) -> Vec<Vec<usize>> {
     let given = scenario.given_order();
     let rotations = (0..given.len()).map(|places| scenario.rotated_order(places));
     let stages = given.chunk_by(|&a, &b| scenario.groups[a].stage == scenario.groups[b].stage);
-    let of_stage = |stage: &[usize]| stage.iter().copied().permutations(stage.len()).take(MOST_ORDERS).collect_vec();
-    let permutations = stages.map(of_stage).multi_cartesian_product().map(|stages| stages.concat());
-    rotations.chain(permutations).unique().take(MOST_ORDERS).skip(1).collect()
+    let of_stage = |stage: &[usize]| {
+        stage
+            .iter()
+            .copied()
+            .permutations(stage.len())
+            .take(MOST_ORDERS)
+            .collect_vec()
+    };
+    let permutations = stages
+        .map(of_stage)
+        .multi_cartesian_product()
+        .map(|stages| stages.concat());
+    rotations
+        .chain(permutations)
+        .unique()
+        .take(MOST_ORDERS)
+        .skip(1)
+        .collect()
 }

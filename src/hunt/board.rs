@@ -92,9 +92,19 @@ pub struct Board<'a> {
 impl<'a> Board<'a> {
     pub fn new(baseline: &'a Baseline, settings: &'a Settings) -> Self {
         let is_command = baseline.profile.scenario.is_command();
-        let planner = (baseline.traced && !is_command)
-            .then(|| Planner::new(&baseline.profile, &baseline.outcome.manifest, settings.seed, settings.shard));
-        let mut strategies = if is_command { vec![Strategy::Lockstep] } else { settings.strategies.clone() };
+        let planner = (baseline.traced && !is_command).then(|| {
+            Planner::new(
+                &baseline.profile,
+                &baseline.outcome.manifest,
+                settings.seed,
+                settings.shard,
+            )
+        });
+        let mut strategies = if is_command {
+            vec![Strategy::Lockstep]
+        } else {
+            settings.strategies.clone()
+        };
         strategies.retain(|&strategy| strategy != Strategy::Hold || planner.is_some());
         if strategies.is_empty() {
             strategies = vec![Strategy::Lockstep, Strategy::Crossed];
@@ -117,9 +127,21 @@ impl<'a> Board<'a> {
         };
         if is_command {
             // A command's first run is a trial like any other.
-            board.accounts.insert(Strategy::Lockstep, Account { issued: 1, finished: 1, spent: Duration::ZERO });
+            board.accounts.insert(
+                Strategy::Lockstep,
+                Account {
+                    issued: 1,
+                    finished: 1,
+                    spent: Duration::ZERO,
+                },
+            );
         }
-        board.note_faults(is_command.then_some(Strategy::Lockstep), &baseline.schedule, &baseline.outcome, false);
+        board.note_faults(
+            is_command.then_some(Strategy::Lockstep),
+            &baseline.schedule,
+            &baseline.outcome,
+            false,
+        );
         board
     }
 
@@ -132,7 +154,9 @@ impl<'a> Board<'a> {
     }
 
     fn is_out_of_time(&self) -> bool {
-        self.settings.time.is_some_and(|time| self.baseline.started.elapsed() >= time)
+        self.settings
+            .time
+            .is_some_and(|time| self.baseline.started.elapsed() >= time)
     }
 
     /// Whether trials of the search are still worth finishing. At least one always is.
@@ -142,8 +166,12 @@ impl<'a> Board<'a> {
     }
 
     fn wants_holds(&self) -> bool {
-        let in_time = self.forcing_until.is_none_or(|deadline| Instant::now() < deadline);
-        in_time && self.planner.is_some() && self.faults.iter().any(|fault| !fault.best.is_reliable())
+        let in_time = self
+            .forcing_until
+            .is_none_or(|deadline| Instant::now() < deadline);
+        in_time
+            && self.planner.is_some()
+            && self.faults.iter().any(|fault| !fault.best.is_reliable())
     }
 
     pub fn cuts_off(&self, task: &Task) -> bool {
@@ -157,18 +185,32 @@ impl<'a> Board<'a> {
             return Next::Stop;
         }
         if let Some(lead) = self.leads.pop_front() {
-            return Next::Explain(Box::new(lead), Instant::now() + self.settings.extra_time / 2);
+            return Next::Explain(
+                Box::new(lead),
+                Instant::now() + self.settings.extra_time / 2,
+            );
         }
         let is_planner_spent = self.planner.as_ref().is_none_or(Planner::is_spent);
-        let has_trials = self.settings.trials.is_none_or(|limit| self.finished() + self.running < limit);
-        if self.is_searching() && has_trials && !(self.strategies == [Strategy::Hold] && is_planner_spent) {
+        let has_trials = self
+            .settings
+            .trials
+            .is_none_or(|limit| self.finished() + self.running < limit);
+        if self.is_searching()
+            && has_trials
+            && !(self.strategies == [Strategy::Hold] && is_planner_spent)
+        {
             // Out of time, one trial is enough.
-            return if self.is_out_of_time() && self.running > 0 { Next::Wait } else { self.next_of_search() };
+            return if self.is_out_of_time() && self.running > 0 {
+                Next::Wait
+            } else {
+                self.next_of_search()
+            };
         }
         if self.is_searching() && self.running > 0 {
             return Next::Wait;
         }
-        self.forcing_until.get_or_insert(Instant::now() + self.settings.extra_time);
+        self.forcing_until
+            .get_or_insert(Instant::now() + self.settings.extra_time);
         let is_explaining = |fault: &Known| fault.is_being_explained;
         match self.wants_holds() && !is_planner_spent {
             true if self.faults.iter().any(is_explaining) => Next::Wait,
@@ -180,24 +222,44 @@ impl<'a> Board<'a> {
     /// Time is shared out, not trials. Holds get the most, since they find what luck cannot.
     fn next_of_search(&mut self) -> Next {
         let used = |strategy: &Strategy| {
-            self.accounts.get(strategy).map_or(Duration::ZERO, |account| account.spent)
+            self.accounts
+                .get(strategy)
+                .map_or(Duration::ZERO, |account| account.spent)
                 / if *strategy == Strategy::Hold { 6 } else { 1 }
         };
         let mut strategies = self.strategies.clone();
         strategies.sort_by_key(used);
-        strategies.into_iter().find_map(|strategy| self.issue(strategy)).map_or(Next::Wait, Next::Run)
+        strategies
+            .into_iter()
+            .find_map(|strategy| self.issue(strategy))
+            .map_or(Next::Wait, Next::Run)
     }
 
     fn issue(&mut self, strategy: Strategy) -> Option<Task> {
         let (profile, Settings { seed, shard, .. }) = (&self.baseline.profile, self.settings);
         let account = self.accounts.entry(strategy).or_default();
         let (schedule, ticket) = match strategy {
-            Strategy::Lockstep => (lockstep::schedule(profile, *seed, shard.nth(account.issued)), None),
-            Strategy::Crossed => (crossed::schedule(profile, *seed, shard.nth(account.issued)), None),
-            Strategy::Hold => self.planner.as_mut()?.next().map(|(schedule, ticket)| (schedule, Some(ticket)))?,
+            Strategy::Lockstep => (
+                lockstep::schedule(profile, *seed, shard.nth(account.issued)),
+                None,
+            ),
+            Strategy::Crossed => (
+                crossed::schedule(profile, *seed, shard.nth(account.issued)),
+                None,
+            ),
+            Strategy::Hold => self
+                .planner
+                .as_mut()?
+                .next()
+                .map(|(schedule, ticket)| (schedule, Some(ticket)))?,
         };
         account.issued += 1;
-        let task = Task { schedule, fresh: !self.may_fork, strategy, ticket };
+        let task = Task {
+            schedule,
+            fresh: !self.may_fork,
+            strategy,
+            ticket,
+        };
         self.running += u64::from(task.survey().is_none());
         Some(task)
     }
@@ -218,9 +280,15 @@ impl<'a> Board<'a> {
         } else if task.fresh || self.may_fork {
             account.finished += 1;
             if outcome.findings.is_empty() {
-                self.sample.get_or_insert_with(|| outcome.timeline(&task.schedule));
+                self.sample
+                    .get_or_insert_with(|| outcome.timeline(&task.schedule));
             } else {
-                self.note_faults(Some(task.strategy), &task.schedule, &Arc::new(outcome), !task.fresh);
+                self.note_faults(
+                    Some(task.strategy),
+                    &task.schedule,
+                    &Arc::new(outcome),
+                    !task.fresh,
+                );
             }
         }
     }
@@ -232,7 +300,11 @@ impl<'a> Board<'a> {
         outcome: &Arc<Outcome>,
         was_forked: bool,
     ) {
-        let is_known = |faults: &[Known]| faults.iter().any(|fault| outcome.finding(&fault.best.finding.id).is_some());
+        let is_known = |faults: &[Known]| {
+            faults
+                .iter()
+                .any(|fault| outcome.finding(&fault.best.finding.id).is_some())
+        };
         for finding in &outcome.findings {
             let explained = Explained {
                 finding: finding.clone(),
@@ -240,13 +312,17 @@ impl<'a> Board<'a> {
                 outcome: outcome.clone(),
                 rate: None,
             };
-            let position = self.faults.iter().position(|fault| fault.best.finding.id == finding.id);
+            let position = self
+                .faults
+                .iter()
+                .position(|fault| fault.best.finding.id == finding.id);
             // Without --keep-going, a second fault is of use only if it may replay better than the first.
             let could_replace = schedule.turns.is_some()
                 && self.faults.len() < 3
                 && self.faults.iter().all(|fault| !fault.best.is_reliable());
-            let is_wanted =
-                self.settings.keep_going || self.faults.is_empty() || could_replace && !is_known(&self.faults);
+            let is_wanted = self.settings.keep_going
+                || self.faults.is_empty()
+                || could_replace && !is_known(&self.faults);
             if position.is_none() && is_wanted && self.faults.len() < MOST_FAULTS {
                 self.faults.push(Known {
                     best: explained.clone(),
@@ -255,7 +331,11 @@ impl<'a> Board<'a> {
                     attempts: 0,
                 });
             }
-            let Some(fault) = self.faults.iter_mut().find(|fault| fault.best.finding.id == finding.id) else {
+            let Some(fault) = self
+                .faults
+                .iter_mut()
+                .find(|fault| fault.best.finding.id == finding.id)
+            else {
                 continue;
             };
             *fault.seen.entry(strategy).or_default() += 1;
@@ -264,14 +344,21 @@ impl<'a> Board<'a> {
                 && (fault.attempts == 0 || schedule.turns.is_some())
             {
                 (fault.is_being_explained, fault.attempts) = (true, fault.attempts + 1);
-                self.leads.push_back(Lead { explained, was_forked: was_forked && fault.attempts == 1 });
+                self.leads.push_back(Lead {
+                    explained,
+                    was_forked: was_forked && fault.attempts == 1,
+                });
             }
         }
     }
 
     /// Takes an explanation, and says whether it is confirmed and the best so far.
     pub fn offer(&mut self, explained: &Explained) -> bool {
-        let Some(fault) = self.faults.iter_mut().find(|fault| fault.best.finding.id == explained.finding.id) else {
+        let Some(fault) = self
+            .faults
+            .iter_mut()
+            .find(|fault| fault.best.finding.id == explained.finding.id)
+        else {
             return false;
         };
         fault.is_being_explained = false;
@@ -280,7 +367,9 @@ impl<'a> Board<'a> {
             fault.best = explained.clone();
         }
         if explained.is_reliable() && !self.settings.keep_going {
-            self.forcing_until = self.forcing_until.map(|deadline| deadline.min(Instant::now() + GRACE));
+            self.forcing_until = self
+                .forcing_until
+                .map(|deadline| deadline.min(Instant::now() + GRACE));
         }
         is_better
     }
@@ -291,7 +380,9 @@ impl<'a> Board<'a> {
         self.faults.clear();
         self.leads.clear();
         self.forcing_until = None;
-        self.accounts.values_mut().for_each(|account| account.finished = 0);
+        self.accounts
+            .values_mut()
+            .for_each(|account| account.finished = 0);
         self.planner.iter_mut().for_each(Planner::start_over);
     }
 
@@ -300,8 +391,13 @@ impl<'a> Board<'a> {
     }
 
     pub fn progress(&self) -> Progress {
-        let of_time = self.settings.time.map_or(0.0, |time| self.baseline.started.elapsed().div_duration_f64(time));
-        let of_trials = self.settings.trials.map_or(0.0, |limit| self.finished() as f64 / limit as f64);
+        let of_time = self.settings.time.map_or(0.0, |time| {
+            self.baseline.started.elapsed().div_duration_f64(time)
+        });
+        let of_trials = self
+            .settings
+            .trials
+            .map_or(0.0, |limit| self.finished() as f64 / limit as f64);
         Progress {
             trials: self.finished(),
             faults: self.faults.len(),
@@ -312,26 +408,44 @@ impl<'a> Board<'a> {
 
     pub fn conclude(&mut self) -> (Vec<Fault>, Coverage, Vec<String>) {
         let name = |strategy: Strategy| match strategy.to_possible_value() {
-            Some(value) if !self.baseline.profile.scenario.is_command() => value.get_name().to_owned(),
+            Some(value) if !self.baseline.profile.scenario.is_command() => {
+                value.get_name().to_owned()
+            }
             _ => "repeated".into(),
         };
         let rate = |(&strategy, &count): (&Option<Strategy>, &u64)| match strategy {
-            Some(strategy) => {
-                Seen { strategy: name(strategy), rate: Rate::new(count, self.accounts[&strategy].finished) }
-            }
-            None => Seen { strategy: "one-thread".into(), rate: Rate::new(count, 1) },
+            Some(strategy) => Seen {
+                strategy: name(strategy),
+                rate: Rate::new(count, self.accounts[&strategy].finished),
+            },
+            None => Seen {
+                strategy: "one-thread".into(),
+                rate: Rate::new(count, 1),
+            },
         };
         let faults = self
             .faults
             .iter()
-            .map(|fault| Fault { explained: fault.best.clone(), rates: fault.seen.iter().map(rate).collect() })
+            .map(|fault| Fault {
+                explained: fault.best.clone(),
+                rates: fault.seen.iter().map(rate).collect(),
+            })
             .collect();
-        let ran = self.accounts.iter().filter(|(_, account)| account.finished > 0);
+        let ran = self
+            .accounts
+            .iter()
+            .filter(|(_, account)| account.finished > 0);
         let coverage = Coverage {
-            trials: ran.map(|(&strategy, account)| (name(strategy), account.finished)).collect(),
+            trials: ran
+                .map(|(&strategy, account)| (name(strategy), account.finished))
+                .collect(),
             seconds: self.baseline.started.elapsed().as_secs_f64(),
             seed: self.settings.seed,
-            holds: self.planner.as_ref().filter(|_| self.accounts.contains_key(&Strategy::Hold)).map(Planner::coverage),
+            holds: self
+                .planner
+                .as_ref()
+                .filter(|_| self.accounts.contains_key(&Strategy::Hold))
+                .map(Planner::coverage),
             dropped_orders: self.baseline.dropped.clone(),
         };
         let mut notes = Vec::new();

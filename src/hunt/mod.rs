@@ -94,7 +94,11 @@ pub enum News<'a> {
     Confirmed(&'a Scenario, &'a Explained),
 }
 
-pub fn hunt(scenario: &Scenario, settings: &Settings, mut on_news: impl FnMut(News) -> Result<()>) -> Result<Hunted> {
+pub fn hunt(
+    scenario: &Scenario,
+    settings: &Settings,
+    mut on_news: impl FnMut(News) -> Result<()>,
+) -> Result<Hunted> {
     let baseline = Baseline::take(scenario, settings)?;
     let board = Mutex::new(Board::new(&baseline, settings));
     let scenario = &baseline.profile.scenario;
@@ -105,7 +109,9 @@ pub fn hunt(scenario: &Scenario, settings: &Settings, mut on_news: impl FnMut(Ne
         let result = baseline.runner().and_then(|mut runner| {
             // With fewer jobs, other hunts may share the machine, and would all choose the same cores.
             // A long trial loses more from being confined than it saves in wake-ups.
-            if settings.jobs == cores.count() && baseline.outcome.elapsed < Duration::from_millis(20) {
+            if settings.jobs == cores.count()
+                && baseline.outcome.elapsed < Duration::from_millis(20)
+            {
                 runner.settle(cores.clone(), worker);
             }
             search(runner, &baseline, &board, &sender)
@@ -119,40 +125,74 @@ pub fn hunt(scenario: &Scenario, settings: &Settings, mut on_news: impl FnMut(Ne
         let news = match confirmed.recv_timeout(Duration::from_millis(100)) {
             Ok(_) if !settings.keep_going => Ok(()),
             Ok(explained) => on_news(News::Confirmed(scenario, &explained)),
-            Err(RecvTimeoutError::Timeout) => on_news(News::Progress(workers::lock(&board).progress())),
+            Err(RecvTimeoutError::Timeout) => {
+                on_news(News::Progress(workers::lock(&board).progress()))
+            }
             Err(RecvTimeoutError::Disconnected) => return Ok(()),
         };
         news.inspect_err(|_| workers::lock(&board).abort())?;
     };
-    workers::run(std::iter::repeat_n(sender, settings.jobs).enumerate().collect(), work, listen)?;
+    workers::run(
+        std::iter::repeat_n(sender, settings.jobs)
+            .enumerate()
+            .collect(),
+        work,
+        listen,
+    )?;
 
     let (faults, coverage, notes) = workers::lock(&board).conclude();
     let faults = finish(faults, &baseline, settings)?;
-    faults.iter().try_for_each(|fault| on_news(News::Confirmed(scenario, &fault.explained)))?;
+    faults
+        .iter()
+        .try_for_each(|fault| on_news(News::Confirmed(scenario, &fault.explained)))?;
     let sample = workers::lock(&board).sample.take();
-    Ok(Hunted { sample, notes: [baseline.notes.clone(), notes].concat(), baseline, faults, coverage })
+    Ok(Hunted {
+        sample,
+        notes: [baseline.notes.clone(), notes].concat(),
+        baseline,
+        faults,
+        coverage,
+    })
 }
 
 /// Chooses the faults to report, best first, and measures those that no schedule forces.
 fn finish(mut faults: Vec<Fault>, baseline: &Baseline, settings: &Settings) -> Result<Vec<Fault>> {
     // Without --keep-going, later faults were kept only in case the first would not replay.
-    if !settings.keep_going && faults.first().is_some_and(|first| first.explained.is_reliable()) {
+    if !settings.keep_going
+        && faults
+            .first()
+            .is_some_and(|first| first.explained.is_reliable())
+    {
         faults.truncate(1);
     }
     faults.sort_by(|a, b| b.explained.quality().total_cmp(&a.explained.quality()));
     if !settings.keep_going {
-        faults = faults.into_iter().unique_by(|fault| fault.explained.finding.kind).collect();
+        faults = faults
+            .into_iter()
+            .unique_by(|fault| fault.explained.finding.kind)
+            .collect();
     }
     let mut runner = baseline.runner()?;
-    for fault in faults.iter_mut().filter(|fault| fault.explained.rate.is_none()) {
+    for fault in faults
+        .iter_mut()
+        .filter(|fault| fault.explained.rate.is_none())
+    {
         fault.explained = explain::measure_luck(&mut runner, &fault.explained)?;
     }
     // Measuring may have shown a command's first failure to be one that is known already.
-    Ok(faults.into_iter().unique_by(|fault| fault.explained.finding.id.clone()).collect())
+    Ok(faults
+        .into_iter()
+        .unique_by(|fault| fault.explained.finding.id.clone())
+        .collect())
 }
 
 /// One worker's loop.
-fn search(mut runner: Runner, baseline: &Baseline, board: &Mutex<Board>, confirmed: &Sender<Explained>) -> Result<()> {
+fn search(
+    mut runner: Runner,
+    baseline: &Baseline,
+    board: &Mutex<Board>,
+    confirmed: &Sender<Explained>,
+) -> Result<()> {
     loop {
         let next = workers::lock(board).next();
         match next {
@@ -169,7 +209,11 @@ fn search(mut runner: Runner, baseline: &Baseline, board: &Mutex<Board>, confirm
                 workers::lock(board).record(task, outcome);
             }
             Next::Explain(lead, deadline) => {
-                let mut explainer = Explainer { runner: &mut runner, profile: &baseline.profile, deadline };
+                let mut explainer = Explainer {
+                    runner: &mut runner,
+                    profile: &baseline.profile,
+                    deadline,
+                };
                 if lead.was_forked && explainer.forking_breaks_it()? {
                     workers::lock(board).stop_forking();
                     continue;
@@ -192,7 +236,9 @@ impl Profile {
         let libraries = [Role::Hip, Role::Hsa, Role::Roctx].map(crate::scenario::stacks::library);
         let scenario = crate::scenario::stacks::scenario("rocm", libraries.into());
         Self {
-            orders: (0..3).map(|places| scenario.rotated_order(places)).collect(),
+            orders: (0..3)
+                .map(|places| scenario.rotated_order(places))
+                .collect(),
             scenario,
             duration: Duration::from_micros(100),
         }

@@ -8,8 +8,12 @@ use crate::supervise::{HoldOutcome, Outcome};
 
 /// `None` for a command, which has no schedule.
 pub fn schedule_in_words(schedule: &Schedule, outcome: &Outcome) -> Option<String> {
-    let calls: Vec<Span> =
-        outcome.record.timeline(&outcome.manifest).into_iter().filter(|span| span.activity == Activity::Call).collect();
+    let calls: Vec<Span> = outcome
+        .record
+        .timeline(&outcome.manifest)
+        .into_iter()
+        .filter(|span| span.activity == Activity::Call)
+        .collect();
     let holds = schedule
         .holds()
         .iter()
@@ -23,30 +27,58 @@ pub fn schedule_in_words(schedule: &Schedule, outcome: &Outcome) -> Option<Strin
         _ if calls.is_empty() => "no call is needed".into(),
         (1, _) => format!("one thread is enough: {everything}"),
         (_, Some(_)) => format!("no hold is needed, the threads only take turns: {everything}"),
-        (threads, None) => format!("{threads} threads running freely; no holds were found that force it"),
+        (threads, None) => {
+            format!("{threads} threads running freely; no holds were found that force it")
+        }
     })
 }
 
 fn hold_in_words(hold: &Hold, outcome: &HoldOutcome, calls: &[Span]) -> Option<String> {
-    let HoldOutcome::Caught { module, at, released } = *outcome else { return None };
-    let source = module.source_line(hold.offset).map_or(String::new(), |source| format!(" ({source})"));
-    let visit = if hold.occurrence > 1 { format!(" on its visit {}", hold.occurrence) } else { String::new() };
-    let overlaps = |call: &&Span| {
-        released.is_none_or(|released| call.started < released) && call.ended.is_none_or(|ended| ended > at)
+    let HoldOutcome::Caught {
+        module,
+        at,
+        released,
+    } = *outcome
+    else {
+        return None;
     };
-    let others = what_ran(calls.iter().filter(|call| call.thread != hold.thread.to_string()).filter(overlaps));
+    let source = module
+        .source_line(hold.offset)
+        .map_or(String::new(), |source| format!(" ({source})"));
+    let visit = if hold.occurrence > 1 {
+        format!(" on its visit {}", hold.occurrence)
+    } else {
+        String::new()
+    };
+    let overlaps = |call: &&Span| {
+        released.is_none_or(|released| call.started < released)
+            && call.ended.is_none_or(|ended| ended > at)
+    };
+    let others = what_ran(
+        calls
+            .iter()
+            .filter(|call| call.thread != hold.thread.to_string())
+            .filter(overlaps),
+    );
     let meanwhile = match hold.thread {
         _ if !others.is_empty() => others,
         Actor::Racer(_) => "the process's other threads went on".into(),
         Actor::Helper(_) => "the racing threads finished".into(),
     };
-    Some(format!("{} held at `{}`{source}{visit} while {meanwhile}", hold.thread, module.place(hold.offset)))
+    Some(format!(
+        "{} held at `{}`{source}{visit} while {meanwhile}",
+        hold.thread,
+        module.place(hold.offset)
+    ))
 }
 
 fn what_ran<'a>(calls: impl Iterator<Item = &'a Span>) -> String {
     let by_thread = calls.chunk_by(|call| &call.thread);
-    let told = by_thread
-        .into_iter()
-        .map(|(thread, calls)| format!("{thread} ran {}", calls.map(|call| format!("`{}`", call.name)).join(", ")));
+    let told = by_thread.into_iter().map(|(thread, calls)| {
+        format!(
+            "{thread} ran {}",
+            calls.map(|call| format!("`{}`", call.name)).join(", ")
+        )
+    });
     told.take(4).join(" and ")
 }

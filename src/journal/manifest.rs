@@ -67,12 +67,16 @@ impl Failure {
     pub fn as_finding(&self) -> Option<Finding> {
         // The loader's reason ends the message; the paths before it vary with the order.
         let reason = self.message.rsplit(": ").next().unwrap_or_default();
-        self.is_load_error.then(|| Finding::new(Kind::LoadError, reason, self.message.clone()).without_race())
+        self.is_load_error
+            .then(|| Finding::new(Kind::LoadError, reason, self.message.clone()).without_race())
     }
 }
 
 impl From<anyhow::Error> for Failure {
     fn from(error: anyhow::Error) -> Self {
-        Self { is_load_error: error.is::<regtest_fwd::Error>(), message: format!("{error:#}") }
+        Self {
+            is_load_error: error.is::<regtest_fwd::Error>(),
+            message: format!("{error:#}"),
+        }
     }
 }

@@ -68,9 +68,12 @@ pub struct Slot {
 impl Journal {
     /// A journal that lasts as long as the process, and the file through which a child opens it.
     pub fn create() -> Result<(&'static Self, File)> {
-        let file =
-            File::from(memfd_create("regtest-journal", MFdFlags::MFD_CLOEXEC).context("cannot create shared memory")?);
-        file.set_len(size_of::<Self>() as u64).context("cannot size shared memory")?;
+        let file = File::from(
+            memfd_create("regtest-journal", MFdFlags::MFD_CLOEXEC)
+                .context("cannot create shared memory")?,
+        );
+        file.set_len(size_of::<Self>() as u64)
+            .context("cannot size shared memory")?;
         Ok((Self::open(&file)?, file))
     }
 
@@ -83,11 +86,16 @@ impl Journal {
     }
 
     pub fn stage(&self) -> Stage {
-        Stage::all().nth(self.stage.load(Acquire) as usize).unwrap_or(Stage::Starting)
+        Stage::all()
+            .nth(self.stage.load(Acquire) as usize)
+            .unwrap_or(Stage::Starting)
     }
 
     pub fn enter(&self, stage: Stage) {
-        self.stage.store(Stage::all().position(|known| known == stage).unwrap_or(0) as u32, Release);
+        self.stage.store(
+            Stage::all().position(|known| known == stage).unwrap_or(0) as u32,
+            Release,
+        );
         self.beat();
     }
 
@@ -97,13 +105,19 @@ impl Journal {
 
     /// A number that changes whenever the trial gets anywhere.
     pub fn progress(&self, plan: &Plan) -> u64 {
-        let times = self.slots[..plan.calls.len()].iter().flat_map(|slot| [&slot.started, &slot.ended]);
-        times.fold(self.beats.load(Relaxed), |sum, time| sum.wrapping_add(time.load(Relaxed)))
+        let times = self.slots[..plan.calls.len()]
+            .iter()
+            .flat_map(|slot| [&slot.started, &slot.ended]);
+        times.fold(self.beats.load(Relaxed), |sum, time| {
+            sum.wrapping_add(time.load(Relaxed))
+        })
     }
 
     /// Forgets the calls of a race.
     pub fn clear_calls(&self, plan: &Plan) {
-        self.tids[..plan.threads].iter().for_each(|tid| tid.store(0, Relaxed));
+        self.tids[..plan.threads]
+            .iter()
+            .for_each(|tid| tid.store(0, Relaxed));
         for slot in &self.slots[..plan.calls.len()] {
             slot.started.store(0, Relaxed);
             slot.ended.store(0, Relaxed);
@@ -116,12 +130,20 @@ impl Journal {
         self.enter(Stage::Starting);
         self.races.store(0, Relaxed);
         self.stayed_loaded.store(0, Relaxed);
-        [&self.exit_tid, &self.child_pid, &self.child_status].iter().for_each(|field| field.store(0, Relaxed));
+        [&self.exit_tid, &self.child_pid, &self.child_status]
+            .iter()
+            .for_each(|field| field.store(0, Relaxed));
         self.counts.frozen.store(false, Relaxed);
         self.counts.joined_sdk.store(false, Relaxed);
-        self.counts.calls.iter().for_each(|count| count.store(0, Relaxed));
+        self.counts
+            .calls
+            .iter()
+            .for_each(|count| count.store(0, Relaxed));
         self.counts.registered.store(0, Relaxed);
-        self.counts.registrations.iter().for_each(|registration| registration.api.store(0, Relaxed));
+        self.counts
+            .registrations
+            .iter()
+            .for_each(|registration| registration.api.store(0, Relaxed));
         self.failure.clear();
     }
 }
@@ -141,7 +163,8 @@ impl Mailbox {
         self.clear();
         // SAFETY: with the length at 0 nobody reads the bytes.
         let mut cursor = std::io::Cursor::new(unsafe { (*self.bytes.get()).as_mut_slice() });
-        serde_json::to_writer(&mut cursor, message).context("a message does not fit the journal")?;
+        serde_json::to_writer(&mut cursor, message)
+            .context("a message does not fit the journal")?;
         self.length.store(cursor.position() as usize, Release);
         Ok(())
     }
@@ -159,5 +182,7 @@ impl Mailbox {
 
 /// Nanoseconds of the monotonic clock, which all processes share.
 pub fn now() -> u64 {
-    ClockId::CLOCK_MONOTONIC.now().map_or(0, |time| std::time::Duration::from(time).as_nanos() as u64)
+    ClockId::CLOCK_MONOTONIC
+        .now()
+        .map_or(0, |time| std::time::Duration::from(time).as_nanos() as u64)
 }

@@ -47,11 +47,20 @@ pub struct Registration {
 
 impl Journal {
     pub fn record(&self, plan: &Plan) -> Record {
-        let calls = plan.calls.iter().zip(&self.slots).filter_map(|(&call, slot)| {
-            let ended = Some(slot.ended.load(Acquire)).filter(|&time| time > 0);
-            let started = Some(slot.started.load(Relaxed)).filter(|&time| time > 0)?;
-            Some(CallRecord { call, started, ended, result: slot.result.load(Relaxed) })
-        });
+        let calls = plan
+            .calls
+            .iter()
+            .zip(&self.slots)
+            .filter_map(|(&call, slot)| {
+                let ended = Some(slot.ended.load(Acquire)).filter(|&time| time > 0);
+                let started = Some(slot.started.load(Relaxed)).filter(|&time| time > 0)?;
+                Some(CallRecord {
+                    call,
+                    started,
+                    ended,
+                    result: slot.result.load(Relaxed),
+                })
+            });
         let roles = [
             (Api::Hip, Role::Hip),
             (Api::Hsa, Role::Hsa),
@@ -73,9 +82,16 @@ impl Journal {
         Record {
             stage: self.stage(),
             calls: calls.collect(),
-            tids: self.tids[..plan.threads].iter().map(|tid| tid.load(Relaxed)).collect(),
+            tids: self.tids[..plan.threads]
+                .iter()
+                .map(|tid| tid.load(Relaxed))
+                .collect(),
             registrations: registrations.collect(),
-            seen: self.counts.calls.each_ref().map(|count| count.load(Relaxed)),
+            seen: self
+                .counts
+                .calls
+                .each_ref()
+                .map(|count| count.load(Relaxed)),
             joined_sdk: self.counts.joined_sdk.load(Relaxed),
             races: self.races.load(Relaxed),
             stayed_loaded: self.stayed_loaded.load(Relaxed),
@@ -90,7 +106,11 @@ impl Record {
     /// Which racing thread `tid` is. The child of a fork carries on as thread-0.
     pub fn racer(&self, tid: i32) -> Option<usize> {
         let forked = (tid == self.child_pid).then_some(0);
-        self.tids.iter().position(|&racer| racer == tid).or(forked).filter(|_| tid != 0)
+        self.tids
+            .iter()
+            .position(|&racer| racer == tid)
+            .or(forked)
+            .filter(|_| tid != 0)
     }
 
     pub fn finished_calls(&self) -> impl Iterator<Item = &CallRecord> {
@@ -114,16 +134,20 @@ impl Record {
                 result: record.ended.filter(|_| !step.void).map(|_| record.result),
             })
         });
-        let registrations = self.registrations.iter().filter(|_| self.races == 0).map(|registration| Span {
-            thread: self
-                .racer(registration.tid)
-                .map_or_else(|| "other".into(), |index| Actor::Racer(index).to_string()),
-            activity: Activity::Registration,
-            name: format!("{} registers", registration.role),
-            started: registration.started,
-            ended: Some(registration.ended),
-            result: None,
-        });
+        let registrations =
+            self.registrations
+                .iter()
+                .filter(|_| self.races == 0)
+                .map(|registration| Span {
+                    thread: self
+                        .racer(registration.tid)
+                        .map_or_else(|| "other".into(), |index| Actor::Racer(index).to_string()),
+                    activity: Activity::Registration,
+                    name: format!("{} registers", registration.role),
+                    started: registration.started,
+                    ended: Some(registration.ended),
+                    result: None,
+                });
         calls.chain(registrations).collect()
     }
 }

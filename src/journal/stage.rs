@@ -24,7 +24,12 @@ pub enum Phase {
 }
 
 impl Phase {
-    pub const ALL: [Phase; 4] = [Phase::Storm, Phase::Multistream, Phase::Handshake, Phase::Cooperative];
+    pub const ALL: [Phase; 4] = [
+        Phase::Storm,
+        Phase::Multistream,
+        Phase::Handshake,
+        Phase::Cooperative,
+    ];
 
     pub fn name(self) -> &'static str {
         ["storm", "multistream", "handshake", "cooperative"][self as usize]
@@ -35,7 +40,9 @@ impl Stage {
     /// The journal stores a stage as its position here.
     pub(super) fn all() -> impl Iterator<Item = Stage> {
         use Stage::*;
-        [Starting, Loading, Racing, Reloading, Raced, Exiting].into_iter().chain(Phase::ALL.map(Working))
+        [Starting, Loading, Racing, Reloading, Raced, Exiting]
+            .into_iter()
+            .chain(Phase::ALL.map(Working))
     }
 }
 

@@ -29,7 +29,10 @@ impl Log {
         let mut scenario = lab.setup.scenario_for(order, lab.via);
         scenario.env.extend([
             ("LD_DEBUG".into(), topics.into()),
-            ("LD_DEBUG_OUTPUT".into(), folder.path().join("log").display().to_string()),
+            (
+                "LD_DEBUG_OUTPUT".into(),
+                folder.path().join("log").display().to_string(),
+            ),
         ]);
         let mut runner = lab.runner()?;
         runner.switch_to(&scenario)?;
@@ -37,8 +40,9 @@ impl Log {
         let _ = runner.run(Job::new(&lab.setup.schedule()));
 
         let mut log = Self::default();
-        for file in
-            std::fs::read_dir(folder.path())?.map_ok(|entry| entry.path()).collect::<Result<BTreeSet<PathBuf>, _>>()?
+        for file in std::fs::read_dir(folder.path())?
+            .map_ok(|entry| entry.path())
+            .collect::<Result<BTreeSet<PathBuf>, _>>()?
         {
             log.read(
                 BufReader::new(File::open(file)?)
@@ -61,13 +65,20 @@ impl Log {
         let mut last_tried = None;
         for line in lines {
             let text = line.split_once('\t').map_or("", |(_, text)| text.trim());
-            if let Some((supplier, symbol)) = between(text, "] to ", " [").zip(between(text, " symbol `", "'")) {
-                self.suppliers.entry(symbol.into()).or_default().insert(real(supplier));
+            if let Some((supplier, symbol)) =
+                between(text, "] to ", " [").zip(between(text, " symbol `", "'"))
+            {
+                self.suppliers
+                    .entry(symbol.into())
+                    .or_default()
+                    .insert(real(supplier));
             } else if let Some(name) = between(text, "find library=", " [") {
                 self.dependencies.entry(name.into()).or_default();
             } else if let Some(path) = text.strip_prefix("trying file=") {
                 last_tried = Some(path.to_owned());
-            } else if let Some(name) = between(text, "file=", " [").filter(|_| text.ends_with("generating link map")) {
+            } else if let Some(name) =
+                between(text, "file=", " [").filter(|_| text.ends_with("generating link map"))
+            {
                 self.dependencies
                     .entry(name.into())
                     .and_modify(|found| *found = last_tried.take().map(|path| real(&path)));
@@ -102,38 +113,77 @@ pub fn check_preloads_reach_command(lab: &Lab, order: &Order) -> Result<()> {
 }
 
 pub fn causes(lab: &Lab, rule: &Rule) -> Result<Vec<Cause>> {
-    let (passing, failing): (Vec<_>, Vec<_>) = lab.tallies().partition(|(_, tally)| tally.failures == 0);
-    let pairs = failing.iter().filter(|(order, _)| rule.holds(order)).take(32).cartesian_product(&passing);
+    let (passing, failing): (Vec<_>, Vec<_>) =
+        lab.tallies().partition(|(_, tally)| tally.failures == 0);
+    let pairs = failing
+        .iter()
+        .filter(|(order, _)| rule.holds(order))
+        .take(32)
+        .cartesian_product(&passing);
     let Some(((failing, _), (passing, _))) =
         pairs.min_by_key(|((failing, _), (passing, _))| differences(failing, passing).len())
     else {
         return Ok(Vec::new());
     };
-    let (bad, good) = (Log::of(lab, failing, "files,libs,bindings")?, Log::of(lab, passing, "files,libs,bindings")?);
-    let suspects: Vec<PathBuf> =
-        rule.libraries().into_iter().filter_map(|index| good.file_of(&lab.setup.libraries[index])).collect();
+    let (bad, good) = (
+        Log::of(lab, failing, "files,libs,bindings")?,
+        Log::of(lab, passing, "files,libs,bindings")?,
+    );
+    let suspects: Vec<PathBuf> = rule
+        .libraries()
+        .into_iter()
+        .filter_map(|index| good.file_of(&lab.setup.libraries[index]))
+        .collect();
     let text = |path: &PathBuf| path.display().to_string();
 
     let dependencies = bad.dependencies.iter().filter_map(|(name, found)| {
-        let other = good.dependencies.get(name)?.as_ref().filter(|&other| Some(other) != found.as_ref())?;
-        Some(Cause::Dependency { name: name.clone(), failing: found.as_ref().map(text), passing: text(other) })
+        let other = good
+            .dependencies
+            .get(name)?
+            .as_ref()
+            .filter(|&other| Some(other) != found.as_ref())?;
+        Some(Cause::Dependency {
+            name: name.clone(),
+            failing: found.as_ref().map(text),
+            passing: text(other),
+        })
     });
     // A run that dies early binds less, so only a supplier that is replaced by another counts.
     let symbols = bad.suppliers.iter().filter_map(|(name, suppliers)| {
         let others = good.suppliers.get(name)?;
-        let (failing, passing) = (suppliers.difference(others).next()?, others.difference(suppliers).next()?);
-        let cause = Cause::Symbol { name: demangle(name), failing: text(failing), passing: text(passing) };
-        (suspects.contains(failing) || suspects.contains(passing)).then_some((name.starts_with('_'), cause))
+        let (failing, passing) = (
+            suppliers.difference(others).next()?,
+            others.difference(suppliers).next()?,
+        );
+        let cause = Cause::Symbol {
+            name: demangle(name),
+            failing: text(failing),
+            passing: text(passing),
+        };
+        (suspects.contains(failing) || suspects.contains(passing))
+            .then_some((name.starts_with('_'), cause))
     });
-    let constructor = bad.constructors.last().filter(|last| suspects.contains(last)).and_then(|last| {
-        let mut earlier = good.constructors.iter().take_while(|&path| path != last);
-        let missed = earlier.find(|path| suspects.contains(path) && !bad.constructors.contains(path))?;
-        Some(Cause::Constructor { of: text(last), ran_before: text(missed) })
-    });
+    let constructor = bad
+        .constructors
+        .last()
+        .filter(|last| suspects.contains(last))
+        .and_then(|last| {
+            let mut earlier = good.constructors.iter().take_while(|&path| path != last);
+            let missed =
+                earlier.find(|path| suspects.contains(path) && !bad.constructors.contains(path))?;
+            Some(Cause::Constructor {
+                of: text(last),
+                ran_before: text(missed),
+            })
+        });
     // C++ libraries share many weak symbols, which are rarely the cause; plain names go first.
     Ok(constructor
         .into_iter()
         .chain(dependencies)
-        .chain(symbols.sorted_by_key(|&(is_mangled, _)| is_mangled).map(|(_, cause)| cause))
+        .chain(
+            symbols
+                .sorted_by_key(|&(is_mangled, _)| is_mangled)
+                .map(|(_, cause)| cause),
+        )
         .collect())
 }

@@ -34,12 +34,18 @@ impl Setup {
         let paths = order.iter().map(|&index| self.libraries[index].clone());
         let scope = match via {
             Via::Preload => {
-                return Scenario { preload: scenario.preload.iter().cloned().chain(paths).collect(), ..scenario };
+                return Scenario {
+                    preload: scenario.preload.iter().cloned().chain(paths).collect(),
+                    ..scenario
+                };
             }
             Via::Local => Scope::Local,
             Via::Global => Scope::Global,
         };
-        let now = scenario.libraries.iter().any(|library| library.open.is_some_and(|mode| mode.now));
+        let now = scenario
+            .libraries
+            .iter()
+            .any(|library| library.open.is_some_and(|mode| mode.now));
         paths.for_each(|path| {
             _ = scenario.add_library(Library {
                 path: Some(path),
@@ -109,17 +115,31 @@ impl<'a> Lab<'a> {
 
     /// Runs each order `runs` more times, and says how many of those failed for each.
     pub fn run(&mut self, orders: &[Order], runs: u64) -> Result<Vec<u64>> {
-        let jobs: Vec<(usize, &Order)> =
-            orders.iter().flat_map(|order| (0..runs).map(move |_| order)).enumerate().collect();
+        let jobs: Vec<(usize, &Order)> = orders
+            .iter()
+            .flat_map(|order| (0..runs).map(move |_| order))
+            .enumerate()
+            .collect();
         let run_one = |runner: &mut Runner, &(index, order): &(usize, &Order)| {
             (self.on_run)(index as f64 / jobs.len() as f64);
-            if interrupt::requested() { Ok(None) } else { self.run_once(runner, order) }
+            if interrupt::requested() {
+                Ok(None)
+            } else {
+                self.run_once(runner, order)
+            }
         };
         let results = workers::map(&jobs, self.setup.jobs, || self.runner(), run_one)?;
-        for (&(_, order), run) in jobs.iter().zip(results).filter_map(|(job, run)| Some((job, run?))) {
+        for (&(_, order), run) in jobs
+            .iter()
+            .zip(results)
+            .filter_map(|(job, run)| Some((job, run?)))
+        {
             if let Run::Passed(sight) = &run {
                 for (role, &(level, _)) in sight {
-                    self.best_sight.entry(role.clone()).and_modify(|best| *best = level.max(*best)).or_insert(level);
+                    self.best_sight
+                        .entry(role.clone())
+                        .and_modify(|best| *best = level.max(*best))
+                        .or_insert(level);
                 }
             }
             self.results.entry(order.clone()).or_default().push(run);
@@ -138,25 +158,34 @@ impl<'a> Lab<'a> {
     }
 
     fn run_once(&self, runner: &mut Runner, order: &Order) -> Result<Option<Run>> {
-        let (scenario, schedule) = (self.setup.scenario_for(order, self.via), self.setup.schedule());
+        let (scenario, schedule) = (
+            self.setup.scenario_for(order, self.via),
+            self.setup.schedule(),
+        );
         runner.switch_to(&scenario)?;
         let failed = |finding: &Finding, illustrate: &dyn Fn() -> Finding| {
-            workers::lock(&self.findings).entry(finding.id.clone()).or_insert_with(illustrate);
+            workers::lock(&self.findings)
+                .entry(finding.id.clone())
+                .or_insert_with(illustrate);
             Some(Run::Failed(finding.id.clone()))
         };
         let outcome = match runner.run(Job::new(&schedule)) {
             Ok(outcome) if outcome.fate == Fate::CutOff => return Ok(None),
             Ok(outcome) => outcome,
             Err(error) => {
-                let finding = error.downcast_ref().and_then(Failure::as_finding).ok_or(error)?;
+                let finding = error
+                    .downcast_ref()
+                    .and_then(Failure::as_finding)
+                    .ok_or(error)?;
                 return Ok(failed(&finding, &|| finding.clone()));
             }
         };
         let run = match outcome.findings.first() {
             Some(finding) => failed(finding, &|| outcome.illustrated(finding, &schedule)),
             None => {
-                let level =
-                    |witness: &checks::Witness| u8::from(witness.witnessed) * (1 + u8::from(witness.registrations > 0));
+                let level = |witness: &checks::Witness| {
+                    u8::from(witness.witnessed) * (1 + u8::from(witness.registrations > 0))
+                };
                 let witnesses = checks::witnesses(&scenario, &outcome.manifest, &outcome.record);
                 Some(Run::Passed(
                     witnesses
@@ -167,7 +196,10 @@ impl<'a> Lab<'a> {
             }
         };
         let mut example = workers::lock(&self.example);
-        if example.as_ref().is_none_or(|(_, known)| !known.findings.is_empty()) {
+        if example
+            .as_ref()
+            .is_none_or(|(_, known)| !known.findings.is_empty())
+        {
             *example = Some((scenario, outcome));
         }
         Ok(run)
@@ -179,8 +211,10 @@ impl<'a> Lab<'a> {
             Run::Failed(id) => return Some(id.clone()),
             Run::Passed(sight) => sight,
         };
-        let (role, _) =
-            self.best_sight.iter().find(|&(role, &best)| sight.get(role).map_or(0, |seen| seen.0) < best)?;
+        let (role, _) = self
+            .best_sight
+            .iter()
+            .find(|&(role, &best)| sight.get(role).map_or(0, |seen| seen.0) < best)?;
         let reason = sight
             .get(role)
             .and_then(|(_, reason)| reason.as_deref())
@@ -190,13 +224,26 @@ impl<'a> Lab<'a> {
             &format!("{role} blind"),
             format!("the run succeeds, but the profiler goes blind to {role}: {reason}"),
         );
-        Some(workers::lock(&self.findings).entry(finding.id.clone()).or_insert(finding).id.clone())
+        Some(
+            workers::lock(&self.findings)
+                .entry(finding.id.clone())
+                .or_insert(finding)
+                .id
+                .clone(),
+        )
     }
 
     pub fn tallies(&self) -> impl Iterator<Item = (&Order, Tally)> {
         self.results.iter().map(|(order, runs)| {
             let faults: Vec<String> = runs.iter().filter_map(|run| self.fault_of(run)).collect();
-            (order, Tally { runs: runs.len() as u64, failures: faults.len() as u64, fault: faults.into_iter().next() })
+            (
+                order,
+                Tally {
+                    runs: runs.len() as u64,
+                    failures: faults.len() as u64,
+                    fault: faults.into_iter().next(),
+                },
+            )
         })
     }
 

@@ -64,11 +64,18 @@ pub fn experiment(lab: &mut Lab, seed: u64, shard: Shard) -> Result<Experiment> 
     let mut random = ChaCha8Rng::seed_from_u64(seed);
     let count = lab.setup.libraries.len();
     let (orders, is_exhaustive) = cover::plan(count, &mut random);
-    let planned: Vec<Order> =
-        (0..).zip(orders).filter(|&(index, _)| shard.owns(index)).map(|(_, order)| order).collect();
+    let planned: Vec<Order> = (0..)
+        .zip(orders)
+        .filter(|&(index, _)| shard.owns(index))
+        .map(|(_, order)| order)
+        .collect();
     lab.run(&planned, lab.setup.runs)?;
     let explanation = explain(lab, is_exhaustive && shard == Shard::WHOLE, &mut random)?;
-    Ok(Experiment { planned, is_exhaustive, explanation })
+    Ok(Experiment {
+        planned,
+        is_exhaustive,
+        explanation,
+    })
 }
 
 /// Which orders a rule is to account for.
@@ -81,7 +88,11 @@ enum Failing {
 
 impl Failing {
     fn includes(self, tally: &Tally) -> bool {
-        if self == Failing::Ever { tally.failures > 0 } else { tally.failures == tally.runs }
+        if self == Failing::Ever {
+            tally.failures > 0
+        } else {
+            tally.failures == tally.runs
+        }
     }
 }
 
@@ -91,8 +102,11 @@ fn explain(lab: &mut Lab, has_every_order: bool, random: &mut ChaCha8Rng) -> Res
     for round in (0..ROUNDS).take_while(|_| !interrupt::requested()) {
         let is_flaky = lab.tallies().any(|(_, tally)| tally.is_flaky());
         let runs = lab.setup.runs * if is_flaky { FLAKY_FACTOR } else { 1 };
-        let thin: Vec<Order> =
-            lab.tallies().filter(|(_, tally)| tally.runs < runs).map(|(order, _)| order.clone()).collect();
+        let thin: Vec<Order> = lab
+            .tallies()
+            .filter(|(_, tally)| tally.runs < runs)
+            .map(|(order, _)| order.clone())
+            .collect();
         lab.run(&thin, runs - lab.setup.runs)?;
         if lab.tallies().all(|(_, tally)| tally.failures == 0) {
             return Ok(Explanation::AllPass);
@@ -101,7 +115,9 @@ fn explain(lab: &mut Lab, has_every_order: bool, random: &mut ChaCha8Rng) -> Res
             Some((
                 failing,
                 rules::infer(
-                    &lab.tallies().map(|(order, tally)| (order.clone(), failing.includes(&tally))).collect_vec(),
+                    &lab.tallies()
+                        .map(|(order, tally)| (order.clone(), failing.includes(&tally)))
+                        .collect_vec(),
                 )?,
             ))
         };
@@ -109,7 +125,13 @@ fn explain(lab: &mut Lab, has_every_order: bool, random: &mut ChaCha8Rng) -> Res
             if has_every_order || round > 2 {
                 break;
             }
-            lab.run(&(0..16).map(|_| shuffled(count, random)).unique().collect_vec(), runs)?;
+            lab.run(
+                &(0..16)
+                    .map(|_| shuffled(count, random))
+                    .unique()
+                    .collect_vec(),
+                runs,
+            )?;
             continue;
         };
         if standing.replace((failing, rules.clone())) != Some((failing, rules.clone())) {
@@ -120,14 +142,26 @@ fn explain(lab: &mut Lab, has_every_order: bool, random: &mut ChaCha8Rng) -> Res
         let tests = rules::tests(&rules, count, if has_every_order { 2 } else { 12 }, random);
         let fresh = lab.run(&tests, runs)?;
         let predicts = |order: &Order| rules.iter().any(|rule| rule.holds(order));
-        tests.iter().zip(fresh).for_each(|(order, failures)| support.add(predicts(order), failures, runs));
-        let is_refuted = lab.tallies().any(|(order, tally)| failing.includes(&tally) != predicts(order));
+        tests
+            .iter()
+            .zip(fresh)
+            .for_each(|(order, failures)| support.add(predicts(order), failures, runs));
+        let is_refuted = lab
+            .tallies()
+            .any(|(order, tally)| failing.includes(&tally) != predicts(order));
         let is_flaky = lab.tallies().any(|(_, tally)| tally.is_flaky());
-        if !is_refuted && !interrupt::requested() && (!is_flaky || support.is_beyond_chance(failing)) {
+        if !is_refuted
+            && !interrupt::requested()
+            && (!is_flaky || support.is_beyond_chance(failing))
+        {
             return Ok(Explanation::Rules(rules));
         }
     }
-    Ok(if lab.tallies().all(|(_, tally)| tally.failures > 0) { Explanation::AllFail } else { Explanation::Unexplained })
+    Ok(if lab.tallies().all(|(_, tally)| tally.failures > 0) {
+        Explanation::AllFail
+    } else {
+        Explanation::Unexplained
+    })
 }
 
 fn shuffled(count: usize, random: &mut ChaCha8Rng) -> Order {
@@ -151,8 +185,11 @@ impl Support {
 
     /// Whether failures that ignore the order would fall this neatly less than once in 10,000 times.
     fn is_beyond_chance(&self, failing: Failing) -> bool {
-        let (side, events) =
-            if failing == Failing::Ever { (1, self.failures[1]) } else { (0, self.runs[0] - self.failures[0]) };
+        let (side, events) = if failing == Failing::Ever {
+            (1, self.failures[1])
+        } else {
+            (0, self.runs[0] - self.failures[0])
+        };
         (self.runs[side] as f64 / (self.runs[0] + self.runs[1]) as f64).powf(events as f64) < 1e-4
     }
 }

@@ -19,7 +19,10 @@ type Pair = (usize, usize);
 pub struct Rule(pub Vec<Pair>);
 
 fn has(order: &Order, (first, second): Pair) -> bool {
-    order.iter().find(|&&library| library == first || library == second) == Some(&first)
+    order
+        .iter()
+        .find(|&&library| library == first || library == second)
+        == Some(&first)
 }
 
 /// The pairs of `order` that `other` has the other way round.
@@ -39,16 +42,28 @@ impl Rule {
     }
 
     pub fn libraries(&self) -> Vec<usize> {
-        self.0.iter().flat_map(|&(first, second)| [first, second]).unique().collect()
+        self.0
+            .iter()
+            .flat_map(|&(first, second)| [first, second])
+            .unique()
+            .collect()
     }
 
     /// A random order in which the rule holds, unless its pairs form a cycle.
     fn sample(&self, count: usize, random: &mut ChaCha8Rng) -> Option<Order> {
         let mut waiting = self.libraries();
         let mut next = |random: &mut ChaCha8Rng| {
-            let is_free =
-                |library: &usize| self.0.iter().all(|(first, second)| second != library || !waiting.contains(first));
-            let chosen = *waiting.iter().copied().filter(is_free).collect_vec().choose(random)?;
+            let is_free = |library: &usize| {
+                self.0
+                    .iter()
+                    .all(|(first, second)| second != library || !waiting.contains(first))
+            };
+            let chosen = *waiting
+                .iter()
+                .copied()
+                .filter(is_free)
+                .collect_vec()
+                .choose(random)?;
             waiting.retain(|&library| library != chosen);
             Some(chosen)
         };
@@ -56,7 +71,13 @@ impl Rule {
         let own = self.libraries();
         shuffled(count, random)
             .into_iter()
-            .map(|library| if own.contains(&library) { next(random) } else { Some(library) })
+            .map(|library| {
+                if own.contains(&library) {
+                    next(random)
+                } else {
+                    Some(library)
+                }
+            })
             .collect()
     }
 }
@@ -64,28 +85,48 @@ impl Rule {
 /// `None` unless there are both failing and passing orders, and a few short rules separate them.
 pub fn infer(observations: &[(Order, bool)]) -> Option<Vec<Rule>> {
     let of_kind = |fails: bool| {
-        observations.iter().filter(|observation| observation.1 == fails).map(|(order, _)| order).collect_vec()
+        observations
+            .iter()
+            .filter(|observation| observation.1 == fails)
+            .map(|(order, _)| order)
+            .collect_vec()
     };
     let (failing, passing) = (of_kind(true), of_kind(false));
     let count = failing.first().and(passing.first())?.len();
     let coverage = |rule: &Rule| failing.iter().filter(|order| rule.holds(order)).count();
 
     let mut rules: Vec<Rule> = Vec::new();
-    while let Some(order) = failing.iter().find(|order| !rules.iter().any(|rule| rule.holds(order))) {
+    while let Some(order) = failing
+        .iter()
+        .find(|order| !rules.iter().any(|rule| rule.holds(order)))
+    {
         // A rule for this order needs, against each passing order, one pair on which the two differ.
-        let needs = passing.iter().map(|other| differences(order, other)).sorted_by_key(Vec::len).collect_vec();
+        let needs = passing
+            .iter()
+            .map(|other| differences(order, other))
+            .sorted_by_key(Vec::len)
+            .collect_vec();
         let mut budget = SEARCH_BUDGET;
         let smallest = (1..=MOST_PAIRS)
             .map(|size| hitting_sets(&needs.iter().collect_vec(), size, &mut budget))
             .find(|found| !found.is_empty())?;
-        rules.push(smallest.into_iter().map(|pairs| Rule(pairs.into_iter().sorted().collect())).max_by_key(coverage)?);
+        rules.push(
+            smallest
+                .into_iter()
+                .map(|pairs| Rule(pairs.into_iter().sorted().collect()))
+                .max_by_key(coverage)?,
+        );
         if rules.len() > 3 * MOST_RULES.max(count) {
             return None;
         }
     }
     rules.sort_by_key(coverage);
     for rule in rules.clone() {
-        if failing.iter().all(|order| rules.iter().any(|other| *other != rule && other.holds(order))) {
+        if failing.iter().all(|order| {
+            rules
+                .iter()
+                .any(|other| *other != rule && other.holds(order))
+        }) {
             rules.retain(|other| *other != rule);
         }
     }
@@ -95,7 +136,9 @@ pub fn infer(observations: &[(Order, bool)]) -> Option<Vec<Rule>> {
 
 /// The ways to choose at most `size` pairs so that each list has one of them.
 fn hitting_sets(lists: &[&Vec<Pair>], size: usize, budget: &mut usize) -> Vec<Vec<Pair>> {
-    let Some(shortest) = lists.first() else { return vec![Vec::new()] };
+    let Some(shortest) = lists.first() else {
+        return vec![Vec::new()];
+    };
     let mut found = Vec::new();
     for &pair in shortest.iter() {
         if size == 0 || *budget == 0 {
@@ -108,7 +151,11 @@ fn hitting_sets(lists: &[&Vec<Pair>], size: usize, budget: &mut usize) -> Vec<Ve
             .filter(|list| !list.contains(&pair))
             .take(if size == 1 { 1 } else { usize::MAX })
             .collect_vec();
-        found.extend(hitting_sets(&rest, size - 1, budget).into_iter().map(|pairs| [pairs, vec![pair]].concat()));
+        found.extend(
+            hitting_sets(&rest, size - 1, budget)
+                .into_iter()
+                .map(|pairs| [pairs, vec![pair]].concat()),
+        );
     }
     found
 }
@@ -135,15 +182,24 @@ mod tests {
     use super::*;
 
     fn observe(count: usize, fails: impl Fn(&Order) -> bool) -> Vec<(Order, bool)> {
-        (0..count).permutations(count).map(|order| (order.clone(), fails(&order))).collect()
+        (0..count)
+            .permutations(count)
+            .map(|order| (order.clone(), fails(&order)))
+            .collect()
     }
 
     /// Up to three pairs that some order of five libraries has.
     fn rule() -> impl Strategy<Value = Rule> {
         let pairs = |order: Order| {
-            proptest::sample::subsequence(differences(&order, &order.iter().rev().copied().collect()), 1..=3)
+            proptest::sample::subsequence(
+                differences(&order, &order.iter().rev().copied().collect()),
+                1..=3,
+            )
         };
-        Just((0..5).collect_vec()).prop_shuffle().prop_flat_map(pairs).prop_map(Rule)
+        Just((0..5).collect_vec())
+            .prop_shuffle()
+            .prop_flat_map(pairs)
+            .prop_map(Rule)
     }
 
     proptest! {

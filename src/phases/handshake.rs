@@ -21,7 +21,10 @@ pub fn run(bench: &Bench) -> Result<Measured> {
         )));
     }
     let modules = [gpu.module(first, KERNELS)?, gpu.module(second, KERNELS)?];
-    let (waiter, signaller) = (modules[0].kernel("await_flag")?, modules[1].kernel("clear_flag")?);
+    let (waiter, signaller) = (
+        modules[0].kernel("await_flag")?,
+        modules[1].kernel("clear_flag")?,
+    );
     let words = gpu.shared_buffer::<u32>(first, second, 2)?;
     let streams = [gpu.stream(first)?, gpu.stream(second)?];
 
@@ -30,12 +33,18 @@ pub fn run(bench: &Bench) -> Result<Measured> {
         let started = Instant::now();
         // SAFETY: the arguments are those of kernels.cu, and both streams are drained below.
         unsafe {
-            waiter.launch(&streams[0], Launch::new(1, 1), [words.address(0), bench.wait_limit.as_nanos() as u64])?;
+            waiter.launch(
+                &streams[0],
+                Launch::new(1, 1),
+                [words.address(0), bench.wait_limit.as_nanos() as u64],
+            )?;
             bench.pulse.beat();
             gpu.select(second)?;
             signaller.launch(&streams[1], Launch::new(1, 1), [words.address(0)])?;
         }
-        streams.iter().try_for_each(|stream| stream.synchronize().inspect(|()| bench.pulse.beat()))?;
+        streams
+            .iter()
+            .try_for_each(|stream| stream.synchronize().inspect(|()| bench.pulse.beat()))?;
         Ok::<_, Error>((words.read()?[1], started.elapsed().as_nanos() as u64))
     };
     // With the flag clear, nothing waits. A lazy runtime loads both kernels now, and not under the wait.
@@ -49,17 +58,26 @@ pub fn run(bench: &Bench) -> Result<Measured> {
     };
     let summary = format!(
         "on {place}, the wait {} after {}",
-        if outcome == FINISHED { "finished" } else { "timed out" },
+        if outcome == FINISHED {
+            "finished"
+        } else {
+            "timed out"
+        },
         elapsed(time)
     );
     // Serialising one device is what counter collection does. Serialising across devices never is right.
     let should_time_out = first == second && bench.options.expect == Some(Expect::Serialized);
     let fault = match (outcome, should_time_out) {
         (FINISHED, false) | (TIMED_OUT, true) => None,
-        (FINISHED, true) => Some((Kind::WrongResult, format!("kernels were expected to be serialised, but {summary}"))),
+        (FINISHED, true) => Some((
+            Kind::WrongResult,
+            format!("kernels were expected to be serialised, but {summary}"),
+        )),
         (TIMED_OUT, false) => Some((
             Kind::Hang,
-            format!("kernels on {place} are serialised, so the one that waits for the other would hang"),
+            format!(
+                "kernels on {place} are serialised, so the one that waits for the other would hang"
+            ),
         )),
         _ => Some((Kind::WrongResult, "the waiting kernel did not run".into())),
     };

@@ -26,8 +26,10 @@ use crate::scenario::Scenario;
 use crate::trial::Loaded;
 use pace::Pulse;
 
-const KERNELS: Kernels =
-    Kernels { source: include_str!("../../kernels/kernels.cu"), ptx: include_str!("../../kernels/kernels.ptx") };
+const KERNELS: Kernels = Kernels {
+    source: include_str!("../../kernels/kernels.cu"),
+    ptx: include_str!("../../kernels/kernels.ptx"),
+};
 
 /// What a phase works with.
 struct Bench<'a> {
@@ -66,15 +68,21 @@ pub fn run(
     mut on_finished: impl FnMut(Finished),
 ) -> anyhow::Result<()> {
     let phases = options.phases()?;
-    let Some(&first) = phases.first() else { return Ok(()) };
+    let Some(&first) = phases.first() else {
+        return Ok(());
+    };
     journal.enter(Stage::Working(first));
     let gpu = open(scenario, loaded, options.devices.0);
     let launches_seen = || {
-        journal.counts.calls[crate::embedded::abi::Op::HipLaunch as usize].load(std::sync::atomic::Ordering::Relaxed)
+        journal.counts.calls[crate::embedded::abi::Op::HipLaunch as usize]
+            .load(std::sync::atomic::Ordering::Relaxed)
     };
-    let sees_hip =
-        journal.record(&Default::default()).registrations.iter().any(|registration| registration.role == Role::Hip)
-            && scenario.reload.is_none_or(|races| races == 1);
+    let sees_hip = journal
+        .record(&Default::default())
+        .registrations
+        .iter()
+        .any(|registration| registration.role == Role::Hip)
+        && scenario.reload.is_none_or(|races| races == 1);
 
     for phase in phases {
         journal.enter(Stage::Working(phase));
@@ -95,13 +103,17 @@ pub fn run(
                 Phase::Handshake => handshake::run,
                 Phase::Cooperative => cooperative::run,
             };
-            let (result, released) = (in_range(loaded, phase, || work(&bench)), gpu.check_releases());
+            let (result, released) = (
+                in_range(loaded, phase, || work(&bench)),
+                gpu.check_releases(),
+            );
             result.and_then(|measured| released.map(|()| measured))
         });
         on_finished(finish(phase, started, result)?);
     }
     // After a failed call the context may be beyond saving, and that has been reported.
-    gpu.into_iter().for_each(|gpu| gpu.close().unwrap_or_else(|error| log::warn!("{error}")));
+    gpu.into_iter()
+        .for_each(|gpu| gpu.close().unwrap_or_else(|error| log::warn!("{error}")));
     Ok(())
 }
 
@@ -112,21 +124,34 @@ fn open(scenario: &Scenario, loaded: &Loaded, device: usize) -> gpu::Result<Gpu>
         .or(loaded.runtime(Role::Cuda))
         .ok_or_else(|| lacking("neither HIP nor the CUDA driver is loaded"))?;
     if runtime.is_mock()
-        || scenario.libraries.iter().any(|library| library.builtin && library.role == Some(runtime.role()))
+        || scenario
+            .libraries
+            .iter()
+            .any(|library| library.builtin && library.role == Some(runtime.role()))
     {
         return Err(lacking("no device: HIP is a stand-in"));
     }
     // SAFETY: the library plays that role, and stays loaded.
     let gpu = unsafe { Gpu::new(runtime) }?;
-    if device < gpu.device_count() { Ok(gpu) } else { Err(lacking(&format!("there is no device {device}"))) }
+    if device < gpu.device_count() {
+        Ok(gpu)
+    } else {
+        Err(lacking(&format!("there is no device {device}")))
+    }
 }
 
 /// Runs `work` inside a range named after the phase, if a marker library is loaded.
 fn in_range<T>(loaded: &Loaded, phase: Phase, work: impl FnOnce() -> T) -> T {
     let markers = loaded.runtime(Role::Roctx).or(loaded.runtime(Role::Nvtx));
-    let calls =
-        markers.and_then(|runtime| runtime.role().range_calls().map(|names| names.map(|name| runtime.function(name))));
-    let Some([Ok(push), Ok(pop)]) = calls else { return work() };
+    let calls = markers.and_then(|runtime| {
+        runtime
+            .role()
+            .range_calls()
+            .map(|names| names.map(|name| runtime.function(name)))
+    });
+    let Some([Ok(push), Ok(pop)]) = calls else {
+        return work();
+    };
     let name = CString::new(phase.name()).unwrap_or_default();
     let mut arguments = Arguments::default();
     arguments[0] = name.as_ptr() as usize;
@@ -141,23 +166,44 @@ fn in_range<T>(loaded: &Loaded, phase: Phase, work: impl FnOnce() -> T) -> T {
 fn finish(phase: Phase, started: u64, result: gpu::Result<Measured>) -> anyhow::Result<Finished> {
     let name = phase.name();
     let (verdict, summary, figures, fault) = match result {
-        Ok(Measured { summary, figures, fault, was_judged }) => {
-            (if was_judged { Verdict::Clean } else { Verdict::Observed }, summary, figures, fault)
-        }
+        Ok(Measured {
+            summary,
+            figures,
+            fault,
+            was_judged,
+        }) => (
+            if was_judged {
+                Verdict::Clean
+            } else {
+                Verdict::Observed
+            },
+            summary,
+            figures,
+            fault,
+        ),
         Err(gpu::Error::Lacking(reason)) => (Verdict::Skipped, reason, Value::Null, None),
-        Err(error @ gpu::Error::Status { .. }) => {
-            (Verdict::Fault, error.to_string(), Value::Null, Some((Kind::WrongResult, error.to_string())))
-        }
+        Err(error @ gpu::Error::Status { .. }) => (
+            Verdict::Fault,
+            error.to_string(),
+            Value::Null,
+            Some((Kind::WrongResult, error.to_string())),
+        ),
         Err(error) => return Err(anyhow!("cannot run the {name} phase: {error}")),
     };
     Ok(Finished {
         row: PhaseRow {
             name: name.into(),
-            verdict: if fault.is_some() { Verdict::Fault } else { verdict },
+            verdict: if fault.is_some() {
+                Verdict::Fault
+            } else {
+                verdict
+            },
             summary,
             figures,
         },
-        finding: fault.map(|(kind, summary)| Finding::new(kind, name, format!("{name}: {summary}")).without_race()),
+        finding: fault.map(|(kind, summary)| {
+            Finding::new(kind, name, format!("{name}: {summary}")).without_race()
+        }),
         span: Span {
             thread: "main".into(),
             activity: Activity::Phase,

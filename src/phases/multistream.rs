@@ -11,39 +11,60 @@ use crate::finding::Kind;
 const FLOATS: usize = 16;
 
 pub fn run(bench: &Bench) -> Result<Measured> {
-    let Bench { gpu, device, options, .. } = *bench;
+    let Bench {
+        gpu,
+        device,
+        options,
+        ..
+    } = *bench;
     let module = gpu.module(device, KERNELS)?;
     let kernel = module.kernel("overlap")?;
     let count = options.streams as usize;
-    let (counters, sums) = (gpu.buffer::<u32>(device, 2)?, gpu.shared_buffer::<f32>(device, device, count * FLOATS)?);
+    let (counters, sums) = (
+        gpu.buffer::<u32>(device, 2)?,
+        gpu.shared_buffer::<f32>(device, device, count * FLOATS)?,
+    );
     counters.write(&[0, 0])?;
     sums.write(&vec![0.0; count * FLOATS])?;
-    let streams: Vec<Stream> =
-        (0..count).map(|_| gpu.stream(device).inspect(|_| bench.pulse.beat())).collect::<Result<_>>()?;
+    let streams: Vec<Stream> = (0..count)
+        .map(|_| gpu.stream(device).inspect(|_| bench.pulse.beat()))
+        .collect::<Result<_>>()?;
 
     let total = u64::from(options.streams) * u64::from(options.rounds);
     let launch = |index: u64| {
         let stream = index as usize % count;
-        let arguments = [counters.address(0), sums.address(stream * FLOATS), options.dwell.as_nanos() as u64];
+        let arguments = [
+            counters.address(0),
+            sums.address(stream * FLOATS),
+            options.dwell.as_nanos() as u64,
+        ];
         // SAFETY: the arguments are those of kernels.cu, and the device is drained before the buffers go.
         unsafe { kernel.launch(&streams[stream], Launch::new(1, 64), arguments) }
     };
-    bench.pulse.launch_all(total, total, launch, || gpu.synchronize())?;
+    bench
+        .pulse
+        .launch_all(total, total, launch, || gpu.synchronize())?;
 
     let overlapped = counters.read()?[1];
     let expected = |index: usize| (options.rounds as usize * (index % FLOATS + 1)) as f32;
-    let wrong = sums.read()?.into_iter().enumerate().find(|&(index, sum)| sum != expected(index));
+    let wrong = sums
+        .read()?
+        .into_iter()
+        .enumerate()
+        .find(|&(index, sum)| sum != expected(index));
     let summary = format!("{overlapped} of {total} kernels on {count} streams overlapped");
     let fault = match (wrong, options.expect) {
-        (Some((index, sum)), _) => {
-            Some(format!("a sum on stream {} is {sum}, not {}", index / FLOATS, expected(index)))
-        }
-        (_, Some(Expect::Serialized)) if overlapped > 0 => {
-            Some(format!("kernels were expected to be serialised, but {summary}"))
-        }
-        (_, Some(Expect::Concurrent)) if overlapped == 0 => {
-            Some(format!("kernels were expected to run concurrently, but {summary}"))
-        }
+        (Some((index, sum)), _) => Some(format!(
+            "a sum on stream {} is {sum}, not {}",
+            index / FLOATS,
+            expected(index)
+        )),
+        (_, Some(Expect::Serialized)) if overlapped > 0 => Some(format!(
+            "kernels were expected to be serialised, but {summary}"
+        )),
+        (_, Some(Expect::Concurrent)) if overlapped == 0 => Some(format!(
+            "kernels were expected to run concurrently, but {summary}"
+        )),
         _ => None,
     };
     let figures = json!({ "kernels": total, "streams": count, "overlapped": overlapped });

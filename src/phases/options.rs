@@ -34,7 +34,12 @@ pub enum Expect {
 #[group(id = "phases")]
 pub struct Options {
     /// Run GPU work after the race; repeatable
-    #[arg(long, value_name = "NAME", value_delimiter = ',', conflicts_with = "during")]
+    #[arg(
+        long,
+        value_name = "NAME",
+        value_delimiter = ',',
+        conflicts_with = "during"
+    )]
     phase: Vec<Choice>,
     /// multistream, handshake: fail unless kernels behave so
     #[arg(long, requires = "phase")]
@@ -79,16 +84,27 @@ impl Options {
             Choice::Cooperative => &[Phase::Cooperative],
             Choice::All => &Phase::ALL,
         };
-        let phases: Vec<Phase> = self.phase.iter().flat_map(expand).copied().unique().collect();
+        let phases: Vec<Phase> = self
+            .phase
+            .iter()
+            .flat_map(expand)
+            .copied()
+            .unique()
+            .collect();
         let can_expect = phases.contains(&Phase::Multistream) || phases.contains(&Phase::Handshake);
-        ensure!(self.expect.is_none() || can_expect, "--expect needs the multistream or the handshake phase");
+        ensure!(
+            self.expect.is_none() || can_expect,
+            "--expect needs the multistream or the handshake phase"
+        );
         Ok(phases)
     }
 }
 
 fn devices(text: &str) -> Result<(usize, usize)> {
     let parse = || {
-        text.split_once(',').and_then(|(first, second)| Some((first.trim().parse().ok()?, second.trim().parse().ok()?)))
+        text.split_once(',').and_then(|(first, second)| {
+            Some((first.trim().parse().ok()?, second.trim().parse().ok()?))
+        })
     };
     parse().context("write two device numbers, such as 0,1 or 0,0")
 }

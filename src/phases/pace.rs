@@ -19,7 +19,12 @@ pub struct Pulse<'a> {
 
 impl<'a> Pulse<'a> {
     pub fn new(phase: Phase, journal: &'a Journal) -> Self {
-        Self { phase, journal, bar: Bar::new(), done: AtomicU64::new(0) }
+        Self {
+            phase,
+            journal,
+            bar: Bar::new(),
+            done: AtomicU64::new(0),
+        }
     }
 
     pub fn beat(&self) {
@@ -44,10 +49,17 @@ impl<'a> Pulse<'a> {
                 self.beat();
             }
             catch_up()?;
-            batch = if started.elapsed() < AIM { batch * 2 } else { batch / 2 }.clamp(4, 4096);
+            batch = if started.elapsed() < AIM {
+                batch * 2
+            } else {
+                batch / 2
+            }
+            .clamp(4, 4096);
             let done = self.done.fetch_add(end - next, Relaxed) + end - next;
-            self.bar
-                .show_or_log(done as f64 / total as f64, format!("{}: {done} of {total} launches", self.phase.name()));
+            self.bar.show_or_log(
+                done as f64 / total as f64,
+                format!("{}: {done} of {total} launches", self.phase.name()),
+            );
             next = end;
         }
         Ok(())

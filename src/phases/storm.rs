@@ -13,10 +13,19 @@ use crate::scenario::Actor;
 const NAMES: [&str; 3] = ["tick", "tock", "square"];
 
 pub fn run(bench: &Bench) -> Result<Measured> {
-    let Bench { gpu, device, options, .. } = *bench;
+    let Bench {
+        gpu,
+        device,
+        options,
+        ..
+    } = *bench;
     let properties = gpu.properties(device)?;
     let module = gpu.module(device, KERNELS)?;
-    let [tick, tock, square] = [module.kernel(NAMES[0])?, module.kernel(NAMES[1])?, module.kernel(NAMES[2])?];
+    let [tick, tock, square] = [
+        module.kernel(NAMES[0])?,
+        module.kernel(NAMES[1])?,
+        module.kernel(NAMES[2])?,
+    ];
     let values: Vec<u32> = (0..options.matrix * options.matrix).collect();
     let (input, output, counters) = (
         gpu.buffer(device, values.len())?,
@@ -27,12 +36,21 @@ pub fn run(bench: &Bench) -> Result<Measured> {
     // No square is all ones, so an element that was never written shows.
     output.write(&vec![u32::MAX; values.len()])?;
     counters.write(&[0; NAMES.len()])?;
-    let streams: Vec<Stream> =
-        (0..if options.spread { bench.threads } else { 1 }).map(|_| gpu.stream(device)).collect::<Result<_>>()?;
+    let streams: Vec<Stream> = (0..if options.spread { bench.threads } else { 1 })
+        .map(|_| gpu.stream(device))
+        .collect::<Result<_>>()?;
 
-    let (rounds, seen_before) = (u64::from(options.launches), bench.launches_seen.map(|seen| seen()));
+    let (rounds, seen_before) = (
+        u64::from(options.launches),
+        bench.launches_seen.map(|seen| seen()),
+    );
     let (counted, total) = (counters.address(0), 3 * rounds);
-    let squaring = [counted, input.address(0), output.address(0), values.len() as u64];
+    let squaring = [
+        counted,
+        input.address(0),
+        output.address(0),
+        values.len() as u64,
+    ];
     // SAFETY: the arguments are those of kernels.cu, and each stream is drained before the buffers go.
     let trivial_time = share_out(bench, &streams, rounds, 2, total, |stream, index| unsafe {
         [tick, tock][index as usize % 2].launch(stream, Launch::new(1, 1), [counted])
@@ -41,25 +59,43 @@ pub fn run(bench: &Bench) -> Result<Measured> {
     let square_time = share_out(bench, &streams, rounds, 1, total, |stream, _| unsafe {
         square.launch(stream, Launch::new(512, 256), squaring)
     })?;
-    let seen = bench.launches_seen.zip(seen_before).map(|(seen, before)| seen() - before);
+    let seen = bench
+        .launches_seen
+        .zip(seen_before)
+        .map(|(seen, before)| seen() - before);
 
     let (ran, squares) = (counters.read()?, output.read()?);
-    let wrong = values.iter().zip(&squares).find(|&(value, square)| value.wrapping_mul(*value) != *square);
-    let fault = match (wrong, NAMES.iter().zip(&ran).find(|&(_, &count)| u64::from(count) != rounds), seen) {
-        (Some((value, square)), ..) => {
-            Some((Kind::WrongResult, format!("the square of {value} came back as {square}")))
-        }
-        (_, Some((name, count)), _) => {
-            Some((Kind::WrongResult, format!("{name} was launched {rounds} times and ran {count} times")))
-        }
-        (.., Some(seen)) if seen < total => {
-            Some((Kind::LostCall, format!("the profiler saw {seen} of {total} launches")))
-        }
+    let wrong = values
+        .iter()
+        .zip(&squares)
+        .find(|&(value, square)| value.wrapping_mul(*value) != *square);
+    let fault = match (
+        wrong,
+        NAMES
+            .iter()
+            .zip(&ran)
+            .find(|&(_, &count)| u64::from(count) != rounds),
+        seen,
+    ) {
+        (Some((value, square)), ..) => Some((
+            Kind::WrongResult,
+            format!("the square of {value} came back as {square}"),
+        )),
+        (_, Some((name, count)), _) => Some((
+            Kind::WrongResult,
+            format!("{name} was launched {rounds} times and ran {count} times"),
+        )),
+        (.., Some(seen)) if seen < total => Some((
+            Kind::LostCall,
+            format!("the profiler saw {seen} of {total} launches"),
+        )),
         _ => None,
     };
     let each = |time: Duration, launches: u64| time.as_nanos() as u64 / launches;
     let per_launch = each(trivial_time + square_time, total);
-    let witness = seen.map_or("not witnessed by the probe".into(), |seen| format!("the probe saw {seen}"));
+    let witness = seen.map_or("not witnessed by the probe".into(), |seen| {
+        format!("the probe saw {seen}")
+    });
     Ok(Measured {
         summary: format!(
             "{total} launches ({rounds} each of tick, tock and square) on {}, {} each; {witness}",
@@ -85,25 +121,42 @@ fn share_out(
     total: u64,
     launch: impl Fn(&Stream, u64) -> Result<()> + Sync,
 ) -> Result<Duration> {
-    let Bench { gpu, device, ref pulse, .. } = *bench;
+    let Bench {
+        gpu,
+        device,
+        ref pulse,
+        ..
+    } = *bench;
     let work = |thread: usize| {
-        let (stream, own_rounds) = (&streams[thread], (rounds + thread as u64) / streams.len() as u64);
+        let (stream, own_rounds) = (
+            &streams[thread],
+            (rounds + thread as u64) / streams.len() as u64,
+        );
         gpu.select(device)?;
-        pulse.launch_all(own_rounds * per_round, total, |index| launch(stream, index), || stream.synchronize())
+        pulse.launch_all(
+            own_rounds * per_round,
+            total,
+            |index| launch(stream, index),
+            || stream.synchronize(),
+        )
     };
     let started = Instant::now();
-    let cannot_start = |error: std::io::Error| Error::Unusable(format!("cannot start a thread: {error}"));
+    let cannot_start =
+        |error: std::io::Error| Error::Unusable(format!("cannot start a thread: {error}"));
     std::thread::scope(|scope| {
         let start = |thread: usize| {
-            std::thread::Builder::new().name(Actor::Racer(thread).to_string()).spawn_scoped(scope, move || work(thread))
+            std::thread::Builder::new()
+                .name(Actor::Racer(thread).to_string())
+                .spawn_scoped(scope, move || work(thread))
         };
         let others: Vec<_> = (1..streams.len()).map(start).collect();
         // This thread has the phase's range open, so it takes a share too.
-        work(0).and(
-            others
-                .into_iter()
-                .try_for_each(|other| other.map_err(cannot_start)?.join().expect("a launch does not panic")),
-        )
+        work(0).and(others.into_iter().try_for_each(|other| {
+            other
+                .map_err(cannot_start)?
+                .join()
+                .expect("a launch does not panic")
+        }))
     })?;
     Ok(started.elapsed())
 }

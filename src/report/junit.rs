@@ -7,8 +7,16 @@ use super::{Report, Verdict, finding_text};
 
 pub fn render(report: &Report) -> anyhow::Result<String> {
     let stand_in = if report.stand_in { " (stand-ins)" } else { "" };
-    let mut suite = TestSuite::new(printable(&format!("regtest {} {}{stand_in}", report.command, report.stack)));
-    suite.add_properties(report.libraries.iter().map(|library| (printable(&library.role), printable(&library.path))));
+    let mut suite = TestSuite::new(printable(&format!(
+        "regtest {} {}{stand_in}",
+        report.command, report.stack
+    )));
+    suite.add_properties(
+        report
+            .libraries
+            .iter()
+            .map(|library| (printable(&library.role), printable(&library.path))),
+    );
     suite.set_system_out(super::text::render(report));
     let mut add = |name: &str, status: TestCaseStatus| {
         let mut case = TestCase::new(printable(&format!("{name}{stand_in}")), status);
@@ -28,7 +36,10 @@ pub fn render(report: &Report) -> anyhow::Result<String> {
         let mut page = Page::default();
         finding_text::render(&mut page, finding);
         let mut status = TestCaseStatus::non_success(NonSuccessKind::Failure);
-        status.set_type(finding.kind.to_string()).set_message(printable(&finding.summary)).set_description(page.text);
+        status
+            .set_type(finding.kind.to_string())
+            .set_message(printable(&finding.summary))
+            .set_description(page.text);
         add(&finding.id, status);
     }
     for skip in &report.skipped {

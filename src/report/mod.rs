@@ -119,9 +119,12 @@ impl Report {
         for library in &manifest.libraries {
             let role = library.name.clone();
             match library.path.clone() {
-                Ok(path) => {
-                    report.libraries.push(LibraryRow { role, path, stand_in: library.stand_in, unloaded: None })
-                }
+                Ok(path) => report.libraries.push(LibraryRow {
+                    role,
+                    path,
+                    stand_in: library.stand_in,
+                    unloaded: None,
+                }),
                 Err(reason) => report.skipped.push(Skip { role, reason }),
             }
         }
@@ -145,7 +148,12 @@ impl Report {
             .enumerate()
             .take(scenario.libraries.len())
             .filter(|(_, library)| library.path.is_ok());
-        for (row, (index, _)) in self.libraries.iter_mut().zip(opened).filter(|_| record.races > 0) {
+        for (row, (index, _)) in self
+            .libraries
+            .iter_mut()
+            .zip(opened)
+            .filter(|_| record.races > 0)
+        {
             row.unloaded = Some(record.stayed_loaded & 1 << index == 0);
         }
     }
@@ -161,25 +169,48 @@ impl Report {
                 unfinished: 0,
                 no_device: false,
             };
-            for call in record.calls.iter().filter(|record| record.call.step == index) {
-                *if call.ended.is_some() { &mut row.returned } else { &mut row.unfinished } += 1;
-                row.results[call.call.thread] = call.ended.filter(|_| !bound.void).map(|_| call.result);
+            for call in record
+                .calls
+                .iter()
+                .filter(|record| record.call.step == index)
+            {
+                *if call.ended.is_some() {
+                    &mut row.returned
+                } else {
+                    &mut row.unfinished
+                } += 1;
+                row.results[call.call.thread] =
+                    call.ended.filter(|_| !bound.void).map(|_| call.result);
             }
             row.no_device = checks::no_device(step, row.results.iter().copied().flatten());
             self.steps.push(row);
         }
         let first_round = record.calls.iter().map(|record| record.call.round).min();
-        let firsts = record.calls.chunk_by(|a, b| a.call.thread == b.call.thread).map(|calls| calls[0]);
-        let starts: Vec<u64> =
-            firsts.filter(|record| Some(record.call.round) == first_round).map(|record| record.started).collect();
-        self.start_spread_ns =
-            starts.iter().max().zip(starts.iter().min()).filter(|_| starts.len() > 1).map(|(last, first)| last - first);
+        let firsts = record
+            .calls
+            .chunk_by(|a, b| a.call.thread == b.call.thread)
+            .map(|calls| calls[0]);
+        let starts: Vec<u64> = firsts
+            .filter(|record| Some(record.call.round) == first_round)
+            .map(|record| record.started)
+            .collect();
+        self.start_spread_ns = starts
+            .iter()
+            .max()
+            .zip(starts.iter().min())
+            .filter(|_| starts.len() > 1)
+            .map(|(last, first)| last - first);
     }
 
     pub fn verdict(&self) -> Verdict {
         if !self.findings.is_empty() {
             Verdict::Fault
-        } else if !self.phases.is_empty() && self.phases.iter().all(|phase| phase.verdict == Verdict::Skipped) {
+        } else if !self.phases.is_empty()
+            && self
+                .phases
+                .iter()
+                .all(|phase| phase.verdict == Verdict::Skipped)
+        {
             Verdict::Skipped
         } else {
             Verdict::Clean
@@ -202,7 +233,11 @@ impl Report {
             #[serde(flatten)]
             report: &'a Report,
         }
-        Ok(serde_json::to_string_pretty(&Json { format: 1, verdict: self.verdict(), report: self })? + "\n")
+        Ok(serde_json::to_string_pretty(&Json {
+            format: 1,
+            verdict: self.verdict(),
+            report: self,
+        })? + "\n")
     }
 }
 
@@ -221,6 +256,10 @@ pub fn elapsed(nanoseconds: u64) -> String {
         .map(|(scale, unit)| (nanoseconds as f64 / scale, unit))
         .find(|&(value, _)| value >= 1.0)
         .unwrap_or((nanoseconds as f64 / 1e3, "µs"));
-    let decimals = if value < 10.0 { 2 } else { usize::from(value < 100.0) };
+    let decimals = if value < 10.0 {
+        2
+    } else {
+        usize::from(value < 100.0)
+    };
     format!("{value:.decimals$} {unit}")
 }

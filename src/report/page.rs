@@ -46,10 +46,13 @@ impl Page {
     /// Aligned columns. No rows print nothing.
     pub fn table(&mut self, indent: usize, rows: impl IntoIterator<Item = Vec<String>>) {
         let mut table = Table::new();
+        table.load_style(presets::NOTHING).add_rows(
+            rows.into_iter()
+                .map(|row| row.into_iter().map(|cell| printable(&cell))),
+        );
         table
-            .load_style(presets::NOTHING)
-            .add_rows(rows.into_iter().map(|row| row.into_iter().map(|cell| printable(&cell))));
-        table.column_iter_mut().for_each(|column| _ = column.set_padding((0, 2)));
+            .column_iter_mut()
+            .for_each(|column| _ = column.set_padding((0, 2)));
         for line in table.lines() {
             self.line(PLAIN, &format!("{:indent$}{line}", ""));
         }

@@ -16,9 +16,15 @@ pub struct Bar {
 
 impl Bar {
     pub fn new() -> Self {
-        let style = ProgressStyle::with_template("{bar:30} {elapsed:>3} {wide_msg}").expect("the template is valid");
-        let bar = ProgressBar::new(STEPS).with_style(style).with_finish(ProgressFinish::AndClear);
-        Self { bar, lines_logged: AtomicU64::new(0) }
+        let style = ProgressStyle::with_template("{bar:30} {elapsed:>3} {wide_msg}")
+            .expect("the template is valid");
+        let bar = ProgressBar::new(STEPS)
+            .with_style(style)
+            .with_finish(ProgressFinish::AndClear);
+        Self {
+            bar,
+            lines_logged: AtomicU64::new(0),
+        }
     }
 
     /// `share` runs from 0 to 1.

@@ -37,11 +37,20 @@ pub struct Sink {
 impl Sink {
     /// Refuses a path that cannot be written, so that no work is lost to it later.
     pub fn open(output: &Output) -> Result<Self> {
-        ensure!(output.junit.is_none() || output.junit != output.trace, "--junit and --trace name the same file");
-        let check = |path: &PathBuf| check_writable(path).with_context(|| format!("cannot write {}", path.display()));
+        ensure!(
+            output.junit.is_none() || output.junit != output.trace,
+            "--junit and --trace name the same file"
+        );
+        let check = |path: &PathBuf| {
+            check_writable(path).with_context(|| format!("cannot write {}", path.display()))
+        };
         Ok(Self {
             json: output.json,
-            stdout: io::stdout().as_fd().try_clone_to_owned().context("stdout is closed")?.into(),
+            stdout: io::stdout()
+                .as_fd()
+                .try_clone_to_owned()
+                .context("stdout is closed")?
+                .into(),
             junit: output.junit.as_ref().map(check).transpose()?,
             trace: output.trace.as_ref().map(check).transpose()?,
         })
@@ -49,7 +58,11 @@ impl Sink {
 
     /// Writes the report in every format asked for, and gives the exit status.
     pub fn emit(&self, report: &Report) -> Result<i32> {
-        let printed = if self.json { report.to_json()? } else { text::render(report) };
+        let printed = if self.json {
+            report.to_json()?
+        } else {
+            text::render(report)
+        };
         let shown = write(self.stdout.try_clone()?, &printed);
         let save = |path: &Path, text: String| {
             std::fs::write(path, text).with_context(|| format!("cannot write {}", path.display()))
@@ -76,7 +89,11 @@ fn check_writable(path: &Path) -> io::Result<PathBuf> {
 
 /// Prints text that is no report, such as a scenario or a completion script.
 pub fn print(text: &str) -> Result<()> {
-    quiet_if_closed(io::stdout().write_all(text.as_bytes()).and_then(|()| io::stdout().flush()))
+    quiet_if_closed(
+        io::stdout()
+            .write_all(text.as_bytes())
+            .and_then(|()| io::stdout().flush()),
+    )
 }
 
 /// Colour survives only on a terminal.

@@ -8,26 +8,47 @@ use crate::finding::Span;
 
 /// Each finding's trial is a process, and each thread a lane. A clean report has the one trial.
 pub fn render(report: &Report) -> String {
-    let findings = report.findings.iter().filter(|finding| !finding.timeline.is_empty());
-    let mut trials: Vec<(String, &[Span])> =
-        findings.map(|finding| (format!("{}: {}", finding.kind, finding.summary), &finding.timeline[..])).collect();
+    let findings = report
+        .findings
+        .iter()
+        .filter(|finding| !finding.timeline.is_empty());
+    let mut trials: Vec<(String, &[Span])> = findings
+        .map(|finding| {
+            (
+                format!("{}: {}", finding.kind, finding.summary),
+                &finding.timeline[..],
+            )
+        })
+        .collect();
     if trials.is_empty() || report.command == "race" {
         trials = vec![(format!("regtest {}", report.command), &report.timeline)];
     }
-    let events: Vec<Value> = (1..).zip(&trials).flat_map(|(pid, (name, spans))| process(pid, name, spans)).collect();
+    let events: Vec<Value> = (1..)
+        .zip(&trials)
+        .flat_map(|(pid, (name, spans))| process(pid, name, spans))
+        .collect();
     json!({ "traceEvents": events, "displayTimeUnit": "ns" }).to_string() + "\n"
 }
 
 fn process(pid: usize, name: &str, spans: &[Span]) -> Vec<Value> {
     let origin = spans.iter().map(|span| span.started).min().unwrap_or(0);
     // What never ended runs a little past everything else, so that it can be seen.
-    let last = spans.iter().map(|span| span.ended.unwrap_or(span.started)).max().unwrap_or(0);
+    let last = spans
+        .iter()
+        .map(|span| span.ended.unwrap_or(span.started))
+        .max()
+        .unwrap_or(0);
     let end = last + (last - origin) / 10 + 1000;
-    let lanes: Vec<&String> =
-        spans.iter().map(|span| &span.thread).unique().sorted_by_key(|name| (name.len(), *name)).collect();
+    let lanes: Vec<&String> = spans
+        .iter()
+        .map(|span| &span.thread)
+        .unique()
+        .sorted_by_key(|name| (name.len(), *name))
+        .collect();
     let tid = |lane: usize| pid * 10_000 + lane;
 
-    let mut events = vec![json!({ "ph": "M", "name": "process_name", "pid": pid, "args": { "name": name } })];
+    let mut events =
+        vec![json!({ "ph": "M", "name": "process_name", "pid": pid, "args": { "name": name } })];
     events.extend(lanes.iter().enumerate().map(|(lane, name)| json!({ "ph": "M", "name": "thread_name", "pid": pid, "tid": tid(lane), "args": { "name": name } })));
     events.extend(spans.iter().sorted_by_key(|span| span.started).map(|span| {
         json!({

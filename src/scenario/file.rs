@@ -23,14 +23,24 @@ impl Scenario {
         File::open(path)
             .and_then(|file| file.take(MAX_BYTES + 1).read_to_end(&mut bytes))
             .with_context(|| format!("cannot read {name}"))?;
-        ensure!(bytes.len() as u64 <= MAX_BYTES, "{name} is larger than the limit of 1 MiB");
-        let text = String::from_utf8(bytes).with_context(|| format!("{name} is not UTF-8 text; save it as UTF-8"))?;
+        ensure!(
+            bytes.len() as u64 <= MAX_BYTES,
+            "{name} is larger than the limit of 1 MiB"
+        );
+        let text = String::from_utf8(bytes)
+            .with_context(|| format!("{name} is not UTF-8 text; save it as UTF-8"))?;
         let mut scenario = Self::parse(&text).map_err(|error| anyhow!("{name}:{error}"))?;
 
         let absolute = path::absolute(path)?;
         let folder = absolute.parent().unwrap_or(&absolute);
-        let libraries = scenario.libraries.iter_mut().filter_map(|library| library.path.as_mut());
-        for file in libraries.chain(&mut scenario.preload).chain(&mut scenario.tool) {
+        let libraries = scenario
+            .libraries
+            .iter_mut()
+            .filter_map(|library| library.path.as_mut());
+        for file in libraries
+            .chain(&mut scenario.preload)
+            .chain(&mut scenario.tool)
+        {
             *file = locate(file, folder)?;
         }
         if let Some(directory) = &mut scenario.directory {
@@ -49,31 +59,47 @@ impl Scenario {
         };
         let placed = |error: toml::de::Error| {
             let offset = text.floor_char_boundary(error.span().map_or(0, |span| span.start));
-            at(offset, &(with_suggestion(error.message()) + &lookalike(&text[offset..])))
+            at(
+                offset,
+                &(with_suggestion(error.message()) + &lookalike(&text[offset..])),
+            )
         };
         let root = DeValue::Table(DeTable::parse(text).map_err(placed)?.into_inner());
 
         // A later format is told apart first, since its new keys would look like mistakes.
-        let format = root.get("format").map(|value| value.get_ref().as_integer().map(|number| number.as_str()));
+        let format = root
+            .get("format")
+            .map(|value| value.get_ref().as_integer().map(|number| number.as_str()));
         if let Some(Some(format)) = format.filter(|&format| format != Some(&FORMAT.to_string())) {
-            let message = format!("this file has format {format}, and this regtest reads format {FORMAT}");
+            let message =
+                format!("this file has format {format}, and this regtest reads format {FORMAT}");
             return Err(at(offset_of(&root, "format"), &message));
         }
         let scenario: Self = toml::from_str(text).map_err(placed)?;
         if format.is_none() {
-            return Err(at(0, &format!("the file must start with `format = {FORMAT}`")));
+            return Err(at(
+                0,
+                &format!("the file must start with `format = {FORMAT}`"),
+            ));
         }
-        scenario.validate().map_err(|mistake| at(offset_of(&root, &mistake.key), &mistake.message))?;
+        scenario
+            .validate()
+            .map_err(|mistake| at(offset_of(&root, &mistake.key), &mistake.message))?;
         Ok(scenario)
     }
 
     /// Writes the file whole or not at all, so that shards can share a folder.
     pub fn write(&self, path: &Path) -> Result<()> {
-        let text = format!("# Running this file runs the code that it names, as a script would.\n{}", self.to_toml()?);
+        let text = format!(
+            "# Running this file runs the code that it names, as a script would.\n{}",
+            self.to_toml()?
+        );
         let folder = path.parent().unwrap_or(path);
         let write = || -> Result<()> {
             std::fs::create_dir_all(folder)?;
-            let mut file = tempfile::Builder::new().permissions(Permissions::from_mode(0o666)).tempfile_in(folder)?;
+            let mut file = tempfile::Builder::new()
+                .permissions(Permissions::from_mode(0o666))
+                .tempfile_in(folder)?;
             file.write_all(text.as_bytes())?;
             file.persist(path)?;
             Ok(())
@@ -115,14 +141,20 @@ pub fn locate(file: &str, folder: &Path) -> Result<String> {
     if file.is_empty() || !(file.contains('/') || path.is_file()) {
         return Ok(file.to_owned());
     }
-    path::absolute(path)?.into_os_string().into_string().map_err(|path| anyhow!("the path {path:?} is not UTF-8"))
+    path::absolute(path)?
+        .into_os_string()
+        .into_string()
+        .map_err(|path| anyhow!("the path {path:?} is not UTF-8"))
 }
 
 /// Where the value at a dotted `key` starts, or the nearest table around it.
 fn offset_of(root: &DeValue, key: &str) -> usize {
     let (mut value, mut offset) = (root, 0);
     for part in key.split('.') {
-        let Some(inner) = part.parse::<usize>().map_or_else(|_| value.get(part), |index| value.get(index)) else {
+        let Some(inner) = part
+            .parse::<usize>()
+            .map_or_else(|_| value.get(part), |index| value.get(index))
+        else {
             break;
         };
         (value, offset) = (inner.get_ref(), inner.span().start);
@@ -133,15 +165,23 @@ fn offset_of(root: &DeValue, key: &str) -> usize {
 /// Text copied from a web page or a word processor has spaces and quotes that only look like TOML's.
 fn lookalike(rest: &str) -> String {
     let is_lookalike = |c: &char| !c.is_ascii() && (c.is_whitespace() || "“”‘’".contains(*c));
-    let found = rest.chars().take_while(|&c| c != '\n').take(40).find(is_lookalike);
-    found.map_or(String::new(), |c| format!(" (U+{:04X} here is not a plain space or quote)", c as u32))
+    let found = rest
+        .chars()
+        .take_while(|&c| c != '\n')
+        .take(40)
+        .find(is_lookalike);
+    found.map_or(String::new(), |c| {
+        format!(" (U+{:04X} here is not a plain space or quote)", c as u32)
+    })
 }
 
 /// Serde lists the known names, in backticks, after the unknown one.
 fn with_suggestion(message: &str) -> String {
     let mut quoted = message.split('`').skip(1).step_by(2);
     match quoted.next().filter(|_| message.starts_with("unknown ")) {
-        Some(word) => message.replacen("unknown field", "unknown key", 1) + &suggestion(word, quoted),
+        Some(word) => {
+            message.replacen("unknown field", "unknown key", 1) + &suggestion(word, quoted)
+        }
         None => message
             .replace("expected u32", "expected a whole number")
             .replace("expected usize", "expected a whole number"),

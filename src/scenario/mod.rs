@@ -91,16 +91,24 @@ impl Scenario {
     }
 
     pub fn role_of(&self, step: &Step) -> Option<Role> {
-        self.libraries.iter().find(|library| library.name == step.library)?.role
+        self.libraries
+            .iter()
+            .find(|library| library.name == step.library)?
+            .role
     }
 
     /// Adds a library under its file name, numbered if that is taken, and returns the name.
     pub fn add_library(&mut self, library: Library) -> String {
         let base = crate::elf::file_name(library.path.as_deref().unwrap_or_default());
-        let mut names = std::iter::once(base.clone()).chain((2..).map(|number| format!("{base}-{number}")));
-        let name =
-            names.find(|name| self.libraries.iter().all(|other| other.name != *name)).expect("the names are endless");
-        self.libraries.push(Library { name: name.clone(), ..library });
+        let mut names =
+            std::iter::once(base.clone()).chain((2..).map(|number| format!("{base}-{number}")));
+        let name = names
+            .find(|name| self.libraries.iter().all(|other| other.name != *name))
+            .expect("the names are endless");
+        self.libraries.push(Library {
+            name: name.clone(),
+            ..library
+        });
         name
     }
 
@@ -117,8 +125,16 @@ impl Scenario {
 
     /// The fewest threads that make a race in which every group runs.
     pub fn fewest_threads(&self) -> usize {
-        let named = self.groups.iter().flat_map(|group| group.threads.iter().flatten());
-        named.map(|thread| thread + 1).max().unwrap_or(0).max(2).min(self.threads)
+        let named = self
+            .groups
+            .iter()
+            .flat_map(|group| group.threads.iter().flatten());
+        named
+            .map(|thread| thread + 1)
+            .max()
+            .unwrap_or(0)
+            .max(2)
+            .min(self.threads)
     }
 }
 
@@ -155,7 +171,9 @@ pub struct Group {
 
 impl Group {
     pub fn runs_on(&self, thread: usize) -> bool {
-        self.threads.as_ref().is_none_or(|threads| threads.contains(&thread))
+        self.threads
+            .as_ref()
+            .is_none_or(|threads| threads.contains(&thread))
     }
 }
 
@@ -215,9 +233,14 @@ pub enum During {
 pub fn parse_duration(text: &str) -> Result<Duration> {
     let time = match text.parse() {
         Ok(seconds) => Duration::try_from_secs_f64(seconds)?,
-        Err(_) => humantime::parse_duration(text).ok().context("write a time such as 500ms, 10s or 2min")?,
+        Err(_) => humantime::parse_duration(text)
+            .ok()
+            .context("write a time such as 500ms, 10s or 2min")?,
     };
-    ensure!(!time.is_zero() && time.as_secs() < 1 << 32, "the time must be longer than 0 and shorter than a century");
+    ensure!(
+        !time.is_zero() && time.as_secs() < 1 << 32,
+        "the time must be longer than 0 and shorter than a century"
+    );
     Ok(time)
 }
 
@@ -231,12 +254,19 @@ mod as_text {
 
     use serde::{Deserialize, Deserializer, Serialize, Serializer, de::Error};
 
-    pub fn serialize<T: ToString, S: Serializer>(value: &Option<T>, serializer: S) -> Result<S::Ok, S::Error> {
+    pub fn serialize<T: ToString, S: Serializer>(
+        value: &Option<T>,
+        serializer: S,
+    ) -> Result<S::Ok, S::Error> {
         value.as_ref().map(T::to_string).serialize(serializer)
     }
 
-    pub fn deserialize<'a, T: FromStr<Err = String>, D: Deserializer<'a>>(input: D) -> Result<Option<T>, D::Error> {
-        Option::<String>::deserialize(input)?.map(|text| text.parse().map_err(D::Error::custom)).transpose()
+    pub fn deserialize<'a, T: FromStr<Err = String>, D: Deserializer<'a>>(
+        input: D,
+    ) -> Result<Option<T>, D::Error> {
+        Option::<String>::deserialize(input)?
+            .map(|text| text.parse().map_err(D::Error::custom))
+            .transpose()
     }
 }
 

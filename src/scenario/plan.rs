@@ -32,14 +32,34 @@ impl Plan {
                 steps_before - group.steps.len()..steps_before
             })
             .collect();
-        let mut plan = Self { calls: Vec::new(), threads: schedule.lanes.len(), rounds: 0 };
-        for stage in scenario.groups.iter().map(|group| group.stage).sorted().dedup() {
+        let mut plan = Self {
+            calls: Vec::new(),
+            threads: schedule.lanes.len(),
+            rounds: 0,
+        };
+        for stage in scenario
+            .groups
+            .iter()
+            .map(|group| group.stage)
+            .sorted()
+            .dedup()
+        {
             let first_round = plan.rounds;
             for (thread, lane) in schedule.lanes.iter().enumerate() {
-                let groups = lane.groups.iter().filter(|&&group| scenario.groups[group].stage == stage);
-                for (position, step) in groups.flat_map(|&group| steps_of[group].clone()).enumerate() {
+                let groups = lane
+                    .groups
+                    .iter()
+                    .filter(|&&group| scenario.groups[group].stage == stage);
+                for (position, step) in groups
+                    .flat_map(|&group| steps_of[group].clone())
+                    .enumerate()
+                {
                     let round = first_round + if barriers { position } else { 0 };
-                    plan.calls.push(Call { thread, step, round });
+                    plan.calls.push(Call {
+                        thread,
+                        step,
+                        round,
+                    });
                     plan.rounds = plan.rounds.max(round + 1);
                 }
             }

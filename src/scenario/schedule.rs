@@ -85,7 +85,10 @@ impl TryFrom<String> for Actor {
     type Error = String;
 
     fn try_from(name: String) -> Result<Self, String> {
-        match name.split_once('-').map(|(kind, index)| (kind, index.parse())) {
+        match name
+            .split_once('-')
+            .map(|(kind, index)| (kind, index.parse()))
+        {
             Some(("thread", Ok(index))) => Ok(Actor::Racer(index)),
             Some(("helper", Ok(index))) => Ok(Actor::Helper(index)),
             _ => Err(format!("`{name}` is no thread; write thread-N or helper-N")),
@@ -102,10 +105,18 @@ impl Schedule {
         mut order_of: impl FnMut(usize) -> &'a [usize],
     ) -> Self {
         let lanes = (0..threads).map(|thread| Lane {
-            groups: order_of(thread).iter().copied().filter(|&group| scenario.groups[group].runs_on(thread)).collect(),
+            groups: order_of(thread)
+                .iter()
+                .copied()
+                .filter(|&group| scenario.groups[group].runs_on(thread))
+                .collect(),
             delay: Duration::ZERO,
         });
-        Self { barriers, lanes: lanes.collect(), turns: None }
+        Self {
+            barriers,
+            lanes: lanes.collect(),
+            turns: None,
+        }
     }
 
     /// All threads make the same call together. A command has no threads of ours, and so no lanes.
@@ -119,13 +130,22 @@ impl Schedule {
 
     /// Each thread starts one group further on than the thread before.
     pub fn crossed(scenario: &Scenario, threads: usize) -> Self {
-        let orders: Vec<Vec<usize>> = (0..threads).map(|thread| scenario.rotated_order(thread)).collect();
+        let orders: Vec<Vec<usize>> = (0..threads)
+            .map(|thread| scenario.rotated_order(thread))
+            .collect();
         Self::new(scenario, threads, true, |thread| &orders[thread])
     }
 
     /// One thread runs `groups`, whichever threads they are meant for.
     pub fn solo(groups: Vec<usize>) -> Self {
-        Self { barriers: false, lanes: vec![Lane { groups, delay: Duration::ZERO }], turns: None }
+        Self {
+            barriers: false,
+            lanes: vec![Lane {
+                groups,
+                delay: Duration::ZERO,
+            }],
+            turns: None,
+        }
     }
 
     pub fn holds(&self) -> &[Hold] {

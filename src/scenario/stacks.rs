@@ -6,7 +6,10 @@ use super::{Argument, Group, Library, Range, Scenario, Step, ThreadFact};
 
 /// A scenario that races the roles of `libraries`.
 pub fn scenario(name: &str, mut libraries: Vec<Library>) -> Scenario {
-    let mut roles: Vec<Role> = libraries.iter().filter_map(|library| library.role).collect();
+    let mut roles: Vec<Role> = libraries
+        .iter()
+        .filter_map(|library| library.role)
+        .collect();
     roles.sort();
     // A file that the user chose must be open before another library pulls in its namesake. Among
     // the rest HIP goes first, to bring the HSA that it was built with.
@@ -25,21 +28,49 @@ pub fn scenario(name: &str, mut libraries: Vec<Library>) -> Scenario {
 }
 
 pub fn library(role: Role) -> Library {
-    Library { name: role.name().into(), role: Some(role), ..Library::default() }
+    Library {
+        name: role.name().into(),
+        role: Some(role),
+        ..Library::default()
+    }
 }
 
 fn group(role: Role) -> Option<Group> {
-    let step = |call: &str| Step { library: role.name().into(), call: call.into(), ..Step::default() };
+    let step = |call: &str| Step {
+        library: role.name().into(),
+        call: call.into(),
+        ..Step::default()
+    };
     let steps = match (role, role.range_calls()) {
         (Role::Register, _) => return None,
         (_, Some([push, pop])) => vec![
-            Step { args: vec![Argument::Thread { thread: ThreadFact::Name }], range: Some(Range::Push), ..step(push) },
-            Step { range: Some(Range::Pop), ..step(pop) },
+            Step {
+                args: vec![Argument::Thread {
+                    thread: ThreadFact::Name,
+                }],
+                range: Some(Range::Push),
+                ..step(push)
+            },
+            Step {
+                range: Some(Range::Pop),
+                ..step(pop)
+            },
         ],
         (_, None) => {
-            let flags = if role == Role::Hsa { vec![] } else { vec![Argument::Integer(0)] };
-            vec![Step { args: flags, no_device: role.no_device_codes().into(), ..step(role.first_call()) }]
+            let flags = if role == Role::Hsa {
+                vec![]
+            } else {
+                vec![Argument::Integer(0)]
+            };
+            vec![Step {
+                args: flags,
+                no_device: role.no_device_codes().into(),
+                ..step(role.first_call())
+            }]
         }
     };
-    Some(Group { steps, ..Group::default() })
+    Some(Group {
+        steps,
+        ..Group::default()
+    })
 }

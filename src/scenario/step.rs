@@ -28,7 +28,9 @@ impl Step {
     pub fn expected(&self) -> &Expect {
         static ZERO: Expect = Expect::One(0);
         static ANY: Expect = Expect::Any(Any::Any);
-        self.expect.as_ref().unwrap_or(if self.range.is_some() { &ANY } else { &ZERO })
+        self.expect
+            .as_ref()
+            .unwrap_or(if self.range.is_some() { &ANY } else { &ZERO })
     }
 }
 
@@ -74,7 +76,10 @@ pub enum Range {
 
 /// Wider than an `int`, so that a status may be written signed or unsigned.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-#[serde(untagged, expecting = r#"`expect` is an integer, a list of integers or "any""#)]
+#[serde(
+    untagged,
+    expecting = r#"`expect` is an integer, a list of integers or "any""#
+)]
 pub enum Expect {
     One(i64),
     AnyOf(Vec<i64>),
@@ -100,7 +105,8 @@ impl Expect {
     }
 
     pub fn allows(&self, result: i32) -> bool {
-        self.values().is_none_or(|values| values.iter().any(|&value| value as i32 == result))
+        self.values()
+            .is_none_or(|values| values.iter().any(|&value| value as i32 == result))
     }
 }
 

@@ -18,7 +18,8 @@ fn argument() -> impl Strategy<Value = Argument> {
         any::<i64>().prop_map(Argument::Integer),
         text().prop_map(Argument::Text),
         (1..65_536usize).prop_map(|buffer| Argument::Buffer { buffer }),
-        sample::select(&[ThreadFact::Name, ThreadFact::Index][..]).prop_map(|thread| Argument::Thread { thread }),
+        sample::select(&[ThreadFact::Name, ThreadFact::Index][..])
+            .prop_map(|thread| Argument::Thread { thread }),
     ]
 }
 
@@ -46,53 +47,103 @@ fn group() -> impl Strategy<Value = Group> {
             range,
             ..Step::default()
         });
-    (0..3u32, option::of(collection::vec(0..2usize, 1..3)), collection::vec(step, 1..4))
-        .prop_map(|(stage, threads, steps)| Group { stage, threads, steps })
+    (
+        0..3u32,
+        option::of(collection::vec(0..2usize, 1..3)),
+        collection::vec(step, 1..4),
+    )
+        .prop_map(|(stage, threads, steps)| Group {
+            stage,
+            threads,
+            steps,
+        })
 }
 
 fn replay() -> impl Strategy<Value = Replay> {
-    let actor = prop_oneof![Just(Actor::Racer(0)), any::<u16>().prop_map(|index| Actor::Helper(index.into()))];
-    let hold = (actor, text(), text(), 0..1u64 << 40, 1..9u32)
-        .prop_map(|(thread, file, build_id, offset, occurrence)| Hold { thread, file, build_id, offset, occurrence });
-    let turns = (time(), collection::vec(hold, 0..3)).prop_map(|(patience, holds)| Turns { first: 0, patience, holds });
-    let lanes = collection::vec(time().prop_map(|delay| Lane { groups: vec![0], delay }), 1..4);
-    (text(), any::<bool>(), lanes, option::of(turns)).prop_map(|(summary, barriers, lanes, turns)| Replay {
-        kind: Kind::LostCall,
-        summary,
-        race: barriers,
-        reproduced: 19,
-        trials: 20,
-        schedule: Schedule { barriers, lanes, turns },
-    })
+    let actor = prop_oneof![
+        Just(Actor::Racer(0)),
+        any::<u16>().prop_map(|index| Actor::Helper(index.into()))
+    ];
+    let hold = (actor, text(), text(), 0..1u64 << 40, 1..9u32).prop_map(
+        |(thread, file, build_id, offset, occurrence)| Hold {
+            thread,
+            file,
+            build_id,
+            offset,
+            occurrence,
+        },
+    );
+    let turns = (time(), collection::vec(hold, 0..3)).prop_map(|(patience, holds)| Turns {
+        first: 0,
+        patience,
+        holds,
+    });
+    let lanes = collection::vec(
+        time().prop_map(|delay| Lane {
+            groups: vec![0],
+            delay,
+        }),
+        1..4,
+    );
+    (text(), any::<bool>(), lanes, option::of(turns)).prop_map(
+        |(summary, barriers, lanes, turns)| Replay {
+            kind: Kind::LostCall,
+            summary,
+            race: barriers,
+            reproduced: 19,
+            trials: 20,
+            schedule: Schedule {
+                barriers,
+                lanes,
+                turns,
+            },
+        },
+    )
 }
 
 fn scenario() -> impl Strategy<Value = Scenario> {
     let open = option::of(
-        sample::select(&["local", "global,now", "noload"][..]).prop_map(|mode| mode.parse::<OpenMode>().unwrap()),
+        sample::select(&["local", "global,now", "noload"][..])
+            .prop_map(|mode| mode.parse::<OpenMode>().unwrap()),
     );
-    let library = (text(), option::of(sample::select(Role::ALL)), open).prop_map(|(path, role, open)| Library {
-        name: "main".into(),
-        path: Some(path),
-        role,
-        open,
-        ..Library::default()
-    });
-    let process =
-        (collection::btree_map("[^\0=]{1,8}", text(), 0..3), collection::vec(text(), 0..3), option::of(text()));
-    (text(), 2..=MAX_THREADS, time(), process, library, collection::vec(group(), 1..4), option::of(replay())).prop_map(
-        |(name, threads, timeout, (env, preload, tool), library, groups, replay)| Scenario {
-            name,
-            threads,
-            timeout,
-            env,
-            preload,
-            tool,
-            libraries: vec![library],
-            groups,
-            replay,
-            ..Scenario::default()
-        },
+    let library =
+        (text(), option::of(sample::select(Role::ALL)), open).prop_map(|(path, role, open)| {
+            Library {
+                name: "main".into(),
+                path: Some(path),
+                role,
+                open,
+                ..Library::default()
+            }
+        });
+    let process = (
+        collection::btree_map("[^\0=]{1,8}", text(), 0..3),
+        collection::vec(text(), 0..3),
+        option::of(text()),
+    );
+    (
+        text(),
+        2..=MAX_THREADS,
+        time(),
+        process,
+        library,
+        collection::vec(group(), 1..4),
+        option::of(replay()),
     )
+        .prop_map(
+            |(name, threads, timeout, (env, preload, tool), library, groups, replay)| Scenario {
+                name,
+                threads,
+                timeout,
+                env,
+                preload,
+                tool,
+                libraries: vec![library],
+                groups,
+                replay,
+                ..Scenario::default()
+            },
+        )
 }
 
 proptest! {

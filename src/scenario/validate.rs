@@ -35,8 +35,13 @@ macro_rules! require {
 /// "; did you mean `x`?" for the one of `known` that `word` resembles most, if any.
 pub fn suggestion<'a>(word: &str, known: impl Iterator<Item = &'a str>) -> String {
     let word = word.to_lowercase();
-    let best = known.map(|name| (strsim::jaro_winkler(&word, name), name)).max_by(|a, b| a.0.total_cmp(&b.0));
-    best.filter(|&(likeness, _)| likeness > 0.75).map_or(String::new(), |(_, name)| format!("; did you mean `{name}`?"))
+    let best = known
+        .map(|name| (strsim::jaro_winkler(&word, name), name))
+        .max_by(|a, b| a.0.total_cmp(&b.0));
+    best.filter(|&(likeness, _)| likeness > 0.75)
+        .map_or(String::new(), |(_, name)| {
+            format!("; did you mean `{name}`?")
+        })
 }
 
 impl Scenario {
@@ -47,29 +52,56 @@ impl Scenario {
             "threads",
             "the thread count must be 1 to {MAX_THREADS}, not {threads}"
         );
-        require!(!self.timeout.is_zero(), "timeout", "the timeout must be longer than 0");
         require!(
-            self.reload.is_none_or(|races| (1..=MAX_RACES).contains(&races)),
+            !self.timeout.is_zero(),
+            "timeout",
+            "the timeout must be longer than 0"
+        );
+        require!(
+            self.reload
+                .is_none_or(|races| (1..=MAX_RACES).contains(&races)),
             "reload",
             "reload must be 1 to {MAX_RACES}"
         );
         for (name, value) in &self.env {
-            require!(!name.is_empty() && !name.contains(['=', '\0']), "env", "{name:?} cannot name a variable");
-            require!(!value.contains('\0'), "env.{name}", "the value of {name} contains a NUL");
+            require!(
+                !name.is_empty() && !name.contains(['=', '\0']),
+                "env",
+                "{name:?} cannot name a variable"
+            );
+            require!(
+                !value.contains('\0'),
+                "env.{name}",
+                "the value of {name} contains a NUL"
+            );
         }
         if self.is_command() {
-            let alone =
-                self.libraries.is_empty() && self.groups.is_empty() && self.during.is_none() && self.reload.is_none();
-            require!(alone, "command", "a command runs as it is, without libraries, steps, `during` or `reload`");
+            let alone = self.libraries.is_empty()
+                && self.groups.is_empty()
+                && self.during.is_none()
+                && self.reload.is_none();
+            require!(
+                alone,
+                "command",
+                "a command runs as it is, without libraries, steps, `during` or `reload`"
+            );
         } else {
-            require!(self.directory.is_none(), "directory", "`directory` needs a `command`");
+            require!(
+                self.directory.is_none(),
+                "directory",
+                "`directory` needs a `command`"
+            );
             self.validate_groups()?;
         }
         self.validate_libraries()?;
         match &self.replay {
             Some(replay) if !self.is_command() => self.validate_schedule(&replay.schedule),
             Some(replay) => {
-                require!(replay.schedule == Schedule::default(), "replay.schedule", "a command has no schedule");
+                require!(
+                    replay.schedule == Schedule::default(),
+                    "replay.schedule",
+                    "a command has no schedule"
+                );
                 Ok(())
             }
             None => Ok(()),
@@ -94,7 +126,11 @@ impl Scenario {
                 "library.{index}",
                 "library `{name}` needs a `path` or a `role`"
             );
-            require!(library.path.as_deref() != Some(""), "library.{index}.path", "the path of `{name}` is empty");
+            require!(
+                library.path.as_deref() != Some(""),
+                "library.{index}.path",
+                "the path of `{name}` is empty"
+            );
             if let Some(role) = library.role {
                 require!(
                     earlier.iter().all(|other| other.role != Some(role)),
@@ -103,13 +139,16 @@ impl Scenario {
                 );
             }
             if library.builtin {
-                let exists = library.role.and_then(Embedded::stand_in).is_some() && library.path.is_none();
+                let exists =
+                    library.role.and_then(Embedded::stand_in).is_some() && library.path.is_none();
                 require!(
                     exists,
                     "library.{index}.builtin",
                     "a built-in library has no `path`, and the role hip, hsa, roctx or register"
                 );
-                let registers = self.libraries[..=index].iter().any(|other| other.role == Some(Role::Register));
+                let registers = self.libraries[..=index]
+                    .iter()
+                    .any(|other| other.role == Some(Role::Register));
                 require!(
                     registers,
                     "library.{index}.builtin",
@@ -118,10 +157,12 @@ impl Scenario {
             }
         }
         if let Some(fault) = self.fault {
-            let hosted = self
-                .libraries
-                .iter()
-                .any(|library| library.builtin && library.role.is_some_and(|role| fault.hosts().contains(&role)));
+            let hosted = self.libraries.iter().any(|library| {
+                library.builtin
+                    && library
+                        .role
+                        .is_some_and(|role| fault.hosts().contains(&role))
+            });
             require!(
                 hosted,
                 "fault",
@@ -134,20 +175,40 @@ impl Scenario {
 
     fn validate_groups(&self) -> Result<(), Mistake> {
         let steps = self.steps().count();
-        require!(steps > 0, "", "there is nothing to race: no [[group.step]] is given");
-        require!(steps <= MAX_STEPS, "group", "{steps} steps are more than the limit of {MAX_STEPS}");
+        require!(
+            steps > 0,
+            "",
+            "there is nothing to race: no [[group.step]] is given"
+        );
+        require!(
+            steps <= MAX_STEPS,
+            "group",
+            "{steps} steps are more than the limit of {MAX_STEPS}"
+        );
         if self.during.is_some() {
             require!(
                 self.groups.iter().map(|group| group.stage).all_equal(),
                 "during",
                 "`during` cannot be combined with several stages"
             );
-            require!(self.reload.is_none(), "during", "`during` cannot be combined with `reload`");
+            require!(
+                self.reload.is_none(),
+                "during",
+                "`during` cannot be combined with `reload`"
+            );
         }
         for (index, group) in self.groups.iter().enumerate() {
-            require!(!group.steps.is_empty(), "group.{index}", "this group has no steps");
+            require!(
+                !group.steps.is_empty(),
+                "group.{index}",
+                "this group has no steps"
+            );
             if let Some(threads) = &group.threads {
-                require!(!threads.is_empty(), "group.{index}.threads", "this group runs on no thread");
+                require!(
+                    !threads.is_empty(),
+                    "group.{index}.threads",
+                    "this group runs on no thread"
+                );
                 let (last, count) = (threads.iter().max().unwrap_or(&0), self.threads);
                 require!(
                     *last < count,
@@ -171,13 +232,24 @@ impl Scenario {
             "no library is called `{library}`{}",
             suggestion(library, hint)
         );
-        let is_symbol = !call.is_empty() && call.chars().all(|c| c.is_alphanumeric() || "_.$".contains(c));
+        let is_symbol = !call.is_empty()
+            && call
+                .chars()
+                .all(|c| c.is_alphanumeric() || "_.$".contains(c));
         require!(is_symbol, "{at}.call", "{call:?} is no symbol name");
-        require!(step.args.len() <= MAX_ARGUMENTS, "{at}.args", "{call} has more than {MAX_ARGUMENTS} arguments");
+        require!(
+            step.args.len() <= MAX_ARGUMENTS,
+            "{at}.args",
+            "{call} has more than {MAX_ARGUMENTS} arguments"
+        );
         for (index, argument) in step.args.iter().enumerate() {
             match argument {
                 Argument::Text(text) => {
-                    require!(!text.contains('\0'), "{at}.args.{index}", "a C string cannot contain a NUL")
+                    require!(
+                        !text.contains('\0'),
+                        "{at}.args.{index}",
+                        "a C string cannot contain a NUL"
+                    )
                 }
                 Argument::Buffer { buffer } => {
                     require!(
@@ -195,31 +267,71 @@ impl Scenario {
                 "{at}.expect",
                 "{call} returns void, so nothing can be expected of it"
             );
-            require!(!values.is_empty(), "{at}.expect", "no result of {call} would be right");
+            require!(
+                !values.is_empty(),
+                "{at}.expect",
+                "no result of {call} would be right"
+            );
             let fits = |value: &i64| (i64::from(i32::MIN)..=i64::from(u32::MAX)).contains(value);
-            require!(values.iter().all(fits), "{at}.expect", "an expected result of {call} does not fit an int");
+            require!(
+                values.iter().all(fits),
+                "{at}.expect",
+                "an expected result of {call} does not fit an int"
+            );
         }
         Ok(())
     }
 
     fn validate_schedule(&self, schedule: &Schedule) -> Result<(), Mistake> {
         let (at, threads) = ("replay.schedule", schedule.lanes.len());
-        require!((1..=MAX_THREADS).contains(&threads), "{at}", "a schedule has 1 to {MAX_THREADS} threads");
+        require!(
+            (1..=MAX_THREADS).contains(&threads),
+            "{at}",
+            "a schedule has 1 to {MAX_THREADS} threads"
+        );
         let mut calls = 0;
         for (index, lane) in schedule.lanes.iter().enumerate() {
-            require!(lane.delay <= MAX_WAIT, "{at}.thread.{index}.delay", "a delay is at most {MAX_WAIT:?}");
+            require!(
+                lane.delay <= MAX_WAIT,
+                "{at}.thread.{index}.delay",
+                "a delay is at most {MAX_WAIT:?}"
+            );
             for &group in &lane.groups {
-                require!(group < self.groups.len(), "{at}.thread.{index}.groups", "there is no group {group}");
+                require!(
+                    group < self.groups.len(),
+                    "{at}.thread.{index}.groups",
+                    "there is no group {group}"
+                );
                 calls += self.groups[group].steps.len();
             }
         }
-        require!((1..=MAX_CALLS).contains(&calls), "{at}", "a schedule makes 1 to {MAX_CALLS} calls");
-        let Some(turns) = &schedule.turns else { return Ok(()) };
-        require!(turns.first < threads, "{at}.turns.first", "there is no thread {}", turns.first);
+        require!(
+            (1..=MAX_CALLS).contains(&calls),
+            "{at}",
+            "a schedule makes 1 to {MAX_CALLS} calls"
+        );
+        let Some(turns) = &schedule.turns else {
+            return Ok(());
+        };
+        require!(
+            turns.first < threads,
+            "{at}.turns.first",
+            "there is no thread {}",
+            turns.first
+        );
         for (index, hold) in turns.holds.iter().enumerate() {
             let exists = !matches!(hold.thread, Actor::Racer(thread) if thread >= threads);
-            require!(exists, "{at}.turns.hold.{index}.thread", "there is no {}", hold.thread);
-            require!(hold.occurrence > 0, "{at}.turns.hold.{index}.occurrence", "occurrences count from 1");
+            require!(
+                exists,
+                "{at}.turns.hold.{index}.thread",
+                "there is no {}",
+                hold.thread
+            );
+            require!(
+                hold.occurrence > 0,
+                "{at}.turns.hold.{index}.occurrence",
+                "occurrences count from 1"
+            );
         }
         Ok(())
     }

@@ -66,7 +66,11 @@ pub struct Memory(File);
 
 impl Memory {
     pub fn of(tid: Pid) -> std::io::Result<Self> {
-        File::options().read(true).write(true).open(format!("/proc/{tid}/mem")).map(Self)
+        File::options()
+            .read(true)
+            .write(true)
+            .open(format!("/proc/{tid}/mem"))
+            .map(Self)
     }
 
     /// It fails only if the code has been unloaded or the process has ended.
@@ -124,8 +128,10 @@ impl<'a> Breakpoints<'a> {
             let mut bytes = vec![0; (page[page.len() - 1] - page[0]) as usize + 1];
             if self.memory.0.read_exact_at(&mut bytes, page[0]).is_ok() {
                 for address in page {
-                    let (point, byte) =
-                        (self.points.entry(*address).or_default(), &mut bytes[(address - page[0]) as usize]);
+                    let (point, byte) = (
+                        self.points.entry(*address).or_default(),
+                        &mut bytes[(address - page[0]) as usize],
+                    );
                     point.original.get_or_insert(*byte);
                     (*byte, point.is_set) = (BREAKPOINT, true);
                 }
@@ -136,28 +142,50 @@ impl<'a> Breakpoints<'a> {
 
     /// The point stays known, because another thread may have hit it already.
     pub fn clear(&mut self, address: u64) {
-        if let Some(Point { original: Some(original), is_set: is_set @ true, .. }) = self.points.get_mut(&address) {
+        if let Some(Point {
+            original: Some(original),
+            is_set: is_set @ true,
+            ..
+        }) = self.points.get_mut(&address)
+        {
             self.memory.write(address, &[*original]);
             *is_set = false;
         }
     }
 
     pub fn clear_all(&mut self) {
-        self.points.keys().copied().collect::<Vec<u64>>().into_iter().for_each(|address| self.clear(address));
+        self.points
+            .keys()
+            .copied()
+            .collect::<Vec<u64>>()
+            .into_iter()
+            .for_each(|address| self.clear(address));
     }
 
     /// The byte that belongs at `address`, if a breakpoint there is one of ours.
     pub fn original(&self, address: u64) -> Option<u8> {
-        self.points.get(&address)?.original.filter(|&byte| byte != BREAKPOINT)
+        self.points
+            .get(&address)?
+            .original
+            .filter(|&byte| byte != BREAKPOINT)
     }
 
     /// Takes note of the libraries that the loader has just opened or closed.
     pub fn refresh(&mut self) {
         let before = std::mem::replace(&mut self.modules, elf::mapped(self.process));
-        for gone in before.iter().filter(|module| !self.modules.contains(module)) {
+        for gone in before
+            .iter()
+            .filter(|module| !self.modules.contains(module))
+        {
             self.points.retain(|&address, _| !gone.contains(address));
         }
-        self.mark_functions(self.modules.iter().copied().filter(|module| !before.contains(module)).collect());
+        self.mark_functions(
+            self.modules
+                .iter()
+                .copied()
+                .filter(|module| !before.contains(module))
+                .collect(),
+        );
     }
 
     pub fn start_survey(&mut self, survey: &'a Survey) {
@@ -176,35 +204,70 @@ impl<'a> Breakpoints<'a> {
                 self.left_out_large = true;
                 continue;
             }
-            let starts: Vec<u64> = module.functions().iter().map(|function| function.start + bias).collect();
-            starts.iter().for_each(|&start| self.points.entry(start).or_default().starts_function = true);
+            let starts: Vec<u64> = module
+                .functions()
+                .iter()
+                .map(|function| function.start + bias)
+                .collect();
+            starts
+                .iter()
+                .for_each(|&start| self.points.entry(start).or_default().starts_function = true);
             self.set(starts);
         }
     }
 
     /// Sets again the sites that earlier threads used up and `thread` has not.
     pub fn renew_for(&mut self, thread: Actor) {
-        let used_up =
-            self.points.iter().filter(|(_, point)| point.site.is_some() && !point.is_set).map(|(&address, _)| address);
-        self.set(used_up.filter(|&address| self.counts.get(&(address, thread)) != Some(&u32::MAX)).collect());
+        let used_up = self
+            .points
+            .iter()
+            .filter(|(_, point)| point.site.is_some() && !point.is_set)
+            .map(|(&address, _)| address);
+        self.set(
+            used_up
+                .filter(|&address| self.counts.get(&(address, thread)) != Some(&u32::MAX))
+                .collect(),
+        );
     }
 
     /// Records a hit of the survey, and says whether the breakpoint should stay.
     pub fn visit(&mut self, address: u64, thread: Option<Actor>, registers: &Registers) -> bool {
-        let Some(&Mapped { module, bias }) = self.modules.iter().find(|module| module.contains(address)) else {
+        let Some(&Mapped { module, bias }) =
+            self.modules.iter().find(|module| module.contains(address))
+        else {
             return false;
         };
-        if self.points.get_mut(&address).is_some_and(|point| std::mem::take(&mut point.starts_function)) {
+        if self
+            .points
+            .get_mut(&address)
+            .is_some_and(|point| std::mem::take(&mut point.starts_function))
+        {
             let sites = module.sites_around(address - bias);
-            sites.iter().for_each(|&site| self.points.entry(site.address + bias).or_default().site = Some(site));
+            sites.iter().for_each(|&site| {
+                self.points.entry(site.address + bias).or_default().site = Some(site)
+            });
             self.set(sites.iter().map(|site| site.address + bias).collect());
         }
-        let Some(point) = self.points.get_mut(&address) else { return false };
-        point.site.take_if(|site| site.via_frame && registers.has_frame_pointer());
-        let (Some(site), Some(thread)) = (point.site, thread) else { return false };
+        let Some(point) = self.points.get_mut(&address) else {
+            return false;
+        };
+        point
+            .site
+            .take_if(|site| site.via_frame && registers.has_frame_pointer());
+        let (Some(site), Some(thread)) = (point.site, thread) else {
+            return false;
+        };
         let count = self.counts.entry((address, thread)).or_default();
-        let Some(occurrence) = count.checked_add(1) else { return false };
-        let visit = Visit { thread, module, offset: address - bias, occurrence, changes_things: site.changes_things };
+        let Some(occurrence) = count.checked_add(1) else {
+            return false;
+        };
+        let visit = Visit {
+            thread,
+            module,
+            offset: address - bias,
+            occurrence,
+            changes_things: site.changes_things,
+        };
         let next = self.visits.len();
         match self.visits.get_mut(if occurrence > FIRST_VISITS {
             *self.latest.entry((address, thread)).or_insert(next)
@@ -214,9 +277,15 @@ impl<'a> Breakpoints<'a> {
             Some(earlier) => (*earlier, self.loop_visits) = (visit, self.loop_visits + 1),
             None => self.visits.push(visit),
         }
-        let follows_loops =
-            self.survey.is_some_and(|survey| survey.follow_loops) && self.loop_visits < MOST_LOOP_VISITS;
-        let stays = occurrence < if follows_loops { LONGEST_LOOP } else { FIRST_VISITS } && next < SMALL_SURVEY;
+        let follows_loops = self.survey.is_some_and(|survey| survey.follow_loops)
+            && self.loop_visits < MOST_LOOP_VISITS;
+        let stays = occurrence
+            < if follows_loops {
+                LONGEST_LOOP
+            } else {
+                FIRST_VISITS
+            }
+            && next < SMALL_SURVEY;
         *count = if stays { occurrence } else { u32::MAX };
         stays
     }

@@ -82,7 +82,10 @@ impl<'a> Director<'a> {
 
     fn next_move(&self, threads: &Threads) -> Option<Pid> {
         let racers = || threads.0.iter().filter(|(_, thread)| thread.is_racer());
-        let main_waits = threads.0.get(&self.process).is_some_and(|main| main.state == State::AtLastGate);
+        let main_waits = threads
+            .0
+            .get(&self.process)
+            .is_some_and(|main| main.state == State::AtLastGate);
         let is_starting = |(_, thread): (&Pid, &Thread)| thread.round == 0;
         if !main_waits || racers().any(is_starting) {
             return None;
@@ -96,7 +99,8 @@ impl<'a> Director<'a> {
             .filter(|(_, thread)| thread.state == State::AtGate && Some(thread.round) == round)
             .min_by_key(|(_, thread)| rank(thread));
         let exiting = racers().find(|(_, thread)| thread.state == State::AtLastGate);
-        let aside = racers().filter(|(_, thread)| thread.state == State::SetAside && self.yielding.is_none());
+        let aside = racers()
+            .filter(|(_, thread)| thread.state == State::SetAside && self.yielding.is_none());
         let held = self.parked.front().map(|(tid, _)| tid);
         at_gate
             .or(aside.min_by_key(|(_, thread)| rank(thread)))
@@ -109,10 +113,15 @@ impl<'a> Director<'a> {
 
     /// Makes the next move if the time has come, and says whether it did.
     pub fn advance(&mut self, threads: &mut Threads) -> Result<bool> {
-        let Some(tid) = self.next_move(threads) else { return Ok(false) };
+        let Some(tid) = self.next_move(threads) else {
+            return Ok(false);
+        };
         if !std::mem::replace(&mut self.has_begun, true) {
             if !self.turns.holds.is_empty() || self.survey.is_some() {
-                self.breakpoints = Some(Breakpoints::new(self.process).context("cannot set breakpoints in the trial")?);
+                self.breakpoints = Some(
+                    Breakpoints::new(self.process)
+                        .context("cannot set breakpoints in the trial")?,
+                );
                 self.set_hold(0);
             }
         } else if self.yielding.is_none() && !self.has_settled(threads) {
@@ -147,16 +156,31 @@ impl<'a> Director<'a> {
         const LONGEST: Duration = Duration::from_millis(200);
         let (asked, since) = self.yielding.get_or_insert_with(|| {
             // These waits resume unnoticed; others might return an error.
-            let can_yield = |tid: Pid| matches!(Wait::of(tid), Wait::Futex { .. } | Wait::Running | Wait::Sleep);
-            let waiters = threads.moving().filter(|&(tid, thread)| thread.is_racer() && can_yield(tid));
-            (waiters.map(|(tid, _)| tid).inspect(|&tid| threads.interrupt(tid)).collect(), Instant::now())
+            let can_yield = |tid: Pid| {
+                matches!(
+                    Wait::of(tid),
+                    Wait::Futex { .. } | Wait::Running | Wait::Sleep
+                )
+            };
+            let waiters = threads
+                .moving()
+                .filter(|&(tid, thread)| thread.is_racer() && can_yield(tid));
+            (
+                waiters
+                    .map(|(tid, _)| tid)
+                    .inspect(|&tid| threads.interrupt(tid))
+                    .collect(),
+                Instant::now(),
+            )
         });
         threads.moving().all(|(tid, _)| !asked.contains(&tid)) || since.elapsed() > LONGEST
     }
 
     /// Whether a thread that has been interrupted is to stay stopped.
     pub fn sets_aside(&self, tid: Pid) -> bool {
-        self.yielding.as_ref().is_some_and(|(asked, _)| asked.contains(&tid))
+        self.yielding
+            .as_ref()
+            .is_some_and(|(asked, _)| asked.contains(&tid))
     }
 
     fn renew_patience(&mut self) {
@@ -165,8 +189,13 @@ impl<'a> Director<'a> {
 
     fn has_settled(&mut self, threads: &Threads) -> bool {
         let look = |(tid, thread): (Pid, &Thread)| {
-            let wait = if thread.state == State::Announced { Wait::Running } else { Wait::of(tid) };
-            let is_active = wait == Wait::Running || !(wait.is_endless() || self.dozing.contains(&tid));
+            let wait = if thread.state == State::Announced {
+                Wait::Running
+            } else {
+                Wait::of(tid)
+            };
+            let is_active =
+                wait == Wait::Running || !(wait.is_endless() || self.dozing.contains(&tid));
             is_active.then_some((tid, thread.is_racer(), wait))
         };
         let mut active: Vec<(Pid, bool, Wait)> = threads.moving().filter_map(look).collect();
@@ -174,15 +203,25 @@ impl<'a> Director<'a> {
             // One thread may have woken another, and gone to sleep, while we looked.
             active = threads.moving().filter_map(look).collect();
         }
-        let running: Vec<Pid> =
-            active.iter().filter(|&&(.., wait)| wait == Wait::Running).map(|&(tid, ..)| tid).collect();
+        let running: Vec<Pid> = active
+            .iter()
+            .filter(|&&(.., wait)| wait == Wait::Running)
+            .map(|&(tid, ..)| tid)
+            .collect();
         // With nobody held, a racer that is still at work is more likely slow than waiting.
-        let is_unhindered = self.parked.is_empty() && active.iter().any(|&(_, is_racer, _)| is_racer);
-        let patience = self.turns.patience.saturating_mul(if is_unhindered { 10 } else { 1 });
+        let is_unhindered =
+            self.parked.is_empty() && active.iter().any(|&(_, is_racer, _)| is_racer);
+        let patience = self
+            .turns
+            .patience
+            .saturating_mul(if is_unhindered { 10 } else { 1 });
         let settled = active.is_empty() || self.patience.is_used_up(patience, &running);
         if settled {
             self.dozing.extend(
-                active.iter().filter(|&&(_, is_racer, wait)| !is_racer && wait != Wait::Running).map(|&(tid, ..)| tid),
+                active
+                    .iter()
+                    .filter(|&&(_, is_racer, wait)| !is_racer && wait != Wait::Running)
+                    .map(|&(tid, ..)| tid),
             );
         }
         settled
@@ -190,34 +229,59 @@ impl<'a> Director<'a> {
 
     /// Sets hold `index`; after the last one, starts the survey.
     fn set_hold(&mut self, index: usize) {
-        let Some(breakpoints) = &mut self.breakpoints else { return };
+        let Some(breakpoints) = &mut self.breakpoints else {
+            return;
+        };
         let Some(hold) = self.turns.holds.get(index) else {
             self.awaited = None;
-            return self.survey.into_iter().for_each(|survey| breakpoints.start_survey(survey));
+            return self
+                .survey
+                .into_iter()
+                .for_each(|survey| breakpoints.start_survey(survey));
         };
         // A breakpoint inside an instruction would crash the library, so an edited offset is not trusted.
-        let is_site = |module: &Module| module.sites_around(hold.offset).iter().any(|site| site.address == hold.offset);
+        let is_site = |module: &Module| {
+            module
+                .sites_around(hold.offset)
+                .iter()
+                .any(|site| site.address == hold.offset)
+        };
         let library = breakpoints.modules().iter().find(|mapped| {
-            !mapped.module.is_regtest && mapped.module.build_id() == hold.build_id && is_site(mapped.module)
+            !mapped.module.is_regtest
+                && mapped.module.build_id() == hold.build_id
+                && is_site(mapped.module)
         });
         let address = library.map(|mapped| mapped.bias + hold.offset);
         breakpoints.set(address.into_iter().collect());
-        let to_pass =
-            self.awaited.filter(|&(awaited, ..)| awaited == index).map_or(hold.occurrence - 1, |(.., to_pass)| to_pass);
+        let to_pass = self
+            .awaited
+            .filter(|&(awaited, ..)| awaited == index)
+            .map_or(hold.occurrence - 1, |(.., to_pass)| to_pass);
         self.awaited = Some((index, address, to_pass));
         if !matches!(self.holds[index], HoldOutcome::NotReached) {
-            self.holds[index] = if address.is_some() { HoldOutcome::NotReached } else { HoldOutcome::Missing };
+            self.holds[index] = if address.is_some() {
+                HoldOutcome::NotReached
+            } else {
+                HoldOutcome::Missing
+            };
         }
     }
 
     /// Deals with a thread that hit a breakpoint. False if it is not one of ours.
     pub fn on_breakpoint(&mut self, tid: Pid, registers: Registers, threads: &mut Threads) -> bool {
         let address = registers.breakpoint_address();
-        let (Some(breakpoints), Some(thread)) = (&mut self.breakpoints, threads.0.get_mut(&tid)) else { return false };
-        let Some(original) = breakpoints.original(address) else { return false };
+        let (Some(breakpoints), Some(thread)) = (&mut self.breakpoints, threads.0.get_mut(&tid))
+        else {
+            return false;
+        };
+        let Some(original) = breakpoints.original(address) else {
+            return false;
+        };
         if breakpoints.loader_hook == Some(address) {
             breakpoints.refresh();
-            self.awaited.into_iter().for_each(|(index, ..)| self.set_hold(index));
+            self.awaited
+                .into_iter()
+                .for_each(|(index, ..)| self.set_hold(index));
             self.renew_patience();
             let _ = registers.return_at_once(tid);
             threads.resume(tid);
@@ -226,7 +290,9 @@ impl<'a> Director<'a> {
         let _ = registers.jump(tid, address);
         if thread.process != self.process {
             // A forked child has a copy of the breakpoints, and no part in the schedule.
-            Memory::of(tid).iter().for_each(|memory| memory.write(address, &[original]));
+            Memory::of(tid)
+                .iter()
+                .for_each(|memory| memory.write(address, &[original]));
             threads.resume(tid);
             return true;
         }
@@ -260,10 +326,20 @@ impl<'a> Director<'a> {
     }
 
     fn park(&mut self, tid: Pid, index: usize, address: u64) {
-        let Some(breakpoints) = &mut self.breakpoints else { return };
+        let Some(breakpoints) = &mut self.breakpoints else {
+            return;
+        };
         breakpoints.clear(address);
-        if let Some(mapped) = breakpoints.modules().iter().find(|mapped| mapped.contains(address)) {
-            self.holds[index] = HoldOutcome::Caught { module: mapped.module, at: now(), released: None };
+        if let Some(mapped) = breakpoints
+            .modules()
+            .iter()
+            .find(|mapped| mapped.contains(address))
+        {
+            self.holds[index] = HoldOutcome::Caught {
+                module: mapped.module,
+                at: now(),
+                released: None,
+            };
         }
         self.parked.push_back((tid, index));
         self.set_hold(index + 1);
@@ -272,7 +348,9 @@ impl<'a> Director<'a> {
 
     /// Puts back the breakpoint that a thread has just stepped over.
     pub fn replace(&mut self, address: u64) {
-        self.breakpoints.iter_mut().for_each(|breakpoints| breakpoints.set(vec![address]));
+        self.breakpoints
+            .iter_mut()
+            .for_each(|breakpoints| breakpoints.set(vec![address]));
     }
 
     pub fn forget(&mut self, tid: Pid) {

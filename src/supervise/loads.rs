@@ -56,18 +56,36 @@ impl Loads {
     /// Call it while the process is stopped just after `exec`.
     pub fn on_exec(&mut self, pid: Pid) {
         let process = procfs::process::Process::new(pid.as_raw()).ok();
-        let environment = process.as_ref().and_then(|process| process.environ().ok()).unwrap_or_default();
-        let variables = environment
-            .iter()
-            .map(|(name, value)| (name.to_string_lossy().into_owned(), value.to_string_lossy().into_owned()));
-        let program = process.and_then(|process| process.exe().ok()).unwrap_or_default().display().to_string();
+        let environment = process
+            .as_ref()
+            .and_then(|process| process.environ().ok())
+            .unwrap_or_default();
+        let variables = environment.iter().map(|(name, value)| {
+            (
+                name.to_string_lossy().into_owned(),
+                value.to_string_lossy().into_owned(),
+            )
+        });
+        let program = process
+            .and_then(|process| process.exe().ok())
+            .unwrap_or_default()
+            .display()
+            .to_string();
         let live = elf::mapped(pid);
         let hook = live.iter().find_map(Mapped::loader_hook);
         if let (Some(hook), Ok(memory)) = (hook, Memory::of(pid)) {
             memory.write(hook, &[BREAKPOINT]);
         }
         let variables = variables.filter(|(name, _)| matters(name)).collect();
-        self.0.push(ProcessLoads { pid, program, variables, inherited: None, loads: Vec::new(), hook, live });
+        self.0.push(ProcessLoads {
+            pid,
+            program,
+            variables,
+            inherited: None,
+            loads: Vec::new(),
+            hook,
+            live,
+        });
     }
 
     pub fn on_fork(&mut self, parent: Pid, pid: Pid) {
@@ -81,7 +99,9 @@ impl Loads {
 
     /// Deals with a thread that hit a breakpoint. False if it is not ours.
     pub fn on_breakpoint(&mut self, tid: Pid, process: Pid, registers: Registers) -> bool {
-        let Some(image) = self.current(process).filter(|image| image.hook == Some(registers.breakpoint_address()))
+        let Some(image) = self
+            .current(process)
+            .filter(|image| image.hook == Some(registers.breakpoint_address()))
         else {
             return false;
         };
@@ -95,37 +115,69 @@ impl ProcessLoads {
     fn refresh(&mut self, tid: Pid) {
         let before = std::mem::replace(&mut self.live, elf::mapped(tid));
         let next = self.loads.len();
-        for load in self
-            .loads
-            .iter_mut()
-            .filter(|load| !self.live.iter().any(|mapped| std::ptr::eq(mapped.module, load.module)))
-        {
+        for load in self.loads.iter_mut().filter(|load| {
+            !self
+                .live
+                .iter()
+                .any(|mapped| std::ptr::eq(mapped.module, load.module))
+        }) {
             load.unloaded_before.get_or_insert(next);
         }
-        let mut new: Vec<Mapped> = self.live.iter().copied().filter(|mapped| !before.contains(mapped)).collect();
+        let mut new: Vec<Mapped> = self
+            .live
+            .iter()
+            .copied()
+            .filter(|mapped| !before.contains(mapped))
+            .collect();
         if new.is_empty() {
             return;
         }
         let order = self.load_order(tid);
         new.sort_by_key(|mapped| order.iter().position(|&bias| bias == mapped.bias));
-        let opener = RawStack::take(tid, &self.live, String::new(), String::new()).culprit().map(|(module, _)| module);
-        let program = before.iter().map(|mapped| mapped.module).find(|module| module.label == self.program);
+        let opener = RawStack::take(tid, &self.live, String::new(), String::new())
+            .culprit()
+            .map(|(module, _)| module);
+        let program = before
+            .iter()
+            .map(|mapped| mapped.module)
+            .find(|module| module.label == self.program);
         // The loader may announce a `dlopen` twice: with the library itself, then with its dependencies.
-        let requesters = if next == 0 { program } else { self.loads.last().map(|load| load.module) }
-            .into_iter()
-            .chain(new.iter().map(|mapped| mapped.module));
-        let mut wanted: Vec<(&'static Module, String)> =
-            requesters.flat_map(|module| module.elf.needed().into_iter().map(move |name| (module, name))).collect();
+        let requesters = if next == 0 {
+            program
+        } else {
+            self.loads.last().map(|load| load.module)
+        }
+        .into_iter()
+        .chain(new.iter().map(|mapped| mapped.module));
+        let mut wanted: Vec<(&'static Module, String)> = requesters
+            .flat_map(|module| {
+                module
+                    .elf
+                    .needed()
+                    .into_iter()
+                    .map(move |name| (module, name))
+            })
+            .collect();
         wanted.retain(|(_, name)| !before.iter().any(|mapped| mapped.module.answers_to(name)));
 
-        let preload = self.variables.get("LD_PRELOAD").filter(|_| next == 0).cloned().unwrap_or_default();
+        let preload = self
+            .variables
+            .get("LD_PRELOAD")
+            .filter(|_| next == 0)
+            .cloned()
+            .unwrap_or_default();
         for Mapped { module, .. } in new {
             let origin = match wanted.iter().find(|(_, name)| module.answers_to(name)) {
                 _ if preloads(&preload).any(|entry| module.answers_to(entry)) => Origin::Preloaded,
                 Some(&(requester, _)) => Origin::NeededBy(requester),
                 None => Origin::OpenedBy(opener),
             };
-            self.loads.push(Load { module, origin, unloaded_before: None, at: crate::journal::now() });
+            self.loads.push(Load {
+                module,
+                origin,
+                unloaded_before: None,
+                at: crate::journal::now(),
+            });
         }
     }
 
@@ -133,8 +185,16 @@ impl ProcessLoads {
     fn load_order(&self, tid: Pid) -> Vec<u64> {
         const FIRST_LINK: u64 = 8;
         const NEXT_LINK: u64 = 24;
-        let word = |address: u64| Some(u64::from_ne_bytes(*read_memory(tid, address, 8)?.first_chunk()?));
-        let first = self.live.iter().find_map(Mapped::loader_state).and_then(|state| word(state + FIRST_LINK));
+        let word = |address: u64| {
+            Some(u64::from_ne_bytes(
+                *read_memory(tid, address, 8)?.first_chunk()?,
+            ))
+        };
+        let first = self
+            .live
+            .iter()
+            .find_map(Mapped::loader_state)
+            .and_then(|state| word(state + FIRST_LINK));
         std::iter::successors(first, |link| word(link + NEXT_LINK))
             .take(2 * self.live.len() + 8)
             .filter_map(word)

@@ -146,18 +146,45 @@ impl Runner {
         if let Some((cores, position)) = self.home.as_ref().filter(|_| known.is_none()) {
             cores.confine(THIS_THREAD, *position);
         }
-        let manifest = || known.clone().unwrap_or_else(|| Arc::new(journal.manifest.read().unwrap_or_default()));
-        let findings = |fate: &Fate| {
-            checks::judge(Evidence { scenario, manifest: &manifest(), record: &journal.record(&plan), fate })
+        let manifest = || {
+            known
+                .clone()
+                .unwrap_or_else(|| Arc::new(journal.manifest.read().unwrap_or_default()))
         };
-        let should_stop =
-            |fate: &Fate| job.stop_at.is_some_and(|kind| findings(fate).iter().any(|finding| finding.kind == kind));
+        let findings = |fate: &Fate| {
+            checks::judge(Evidence {
+                scenario,
+                manifest: &manifest(),
+                record: &journal.record(&plan),
+                fate,
+            })
+        };
+        let should_stop = |fate: &Fate| {
+            job.stop_at
+                .is_some_and(|kind| findings(fate).iter().any(|finding| finding.kind == kind))
+        };
 
-        let observed = Watch::new(&mut process, &job, scenario, &plan, journal, &should_stop).run(&mut self.ticker)?;
-        let mut outcome = Outcome::new(scenario, manifest(), journal.record(&plan), process.output.take(), observed);
-        if let Some(failure) = journal.failure.read::<Failure>().or_else(|| outcome.loader_failure(scenario)) {
+        let observed = Watch::new(&mut process, &job, scenario, &plan, journal, &should_stop)
+            .run(&mut self.ticker)?;
+        let mut outcome = Outcome::new(
+            scenario,
+            manifest(),
+            journal.record(&plan),
+            process.output.take(),
+            observed,
+        );
+        if let Some(failure) = journal
+            .failure
+            .read::<Failure>()
+            .or_else(|| outcome.loader_failure(scenario))
+        {
             // Whoever watches the loads wants to see them most when they fail.
-            outcome.findings = vec![failure.as_finding().filter(|_| job.watch_loads).ok_or(failure)?];
+            outcome.findings = vec![
+                failure
+                    .as_finding()
+                    .filter(|_| job.watch_loads)
+                    .ok_or(failure)?,
+            ];
         }
         if process.is_server {
             if let Some((cores, position)) = self.home.as_ref().filter(|_| known.is_none()) {
@@ -181,7 +208,11 @@ impl Runner {
         }
         let kind = |outcome: &Outcome| outcome.findings.first().map(|finding| finding.kind);
         // A flaky command differs now and then; tracing is to blame only if it differs every time.
-        for round in 0..if baseline.elapsed.as_millis() < 300 { ROUNDS } else { ROUNDS / 3 } {
+        for round in 0..if baseline.elapsed.as_millis() < 300 {
+            ROUNDS
+        } else {
+            ROUNDS / 3
+        } {
             self.traced = round % 2 == 0;
             let outcome = self.run(Job::new(schedule))?;
             if outcome.fate == Fate::CutOff || (kind(&outcome) == kind(&baseline)) == self.traced {

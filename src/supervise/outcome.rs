@@ -56,9 +56,24 @@ impl Outcome {
         output: Output,
         observed: Observed,
     ) -> Self {
-        let evidence = Evidence { scenario, manifest: &manifest, record: &record, fate: &observed.fate };
-        let findings = if observed.fate == Fate::CutOff { Vec::new() } else { checks::judge(evidence) };
-        Self { findings, manifest, record, output, observed }
+        let evidence = Evidence {
+            scenario,
+            manifest: &manifest,
+            record: &record,
+            fate: &observed.fate,
+        };
+        let findings = if observed.fate == Fate::CutOff {
+            Vec::new()
+        } else {
+            checks::judge(evidence)
+        };
+        Self {
+            findings,
+            manifest,
+            record,
+            output,
+            observed,
+        }
     }
 
     /// The loader's refusals reach us only as text. They are failures to load, not faults in a race.
@@ -67,11 +82,19 @@ impl Outcome {
             .output
             .line_with(&["cannot be preloaded"])
             .filter(|_| scenario.is_command() && !scenario.preload.is_empty());
-        let is_early = matches!(self.fate, Fate::Exited(1 | 127)) && (self.record.stage < Stage::Racing);
-        let refusals = ["symbol lookup error", "error while loading shared libraries", "not found (required by"];
+        let is_early =
+            matches!(self.fate, Fate::Exited(1 | 127)) && (self.record.stage < Stage::Racing);
+        let refusals = [
+            "symbol lookup error",
+            "error while loading shared libraries",
+            "not found (required by",
+        ];
         ignored
             .or_else(|| self.output.line_with(&refusals).filter(|_| is_early))
-            .map(|message| Failure { is_load_error: true, message })
+            .map(|message| Failure {
+                is_load_error: true,
+                message,
+            })
     }
 
     pub fn finding(&self, id: &str) -> Option<&Finding> {
@@ -82,7 +105,12 @@ impl Outcome {
     pub fn timeline(&self, schedule: &Schedule) -> Vec<Span> {
         let mut spans = self.record.timeline(&self.manifest);
         for (hold, outcome) in schedule.holds().iter().zip(&self.holds) {
-            if let HoldOutcome::Caught { module, at, released } = *outcome {
+            if let HoldOutcome::Caught {
+                module,
+                at,
+                released,
+            } = *outcome
+            {
                 let name = format!("held at {}", module.place(hold.offset));
                 spans.push(Span {
                     thread: hold.thread.to_string(),
@@ -110,10 +138,16 @@ impl Outcome {
 
     /// A tail call leaves no frame of the step's function, so the journal supplies it.
     fn with_step(&self, mut stack: Stack) -> Stack {
-        let call =
-            self.record.unfinished_calls().find(|record| Actor::Racer(record.call.thread).to_string() == stack.thread);
-        if let Some(step) = call.and_then(|record| self.manifest.steps.get(record.call.step)?.as_ref())
-            && !stack.frames.iter().any(|frame| frame.function.contains(&step.symbol))
+        let call = self
+            .record
+            .unfinished_calls()
+            .find(|record| Actor::Racer(record.call.thread).to_string() == stack.thread);
+        if let Some(step) =
+            call.and_then(|record| self.manifest.steps.get(record.call.step)?.as_ref())
+            && !stack
+                .frames
+                .iter()
+                .any(|frame| frame.function.contains(&step.symbol))
         {
             stack.frames.push(Frame {
                 function: format!("{} (no frame left)", step.symbol),
@@ -129,7 +163,12 @@ impl Outcome {
         const LINES: usize = 6;
         let is_fate = matches!(finding.kind, Kind::Crash | Kind::Hang | Kind::Exit);
         Finding {
-            stacks: self.stacks.iter().filter(|_| is_fate).map(|stack| self.with_step(stack.symbolise())).collect(),
+            stacks: self
+                .stacks
+                .iter()
+                .filter(|_| is_fate)
+                .map(|stack| self.with_step(stack.symbolise()))
+                .collect(),
             output: self.output.last_lines(LINES),
             timeline: self.timeline(schedule),
             ..finding.clone()

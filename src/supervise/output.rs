@@ -20,14 +20,24 @@ pub struct Output {
 impl Output {
     pub fn last_lines(&self, count: usize) -> Vec<String> {
         let text = String::from_utf8_lossy(&self.tail);
-        let lines: Vec<&str> = text.lines().filter(|line| !line.trim().is_empty()).collect();
-        lines[lines.len().saturating_sub(count)..].iter().map(|line| line.chars().take(300).collect()).collect()
+        let lines: Vec<&str> = text
+            .lines()
+            .filter(|line| !line.trim().is_empty())
+            .collect();
+        lines[lines.len().saturating_sub(count)..]
+            .iter()
+            .map(|line| line.chars().take(300).collect())
+            .collect()
     }
 
     /// The first line kept that contains one of `phrases`.
     pub fn line_with(&self, phrases: &[&str]) -> Option<String> {
-        let text = [&self.head, &self.tail].map(|bytes| String::from_utf8_lossy(bytes)).join("\n");
-        text.lines().find(|line| phrases.iter().any(|phrase| line.contains(phrase))).map(str::to_owned)
+        let text = [&self.head, &self.tail]
+            .map(|bytes| String::from_utf8_lossy(bytes))
+            .join("\n");
+        text.lines()
+            .find(|line| phrases.iter().any(|phrase| line.contains(phrase)))
+            .map(str::to_owned)
     }
 }
 
@@ -44,14 +54,25 @@ impl Capture {
         fcntl(&pipe, FcntlArg::F_SETFL(OFlag::O_NONBLOCK))?;
         // A larger pipe only lets a talkative library run faster.
         let _ = fcntl(&pipe, FcntlArg::F_SETPIPE_SZ(MOST_AT_ONCE as i32));
-        Ok((Self { pipe, buffer: vec![0; 64 << 10], output: Output::default() }, writer))
+        Ok((
+            Self {
+                pipe,
+                buffer: vec![0; 64 << 10],
+                output: Output::default(),
+            },
+            writer,
+        ))
     }
 
     pub fn drain(&mut self) {
         for _ in 0..MOST_AT_ONCE / self.buffer.len() {
-            let Ok(count @ 1..) = self.pipe.read(&mut self.buffer) else { return };
+            let Ok(count @ 1..) = self.pipe.read(&mut self.buffer) else {
+                return;
+            };
             let (output, new) = (&mut self.output, &self.buffer[..count]);
-            output.head.extend(&new[..count.min(KEPT - output.head.len())]);
+            output
+                .head
+                .extend(&new[..count.min(KEPT - output.head.len())]);
             output.tail.extend(&new[count.saturating_sub(KEPT)..]);
             output.tail.drain(..output.tail.len().saturating_sub(KEPT));
             output.bytes += count as u64;

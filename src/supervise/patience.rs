@@ -53,13 +53,19 @@ impl Patience {
     fn only_yield(&mut self, running: &[Pid], cpu: Duration) -> bool {
         const SLICES_EACH: u64 = 4;
         const NEXT_TO_NOTHING: Duration = Duration::from_micros(30);
-        let preemptions: u64 = running.iter().filter_map(|&tid| waiting::status(tid)?.nonvoluntary_ctxt_switches).sum();
+        let preemptions: u64 = running
+            .iter()
+            .filter_map(|&tid| waiting::status(tid)?.nonvoluntary_ctxt_switches)
+            .sum();
         let (before, cpu_before) = *self.yields_since.get_or_insert((preemptions, cpu));
         let slices = preemptions.saturating_sub(before);
-        slices > SLICES_EACH * running.len() as u64 && cpu.saturating_sub(cpu_before) < NEXT_TO_NOTHING * slices as u32
+        slices > SLICES_EACH * running.len() as u64
+            && cpu.saturating_sub(cpu_before) < NEXT_TO_NOTHING * slices as u32
     }
 }
 
 fn cpu_time(process: Pid) -> Duration {
-    ClockId::pid_cpu_clock_id(process).and_then(ClockId::now).map_or(Duration::ZERO, Duration::from)
+    ClockId::pid_cpu_clock_id(process)
+        .and_then(ClockId::now)
+        .map_or(Duration::ZERO, Duration::from)
 }

@@ -30,7 +30,9 @@ pub fn tracing_refused() -> Option<Errno> {
     static REFUSAL: OnceLock<Option<Errno>> = OnceLock::new();
     // SAFETY: the child makes two system calls and nothing else.
     *REFUSAL.get_or_init(|| match unsafe { fork() } {
-        Ok(ForkResult::Child) => trial::exits::quit(ptrace::traceme().map_or_else(|errno| errno as i32, |()| 0)),
+        Ok(ForkResult::Child) => {
+            trial::exits::quit(ptrace::traceme().map_or_else(|errno| errno as i32, |()| 0))
+        }
         Ok(ForkResult::Parent { child }) => match waitpid(child, None) {
             Ok(WaitStatus::Exited(_, errno)) => (errno != 0).then(|| Errno::from_raw(errno)),
             _ => Some(Errno::EPERM),
@@ -59,8 +61,12 @@ impl Process {
         debuggable: bool,
     ) -> Result<Self> {
         let journal = (!scenario.is_command()).then(|| journal.as_raw_fd());
-        let mut command =
-            Command::new(scenario.command.first().map_or_else(std::env::current_exe, |program| Ok(program.into()))?);
+        let mut command = Command::new(
+            scenario
+                .command
+                .first()
+                .map_or_else(std::env::current_exe, |program| Ok(program.into()))?,
+        );
         match journal {
             Some(descriptor) => command.args([trial::child::ARGUMENT, &descriptor.to_string()]),
             None => command.args(&scenario.command[1..]),
@@ -87,10 +93,14 @@ impl Process {
                 return Err(Errno::ESRCH.into());
             }
             // A limit of 1, unlike 0, also stops a core dump that is piped to a program.
-            setrlimit(Resource::RLIMIT_CORE, 1, 1).or_else(|_| setrlimit(Resource::RLIMIT_CORE, 0, 0))?;
+            setrlimit(Resource::RLIMIT_CORE, 1, 1)
+                .or_else(|_| setrlimit(Resource::RLIMIT_CORE, 0, 0))?;
             if let Some(descriptor) = journal {
                 // SAFETY: the runner keeps the journal's file open.
-                fcntl(unsafe { BorrowedFd::borrow_raw(descriptor) }, FcntlArg::F_SETFD(FdFlag::empty()))?;
+                fcntl(
+                    unsafe { BorrowedFd::borrow_raw(descriptor) },
+                    FcntlArg::F_SETFD(FdFlag::empty()),
+                )?;
             }
             if debuggable {
                 // SAFETY: it takes integers. It fails only where Yama is absent, and is not needed there.
@@ -100,8 +110,15 @@ impl Process {
         };
         // SAFETY: `prepare` only makes system calls.
         let child = unsafe { command.pre_exec(prepare) }.spawn();
-        let child = child.with_context(|| format!("cannot run {}", command.get_program().display()))?;
-        Ok(Self { pid: Pid::from_raw(child.id() as i32), traced, is_server: false, is_ours: true, output })
+        let child =
+            child.with_context(|| format!("cannot run {}", command.get_program().display()))?;
+        Ok(Self {
+            pid: Pid::from_raw(child.id() as i32),
+            traced,
+            is_server: false,
+            is_ours: true,
+            output,
+        })
     }
 
     /// Lets it live on. It still dies with the thread that started it.
@@ -139,7 +156,9 @@ pub enum Event {
 pub fn next_event() -> nix::Result<Option<(Pid, Event)>> {
     let mut status = 0;
     // SAFETY: `status` is writable. nix's wrapper would lose events that carry real-time signals.
-    let pid = match Errno::result(unsafe { libc::waitpid(-1, &mut status, libc::__WALL | libc::__WNOTHREAD) }) {
+    let pid = match Errno::result(unsafe {
+        libc::waitpid(-1, &mut status, libc::__WALL | libc::__WNOTHREAD)
+    }) {
         Err(Errno::EINTR) => return Ok(None),
         result => Pid::from_raw(result?),
     };
@@ -166,19 +185,34 @@ impl Ticker {
         unsafe {
             sigaction(
                 Signal::SIGALRM,
-                &SigAction::new(SigHandler::Handler(interrupt), SaFlags::empty(), SigSet::empty()),
+                &SigAction::new(
+                    SigHandler::Handler(interrupt),
+                    SaFlags::empty(),
+                    SigSet::empty(),
+                ),
             )
         }?;
         SigSet::from(Signal::SIGALRM).thread_unblock()?;
-        let notify = SigevNotify::SigevThreadId { signal: Signal::SIGALRM, thread_id: gettid().as_raw(), si_value: 0 };
-        let timer = Timer::new(ClockId::CLOCK_MONOTONIC, SigEvent::new(notify)).context("cannot create a timer")?;
-        Ok(Self { timer, interval: Duration::ZERO })
+        let notify = SigevNotify::SigevThreadId {
+            signal: Signal::SIGALRM,
+            thread_id: gettid().as_raw(),
+            si_value: 0,
+        };
+        let timer = Timer::new(ClockId::CLOCK_MONOTONIC, SigEvent::new(notify))
+            .context("cannot create a timer")?;
+        Ok(Self {
+            timer,
+            interval: Duration::ZERO,
+        })
     }
 
     pub fn every(&mut self, interval: Duration) {
         if std::mem::replace(&mut self.interval, interval) != interval {
             // It fails only for a time that is out of range.
-            let _ = self.timer.set(Expiration::Interval(interval.into()), TimerSetTimeFlags::empty());
+            let _ = self.timer.set(
+                Expiration::Interval(interval.into()),
+                TimerSetTimeFlags::empty(),
+            );
         }
     }
 

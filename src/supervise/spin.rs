@@ -42,19 +42,32 @@ pub enum Progress {
 impl SpinCheck {
     /// `None` if these threads cannot be judged this way.
     pub fn new(samples: &[Sample]) -> Option<Self> {
-        let (looping, blocked): (Vec<Sample>, Vec<Sample>) =
-            samples.iter().partition(|(.., wait)| matches!(wait, Wait::Running | Wait::Sleep));
-        let processes: Vec<Pid> = looping.iter().map(|&(_, process, _)| process).unique().collect();
+        let (looping, blocked): (Vec<Sample>, Vec<Sample>) = samples
+            .iter()
+            .partition(|(.., wait)| matches!(wait, Wait::Running | Wait::Sleep));
+        let processes: Vec<Pid> = looping
+            .iter()
+            .map(|&(_, process, _)| process)
+            .unique()
+            .collect();
         // A GPU writes to ordinary memory too.
         if looping.is_empty()
-            || processes.iter().any(|&process| waiting::has_timers(process) || waiting::has_outside_input(process))
+            || processes
+                .iter()
+                .any(|&process| waiting::has_timers(process) || waiting::has_outside_input(process))
         {
             return None;
         }
         Some(Self {
             blocked: Sleepers::of(&blocked, true)?,
-            loops: looping.iter().map(|&(tid, ..)| (tid, Loop::default())).collect(),
-            shared_memory: processes.into_iter().flat_map(waiting::shared_memory).collect(),
+            loops: looping
+                .iter()
+                .map(|&(tid, ..)| (tid, Loop::default()))
+                .collect(),
+            shared_memory: processes
+                .into_iter()
+                .flat_map(waiting::shared_memory)
+                .collect(),
         })
     }
 
@@ -74,7 +87,11 @@ impl SpinCheck {
         if this.states.insert(state) {
             self.loops.values_mut().for_each(|other| other.repeats = 0);
         }
-        match self.loops.values().all(|other| other.repeats > other.states.len()) {
+        match self
+            .loops
+            .values()
+            .all(|other| other.repeats > other.states.len())
+        {
             false => Progress::Undecided,
             true if self.blocked.slept_on() => Progress::Impossible,
             true => Progress::Possible,
@@ -89,14 +106,23 @@ impl SpinCheck {
         match registers.inputs(&read_memory(tid, registers.pc(), LONGEST_INSTRUCTION)?) {
             Inputs::Memory(places) => {
                 for (address, length) in places {
-                    let is_private = !self.shared_memory.iter().any(|range| range.contains(&address));
-                    read_memory(tid, address, length).filter(|_| is_private)?.hash(&mut hasher);
+                    let is_private = !self
+                        .shared_memory
+                        .iter()
+                        .any(|range| range.contains(&address));
+                    read_memory(tid, address, length)
+                        .filter(|_| is_private)?
+                        .hash(&mut hasher);
                 }
             }
             Inputs::Syscall {
-                number: libc::SYS_sched_yield | libc::SYS_nanosleep | libc::SYS_clock_nanosleep, ..
+                number: libc::SYS_sched_yield | libc::SYS_nanosleep | libc::SYS_clock_nanosleep,
+                ..
             } => {}
-            Inputs::Syscall { number: libc::SYS_poll, arguments: [_, 0, _] } => {}
+            Inputs::Syscall {
+                number: libc::SYS_poll,
+                arguments: [_, 0, _],
+            } => {}
             Inputs::Syscall { .. } | Inputs::Unknown => return None,
         }
         Some(hasher.finish())

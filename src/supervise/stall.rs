@@ -25,8 +25,13 @@ impl Sleepers {
     /// `None` if something other than a thread of the trial could wake one of them.
     pub fn of(samples: &[Sample], sees_children: bool) -> Option<Self> {
         let beyond_reach = |&(_, process, wait): &Sample| match wait {
-            Wait::Futex { address, shared, .. } => {
-                !shared || !waiting::shared_memory(process).iter().any(|range| range.contains(&address))
+            Wait::Futex {
+                address, shared, ..
+            } => {
+                !shared
+                    || !waiting::shared_memory(process)
+                        .iter()
+                        .any(|range| range.contains(&address))
             }
             Wait::Input => sees_children && !waiting::has_outside_input(process),
             Wait::ChildOrSignal => sees_children,
@@ -40,12 +45,18 @@ impl Sleepers {
         {
             return None;
         }
-        samples.iter().map(|&(tid, ..)| Some((tid, waiting::wake_ups(tid)?))).collect::<Option<_>>().map(Self)
+        samples
+            .iter()
+            .map(|&(tid, ..)| Some((tid, waiting::wake_ups(tid)?)))
+            .collect::<Option<_>>()
+            .map(Self)
     }
 
     /// Whether none of them has woken since.
     pub fn slept_on(&self) -> bool {
-        self.0.iter().all(|&(tid, count)| waiting::wake_ups(tid) == Some(count))
+        self.0
+            .iter()
+            .all(|&(tid, count)| waiting::wake_ups(tid) == Some(count))
     }
 }
 
@@ -55,8 +66,17 @@ pub struct Suspicion(Option<(Sleepers, Instant)>);
 
 impl Suspicion {
     /// `forked_child` is the child of `during = "fork"`, which nothing in its parent can rescue.
-    pub fn confirm(&mut self, samples: &[Sample], sees_children: bool, forked_child: Pid) -> Option<&'static str> {
-        let child: Vec<Sample> = samples.iter().copied().filter(|&(_, process, _)| process == forked_child).collect();
+    pub fn confirm(
+        &mut self,
+        samples: &[Sample],
+        sees_children: bool,
+        forked_child: Pid,
+    ) -> Option<&'static str> {
+        let child: Vec<Sample> = samples
+            .iter()
+            .copied()
+            .filter(|&(_, process, _)| process == forked_child)
+            .collect();
         let cycle = lock_cycle(samples);
         let reason = if cycle.is_empty() {
             "every thread is blocked for good"
@@ -64,7 +84,11 @@ impl Suspicion {
             "deadlock, each holds a lock that another wants"
         };
         let is_alive = |samples: &[Sample]| samples.iter().any(|&(.., wait)| wait != Wait::Gone);
-        let suspects = [(samples, Duration::ZERO), (&child, Duration::ZERO), (&cycle, CYCLE_GRACE)];
+        let suspects = [
+            (samples, Duration::ZERO),
+            (&child, Duration::ZERO),
+            (&cycle, CYCLE_GRACE),
+        ];
         let found = suspects
             .iter()
             .filter(|(threads, _)| is_alive(threads))
@@ -87,7 +111,13 @@ fn lock_cycle(samples: &[Sample]) -> Vec<Sample> {
         .filter(|(tid, owner)| tid != owner)
         .collect();
     let in_cycle = |tid: Pid| {
-        std::iter::successors(waits_for.get(&tid), |owner| waits_for.get(owner)).take(waits_for.len()).contains(&tid)
+        std::iter::successors(waits_for.get(&tid), |owner| waits_for.get(owner))
+            .take(waits_for.len())
+            .contains(&tid)
     };
-    samples.iter().copied().filter(|&(tid, ..)| in_cycle(tid)).collect()
+    samples
+        .iter()
+        .copied()
+        .filter(|&(tid, ..)| in_cycle(tid))
+        .collect()
 }

@@ -46,7 +46,13 @@ pub struct Thread {
 
 impl Thread {
     pub fn new(process: Pid, actor: Option<Actor>, state: State) -> Self {
-        Self { process, actor, state, round: 0, lifted: None }
+        Self {
+            process,
+            actor,
+            state,
+            round: 0,
+            lifted: None,
+        }
     }
 
     pub fn is_racer(&self) -> bool {
@@ -85,13 +91,23 @@ impl Threads {
     pub fn interrupt(&self, tid: Pid) {
         if let Some(thread) = self.0.get(&tid) {
             // SAFETY: the call takes integers, and the thread is a tracee of ours.
-            unsafe { libc::syscall(libc::SYS_tgkill, thread.process.as_raw(), tid.as_raw(), libc::SIGSTOP) };
+            unsafe {
+                libc::syscall(
+                    libc::SYS_tgkill,
+                    thread.process.as_raw(),
+                    tid.as_raw(),
+                    libc::SIGSTOP,
+                )
+            };
         }
     }
 
     /// Each thread that is not stopped, with its process.
     pub fn moving(&self) -> impl Iterator<Item = (Pid, &Thread)> {
-        self.0.iter().filter(|(_, thread)| !thread.state.is_stopped()).map(|(&tid, thread)| (tid, thread))
+        self.0
+            .iter()
+            .filter(|(_, thread)| !thread.state.is_stopped())
+            .map(|(&tid, thread)| (tid, thread))
     }
 }
 
@@ -101,7 +117,10 @@ pub fn read_memory(tid: Pid, address: u64, length: usize) -> Option<Vec<u8>> {
     let count = process_vm_readv(
         tid,
         &mut [IoSliceMut::new(&mut bytes)],
-        &[RemoteIoVec { base: address as usize, len: length }],
+        &[RemoteIoVec {
+            base: address as usize,
+            len: length,
+        }],
     )
     .ok()?;
     bytes.truncate(count);

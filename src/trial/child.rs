@@ -35,17 +35,32 @@ pub fn main(descriptor: RawFd) -> Result<c_int> {
     unsafe { libc::setvbuf(stdout, std::ptr::null_mut(), libc::_IOLBF, 0) };
     exits::watch(on_exit);
 
-    let scenario: Scenario = journal.scenario.read().context("the journal holds no scenario")?;
+    let scenario: Scenario = journal
+        .scenario
+        .read()
+        .context("the journal holds no scenario")?;
     let may_fork = journal.may_fork.load(Relaxed);
     let before = may_fork.then(shared_state).flatten();
     let mut loaded = super::load(&scenario, journal);
-    let is_forkable = before.is_some() && shared_state() == before && journal.counts.registered.load(Relaxed) == 0;
+    let is_forkable = before.is_some()
+        && shared_state() == before
+        && journal.counts.registered.load(Relaxed) == 0;
     let orders = || -> Result<(Schedule, Plan)> {
-        let schedule: Schedule = journal.schedule.read().context("the journal holds no schedule")?;
+        let schedule: Schedule = journal
+            .schedule
+            .read()
+            .context("the journal holds no schedule")?;
         let plan = Plan::new(&scenario, &schedule);
         Ok((schedule, plan))
     };
-    let (schedule, plan) = or_abandon(if is_forkable { fork_trials(orders) } else { orders() }, journal);
+    let (schedule, plan) = or_abandon(
+        if is_forkable {
+            fork_trials(orders)
+        } else {
+            orders()
+        },
+        journal,
+    );
     exits::watch(on_exit);
 
     if scenario.during == Some(During::Exit) {
@@ -58,15 +73,28 @@ pub fn main(descriptor: RawFd) -> Result<c_int> {
 /// Counts what a fork would share between trials: shared memory, and open files other than our
 /// own libraries. `None` if a fork would lose a thread.
 fn shared_state() -> Option<(usize, usize)> {
-    let process = Process::myself().ok().filter(|process| process.stat().is_ok_and(|stat| stat.num_threads == 1))?;
+    let process = Process::myself()
+        .ok()
+        .filter(|process| process.stat().is_ok_and(|stat| stat.num_threads == 1))?;
     let mappings = process
         .maps()
         .ok()?
         .iter()
-        .filter(|map| map.perms.contains(MMPermissions::SHARED | MMPermissions::WRITE))
+        .filter(|map| {
+            map.perms
+                .contains(MMPermissions::SHARED | MMPermissions::WRITE)
+        })
         .count();
-    let targets = std::fs::read_dir("/proc/self/fd").ok()?.flatten().filter_map(|entry| entry.path().read_link().ok());
-    Some((mappings, targets.filter(|target| crate::embedded::Embedded::mapped_as(target).is_none()).count()))
+    let targets = std::fs::read_dir("/proc/self/fd")
+        .ok()?
+        .flatten()
+        .filter_map(|entry| entry.path().read_link().ok());
+    Some((
+        mappings,
+        targets
+            .filter(|target| crate::embedded::Embedded::mapped_as(target).is_none())
+            .count(),
+    ))
 }
 
 /// Returns only in the children. The supervisor paces the loop, by keeping this process stopped
@@ -98,7 +126,8 @@ fn on_exit(moment: Moment, status: c_int) {
         (Moment::Last, Some((_, true))) if traced => trap(Trap::LastGate),
         (Moment::Last, Some((plan, _))) => super::linger(journal, plan),
         (Moment::Last, None) => {}
-        (Moment::Begun, _) if journal.stage() == Stage::Exiting && !journal.inspect_exit.load(Relaxed) => {}
+        (Moment::Begun, _)
+            if journal.stage() == Stage::Exiting && !journal.inspect_exit.load(Relaxed) => {}
         (Moment::Begun | Moment::Abrupt, _) => {
             journal.exit_tid.store(gettid().as_raw(), Relaxed);
             if traced {

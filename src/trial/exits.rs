@@ -86,7 +86,10 @@ fn notify(moment: Moment, status: c_int) {
         let _ = nix::unistd::write(std::io::stderr(), message.as_bytes());
         quit(2);
     }
-    if let Some(watcher) = WATCHER.get().filter(|_| WATCHED_PID.load(Relaxed) == std::process::id()) {
+    if let Some(watcher) = WATCHER
+        .get()
+        .filter(|_| WATCHED_PID.load(Relaxed) == std::process::id())
+    {
         watcher(moment, status & 0xff);
     }
 }
@@ -95,8 +98,9 @@ fn notify(moment: Moment, status: c_int) {
 /// thread may hold the loader's lock.
 fn next() -> &'static [Exit; 2] {
     // SAFETY: libc defines both symbols, with this type.
-    let find =
-        |name: &CStr| unsafe { std::mem::transmute::<*mut c_void, Exit>(libc::dlsym(libc::RTLD_NEXT, name.as_ptr())) };
+    let find = |name: &CStr| unsafe {
+        std::mem::transmute::<*mut c_void, Exit>(libc::dlsym(libc::RTLD_NEXT, name.as_ptr()))
+    };
     NEXT.get_or_init(|| [find(c"exit"), find(c"_exit")])
 }
 

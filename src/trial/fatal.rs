@@ -11,8 +11,15 @@ use crate::journal::Journal;
 use crate::scenario::{Plan, Scenario};
 
 /// The signals by which a program's own errors end it.
-pub const SIGNALS: [Signal; 7] =
-    [Signal::SIGSEGV, Signal::SIGBUS, Signal::SIGILL, Signal::SIGFPE, Signal::SIGABRT, Signal::SIGTRAP, Signal::SIGSYS];
+pub const SIGNALS: [Signal; 7] = [
+    Signal::SIGSEGV,
+    Signal::SIGBUS,
+    Signal::SIGILL,
+    Signal::SIGFPE,
+    Signal::SIGABRT,
+    Signal::SIGTRAP,
+    Signal::SIGSYS,
+];
 
 struct Context {
     scenario: &'static Scenario,
@@ -22,16 +29,29 @@ struct Context {
 
 static CONTEXT: OnceLock<Context> = OnceLock::new();
 
-pub fn announce_signals(scenario: &'static Scenario, plan: &'static Plan, journal: &'static Journal) {
-    CONTEXT.get_or_init(|| Context { scenario, plan, journal });
+pub fn announce_signals(
+    scenario: &'static Scenario,
+    plan: &'static Plan,
+    journal: &'static Journal,
+) {
+    CONTEXT.get_or_init(|| Context {
+        scenario,
+        plan,
+        journal,
+    });
     give_thread_a_signal_stack();
-    let action = SigAction::new(SigHandler::Handler(announce), SaFlags::SA_ONSTACK, SigSet::empty());
+    let action = SigAction::new(
+        SigHandler::Handler(announce),
+        SaFlags::SA_ONSTACK,
+        SigSet::empty(),
+    );
     for signal in SIGNALS {
         // SAFETY: `announce` neither allocates nor locks, and the other handler was in force before.
         unsafe {
             // A preloaded tool that handles the signal may mean to survive it.
-            if let Some(theirs) =
-                sigaction(signal, &action).ok().filter(|old| !matches!(old.handler(), SigHandler::SigDfl))
+            if let Some(theirs) = sigaction(signal, &action)
+                .ok()
+                .filter(|old| !matches!(old.handler(), SigHandler::SigDfl))
             {
                 let _ = sigaction(signal, &theirs);
             }
@@ -54,34 +74,54 @@ pub fn give_thread_a_signal_stack() {
 }
 
 extern "C" fn announce(number: c_int) {
-    let (Some(context), Ok(signal)) = (CONTEXT.get(), Signal::try_from(number)) else { return };
+    let (Some(context), Ok(signal)) = (CONTEXT.get(), Signal::try_from(number)) else {
+        return;
+    };
     let mut message = Cursor::new([0; 1024]);
     let _ = describe(&mut message, signal, context);
-    let _ = nix::unistd::write(std::io::stderr(), &message.get_ref()[..message.position() as usize]);
+    let _ = nix::unistd::write(
+        std::io::stderr(),
+        &message.get_ref()[..message.position() as usize],
+    );
     // SAFETY: the default action needs no handler.
     let _ = unsafe { nix::sys::signal::signal(signal, SigHandler::SigDfl) };
     let _ = raise(signal);
 }
 
 fn describe(out: &mut impl Write, signal: Signal, context: &Context) -> std::io::Result<()> {
-    let Context { scenario, plan, journal } = context;
+    let Context {
+        scenario,
+        plan,
+        journal,
+    } = context;
     let tid = nix::unistd::gettid().as_raw();
     let forked = (journal.child_pid.load(Relaxed) == tid).then_some(0);
-    let racer = journal.tids[..plan.threads].iter().position(|racer| racer.load(Relaxed) == tid).or(forked);
-    let mut running =
-        plan.calls.iter().zip(&journal.slots).filter(|(_, slot)| slot.started.load(Relaxed) > slot.ended.load(Relaxed));
+    let racer = journal.tids[..plan.threads]
+        .iter()
+        .position(|racer| racer.load(Relaxed) == tid)
+        .or(forked);
+    let mut running = plan
+        .calls
+        .iter()
+        .zip(&journal.slots)
+        .filter(|(_, slot)| slot.started.load(Relaxed) > slot.ended.load(Relaxed));
     let step = running
         .find(|(call, _)| racer.is_none_or(|thread| call.thread == thread))
         .and_then(|(call, _)| scenario.steps().nth(call.step));
 
     match racer {
         Some(thread) => write!(out, "regtest: {signal} on thread-{thread}")?,
-        None if tid as u32 == std::process::id() => write!(out, "regtest: {signal} on the main thread")?,
+        None if tid as u32 == std::process::id() => {
+            write!(out, "regtest: {signal} on the main thread")?
+        }
         None => write!(out, "regtest: {signal} on a library's own thread")?,
     }
     match (step, journal.stage()) {
         (Some(step), _) => write!(out, " during {}", step.call)?,
         (None, stage) => write!(out, " {stage}")?,
     }
-    writeln!(out, "\nregtest: for the stack and a replay file, run `regtest hunt` with the same options")
+    writeln!(
+        out,
+        "\nregtest: for the stack and a replay file, run `regtest hunt` with the same options"
+    )
 }

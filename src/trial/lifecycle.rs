@@ -19,12 +19,23 @@ thread_local! {
     static CONSTRUCTOR_WORK: Cell<*const ()> = const { Cell::new(std::ptr::null()) };
 }
 
-pub fn run(during: During, calls: &dyn Fn(), threads: usize, loaded: &Loaded, journal: &Journal) -> Result<()> {
+pub fn run(
+    during: During,
+    calls: &dyn Fn(),
+    threads: usize,
+    loaded: &Loaded,
+    journal: &Journal,
+) -> Result<()> {
     match during {
         During::Constructor => {
             CONSTRUCTOR_WORK.set((&raw const calls).cast());
             // SAFETY: the plugin is ours, and its constructor only calls the function below.
-            let opened = unsafe { Library::open(loaded.plugin.as_deref().context("no plugin")?, OpenMode::default()) };
+            let opened = unsafe {
+                Library::open(
+                    loaded.plugin.as_deref().context("no plugin")?,
+                    OpenMode::default(),
+                )
+            };
             CONSTRUCTOR_WORK.set(std::ptr::null());
             opened?;
         }
@@ -56,7 +67,9 @@ fn in_child(calls: &dyn Fn(), journal: &Journal) -> Result<()> {
         ForkResult::Parent { child } => {
             let mut status = 0;
             // SAFETY: `status` is writable.
-            while Errno::result(unsafe { libc::waitpid(child.as_raw(), &mut status, 0) }) == Err(Errno::EINTR) {}
+            while Errno::result(unsafe { libc::waitpid(child.as_raw(), &mut status, 0) })
+                == Err(Errno::EINTR)
+            {}
             journal.child_status.store(status, Relaxed);
             Ok(())
         }

@@ -61,41 +61,78 @@ impl Loaded {
     pub fn open(scenario: &Scenario, journal: &'static Journal) -> Result<Self> {
         tools::check_preloads_loaded()?;
         let process = Library::process();
-        let in_process = |role: &Role| role.first_call_names().any(|name| process.function(name).is_ok());
+        let in_process = |role: &Role| {
+            role.first_call_names()
+                .any(|name| process.function(name).is_ok())
+        };
         let preloaded: Vec<Role> = Role::ALL.iter().copied().filter(in_process).collect();
 
         let mut stand_ins = HashMap::new();
-        for role in scenario.libraries.iter().filter(|library| library.builtin).filter_map(|library| library.role) {
-            stand_ins.insert(role, Embedded::stand_in(role).context("no such stand-in")?.materialise()?);
+        for role in scenario
+            .libraries
+            .iter()
+            .filter(|library| library.builtin)
+            .filter_map(|library| library.role)
+        {
+            stand_ins.insert(
+                role,
+                Embedded::stand_in(role)
+                    .context("no such stand-in")?
+                    .materialise()?,
+            );
         }
         let mut loaded = Self {
             manifest: Manifest::default(),
             steps: Vec::new(),
-            plugin: (scenario.during == Some(During::Constructor)).then(|| PLUGIN.materialise()).transpose()?,
+            plugin: (scenario.during == Some(During::Constructor))
+                .then(|| PLUGIN.materialise())
+                .transpose()?,
             cores: Cores::default(),
             inherited_tools: tools::named_tools(),
             sources: Vec::new(),
             stand_ins,
             // The probe comes first, because a constructor may make a runtime's first call.
-            probe: scenario.probe.then(|| Probe::install(journal)).transpose()?,
+            probe: scenario
+                .probe
+                .then(|| Probe::install(journal))
+                .transpose()?,
         };
         loaded.open_libraries(scenario, journal)?;
         loaded.cores = Cores::allowed();
         loaded.manifest = loaded.describe(scenario, &preloaded)?;
 
-        let real_register = loaded.register().filter(|_| !loaded.stand_ins.contains_key(&Role::Register));
-        let profiler = Profiler::find(real_register.as_ref(), loaded.probe.as_ref().map(Probe::path))?;
-        if let Some(hsa) = loaded.runtime(Role::Hsa).filter(|_| loaded.stand_ins.contains_key(&Role::Hsa)) {
+        let real_register = loaded
+            .register()
+            .filter(|_| !loaded.stand_ins.contains_key(&Role::Register));
+        let profiler = Profiler::find(
+            real_register.as_ref(),
+            loaded.probe.as_ref().map(Probe::path),
+        )?;
+        if let Some(hsa) = loaded
+            .runtime(Role::Hsa)
+            .filter(|_| loaded.stand_ins.contains_key(&Role::Hsa))
+        {
             if profiler == Profiler::Sdk {
                 // The SDK would ask the stand-in for the machine's GPUs, and abort.
                 set_variable(HSA_NO_REGISTER, Some("1"));
             }
             // SAFETY: the stand-in declares it without arguments.
-            unsafe { hsa.function("regtest_read_settings")?.call(&Default::default()) };
+            unsafe {
+                hsa.function("regtest_read_settings")?
+                    .call(&Default::default())
+            };
         }
-        let is_raced = |role: Role| scenario.steps().any(|step| scenario.role_of(step) == Some(role));
-        let raced: Vec<&Runtime> = loaded.runtimes().filter(|runtime| is_raced(runtime.role())).collect();
-        loaded.manifest.sights = Probe::sights(loaded.probe.as_ref(), &raced, &profiler, &preloaded);
+        let is_raced = |role: Role| {
+            scenario
+                .steps()
+                .any(|step| scenario.role_of(step) == Some(role))
+        };
+        let raced: Vec<&Runtime> = loaded
+            .runtimes()
+            .filter(|runtime| is_raced(runtime.role()))
+            .collect();
+        loaded.manifest.sights =
+            Probe::sights(loaded.probe.as_ref(), &raced, &profiler, &preloaded);
         journal.manifest.post(&loaded.manifest)?;
         Ok(loaded)
     }
@@ -105,12 +142,19 @@ impl Loaded {
     }
 
     fn runtimes(&self) -> impl Iterator<Item = &Runtime> {
-        self.sources.iter().filter_map(|source| if let Source::Role(runtime) = source { Some(runtime) } else { None })
+        self.sources.iter().filter_map(|source| {
+            if let Source::Role(runtime) = source {
+                Some(runtime)
+            } else {
+                None
+            }
+        })
     }
 
     /// The registration function that the runtimes use, whoever loaded it.
     fn register(&self) -> Option<Function> {
-        self.runtimes().find_map(|runtime| runtime.function(Role::Register.first_call()).ok())
+        self.runtimes()
+            .find_map(|runtime| runtime.function(Role::Register.first_call()).ok())
     }
 
     /// The probe lets go of the journal at a fork, so a forked trial must hand it over again.
@@ -128,14 +172,20 @@ impl Loaded {
         for step in scenario.steps() {
             let source = self.source_of(scenario, step);
             let takes_thread_name = source.is_mock() && step.range == Some(Range::Pop);
-            let bound = source.function(&step.call)?.map(|function| Bound { function, takes_thread_name });
+            let bound = source.function(&step.call)?.map(|function| Bound {
+                function,
+                takes_thread_name,
+            });
             self.steps.push(bound);
         }
         if self.steps.iter().all(Option::is_none) {
-            let reasons = self
-                .sources
-                .iter()
-                .filter_map(|source| if let Source::Absent(why) = source { Some(why) } else { None });
+            let reasons = self.sources.iter().filter_map(|source| {
+                if let Source::Absent(why) = source {
+                    Some(why)
+                } else {
+                    None
+                }
+            });
             let reasons = itertools::join(reasons, "\n");
             bail!(
                 "no library of the {} stack is installed; name one with --lib ROLE=PATH, or try --stack builtin\n{reasons}",
@@ -146,18 +196,28 @@ impl Loaded {
     }
 
     fn source_of(&self, scenario: &Scenario, step: &scenario::Step) -> &Source {
-        let index = scenario.libraries.iter().position(|library| library.name == step.library);
+        let index = scenario
+            .libraries
+            .iter()
+            .position(|library| library.name == step.library);
         &self.sources[index.expect("a valid scenario names its libraries")]
     }
 
     fn open_library(&self, scenario: &Scenario, library: &scenario::Library) -> Result<Source> {
         let inherited = variable(OpenMode::TEST_VARIABLE).filter(|_| !library.builtin);
-        let mut mode = library.open.or(inherited.as_deref().map(OpenMode::from_test_variable)).unwrap_or_default();
+        let mut mode = library
+            .open
+            .or(inherited.as_deref().map(OpenMode::from_test_variable))
+            .unwrap_or_default();
         let stand_in = library.role.and_then(|role| self.stand_ins.get(&role));
-        let path = stand_in.map(PathBuf::as_path).or(library.path.as_deref().map(Path::new));
+        let path = stand_in
+            .map(PathBuf::as_path)
+            .or(library.path.as_deref().map(Path::new));
         let Some(role) = library.role else {
             // SAFETY: running the libraries that the user named is the job.
-            return Ok(Source::Plain(unsafe { Library::open(path.context("a library has no path")?, mode) }?));
+            return Ok(Source::Plain(unsafe {
+                Library::open(path.context("a library has no path")?, mode)
+            }?));
         };
         if role == Role::Register {
             // The stand-ins bind to whichever register library is in the global scope.
@@ -165,7 +225,9 @@ impl Loaded {
         }
         // SAFETY: as above.
         let runtime = match unsafe { Runtime::resolve(role, path, mode) } {
-            Err(absent @ Error::NotFound { .. }) if library.optional => return Ok(Source::Absent(absent)),
+            Err(absent @ Error::NotFound { .. }) if library.optional => {
+                return Ok(Source::Absent(absent));
+            }
             result => result?,
         };
         if role == Role::Register {
@@ -174,14 +236,21 @@ impl Loaded {
         if library.builtin {
             let configure = runtime.function("regtest_configure")?;
             // SAFETY: every stand-in declares it so.
-            unsafe { configure.cast::<extern "C" fn(u32)>()(scenario.fault.map_or(0, |fault| fault as u32)) };
+            unsafe {
+                configure.cast::<extern "C" fn(u32)>()(
+                    scenario.fault.map_or(0, |fault| fault as u32),
+                )
+            };
         }
         Ok(Source::Role(runtime))
     }
 
     fn label(&self, file: &Path) -> String {
-        let stand_in =
-            self.stand_ins.iter().find(|(_, path)| *path == file).and_then(|(&role, _)| Embedded::stand_in(role));
+        let stand_in = self
+            .stand_ins
+            .iter()
+            .find(|(_, path)| *path == file)
+            .and_then(|(&role, _)| Embedded::stand_in(role));
         stand_in.map_or_else(|| file.display().to_string(), Embedded::label)
     }
 
@@ -195,14 +264,22 @@ impl Loaded {
             }));
         }
         for (library, source) in scenario.libraries.iter().zip(&self.sources) {
-            let first_step = scenario.steps().zip(&manifest.steps).find(|(step, _)| step.library == library.name);
+            let first_step = scenario
+                .steps()
+                .zip(&manifest.steps)
+                .find(|(step, _)| step.library == library.name);
             let path = match (source, first_step) {
-                (Source::Absent(_), _) => Err("not installed (-v lists the names tried)".to_owned()),
+                (Source::Absent(_), _) => {
+                    Err("not installed (-v lists the names tried)".to_owned())
+                }
                 (_, Some((_, Some(step)))) => Ok(step.file.clone()),
                 (Source::Plain(library), _) => Ok(self.label(library.path())),
-                (Source::Role(runtime), _) => Ok(self.label(runtime.function(runtime.role().first_call())?.file())),
+                (Source::Role(runtime), _) => {
+                    Ok(self.label(runtime.function(runtime.role().first_call())?.file()))
+                }
             };
-            let preloaded = library.path.is_none() && library.role.is_some_and(|role| preloaded.contains(&role));
+            let preloaded = library.path.is_none()
+                && library.role.is_some_and(|role| preloaded.contains(&role));
             manifest.libraries.push(LoadedLibrary {
                 name: library.name.clone(),
                 path,
@@ -210,13 +287,19 @@ impl Loaded {
                 preloaded,
             });
         }
-        let mocks = scenario.libraries.iter().zip(&self.sources).filter(|(_, source)| source.is_mock());
+        let mocks = scenario
+            .libraries
+            .iter()
+            .zip(&self.sources)
+            .filter(|(_, source)| source.is_mock());
         let mocks = itertools::join(mocks.map(|(library, _)| &library.name), ", ");
-        manifest.notes.extend(
-            (!mocks.is_empty())
-                .then(|| format!("taken for rocprofiler-register's mocks, whose calls return no status: {mocks}")),
-        );
-        if let Some(register) = self.register().filter(|_| self.runtime(Role::Register).is_none()) {
+        manifest.notes.extend((!mocks.is_empty()).then(|| {
+            format!("taken for rocprofiler-register's mocks, whose calls return no status: {mocks}")
+        }));
+        if let Some(register) = self
+            .register()
+            .filter(|_| self.runtime(Role::Register).is_none())
+        {
             let path = Ok(self.label(register.file()));
             manifest.libraries.push(LoadedLibrary {
                 name: Role::Register.to_string(),
@@ -226,22 +309,38 @@ impl Loaded {
             });
         }
         for (step, bound) in scenario.steps().zip(manifest.steps.iter()) {
-            let library = manifest.libraries.iter().find(|library| library.name == step.library);
-            if let Some(bound) =
-                bound.as_ref().filter(|bound| library.is_some_and(|library| library.path.as_ref() != Ok(&bound.file)))
-            {
-                manifest.notes.push(format!("{} comes from {}", bound.symbol, bound.file));
+            let library = manifest
+                .libraries
+                .iter()
+                .find(|library| library.name == step.library);
+            if let Some(bound) = bound.as_ref().filter(|bound| {
+                library.is_some_and(|library| library.path.as_ref() != Ok(&bound.file))
+            }) {
+                manifest
+                    .notes
+                    .push(format!("{} comes from {}", bound.symbol, bound.file));
             }
         }
         Ok(manifest)
     }
 
     /// Shuts the runtimes down, closes every library, notes which of them stayed, and opens them again.
-    pub fn reopen(&mut self, scenario: &Scenario, record: &Record, journal: &Journal) -> Result<()> {
-        if let Some(shut_down) = self.runtime(Role::Hsa).and_then(|hsa| hsa.function("hsa_shut_down").ok()) {
+    pub fn reopen(
+        &mut self,
+        scenario: &Scenario,
+        record: &Record,
+        journal: &Journal,
+    ) -> Result<()> {
+        if let Some(shut_down) = self
+            .runtime(Role::Hsa)
+            .and_then(|hsa| hsa.function("hsa_shut_down").ok())
+        {
             let mut users = 0;
             for record in record.finished_calls().filter(|record| record.result == 0) {
-                match self.steps[record.call.step].as_ref().map(|bound| bound.function.symbol()) {
+                match self.steps[record.call.step]
+                    .as_ref()
+                    .map(|bound| bound.function.symbol())
+                {
                     Some("hsa_init") => users += 1,
                     Some("hsa_shut_down") => users -= 1,
                     _ => {}
@@ -263,9 +362,20 @@ impl Loaded {
                 }
             }
         }
-        for (index, (library, loaded)) in scenario.libraries.iter().zip(&self.manifest.libraries).enumerate() {
-            let stand_in = library.role.and_then(|role| self.stand_ins.get(&role)).map(PathBuf::as_path);
-            if stand_in.or(loaded.path.as_deref().ok().map(Path::new)).is_some_and(Library::is_loaded) {
+        for (index, (library, loaded)) in scenario
+            .libraries
+            .iter()
+            .zip(&self.manifest.libraries)
+            .enumerate()
+        {
+            let stand_in = library
+                .role
+                .and_then(|role| self.stand_ins.get(&role))
+                .map(PathBuf::as_path);
+            if stand_in
+                .or(loaded.path.as_deref().ok().map(Path::new))
+                .is_some_and(Library::is_loaded)
+            {
                 journal.stayed_loaded.fetch_or(1 << index, Relaxed);
             }
         }

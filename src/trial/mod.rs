@@ -30,7 +30,13 @@ pub fn load(scenario: &Scenario, journal: &'static Journal) -> Loaded {
     or_abandon(Loaded::open(scenario, journal), journal)
 }
 
-pub fn race(scenario: &Scenario, schedule: &Schedule, plan: &Plan, loaded: &mut Loaded, journal: &'static Journal) {
+pub fn race(
+    scenario: &Scenario,
+    schedule: &Schedule,
+    plan: &Plan,
+    loaded: &mut Loaded,
+    journal: &'static Journal,
+) {
     loaded.attach_probe(journal);
     for race in 1.. {
         journal.enter(Stage::Racing);
@@ -50,11 +56,20 @@ pub fn race(scenario: &Scenario, schedule: &Schedule, plan: &Plan, loaded: &mut 
         journal.races.store(race, Relaxed);
     }
     journal.enter(Stage::Raced);
-    or_abandon(tools::check_tool_loaded(scenario, &loaded.manifest), journal);
+    or_abandon(
+        tools::check_tool_loaded(scenario, &loaded.manifest),
+        journal,
+    );
     let unloaded = tools::unloaded_tools(&loaded.inherited_tools);
     if !unloaded.is_empty() {
         let notes = [loaded.manifest.notes.clone(), unloaded].concat();
-        or_abandon(journal.manifest.post(&Manifest { notes, ..loaded.manifest.clone() }), journal);
+        or_abandon(
+            journal.manifest.post(&Manifest {
+                notes,
+                ..loaded.manifest.clone()
+            }),
+            journal,
+        );
     }
 }
 
@@ -66,9 +81,17 @@ pub fn finish(journal: &Journal) -> ! {
 
 /// Under `during = "exit"`, gives the other threads the moment that a slower exit handler would.
 pub fn linger(journal: &Journal, plan: &Plan) {
-    let others = plan.calls.iter().zip(&journal.slots).filter(|(call, _)| call.thread != 0);
+    let others = plan
+        .calls
+        .iter()
+        .zip(&journal.slots)
+        .filter(|(call, _)| call.thread != 0);
     let give_up = Instant::now() + Duration::from_millis(5);
-    while others.clone().any(|(_, slot)| slot.ended.load(Relaxed) == 0) && Instant::now() < give_up {
+    while others
+        .clone()
+        .any(|(_, slot)| slot.ended.load(Relaxed) == 0)
+        && Instant::now() < give_up
+    {
         std::thread::yield_now();
     }
 }

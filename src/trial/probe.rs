@@ -10,8 +10,8 @@ use crate::elf::{Elf, file_name};
 use crate::embedded::PROBE;
 use crate::embedded::abi::Counts;
 use crate::environment::{
-    CUDA_INJECTION, NVTX_INJECTION, REGISTER_LIBRARY, ROCP_TOOLS, obstacle_to_registration, preloads, variable,
-    with_tool,
+    CUDA_INJECTION, NVTX_INJECTION, REGISTER_LIBRARY, ROCP_TOOLS, obstacle_to_registration,
+    preloads, variable, with_tool,
 };
 use crate::journal::{Expectation, Journal, Sight};
 
@@ -41,9 +41,12 @@ impl Probe {
             set_variable(REGISTER_LIBRARY, probe.path.to_str());
         }
         let process = Library::process();
-        let injects_itself = ["InitializeInjectionNvtx2_fnptr", "InitializeInjectionNvtx2Preinject"]
-            .iter()
-            .any(|name| process.function(name).is_ok());
+        let injects_itself = [
+            "InitializeInjectionNvtx2_fnptr",
+            "InitializeInjectionNvtx2Preinject",
+        ]
+        .iter()
+        .any(|name| process.function(name).is_ok());
         // A CUDA tool may claim NVTX when it starts, so it keeps both variables.
         let has_cuda_tool = variable(CUDA_INJECTION).is_some();
         if !has_cuda_tool && !injects_itself && variable(NVTX_INJECTION).is_none() {
@@ -69,22 +72,34 @@ impl Probe {
     }
 
     /// Takes the seats that depend on what was loaded, and says what to expect of each runtime.
-    pub fn sights(probe: Option<&Self>, runtimes: &[&Runtime], profiler: &Profiler, preloaded: &[Role]) -> Vec<Sight> {
+    pub fn sights(
+        probe: Option<&Self>,
+        runtimes: &[&Runtime],
+        profiler: &Profiler,
+        preloaded: &[Role],
+    ) -> Vec<Sight> {
         let seated = probe.map(|probe| (probe, probe.seat_under_register(profiler)));
         let expectation = |runtime: &Runtime| {
-            let Some((probe, seat)) = &seated else { return Expectation::Blind("the probe is turned off".into()) };
+            let Some((probe, seat)) = &seated else {
+                return Expectation::Blind("the probe is turned off".into());
+            };
             match probe.expectation(runtime, seat) {
                 Expectation::Registration | Expectation::RegistrationThroughSdk
                     if preloaded.contains(&runtime.role()) =>
                 {
-                    Expectation::Uncertain("it was preloaded, and may have started before the probe".into())
+                    Expectation::Uncertain(
+                        "it was preloaded, and may have started before the probe".into(),
+                    )
                 }
                 expectation => expectation,
             }
         };
         runtimes
             .iter()
-            .map(|runtime| Sight { role: runtime.role().to_string(), expectation: expectation(runtime) })
+            .map(|runtime| Sight {
+                role: runtime.role().to_string(),
+                expectation: expectation(runtime),
+            })
             .collect()
     }
 
@@ -97,16 +112,24 @@ impl Probe {
         let seat = match (profiler, variable(ROCP_TOOLS)) {
             (Profiler::Nobody, _) => Expectation::Registration,
             (Profiler::Other(name), _) => {
-                return Expectation::Blind(format!("your profiler {} has the probe's place", file_name(name)));
+                return Expectation::Blind(format!(
+                    "your profiler {} has the probe's place",
+                    file_name(name)
+                ));
             }
             // Listed tools are configured first, and some tools refuse to come second.
-            (Profiler::Sdk, None) if Library::process().function("rocprofiler_configure").is_ok() => {
+            (Profiler::Sdk, None)
+                if Library::process().function("rocprofiler_configure").is_ok() =>
+            {
                 return Expectation::Blind(format!(
                     "the probe would come before your tool; name that in {ROCP_TOOLS} to have both"
                 ));
             }
             (Profiler::Sdk, list) => {
-                set_variable(ROCP_TOOLS, Some(&with_tool(list.as_deref(), &self.path.to_string_lossy())));
+                set_variable(
+                    ROCP_TOOLS,
+                    Some(&with_tool(list.as_deref(), &self.path.to_string_lossy())),
+                );
                 Expectation::RegistrationThroughSdk
             }
         };
@@ -115,49 +138,74 @@ impl Probe {
 
     fn expectation(&self, runtime: &Runtime, seat: &Expectation) -> Expectation {
         let role = runtime.role();
-        let supplier = runtime.function(role.first_call()).ok().and_then(|function| Elf::open(function.file()).ok());
+        let supplier = runtime
+            .function(role.first_call())
+            .ok()
+            .and_then(|function| Elf::open(function.file()).ok());
         let supplier_is = |test: &dyn Fn(&Elf) -> bool| supplier.as_ref().is_some_and(test);
         let register = Role::Register.first_call();
-        let name = supplier.as_ref().map_or_else(|| role.to_string(), |elf| file_name(&elf.path));
+        let name = supplier
+            .as_ref()
+            .map_or_else(|| role.to_string(), |elf| file_name(&elf.path));
         match role {
             Role::Cuda | Role::Nvtx
-                if !self.is_named_in(if role == Role::Cuda { CUDA_INJECTION } else { NVTX_INJECTION }) =>
+                if !self.is_named_in(if role == Role::Cuda {
+                    CUDA_INJECTION
+                } else {
+                    NVTX_INJECTION
+                }) =>
             {
                 Expectation::Blind("your profiler has the probe's place".into())
             }
             // The driver is closed source, so its silence proves nothing.
-            Role::Cuda => Expectation::Uncertain("the driver did not load its injection library".into()),
-            Role::Nvtx if supplier_is(&|elf| elf.mentions("InitializeInjectionNvtx2")) => Expectation::Registration,
+            Role::Cuda => {
+                Expectation::Uncertain("the driver did not load its injection library".into())
+            }
+            Role::Nvtx if supplier_is(&|elf| elf.mentions("InitializeInjectionNvtx2")) => {
+                Expectation::Registration
+            }
             Role::Nvtx => Expectation::Uncertain(format!("{name} loads no injection library")),
             Role::Hsa if variable(HSA_NO_REGISTER).as_deref() == Some("1") => {
                 Expectation::Blind(format!("{HSA_NO_REGISTER} is set"))
             }
-            _ if runtime.function(register).is_ok() || Library::process().function(register).is_ok() => {
+            _ if runtime.function(register).is_ok()
+                || Library::process().function(register).is_ok() =>
+            {
                 if supplier_is(&|elf| elf.links_to(register)) {
                     seat.clone()
                 } else {
-                    self.legacy_roctx(runtime)
-                        .unwrap_or_else(|| Expectation::Uncertain(format!("{name} does not use rocprofiler-register")))
+                    self.legacy_roctx(runtime).unwrap_or_else(|| {
+                        Expectation::Uncertain(format!("{name} does not use rocprofiler-register"))
+                    })
                 }
             }
-            _ => self
-                .legacy_roctx(runtime)
-                .unwrap_or_else(|| Expectation::Blind(format!("{name} is built without rocprofiler-register"))),
+            _ => self.legacy_roctx(runtime).unwrap_or_else(|| {
+                Expectation::Blind(format!("{name} is built without rocprofiler-register"))
+            }),
         }
     }
 
     /// Takes the one callback of the legacy ROCTx, if this is that library and no tracer wants it.
     fn legacy_roctx(&self, runtime: &Runtime) -> Option<Expectation> {
-        let push = runtime.function(Role::Roctx.first_call()).ok().filter(|_| runtime.role() == Role::Roctx)?;
-        let hook = runtime.function(LEGACY_HOOK).ok().filter(|hook| hook.file() == push.file())?;
+        let push = runtime
+            .function(Role::Roctx.first_call())
+            .ok()
+            .filter(|_| runtime.role() == Role::Roctx)?;
+        let hook = runtime
+            .function(LEGACY_HOOK)
+            .ok()
+            .filter(|hook| hook.file() == push.file())?;
         let is_tracer = |entry: &str| {
-            Elf::open(Path::new(entry)).is_ok_and(|elf| elf.mentions(LEGACY_HOOK) && !elf.exports(LEGACY_HOOK))
+            Elf::open(Path::new(entry))
+                .is_ok_and(|elf| elf.mentions(LEGACY_HOOK) && !elf.exports(LEGACY_HOOK))
         };
         let has_tracer = variable("HSA_TOOLS_LIB").is_some()
             || Library::is_loaded(Path::new("libroctracer64.so.4"))
             || preloads(&variable("LD_PRELOAD").unwrap_or_default()).any(is_tracer);
         if has_tracer {
-            return Some(Expectation::Blind("your tracer has the legacy ROCTx's only callback".into()));
+            return Some(Expectation::Blind(
+                "your tracer has the legacy ROCTx's only callback".into(),
+            ));
         }
         // SAFETY: the hook takes such a callback. It only stores it, so the first call is still to come.
         unsafe { hook.cast::<unsafe extern "C" fn(usize)>()(self.roctx_callback.cast()) };

@@ -57,7 +57,13 @@ impl StartLine {
     }
 }
 
-pub fn run(scenario: &Scenario, schedule: &Schedule, plan: &Plan, loaded: &Loaded, journal: &'static Journal) {
+pub fn run(
+    scenario: &Scenario,
+    schedule: &Schedule,
+    plan: &Plan,
+    loaded: &Loaded,
+    journal: &'static Journal,
+) {
     let lanes = prepare(scenario, plan, loaded, journal);
     let threads = plan.threads;
     let line = StartLine {
@@ -78,7 +84,9 @@ pub fn run(scenario: &Scenario, schedule: &Schedule, plan: &Plan, loaded: &Loade
         loaded.cores.release();
         fatal::give_thread_a_signal_stack();
         // The page faults of the first writes must not come between the barrier and the call.
-        lanes[thread].iter().for_each(|call| call.slot.result.store(0, Relaxed));
+        lanes[thread]
+            .iter()
+            .for_each(|call| call.slot.result.store(0, Relaxed));
         for round in 0..plan.rounds {
             if takes_turns {
                 trap(Trap::Gate { thread, round })
@@ -89,22 +97,36 @@ pub fn run(scenario: &Scenario, schedule: &Schedule, plan: &Plan, loaded: &Loade
                 delay(schedule.lanes[thread].delay);
             }
             let calls = || {
-                without_catching(&|| lanes[thread].iter().filter(|call| call.round == round).for_each(Prepared::make))
+                without_catching(&|| {
+                    lanes[thread]
+                        .iter()
+                        .filter(|call| call.round == round)
+                        .for_each(Prepared::make)
+                })
             };
             match scenario.during.filter(|_| thread == 0) {
-                Some(during) => or_abandon(lifecycle::run(during, &calls, threads, loaded, journal), journal),
+                Some(during) => or_abandon(
+                    lifecycle::run(during, &calls, threads, loaded, journal),
+                    journal,
+                ),
                 None => calls(),
             }
         }
     };
     let outcome = crossbeam::scope(|scope| {
         for thread in 0..threads {
-            let builder = scope.builder().name(Actor::Racer(thread).to_string()).stack_size(STACK_BYTES);
+            let builder = scope
+                .builder()
+                .name(Actor::Racer(thread).to_string())
+                .stack_size(STACK_BYTES);
             let started = builder.spawn(move |_| racer(thread));
             // The threads already started would wait at the barrier for ever, so the process must end here.
             or_abandon(
                 started.with_context(|| {
-                    format!("cannot start thread {} of {threads}; lower N, or raise ulimit -u or -v", thread + 1)
+                    format!(
+                        "cannot start thread {} of {threads}; lower N, or raise ulimit -u or -v",
+                        thread + 1
+                    )
                 }),
                 journal,
             );
@@ -127,30 +149,58 @@ fn delay(time: Duration) {
     }
 }
 
-fn prepare<'a>(scenario: &Scenario, plan: &Plan, loaded: &'a Loaded, journal: &'a Journal) -> Vec<Vec<Prepared<'a>>> {
+fn prepare<'a>(
+    scenario: &Scenario,
+    plan: &Plan,
+    loaded: &'a Loaded,
+    journal: &'a Journal,
+) -> Vec<Vec<Prepared<'a>>> {
     let steps: Vec<&Step> = scenario.steps().collect();
     let mut lanes: Vec<Vec<Prepared>> = (0..plan.threads).map(|_| Vec::new()).collect();
     for (call, slot) in plan.calls.iter().zip(&journal.slots) {
-        let Some(bound) = &loaded.steps[call.step] else { continue };
-        let name = [Argument::Thread { thread: ThreadFact::Name }];
-        let given = if bound.takes_thread_name { &name[..] } else { &steps[call.step].args };
+        let Some(bound) = &loaded.steps[call.step] else {
+            continue;
+        };
+        let name = [Argument::Thread {
+            thread: ThreadFact::Name,
+        }];
+        let given = if bound.takes_thread_name {
+            &name[..]
+        } else {
+            &steps[call.step].args
+        };
         let mut arguments = Arguments::default();
         for (word, argument) in arguments.iter_mut().zip(given) {
             *word = as_word(argument, call.thread);
         }
-        lanes[call.thread].push(Prepared { round: call.round, function: &bound.function, arguments, slot });
+        lanes[call.thread].push(Prepared {
+            round: call.round,
+            function: &bound.function,
+            arguments,
+            slot,
+        });
     }
     lanes
 }
 
 /// Strings and buffers are leaked, since a library may keep the pointer.
 fn as_word(argument: &Argument, thread: usize) -> usize {
-    let c_string = |text: String| CString::new(text).expect("a valid scenario has no NUL").into_raw() as usize;
+    let c_string = |text: String| {
+        CString::new(text)
+            .expect("a valid scenario has no NUL")
+            .into_raw() as usize
+    };
     match argument {
         Argument::Integer(value) => *value as usize,
         Argument::Text(text) => c_string(text.clone()),
-        Argument::Buffer { buffer } => vec![0u128; buffer.div_ceil(16)].leak().as_mut_ptr() as usize,
-        Argument::Thread { thread: ThreadFact::Name } => c_string(Actor::Racer(thread).to_string()),
-        Argument::Thread { thread: ThreadFact::Index } => thread,
+        Argument::Buffer { buffer } => {
+            vec![0u128; buffer.div_ceil(16)].leak().as_mut_ptr() as usize
+        }
+        Argument::Thread {
+            thread: ThreadFact::Name,
+        } => c_string(Actor::Racer(thread).to_string()),
+        Argument::Thread {
+            thread: ThreadFact::Index,
+        } => thread,
     }
 }

@@ -6,7 +6,10 @@ use crate::support::*;
 fn bad_options_and_files_are_refused() {
     let bench = Bench::with_behaviours();
     bench.write("text.so", "hello");
-    bench.write("cut.so", &std::fs::read(bench.path("b.so")).unwrap()[..5000]);
+    bench.write(
+        "cut.so",
+        &std::fs::read(bench.path("b.so")).unwrap()[..5000],
+    );
     bench.shell("mkfifo pipe.so; cp b.so 'a b.so'").exits(0);
     let cases = [
         ("0", "1 to 1024"),
@@ -31,8 +34,14 @@ fn bad_options_and_files_are_refused() {
         ("--call b.so:fine=9999999999", "does not fit"),
         ("--timeout soon", "such as 500ms"),
         ("--stack builtin --preload 'a b.so'", "space or a colon"),
-        ("--stack builtin --junit no/such/folder/x.xml", "cannot write"),
-        ("--stack builtin --expect serialized --phase storm", "--expect needs"),
+        (
+            "--stack builtin --junit no/such/folder/x.xml",
+            "cannot write",
+        ),
+        (
+            "--stack builtin --expect serialized --phase storm",
+            "--expect needs",
+        ),
         ("hunt --call b.so:absent", "no symbol absent"),
         ("hunt --stack builtin --out text.so/x", "--out"),
         ("hunt --shard 2/2", "I/N"),
@@ -52,7 +61,9 @@ fn bad_options_and_files_are_refused() {
 fn a_refused_thread_is_an_error_and_no_hang() {
     for command in ["", "hunt --strategy lockstep"] {
         Bench::new()
-            .shell(&format!("ulimit -v 1500000; regtest {command} 1024 --stack builtin"))
+            .shell(&format!(
+                "ulimit -v 1500000; regtest {command} 1024 --stack builtin"
+            ))
             .refuses("cannot start thread");
     }
 }

@@ -6,7 +6,11 @@ use crate::support::*;
 
 /// Builds a program that runs `code`, a C expression.
 fn program(bench: &Bench, code: &str, link: &str) {
-    bench.program("app", "ordered.c", &format!("-include unistd.h '-DJUDGE={code}' -Wl,--no-as-needed {link}"));
+    bench.program(
+        "app",
+        "ordered.c",
+        &format!("-include unistd.h '-DJUDGE={code}' -Wl,--no-as-needed {link}"),
+    );
 }
 
 fn hsa(bench: &Bench, folder: &str) -> String {
@@ -21,12 +25,29 @@ fn hsa(bench: &Bench, folder: &str) -> String {
 fn two_live_copies_are_a_fault_and_one_after_the_other_is_not() {
     let bench = Bench::new();
     let (first, second) = (hsa(&bench, "one"), hsa(&bench, "two"));
-    program(&bench, &format!(r#"!dlopen("{second}", RTLD_NOW)"#), &format!("{first} -Wl,-rpath,'$ORIGIN/one'"));
+    program(
+        &bench,
+        &format!(r#"!dlopen("{second}", RTLD_NOW)"#),
+        &format!("{first} -Wl,-rpath,'$ORIGIN/one'"),
+    );
     let finding = bench.finding("doctor -- env -i sh -c './app; true'", "duplicate-library");
-    assert_has(&finding["summary"], &format!("{first} (needed by app) and {second} (opened by app)"));
+    assert_has(
+        &finding["summary"],
+        &format!("{first} (needed by app) and {second} (opened by app)"),
+    );
 
-    program(&bench, &format!(r#"dlclose(dlopen("{first}", RTLD_NOW)) || !dlopen("{second}", RTLD_NOW)"#), "");
-    assert_eq!(column(&bench.clean("doctor -- ./app")["processes"][0]["libraries"], "unloaded"), json!([true, false]));
+    program(
+        &bench,
+        &format!(r#"dlclose(dlopen("{first}", RTLD_NOW)) || !dlopen("{second}", RTLD_NOW)"#),
+        "",
+    );
+    assert_eq!(
+        column(
+            &bench.clean("doctor -- ./app")["processes"][0]["libraries"],
+            "unloaded"
+        ),
+        json!([true, false])
+    );
 }
 
 #[test]
@@ -36,10 +57,23 @@ fn it_still_reports_when_the_command_crashes_hangs_or_cannot_load() {
     for (code, kind) in [("*(volatile int *)8", "crash"), ("pause()", "hang")] {
         program(&bench, code, "");
         let report = bench.json(&format!("doctor --preload {library} -- ./app"), 1);
-        assert_eq!((&report["findings"][0]["kind"], &report["libraries"][0]["path"]), (&json!(kind), &json!(library)));
-        assert_eq!(report["processes"][0]["libraries"][0]["loaded_by"], "LD_PRELOAD");
+        assert_eq!(
+            (
+                &report["findings"][0]["kind"],
+                &report["libraries"][0]["path"]
+            ),
+            (&json!(kind), &json!(library))
+        );
+        assert_eq!(
+            report["processes"][0]["libraries"][0]["loaded_by"],
+            "LD_PRELOAD"
+        );
     }
-    program(&bench, "0", &bench.library("gone.so", "runtimes.c", "-Wl,-soname,libgone.so"));
+    program(
+        &bench,
+        "0",
+        &bench.library("gone.so", "runtimes.c", "-Wl,-soname,libgone.so"),
+    );
     bench.finding("doctor -- ./app", "load-error");
 }
 
@@ -56,24 +90,54 @@ fn it_says_who_can_register_and_which_profiler_was_picked_up() {
     );
     let libraries = &report["processes"][0]["libraries"];
     assert_eq!(
-        [&entry(libraries, "role", "hip")["can_register"], &entry(libraries, "role", "hsa")["can_register"]],
+        [
+            &entry(libraries, "role", "hip")["can_register"],
+            &entry(libraries, "role", "hsa")["can_register"]
+        ],
         [true, false]
     );
-    assert_eq!((&report["profilers"], &report["warnings"]), (&json!([sdk, tool]), &json!([])));
+    assert_eq!(
+        (&report["profilers"], &report["warnings"]),
+        (&json!([sdk, tool]), &json!([]))
+    );
 }
 
 #[test]
 fn silent_settings_get_a_warning_and_other_variables_stay_private() {
     let bench = Bench::new();
     let legacy = bench.library("libroctx64.so.4", "runtimes.c", "-DLEGACY_ROCTX");
-    let sdk = bench.library("librocprofiler-sdk-roctx.so.1", "runtimes.c", "-DLEGACY_ROCTX");
-    let warnings = |settings: &str| bench.clean(&format!("doctor {settings} -- true"))["warnings"].clone();
-    assert_has(&warnings("--env ROCP_TOOL_LIBRARIES=a.so:b.so"), "drops b.so");
-    assert!(!warnings("--env ROCP_TOOL_LIBRARIES=a.so:b.so:").to_string().contains("drops"));
-    assert_has(&warnings("--env ROCPROFILER_REGISTER_LIBRARY=old.so"), "inherited");
-    assert_has(&warnings("--env ROCPROFILER_REGISTER_ENABLED=off"), "ENABLED=off");
-    assert_has(&warnings(&format!("--preload {legacy} --preload {sdk}")), "shadows");
-    assert_eq!(warnings(&format!("--preload {sdk} --preload {legacy}")), json!([]));
+    let sdk = bench.library(
+        "librocprofiler-sdk-roctx.so.1",
+        "runtimes.c",
+        "-DLEGACY_ROCTX",
+    );
+    let warnings =
+        |settings: &str| bench.clean(&format!("doctor {settings} -- true"))["warnings"].clone();
+    assert_has(
+        &warnings("--env ROCP_TOOL_LIBRARIES=a.so:b.so"),
+        "drops b.so",
+    );
+    assert!(
+        !warnings("--env ROCP_TOOL_LIBRARIES=a.so:b.so:")
+            .to_string()
+            .contains("drops")
+    );
+    assert_has(
+        &warnings("--env ROCPROFILER_REGISTER_LIBRARY=old.so"),
+        "inherited",
+    );
+    assert_has(
+        &warnings("--env ROCPROFILER_REGISTER_ENABLED=off"),
+        "ENABLED=off",
+    );
+    assert_has(
+        &warnings(&format!("--preload {legacy} --preload {sdk}")),
+        "shadows",
+    );
+    assert_eq!(
+        warnings(&format!("--preload {sdk} --preload {legacy}")),
+        json!([])
+    );
     assert!(
         !bench
             .run("MY_TOKEN=secret ROCM_PATH=/r doctor -- true")

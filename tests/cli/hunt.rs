@@ -11,14 +11,25 @@ const TIME: &str = "--time 60s";
 fn planted(source: &str, kind: &str) {
     let bench = Bench::new();
     let code = std::fs::read_to_string(format!("{ROOT}/tests/fixtures/races/{source}")).unwrap();
-    let symbols = code.lines().next().unwrap().strip_prefix("// calls:").unwrap().split_whitespace();
-    let calls: String = symbols.map(|symbol| format!(" --call case.so:{symbol}")).collect();
+    let symbols = code
+        .lines()
+        .next()
+        .unwrap()
+        .strip_prefix("// calls:")
+        .unwrap()
+        .split_whitespace();
+    let calls: String = symbols
+        .map(|symbol| format!(" --call case.so:{symbol}"))
+        .collect();
     bench.library("case.so", &format!("races/{source}"), "-s");
     bench.assert_replays(&bench.finding(&format!("hunt {TIME}{calls}"), kind));
 
     bench.library("case.so", &format!("races/{source}"), "-s -DFIXED");
     let report = bench.clean(&format!("hunt --trials 200{calls}"));
-    assert!(report["trials"] == 200 && report["coverage"]["holds"]["sites_held"].as_u64() > Some(0), "{report:#}");
+    assert!(
+        report["trials"] == 200 && report["coverage"]["holds"]["sites_held"].as_u64() > Some(0),
+        "{report:#}"
+    );
 }
 
 macro_rules! planted {
@@ -47,22 +58,42 @@ planted! {
 fn a_crash_comes_with_its_stack_schedule_rate_and_command() {
     let bench = Bench::new();
     bench.library("case.so", "races/lazy-singleton.cpp", "-g");
-    let finding = bench.finding(&format!("hunt --strategy hold {TIME} --call case.so:rt_init"), "crash");
-    assert_has(&finding["stacks"][0]["frames"], "runtime::Registry::version_of(");
+    let finding = bench.finding(
+        &format!("hunt --strategy hold {TIME} --call case.so:rt_init"),
+        "crash",
+    );
+    assert_has(
+        &finding["stacks"][0]["frames"],
+        "runtime::Registry::version_of(",
+    );
     assert_has(&finding["stacks"][0]["frames"], "lazy-singleton.cpp:12");
     assert_has(&finding["output"], "std::out_of_range");
     assert_has(&finding["schedule"], "thread-0 held at `");
     assert_has(&finding["schedule"], "while thread-1 ran `rt_init`");
-    assert!(finding["race"] == true && finding["rates"][0]["low"].as_f64() < finding["rates"][0]["high"].as_f64());
-    bench.shell(&format!("cd /; {}", text(&finding["replay_command"]))).exits(1);
+    assert!(
+        finding["race"] == true
+            && finding["rates"][0]["low"].as_f64() < finding["rates"][0]["high"].as_f64()
+    );
+    bench
+        .shell(&format!("cd /; {}", text(&finding["replay_command"])))
+        .exits(1);
 }
 
 #[test]
 fn a_deadlock_names_who_holds_each_lock() {
     let finding = Bench::new().finding(&format!("hunt --fault lock-order {TIME}"), "hang");
-    assert_has(&entry(&finding["stacks"], "thread", "thread-0")["state"], "held by thread-1");
-    assert_has(&entry(&finding["stacks"], "thread", "thread-1")["state"], "held by thread-0");
-    assert_has(entry(&finding["stacks"], "thread", "thread-1"), "rocprofiler_register_library_api_table");
+    assert_has(
+        &entry(&finding["stacks"], "thread", "thread-0")["state"],
+        "held by thread-1",
+    );
+    assert_has(
+        &entry(&finding["stacks"], "thread", "thread-1")["state"],
+        "held by thread-0",
+    );
+    assert_has(
+        entry(&finding["stacks"], "thread", "thread-1"),
+        "rocprofiler_register_library_api_table",
+    );
 }
 
 #[test]
@@ -75,7 +106,11 @@ fn every_builtin_fault_is_found_and_the_sound_stack_is_left_alone() {
     ] {
         bench.assert_replays(&bench.finding(&format!("hunt --fault {fault} {TIME}"), kind));
     }
-    bench.run("hunt --stack builtin --trials 500").exits(0).prints("sites reached were held").prints("does not prove");
+    bench
+        .run("hunt --stack builtin --trials 500")
+        .exits(0)
+        .prints("sites reached were held")
+        .prints("does not prove");
 }
 
 #[test]
@@ -84,7 +119,10 @@ fn holds_reach_dependencies_and_libraries_opened_during_the_call() {
     let back = bench.library("back.so", "races/double-init.c", "-s");
     for link in [back.clone(), format!("-DBACK='\"{back}\"'")] {
         bench.library("front.so", "front.c", &link);
-        let finding = bench.finding(&format!("hunt --strategy hold {TIME} --call front.so:front_init"), "wrong-result");
+        let finding = bench.finding(
+            &format!("hunt --strategy hold {TIME} --call front.so:front_init"),
+            "wrong-result",
+        );
         assert_has(&finding["schedule"], "held at `rt_init+");
         bench.assert_replays(&finding);
     }
@@ -94,7 +132,10 @@ fn holds_reach_dependencies_and_libraries_opened_during_the_call() {
 fn what_fails_on_one_thread_is_no_race() {
     let bench = Bench::with_behaviours();
     let crash = bench.finding("hunt --call b.so:crash", "crash");
-    assert_eq!((&crash["race"], &crash["output"]), (&json!(false), &json!(["last words"])));
+    assert_eq!(
+        (&crash["race"], &crash["output"]),
+        (&json!(false), &json!(["last words"]))
+    );
     assert_has(&crash["stacks"], "behaviours.c:");
     let others = [
         ("exit_zero", "exit"),
@@ -105,7 +146,11 @@ fn what_fails_on_one_thread_is_no_race() {
         ("only_once", "wrong-result"),
     ];
     for (call, kind) in others {
-        assert_eq!(bench.finding(&format!("hunt {TIME} --call b.so:{call}"), kind)["race"], false, "{call}");
+        assert_eq!(
+            bench.finding(&format!("hunt {TIME} --call b.so:{call}"), kind)["race"],
+            false,
+            "{call}"
+        );
     }
 }
 
@@ -126,32 +171,60 @@ fn a_stack_names_the_step_even_after_a_tail_call() {
 
 #[test]
 fn orders_that_fail_on_one_thread_are_dropped_and_listed() {
-    let report = Bench::with_behaviours().clean("hunt --trials 200 --call b.so:open_it --call b.so:use_it");
-    assert_eq!(column(&report["coverage"]["dropped_orders"], "calls"), json!([["use_it", "open_it"]]));
+    let report =
+        Bench::with_behaviours().clean("hunt --trials 200 --call b.so:open_it --call b.so:use_it");
+    assert_eq!(
+        column(&report["coverage"]["dropped_orders"], "calls"),
+        json!([["use_it", "open_it"]])
+    );
 }
 
 #[test]
 fn slow_or_odd_but_sound_libraries_raise_no_alarm() {
     let bench = Bench::with_behaviours();
-    for call in ["wait_for_alarm", "spin_for_helper", "poll_for_helper", "spin_on_clock"] {
+    for call in [
+        "wait_for_alarm",
+        "spin_for_helper",
+        "poll_for_helper",
+        "spin_on_clock",
+    ] {
         bench.clean(&format!("hunt 2 --trials 4 --call b.so:{call}"));
     }
-    for call in ["survive_a_fault", "fork_a_worker", "same_process", "sees_every_core"] {
-        assert_eq!(bench.clean(&format!("hunt --trials 60 --call b.so:{call}"))["trials"], 60);
+    for call in [
+        "survive_a_fault",
+        "fork_a_worker",
+        "same_process",
+        "sees_every_core",
+    ] {
+        assert_eq!(
+            bench.clean(&format!("hunt --trials 60 --call b.so:{call}"))["trials"],
+            60
+        );
     }
     bench.library("slow.so", "races/slow-but-sound.c", "");
-    assert_eq!(bench.clean("hunt --time 1ms --call slow.so:rt_init")["trials"], 1);
+    assert_eq!(
+        bench.clean("hunt --time 1ms --call slow.so:rt_init")["trials"],
+        1
+    );
 }
 
 #[test]
 fn keep_going_collects_each_distinct_fault_once() {
     let bench = Bench::new();
-    let report = bench.json("hunt --fault early-publish --keep-going --strategy hold --trials 600", 1);
+    let report = bench.json(
+        "hunt --fault early-publish --keep-going --strategy hold --trials 600",
+        1,
+    );
     let findings = report["findings"].as_array().unwrap();
-    assert_eq!(column(&report["findings"], "kind"), json!(["lost-call", "lost-call"]));
+    assert_eq!(
+        column(&report["findings"], "kind"),
+        json!(["lost-call", "lost-call"])
+    );
     assert!(
         findings[0]["id"] != findings[1]["id"]
-            && findings.iter().all(|finding| finding["rates"][0]["failed"].as_u64() > Some(1))
+            && findings
+                .iter()
+                .all(|finding| finding["rates"][0]["failed"].as_u64() > Some(1))
     );
 }
 
@@ -160,16 +233,26 @@ fn shards_split_the_holds_and_give_equal_faults_one_name() {
     let bench = Bench::new();
     bench.library("twin.so", "races/early-publish.c", "-DFIXED");
     let trials = |shard: &str| {
-        bench.clean(&format!("hunt 2 --strategy hold {TIME} --call twin.so:rt_init --shard {shard}"))["coverage"]["holds"]["singles_held"].as_u64().unwrap()
+        bench.clean(&format!(
+            "hunt 2 --strategy hold {TIME} --call twin.so:rt_init --shard {shard}"
+        ))["coverage"]["holds"]["singles_held"]
+            .as_u64()
+            .unwrap()
     };
     assert_eq!(trials("0/2") + trials("1/2"), trials("0/1"));
 
     let replay = |shard: u32| {
-        bench.finding(&format!("hunt --fault early-publish --only hip {TIME} --shard {shard}/2"), "lost-call")["replay"]
+        bench.finding(
+            &format!("hunt --fault early-publish --only hip {TIME} --shard {shard}/2"),
+            "lost-call",
+        )["replay"]
             .clone()
     };
     assert_eq!(replay(0), replay(1));
-    assert_eq!(bench.path("regtest-findings").read_dir().unwrap().count(), 1);
+    assert_eq!(
+        bench.path("regtest-findings").read_dir().unwrap().count(),
+        1
+    );
 }
 
 #[test]
@@ -177,27 +260,53 @@ fn without_ptrace_it_says_so_and_runs_the_rest() {
     let bench = Bench::with_behaviours();
     bench.program("refuse", "refuse_ptrace.c", "");
     let hunt = |options: &str| bench.shell(&format!("./refuse '{REGTEST}' hunt {options}"));
-    hunt("--stack builtin --trials 20").exits(0).prints("holds and stacks are unavailable").prints("crossed");
+    hunt("--stack builtin --trials 20")
+        .exits(0)
+        .prints("holds and stacks are unavailable")
+        .prints("crossed");
     hunt("--call b.so:crash").exits(1).prints("SIGSEGV");
 }
 
 #[test]
 fn a_command_is_repeated_with_rates_stacks_and_a_replay_file() {
     let bench = Bench::new();
-    bench.program("flaky", "ordered.c", "-g '-DJUDGE=(coin() ? *(volatile int *)8 : 0)'");
+    bench.program(
+        "flaky",
+        "ordered.c",
+        "-g '-DJUDGE=(coin() ? *(volatile int *)8 : 0)'",
+    );
     let finding = bench.finding(&format!("hunt {TIME} -- ./flaky"), "crash");
     assert_has(&finding["stacks"][0]["frames"][0], "judge");
     // All 40 pass once in 2^40 runs.
-    bench.shell(&format!("cd /; {} --trials 40", text(&finding["replay_command"]))).exits(1);
+    bench
+        .shell(&format!(
+            "cd /; {} --trials 40",
+            text(&finding["replay_command"])
+        ))
+        .exits(1);
 
-    assert_eq!(bench.clean("hunt --trials 5 -- sh -c 'sleep 0.1 | cat'")["trials"], 5);
-    assert_eq!(bench.finding("hunt -- sh -c 'exit 3'", "exit")["race"], false);
-    bench.program("stuck", "ordered.c", "-include unistd.h '-DJUDGE=pause() + 1'");
-    assert_has(&bench.finding("hunt --timeout 2s --time 1s -- ./stuck", "hang")["stacks"][0]["frames"], "pause");
+    assert_eq!(
+        bench.clean("hunt --trials 5 -- sh -c 'sleep 0.1 | cat'")["trials"],
+        5
+    );
+    assert_eq!(
+        bench.finding("hunt -- sh -c 'exit 3'", "exit")["race"],
+        false
+    );
+    bench.program(
+        "stuck",
+        "ordered.c",
+        "-include unistd.h '-DJUDGE=pause() + 1'",
+    );
+    assert_has(
+        &bench.finding("hunt --timeout 2s --time 1s -- ./stuck", "hang")["stacks"][0]["frames"],
+        "pause",
+    );
 }
 
 #[test]
 fn a_command_that_tracing_breaks_runs_untraced() {
-    let report = Bench::new().clean(r#"hunt --trials 5 -- grep -q 'TracerPid:.0$' /proc/self/status"#);
+    let report =
+        Bench::new().clean(r#"hunt --trials 5 -- grep -q 'TracerPid:.0$' /proc/self/status"#);
     assert_has(&report["notes"], "untraced");
 }

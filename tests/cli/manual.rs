@@ -24,9 +24,17 @@ fn debian_the_manuals_commands_work() {
     for page in docs.chain(["README.md".into()]) {
         let bench = Bench::new();
         std::os::unix::fs::symlink(format!("{ROOT}/examples"), bench.path("examples")).unwrap();
-        for command in blocks(&page, "console").concat().lines().filter_map(|line| line.strip_prefix("$ ")) {
+        for command in blocks(&page, "console")
+            .concat()
+            .lines()
+            .filter_map(|line| line.strip_prefix("$ "))
+        {
             println!("{page}: {command}");
-            bench.shell(command).exits(command.split_once("# exits ").map_or(0, |(_, status)| status.parse().unwrap()));
+            bench.shell(command).exits(
+                command
+                    .split_once("# exits ")
+                    .map_or(0, |(_, status)| status.parse().unwrap()),
+            );
             commands += 1;
         }
     }
@@ -44,7 +52,11 @@ fn debian_the_ctest_snippet_passes_the_race_and_skips_the_gpu_work() {
             blocks("docs/ci.md", "cmake").concat()
         ),
     );
-    bench.shell("cmake -S . -B build && ctest --test-dir build").exits(0).prints("Passed").prints("Skipped");
+    bench
+        .shell("cmake -S . -B build && ctest --test-dir build")
+        .exits(0)
+        .prints("Passed")
+        .prints("Skipped");
 }
 
 #[test]
@@ -53,8 +65,14 @@ fn every_command_has_an_example_a_completion_and_a_manual_page() {
     bench.run("man pages").exits(0);
     bench.run("--help").exits(0).prints("Examples:");
     for command in ["hunt", "replay", "orders", "doctor", "completions", "man"] {
-        bench.run(&format!("{command} --help")).exits(0).prints(&format!("  regtest {command} "));
+        bench
+            .run(&format!("{command} --help"))
+            .exits(0)
+            .prints(&format!("  regtest {command} "));
         bench.run("completions bash").exits(0).prints(command);
-        assert_has(&bench.read(&format!("pages/regtest-{command}.1")), ".SH SYNOPSIS");
+        assert_has(
+            &bench.read(&format!("pages/regtest-{command}.1")),
+            ".SH SYNOPSIS",
+        );
     }
 }

@@ -6,15 +6,21 @@ use serde_json::{Value, json};
 
 use crate::support::*;
 
-const SMALL: &str = "--launches 200 --matrix 300 --streams 8 --rounds 20 --dwell 2ms --elements 100003";
+const SMALL: &str =
+    "--launches 200 --matrix 300 --streams 8 --rounds 20 --dwell 2ms --elements 100003";
 
 fn build_double(bench: &Bench, flags: &str) -> String {
-    bench.library("double.so", "hip_double.cpp", &format!("-std=c++17 -O1 -D__HIP_PLATFORM_AMD__ {flags}"))
+    bench.library(
+        "double.so",
+        "hip_double.cpp",
+        &format!("-std=c++17 -O1 -D__HIP_PLATFORM_AMD__ {flags}"),
+    )
 }
 
 /// Compiling takes seconds, so the tests share one copy.
 fn with_double() -> Bench {
-    static DOUBLE: LazyLock<Vec<u8>> = LazyLock::new(|| std::fs::read(build_double(&Bench::new(), "")).unwrap());
+    static DOUBLE: LazyLock<Vec<u8>> =
+        LazyLock::new(|| std::fs::read(build_double(&Bench::new(), "")).unwrap());
     let bench = Bench::new();
     bench.write("double.so", &*DOUBLE);
     bench
@@ -31,7 +37,10 @@ fn verdicts(report: &Value) -> Value {
 #[test]
 fn without_a_gpu_phases_are_skipped_and_the_status_says_so() {
     let report = Bench::new().json("--stack builtin --phase all", 77);
-    assert_eq!((&report["verdict"], verdicts(&report)), (&json!("skipped"), json!(vec!["skipped"; 4])));
+    assert_eq!(
+        (&report["verdict"], verdicts(&report)),
+        (&json!("skipped"), json!(vec!["skipped"; 4]))
+    );
     assert_has(&report["phases"][0]["summary"], "stand-in");
 }
 
@@ -39,9 +48,18 @@ fn without_a_gpu_phases_are_skipped_and_the_status_says_so() {
 #[ignore = "needs Debian's HIP headers"]
 fn debian_all_phases_pass_and_free_what_they_took() {
     let bench = with_double();
-    for (settings, memory) in [("", "managed memory"), ("DOUBLE_MANAGED=0", "pinned memory")] {
-        let run = bench.run(&line(settings, "--phase all --wait-limit 10s --json")).exits(0).complains(memory);
-        assert_eq!(verdicts(&run.json()), json!(["clean", "observed", "clean", "clean"]));
+    for (settings, memory) in [
+        ("", "managed memory"),
+        ("DOUBLE_MANAGED=0", "pinned memory"),
+    ] {
+        let run = bench
+            .run(&line(settings, "--phase all --wait-limit 10s --json"))
+            .exits(0)
+            .complains(memory);
+        assert_eq!(
+            verdicts(&run.json()),
+            json!(["clean", "observed", "clean", "clean"])
+        );
         assert_eq!(entry(&run.json()["witness"], "role", "roctx")["calls"], 4);
         assert!(!run.stderr.contains("LEAK"));
     }
@@ -51,10 +69,22 @@ fn debian_all_phases_pass_and_free_what_they_took() {
 #[ignore = "needs Debian's HIP headers"]
 fn debian_the_probe_sees_every_launch_of_a_storm() {
     let bench = with_double();
-    let figures =
-        &bench.clean(&line("", "7 --phase storm --launches 50000 --matrix 4 --spread"))["phases"][0]["figures"];
-    assert_eq!([&figures["probe_saw"], &figures["ran"]["square"], &figures["threads"]], [150_000, 50_000, 7]);
-    assert_has(&bench.finding(&line("DOUBLE_UNTRACED=1", "--phase storm"), "lost-call")["summary"], "400 of 600");
+    let figures = &bench.clean(&line(
+        "",
+        "7 --phase storm --launches 50000 --matrix 4 --spread",
+    ))["phases"][0]["figures"];
+    assert_eq!(
+        [
+            &figures["probe_saw"],
+            &figures["ran"]["square"],
+            &figures["threads"]
+        ],
+        [150_000, 50_000, 7]
+    );
+    assert_has(
+        &bench.finding(&line("DOUBLE_UNTRACED=1", "--phase storm"), "lost-call")["summary"],
+        "400 of 600",
+    );
 }
 
 #[test]
@@ -64,18 +94,49 @@ fn debian_each_kind_of_serialisation_is_told_apart() {
     // A wait that must finish gets a long limit, and one that must time out a short one.
     let cases = [
         ("none", "multistream --expect concurrent", None),
-        ("none", "multistream --expect serialized", Some("wrong-result")),
+        (
+            "none",
+            "multistream --expect serialized",
+            Some("wrong-result"),
+        ),
         ("device", "multistream --expect serialized", None),
-        ("device", "multistream --expect concurrent", Some("wrong-result")),
-        ("device", "handshake --expect serialized --wait-limit 10s", None),
+        (
+            "device",
+            "multistream --expect concurrent",
+            Some("wrong-result"),
+        ),
+        (
+            "device",
+            "handshake --expect serialized --wait-limit 10s",
+            None,
+        ),
         ("process", "handshake --wait-limit 100ms", Some("hang")),
-        ("none", "handshake --devices 0,0 --expect concurrent --wait-limit 10s", None),
-        ("none", "handshake --devices 0,0 --expect serialized --wait-limit 10s", Some("wrong-result")),
-        ("device", "handshake --devices 0,0 --expect serialized --wait-limit 100ms", None),
-        ("device", "handshake --devices 0,0 --expect concurrent --wait-limit 100ms", Some("hang")),
+        (
+            "none",
+            "handshake --devices 0,0 --expect concurrent --wait-limit 10s",
+            None,
+        ),
+        (
+            "none",
+            "handshake --devices 0,0 --expect serialized --wait-limit 10s",
+            Some("wrong-result"),
+        ),
+        (
+            "device",
+            "handshake --devices 0,0 --expect serialized --wait-limit 100ms",
+            None,
+        ),
+        (
+            "device",
+            "handshake --devices 0,0 --expect concurrent --wait-limit 100ms",
+            Some("hang"),
+        ),
     ];
     for (serialise, options, fault) in cases {
-        let line = line(&format!("DOUBLE_SERIALIZE={serialise}"), &format!("--phase {options}"));
+        let line = line(
+            &format!("DOUBLE_SERIALIZE={serialise}"),
+            &format!("--phase {options}"),
+        );
         match fault {
             Some(kind) => drop(bench.finding(&line, kind)),
             None => assert_eq!(verdicts(&bench.clean(&line)), json!(["clean"])),
@@ -95,7 +156,13 @@ fn debian_wrong_results_and_failing_calls_are_faults() {
     ];
     for (kernel, phase, summary) in wrong {
         assert_has(
-            &bench.finding(&line(&format!("DOUBLE_WRONG={kernel}"), &format!("--phase {phase}")), "wrong-result")["summary"],
+            &bench.finding(
+                &line(
+                    &format!("DOUBLE_WRONG={kernel}"),
+                    &format!("--phase {phase}"),
+                ),
+                "wrong-result",
+            )["summary"],
             summary,
         );
     }
@@ -109,10 +176,18 @@ fn debian_wrong_results_and_failing_calls_are_faults() {
         "hipFree",
         "hipModuleUnload",
     ] {
-        let finding = bench.finding(&line(&format!("DOUBLE_FAIL={call}"), "--phase storm"), "wrong-result");
-        assert_has(&finding["summary"], &format!("{call} returned 719 (hipErrorLaunchFailure)"));
+        let finding = bench.finding(
+            &line(&format!("DOUBLE_FAIL={call}"), "--phase storm"),
+            "wrong-result",
+        );
+        assert_has(
+            &finding["summary"],
+            &format!("{call} returned 719 (hipErrorLaunchFailure)"),
+        );
     }
-    bench.run(&line("DOUBLE_FAIL=hiprtcCompileProgram", "--phase storm")).refuses("the log");
+    bench
+        .run(&line("DOUBLE_FAIL=hiprtcCompileProgram", "--phase storm"))
+        .refuses("the log");
 }
 
 #[test]
@@ -127,29 +202,47 @@ fn debian_what_the_machine_lacks_is_skipped_with_the_reason() {
     ];
     for (setting, phase, reason) in cases {
         assert_has(
-            &bench.json(&line(&format!("DOUBLE_{setting}"), &format!("--phase {phase}")), 77)["phases"][0]["summary"],
+            &bench.json(
+                &line(&format!("DOUBLE_{setting}"), &format!("--phase {phase}")),
+                77,
+            )["phases"][0]["summary"],
             reason,
         );
     }
-    bench.run(&line("DOUBLE_DEVICES=1", "--phase storm,handshake")).exits(0).prints("skipped handshake");
+    bench
+        .run(&line("DOUBLE_DEVICES=1", "--phase storm,handshake"))
+        .exits(0)
+        .prints("skipped handshake");
 }
 
 #[test]
 #[ignore = "needs Debian's HIP headers"]
 fn debian_the_watchdog_tells_slow_from_stuck() {
     let bench = with_double();
-    bench.clean(&line("DOUBLE_SLOW_US=5000", "--phase storm --matrix 4 --timeout 2s"));
+    bench.clean(&line(
+        "DOUBLE_SLOW_US=5000",
+        "--phase storm --matrix 4 --timeout 2s",
+    ));
     assert_has(
-        &bench.finding(&line("DOUBLE_STUCK=square", "--phase storm --timeout 2s"), "hang")["summary"],
+        &bench.finding(
+            &line("DOUBLE_STUCK=square", "--phase storm --timeout 2s"),
+            "hang",
+        )["summary"],
         "storm phase",
     );
 }
 
 fn real_hiprtc_compiles(link: &str, architectures: &[&str]) {
     let bench = Bench::new();
-    build_double(&bench, &format!("-DREAL_HIPRTC -Wl,-Bsymbolic,--no-as-needed {link}"));
+    build_double(
+        &bench,
+        &format!("-DREAL_HIPRTC -Wl,-Bsymbolic,--no-as-needed {link}"),
+    );
     for architecture in architectures {
-        bench.clean(&line(&format!("DOUBLE_ARCH={architecture}"), "--phase all --timeout 2min --wait-limit 10s"));
+        bench.clean(&line(
+            &format!("DOUBLE_ARCH={architecture}"),
+            "--phase all --timeout 2min --wait-limit 10s",
+        ));
     }
 }
 
@@ -172,5 +265,9 @@ fn debian_conda_hiprtc_compiles_the_kernels_for_newer_gpus() {
 #[test]
 #[ignore = "needs Debian's clang-16"]
 fn debian_the_ptx_is_current() {
-    Bench::new().shell(&format!("'{ROOT}/scripts/ptx' new.ptx && diff new.ptx '{ROOT}/kernels/kernels.ptx'")).exits(0);
+    Bench::new()
+        .shell(&format!(
+            "'{ROOT}/scripts/ptx' new.ptx && diff new.ptx '{ROOT}/kernels/kernels.ptx'"
+        ))
+        .exits(0);
 }

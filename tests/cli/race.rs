@@ -9,15 +9,30 @@ fn the_builtin_stack_is_witnessed_and_labelled_a_stand_in() {
     let bench = Bench::new();
     let report = bench.clean("8 --stack builtin");
     assert_eq!(
-        [&report["format"], &report["stand_in"], &report["threads"], &report["trials"]],
+        [
+            &report["format"],
+            &report["stand_in"],
+            &report["threads"],
+            &report["trials"]
+        ],
         [&json!(1), &json!(true), &json!(8), &json!(1)]
     );
-    assert_eq!(column(&report["steps"], "name"), json!(["hipInit", "hsa_init", "roctxRangePushA", "roctxRangePop"]));
+    assert_eq!(
+        column(&report["steps"], "name"),
+        json!(["hipInit", "hsa_init", "roctxRangePushA", "roctxRangePop"])
+    );
     assert_eq!(report["steps"][2]["results"], json!(vec![0; 8]));
-    assert_eq!(column(&report["witness"], "registrations"), json!([1, 1, 1]));
+    assert_eq!(
+        column(&report["witness"], "registrations"),
+        json!([1, 1, 1])
+    );
     assert_eq!(entry(&report["witness"], "role", "roctx")["calls"], 8);
 
-    let printed = bench.run("8 --stack builtin").exits(0).prints("8 of 8 pushes").stdout;
+    let printed = bench
+        .run("8 --stack builtin")
+        .exits(0)
+        .prints("8 of 8 pushes")
+        .stdout;
     let lines: Vec<&str> = printed.lines().collect();
     assert!(lines.len() <= 24 && !printed.contains('\x1b'));
     assert!(lines[0].contains("stand-ins") && lines[lines.len() - 1].contains("stand-ins"));
@@ -26,7 +41,15 @@ fn the_builtin_stack_is_witnessed_and_labelled_a_stand_in() {
 #[test]
 fn the_sound_stack_raises_no_alarm() {
     let bench = Bench::new();
-    for line in ["1", "1024", "8", "8 --crossed", "3 --crossed --open-mode global,now"].repeat(5) {
+    for line in [
+        "1",
+        "1024",
+        "8",
+        "8 --crossed",
+        "3 --crossed --open-mode global,now",
+    ]
+    .repeat(5)
+    {
         bench.clean(&format!("{line} --stack builtin"));
     }
 }
@@ -41,9 +64,14 @@ fn it_leaves_nothing_behind_and_needs_no_writable_folder() {
 #[test]
 fn calls_get_their_arguments_and_are_judged_by_their_results() {
     let bench = Bench::with_behaviours();
-    bench.clean(r#"--call 'b.so:sum(40, -1, "abc")=42' --call ./b.so:seven=0,7 --call b.so:only_once=any"#);
+    bench.clean(
+        r#"--call 'b.so:sum(40, -1, "abc")=42' --call ./b.so:seven=0,7 --call b.so:only_once=any"#,
+    );
     bench.clean(r#"--call 'b.so:is_my_name({thread="name"})' --call 'b.so:fill({buffer=4})'"#);
-    assert_eq!(bench.clean(r#"3 --call 'b.so:echo({thread="index"})=any'"#)["steps"][0]["results"], json!([0, 1, 2]));
+    assert_eq!(
+        bench.clean(r#"3 --call 'b.so:echo({thread="index"})=any'"#)["steps"][0]["results"],
+        json!([0, 1, 2])
+    );
     let finding = bench.finding("--call b.so:seven", "wrong-result");
     assert_has(&finding["summary"], "seven returned 7");
     assert_eq!(finding["race"], false);
@@ -55,12 +83,25 @@ fn no_device_is_clean_only_from_every_thread() {
     let hsa = |first: &str, later: &str| {
         format!(
             "--lib hsa={}",
-            bench.library("hsa.so", "runtimes.c", &format!("-DHSA -DFIRST={first} -DLATER={later}"))
+            bench.library(
+                "hsa.so",
+                "runtimes.c",
+                &format!("-DHSA -DFIRST={first} -DLATER={later}")
+            )
         )
     };
-    bench.run(&hsa("0x1008", "0x1008")).exits(0).prints("no device");
-    assert_has(&bench.finding(&hsa("0", "0x1008"), "wrong-result")["summary"], "both succeeded and found no device");
-    assert_has(&bench.finding(&hsa("0x1000", "0x1000"), "wrong-result")["summary"], "returned 4096");
+    bench
+        .run(&hsa("0x1008", "0x1008"))
+        .exits(0)
+        .prints("no device");
+    assert_has(
+        &bench.finding(&hsa("0", "0x1008"), "wrong-result")["summary"],
+        "both succeeded and found no device",
+    );
+    assert_has(
+        &bench.finding(&hsa("0x1000", "0x1000"), "wrong-result")["summary"],
+        "returned 4096",
+    );
 }
 
 #[test]
@@ -69,26 +110,44 @@ fn range_depths_must_balance() {
     bench.library("sound.so", "runtimes.c", "-DLEGACY_ROCTX");
     bench.library("leaky.so", "runtimes.c", "-DLEGACY_ROCTX -DLEAKY");
     bench.clean("--lib roctx=sound.so");
-    assert_has(&bench.finding("--lib roctx=leaky.so", "wrong-result")["summary"], "do not balance");
+    assert_has(
+        &bench.finding("--lib roctx=leaky.so", "wrong-result")["summary"],
+        "do not balance",
+    );
 }
 
 #[test]
 fn a_library_that_exits_is_a_fault_even_with_status_zero() {
     let bench = Bench::with_behaviours();
     for call in ["exit_zero", "exit_abruptly"] {
-        assert_has(&bench.finding(&format!("--call b.so:{call}"), "exit")["summary"], &format!("status 0 in {call}"));
+        assert_has(
+            &bench.finding(&format!("--call b.so:{call}"), "exit")["summary"],
+            &format!("status 0 in {call}"),
+        );
     }
     bench.clean("--call b.so:fork_a_worker");
     bench.library("quitter.so", "runtimes.c", "-DQUITTER");
-    assert_has(&bench.finding("--call quitter.so:f", "exit")["summary"], "while loading");
-    bench.run("--stack builtin --preload quitter.so").refuses("before main");
-    assert_has(&bench.finding("hunt --stack builtin --preload quitter.so", "exit")["summary"], "status 0 before main");
+    assert_has(
+        &bench.finding("--call quitter.so:f", "exit")["summary"],
+        "while loading",
+    );
+    bench
+        .run("--stack builtin --preload quitter.so")
+        .refuses("before main");
+    assert_has(
+        &bench.finding("hunt --stack builtin --preload quitter.so", "exit")["summary"],
+        "status 0 before main",
+    );
 }
 
 #[test]
 fn a_fatal_signal_names_the_thread_and_step_and_kills_the_process() {
     let bench = Bench::with_behaviours();
-    let run = |call: &str| bench.shell(&format!("ulimit -c 0; exec regtest 1 --call 'b.so:{call}' --json"));
+    let run = |call: &str| {
+        bench.shell(&format!(
+            "ulimit -c 0; exec regtest 1 --call 'b.so:{call}' --json"
+        ))
+    };
     assert!(
         !run("crash")
             .exits(-libc::SIGSEGV)
@@ -97,8 +156,16 @@ fn a_fatal_signal_names_the_thread_and_step_and_kills_the_process() {
             .stdout
             .contains('{')
     );
-    run("overflow(0)").exits(-libc::SIGSEGV).complains("during overflow");
-    assert_eq!(run("crash_at_exit").exits(-libc::SIGABRT).complains("at exit").stdout, "");
+    run("overflow(0)")
+        .exits(-libc::SIGSEGV)
+        .complains("during overflow");
+    assert_eq!(
+        run("crash_at_exit")
+            .exits(-libc::SIGABRT)
+            .complains("at exit")
+            .stdout,
+        ""
+    );
     run("survive_a_fault").exits(0);
 }
 
@@ -125,6 +192,10 @@ fn the_race_runs_in_this_very_process_with_its_variables_set() {
 fn logging_is_off_until_asked_for() {
     let bench = Bench::new();
     assert_eq!(bench.run("--stack builtin").stderr, "");
-    bench.run("--stack builtin -v").complains("hipInit comes from");
-    bench.run("RUST_LOG=debug --stack builtin").complains("hipInit comes from");
+    bench
+        .run("--stack builtin -v")
+        .complains("hipInit comes from");
+    bench
+        .run("RUST_LOG=debug --stack builtin")
+        .complains("hipInit comes from");
 }

@@ -10,24 +10,41 @@ use crate::support::*;
 fn hunted() -> (Bench, String) {
     let bench = Bench::new();
     bench.library("case.so", "races/early-publish.c", "");
-    let file =
-        text(&bench.finding("hunt --strategy hold --time 60s --call case.so:rt_init", "crash")["replay"]).to_owned();
+    let file = text(
+        &bench.finding(
+            "hunt --strategy hold --time 60s --call case.so:rt_init",
+            "crash",
+        )["replay"],
+    )
+    .to_owned();
     (bench, file)
 }
 
 #[test]
 fn it_works_from_elsewhere_with_the_library_moved() {
     let (bench, file) = hunted();
-    bench.shell(&format!("mkdir 'é e'; mv case.so 'é e/renamed.so'; mv '{file}' 'é e/r.toml'")).exits(0);
+    bench
+        .shell(&format!(
+            "mkdir 'é e'; mv case.so 'é e/renamed.so'; mv '{file}' 'é e/r.toml'"
+        ))
+        .exits(0);
     bench.run("replay 'é e/r.toml'").refuses("--lib");
-    assert_eq!(bench.json("replay 'é e/r.toml' --lib 'case.so=é e/renamed.so' --trials 3", 1)["trials"], 3);
+    assert_eq!(
+        bench.json(
+            "replay 'é e/r.toml' --lib 'case.so=é e/renamed.so' --trials 3",
+            1
+        )["trials"],
+        3
+    );
 }
 
 #[test]
 fn another_build_is_never_called_fixed() {
     let (bench, file) = hunted();
     bench.library("case.so", "races/early-publish.c", "-DFIXED");
-    bench.run(&format!("replay '{file}'")).refuses("no longer apply");
+    bench
+        .run(&format!("replay '{file}'"))
+        .refuses("no longer apply");
     bench.clean(&format!("hunt --scenario '{file}' --trials 50"));
 }
 
@@ -35,10 +52,22 @@ fn another_build_is_never_called_fixed() {
 fn a_fault_that_does_not_come_back_exits_zero() {
     let (bench, file) = hunted();
     let original = bench.read(&file);
-    bench.write("r.toml", original.split("[[replay.schedule.turns.hold]]").next().unwrap());
+    bench.write(
+        "r.toml",
+        original
+            .split("[[replay.schedule.turns.hold]]")
+            .next()
+            .unwrap(),
+    );
     assert_eq!(bench.clean("replay r.toml --trials 3")["reproduced"], 0);
-    bench.write("r.toml", original.replace("kind = \"crash\"", "kind = \"hang\""));
-    assert_has(&bench.clean("replay r.toml --trials 3")["notes"], "another kind");
+    bench.write(
+        "r.toml",
+        original.replace("kind = \"crash\"", "kind = \"hang\""),
+    );
+    assert_has(
+        &bench.clean("replay r.toml --trials 3")["notes"],
+        "another kind",
+    );
 }
 
 #[test]
@@ -46,15 +75,27 @@ fn stop_leaves_the_process_for_a_debugger_until_regtest_ends() {
     let (bench, crash) = hunted();
     let others = [("early-publish", "lost-call"), ("lock-order", "hang")]
         .map(|(fault, kind)| bench.finding(&format!("hunt --time 60s --fault {fault}"), kind));
-    for file in [&crash, text(&others[0]["replay"]), text(&others[1]["replay"])] {
-        let mut regtest =
-            bench.regtest(&format!("replay '{file}' --stop --trials 5 --json")).stdout(Stdio::piped()).spawn().unwrap();
+    for file in [
+        &crash,
+        text(&others[0]["replay"]),
+        text(&others[1]["replay"]),
+    ] {
+        let mut regtest = bench
+            .regtest(&format!("replay '{file}' --stop --trials 5 --json"))
+            .stdout(Stdio::piped())
+            .spawn()
+            .unwrap();
         let mut values =
-            serde_json::Deserializer::from_reader(BufReader::new(regtest.stdout.take().unwrap())).into_iter::<Value>();
+            serde_json::Deserializer::from_reader(BufReader::new(regtest.stdout.take().unwrap()))
+                .into_iter::<Value>();
         let pid = values.next().unwrap().unwrap()["stopped_pid"].to_string();
-        eventually("the process is stopped, and free to be attached to", || process_state(&pid) == Some('T'));
+        eventually("the process is stopped, and free to be attached to", || {
+            process_state(&pid) == Some('T')
+        });
         regtest.kill().unwrap();
         regtest.wait().unwrap();
-        eventually("the process ends with regtest", || process_state(&pid).is_none());
+        eventually("the process ends with regtest", || {
+            process_state(&pid).is_none()
+        });
     }
 }

@@ -7,15 +7,26 @@ use crate::support::*;
 #[test]
 fn an_explicit_file_beats_the_process_which_beats_rocm_path() {
     let bench = Bench::new();
-    let [installed, preloaded, explicit] = ["rocm/lib/libroctx64.so.4", "other/libroctx64.so.4", "mine.so"]
-        .map(|name| bench.library(name, "runtimes.c", "-DLEGACY_ROCTX"));
+    let [installed, preloaded, explicit] = [
+        "rocm/lib/libroctx64.so.4",
+        "other/libroctx64.so.4",
+        "mine.so",
+    ]
+    .map(|name| bench.library(name, "runtimes.c", "-DLEGACY_ROCTX"));
     let supplier = |line: &str| {
         bench.clean(&format!("ROCM_PATH=rocm {line} --stack rocm --only roctx"))["libraries"][0]["path"].clone()
     };
     assert_eq!(supplier(""), installed);
     assert_eq!(supplier(&format!("LD_PRELOAD={preloaded}")), preloaded);
-    assert_eq!(supplier(&format!("LD_PRELOAD={preloaded} --lib roctx=mine.so")), explicit);
-    let sdk = bench.library("rocm/lib/librocprofiler-sdk-roctx.so", "runtimes.c", "-DLEGACY_ROCTX");
+    assert_eq!(
+        supplier(&format!("LD_PRELOAD={preloaded} --lib roctx=mine.so")),
+        explicit
+    );
+    let sdk = bench.library(
+        "rocm/lib/librocprofiler-sdk-roctx.so",
+        "runtimes.c",
+        "-DLEGACY_ROCTX",
+    );
     assert_eq!(supplier(""), sdk);
 }
 
@@ -25,38 +36,64 @@ fn an_interposer_reaches_the_real_library() {
     let real = bench.library("rocm/lib/libroctx64.so.4", "runtimes.c", "-DLEGACY_ROCTX");
     let shim = bench.library("shim.so", "runtimes.c", "-DINTERPOSER");
     let report = bench
-        .run(&format!("ROCM_PATH=rocm LD_PRELOAD={shim} --only roctx --json"))
+        .run(&format!(
+            "ROCM_PATH=rocm LD_PRELOAD={shim} --only roctx --json"
+        ))
         .exits(0)
         .complains("interposed thread-3")
         .json();
     assert_eq!(report["libraries"][0]["path"], shim);
-    assert_has(&report["notes"], &format!("roctxRangePop comes from {real}"));
+    assert_has(
+        &report["notes"],
+        &format!("roctxRangePop comes from {real}"),
+    );
 }
 
 #[test]
 fn a_broken_stack_is_never_replaced() {
     let bench = Bench::new();
-    bench.write("rocm/lib/libamdhip64.so.6", "not a library, but long enough to have been one ".repeat(9));
+    bench.write(
+        "rocm/lib/libamdhip64.so.6",
+        "not a library, but long enough to have been one ".repeat(9),
+    );
     bench.run("ROCM_PATH=rocm").refuses("invalid ELF header");
-    bench.run("--env ROCM_PATH=rocm").refuses("invalid ELF header");
+    bench
+        .run("--env ROCM_PATH=rocm")
+        .refuses("invalid ELF header");
 }
 
 #[test]
 fn a_missing_library_lists_what_was_tried() {
     let bench = Bench::new();
     bench.write("s.toml", "format = 1\nlibrary = [{ name = 'n', role = 'nvtx', open = 'noload' }]\ngroup = [{ step = [{ library = 'n', call = 'f' }] }]");
-    bench.run("CUDA_PATH=/nowhere --scenario s.toml").refuses("libnvtx3interop.so");
+    bench
+        .run("CUDA_PATH=/nowhere --scenario s.toml")
+        .refuses("libnvtx3interop.so");
 }
 
 #[test]
 fn the_mocks_of_rocprofiler_register_are_driven_by_their_own_signatures() {
     let bench = Bench::new();
     bench.library("m.so", "runtimes.c", "-DMOCKS");
-    let report =
-        bench.run("2 --lib hip=m.so --lib hsa=m.so --lib roctx=m.so --json").exits(0).complains("pop thread-1").json();
-    assert_eq!(column(&report["steps"], "name"), json!(["hip_init", "hsa_init", "roctxRangePush", "roctxRangePop"]));
-    assert_eq!(column(&report["steps"], "results"), json!(vec![[(), ()]; 4]));
+    let report = bench
+        .run("2 --lib hip=m.so --lib hsa=m.so --lib roctx=m.so --json")
+        .exits(0)
+        .complains("pop thread-1")
+        .json();
+    assert_eq!(
+        column(&report["steps"], "name"),
+        json!(["hip_init", "hsa_init", "roctxRangePush", "roctxRangePop"])
+    );
+    assert_eq!(
+        column(&report["steps"], "results"),
+        json!(vec![[(), ()]; 4])
+    );
     assert_eq!(report["stand_in"], true);
-    bench.run("ROCP_REG_TEST_OPEN_MODE=RTLD_GLOBAL,RTLD_NOW --lib hip=m.so -v").exits(0).complains("m.so (global,now)");
-    bench.run("ROCP_REG_TEST_OPEN_MODE=RTLD_NOLOAD --lib hip=m.so").refuses("not loaded yet");
+    bench
+        .run("ROCP_REG_TEST_OPEN_MODE=RTLD_GLOBAL,RTLD_NOW --lib hip=m.so -v")
+        .exits(0)
+        .complains("m.so (global,now)");
+    bench
+        .run("ROCP_REG_TEST_OPEN_MODE=RTLD_NOLOAD --lib hip=m.so")
+        .refuses("not loaded yet");
 }

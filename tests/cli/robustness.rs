@@ -10,13 +10,18 @@ use crate::support::*;
 fn assert_all_ended(bench: &Bench) {
     let pids = bench.read("pids");
     assert!(pids.lines().count() >= 2);
-    eventually("every child has ended", || pids.lines().all(|pid| process_state(pid).is_none()));
+    eventually("every child has ended", || {
+        pids.lines().all(|pid| process_state(pid).is_none())
+    });
 }
 
 #[test]
 fn no_child_outlives_a_killed_regtest() {
     let bench = Bench::with_behaviours();
-    let mut regtest = bench.regtest(r#"hunt --call 'b.so:sleep_with_grandchild("pids")'"#).spawn().unwrap();
+    let mut regtest = bench
+        .regtest(r#"hunt --call 'b.so:sleep_with_grandchild("pids")'"#)
+        .spawn()
+        .unwrap();
     eventually("a trial has started", || {
         std::fs::read_to_string(bench.path("pids")).is_ok_and(|pids| pids.lines().count() >= 2)
     });
@@ -34,7 +39,8 @@ fn a_grandchild_holding_the_pipe_stalls_nothing() {
 
 #[test]
 fn a_flood_that_ignores_signals_ends_at_the_timeout() {
-    let finding = Bench::with_behaviours().finding("hunt --timeout 1s --time 1s --call b.so:flood", "hang");
+    let finding =
+        Bench::with_behaviours().finding("hunt --timeout 1s --time 1s --call b.so:flood", "hang");
     assert!(finding.to_string().len() < 20_000);
 }
 
@@ -49,8 +55,12 @@ fn closed_input_and_ignored_signals_change_nothing() {
 #[test]
 fn crashes_leave_no_core_files() {
     let bench = Bench::with_behaviours();
-    bench.shell("ulimit -c hard; regtest hunt --call b.so:crash --out found").exits(1);
-    bench.shell("ulimit -c hard; regtest hunt --out found -- sh -c 'kill -SEGV $$'").exits(1);
+    bench
+        .shell("ulimit -c hard; regtest hunt --call b.so:crash --out found")
+        .exits(1);
+    bench
+        .shell("ulimit -c hard; regtest hunt --out found -- sh -c 'kill -SEGV $$'")
+        .exits(1);
     assert_eq!(bench.shell("ls").stdout, "b.so\nfound\n");
 }
 
@@ -62,12 +72,22 @@ fn ctrl_c_reports_what_was_found() {
         .stdout(Stdio::piped())
         .spawn()
         .unwrap();
-    let is_saved = |entry: std::fs::DirEntry| entry.path().extension().is_some_and(|extension| extension == "toml");
+    let is_saved = |entry: std::fs::DirEntry| {
+        entry
+            .path()
+            .extension()
+            .is_some_and(|extension| extension == "toml")
+    };
     eventually("a replay file is saved", || {
-        bench.path("regtest-findings").read_dir().is_ok_and(|entries| entries.flatten().any(is_saved))
+        bench
+            .path("regtest-findings")
+            .read_dir()
+            .is_ok_and(|entries| entries.flatten().any(is_saved))
     });
     kill(Pid::from_raw(regtest.id() as i32), Signal::SIGINT).unwrap();
-    let report = Run::from(regtest.wait_with_output().unwrap()).exits(1).json();
+    let report = Run::from(regtest.wait_with_output().unwrap())
+        .exits(1)
+        .json();
     assert_has(&report["notes"], "interrupted");
     bench.assert_replays(&report["findings"][0]);
 }

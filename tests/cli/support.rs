@@ -41,9 +41,16 @@ impl Bench {
     }
 
     pub fn program(&self, name: &str, source: &str, flags: &str) -> String {
-        let (output, source) = (self.path(name), Path::new(ROOT).join("tests/fixtures").join(source));
+        let (output, source) = (
+            self.path(name),
+            Path::new(ROOT).join("tests/fixtures").join(source),
+        );
         std::fs::create_dir_all(output.parent().unwrap()).unwrap();
-        let mut compiler = self.command(if source.extension().unwrap() == "cpp" { "c++" } else { "cc" });
+        let mut compiler = self.command(if source.extension().unwrap() == "cpp" {
+            "c++"
+        } else {
+            "cc"
+        });
         compiler
             .args(["-O2", "-pthread", "-o"])
             .args([&output, &source])
@@ -56,7 +63,11 @@ impl Bench {
     /// A command in the bench's folder, with `regtest` on its path and none of the user's profilers.
     pub fn command(&self, program: &str) -> Command {
         let mut command = Command::new(program);
-        let path = format!("{}:{}", Path::new(REGTEST).parent().unwrap().display(), std::env::var("PATH").unwrap());
+        let path = format!(
+            "{}:{}",
+            Path::new(REGTEST).parent().unwrap().display(),
+            std::env::var("PATH").unwrap()
+        );
         command
             .current_dir(self.0.path())
             .env_clear()
@@ -68,9 +79,14 @@ impl Bench {
     /// `line` is split as a shell would, and may start with variables.
     pub fn regtest(&self, line: &str) -> Command {
         let words = shlex::split(line).unwrap();
-        let is_variable = |word: &&String| word.starts_with(|c: char| c.is_ascii_uppercase()) && word.contains('=');
-        let variables: Vec<_> =
-            words.iter().take_while(is_variable).map(|word| word.split_once('=').unwrap()).collect();
+        let is_variable = |word: &&String| {
+            word.starts_with(|c: char| c.is_ascii_uppercase()) && word.contains('=')
+        };
+        let variables: Vec<_> = words
+            .iter()
+            .take_while(is_variable)
+            .map(|word| word.split_once('=').unwrap())
+            .collect();
         let mut command = self.command(REGTEST);
         command.args(&words[variables.len()..]).envs(variables);
         command
@@ -87,8 +103,11 @@ impl Bench {
     /// Runs with `--json`, and checks the exit status.
     #[track_caller]
     pub fn json(&self, line: &str, status: i32) -> Value {
-        let line =
-            if line.contains(" -- ") { line.replacen(" -- ", " --json -- ", 1) } else { format!("{line} --json") };
+        let line = if line.contains(" -- ") {
+            line.replacen(" -- ", " --json -- ", 1)
+        } else {
+            format!("{line} --json")
+        };
         self.run(&line).exits(status).json()
     }
 
@@ -96,14 +115,21 @@ impl Bench {
     #[track_caller]
     pub fn finding(&self, line: &str, kind: &str) -> Value {
         let report = self.json(line, 1);
-        assert_eq!((&report["verdict"], &report["findings"][0]["kind"]), (&"fault".into(), &kind.into()), "{report:#}");
+        assert_eq!(
+            (&report["verdict"], &report["findings"][0]["kind"]),
+            (&"fault".into(), &kind.into()),
+            "{report:#}"
+        );
         report["findings"][0].clone()
     }
 
     #[track_caller]
     pub fn clean(&self, line: &str) -> Value {
         let report = self.json(line, 0);
-        assert!(report["verdict"] == "clean" && report["findings"] == Value::Array(vec![]), "{report:#}");
+        assert!(
+            report["verdict"] == "clean" && report["findings"] == Value::Array(vec![]),
+            "{report:#}"
+        );
         report
     }
 
@@ -111,7 +137,10 @@ impl Bench {
     /// by chance about once in 5,000.
     #[track_caller]
     pub fn assert_replays(&self, finding: &Value) {
-        let report = self.json(&format!("replay '{}' --trials 20", text(&finding["replay"])), 1);
+        let report = self.json(
+            &format!("replay '{}' --trials 20", text(&finding["replay"])),
+            1,
+        );
         assert!(report["reproduced"].as_u64() >= Some(19), "{report:#}");
     }
 }
@@ -126,7 +155,11 @@ pub struct Run {
 
 impl From<Output> for Run {
     fn from(output: Output) -> Self {
-        let status = output.status.code().or(output.status.signal().map(|signal| -signal)).unwrap();
+        let status = output
+            .status
+            .code()
+            .or(output.status.signal().map(|signal| -signal))
+            .unwrap();
         Self {
             status,
             stdout: String::from_utf8_lossy(&output.stdout).into(),
@@ -162,7 +195,10 @@ impl Run {
     #[track_caller]
     pub fn refuses(self, cause: &str) {
         let run = self.exits(2).complains(cause);
-        assert!(!run.stderr.contains("panicked") && !run.stdout.contains("clean"), "{run:?}");
+        assert!(
+            !run.stderr.contains("panicked") && !run.stdout.contains("clean"),
+            "{run:?}"
+        );
     }
 
     #[track_caller]
@@ -174,23 +210,36 @@ impl Run {
 #[track_caller]
 pub fn assert_has(haystack: &(impl ToString + ?Sized), phrase: &str) {
     let haystack = haystack.to_string();
-    assert!(haystack.contains(phrase), "{phrase:?} is not in:\n{haystack}");
+    assert!(
+        haystack.contains(phrase),
+        "{phrase:?} is not in:\n{haystack}"
+    );
 }
 
 #[track_caller]
 pub fn text(value: &Value) -> &str {
-    value.as_str().unwrap_or_else(|| panic!("{value} is no string"))
+    value
+        .as_str()
+        .unwrap_or_else(|| panic!("{value} is no string"))
 }
 
 /// The element of a report's list whose `key` is `name`.
 #[track_caller]
 pub fn entry<'a>(list: &'a Value, key: &str, name: &str) -> &'a Value {
-    list.as_array().unwrap().iter().find(|entry| entry[key] == name).unwrap_or_else(|| panic!("no {name} in {list:#}"))
+    list.as_array()
+        .unwrap()
+        .iter()
+        .find(|entry| entry[key] == name)
+        .unwrap_or_else(|| panic!("no {name} in {list:#}"))
 }
 
 /// One key of each element of a list.
 pub fn column(list: &Value, key: &str) -> Value {
-    list.as_array().unwrap().iter().map(|entry| entry[key].clone()).collect()
+    list.as_array()
+        .unwrap()
+        .iter()
+        .map(|entry| entry[key].clone())
+        .collect()
 }
 
 #[track_caller]
@@ -205,11 +254,18 @@ pub fn eventually(what: &str, mut condition: impl FnMut() -> bool) {
 /// The state letter of a process that has not ended.
 pub fn process_state(pid: &str) -> Option<char> {
     let stat = std::fs::read_to_string(format!("/proc/{pid}/stat")).ok()?;
-    stat.rsplit_once(") ")?.1.chars().next().filter(|&state| state != 'Z')
+    stat.rsplit_once(") ")?
+        .1
+        .chars()
+        .next()
+        .filter(|&state| state != 'Z')
 }
 
 pub fn package(path: &str) -> String {
     let path = format!("{ROOT}/target/packages/{path}");
-    assert!(Path::new(&path).exists(), "{path} is missing; scripts/test installs it");
+    assert!(
+        Path::new(&path).exists(),
+        "{path} is missing; scripts/test installs it"
+    );
     path
 }

@@ -39,13 +39,19 @@ impl Cuda {
     /// The runtime's functions have the CUDA driver's signatures.
     pub unsafe fn bind(runtime: &Runtime) -> Result<Self> {
         // SAFETY: the caller's contract.
-        Ok(Self { calls: unsafe { Calls::bind_calls(|name| runtime.function(name), 0) }?, contexts: Mutex::default() })
+        Ok(Self {
+            calls: unsafe { Calls::bind_calls(|name| runtime.function(name), 0) }?,
+            contexts: Mutex::default(),
+        })
     }
 }
 
 impl Vendor for Cuda {
     fn attributes(&self) -> Attributes {
-        Attributes { multiprocessors: MULTIPROCESSOR_COUNT, cooperative_launch: COOPERATIVE_LAUNCH }
+        Attributes {
+            multiprocessors: MULTIPROCESSOR_COUNT,
+            cooperative_launch: COOPERATIVE_LAUNCH,
+        }
     }
 
     fn error_name(&self, code: c_int) -> Option<String> {
@@ -53,7 +59,8 @@ impl Vendor for Cuda {
         // SAFETY: the driver leaves null or a static C string.
         unsafe {
             (self.calls.error_name.function)(code, &mut name);
-            name.as_ref().map(|name| CStr::from_ptr(name).to_string_lossy().into_owned())
+            name.as_ref()
+                .map(|name| CStr::from_ptr(name).to_string_lossy().into_owned())
         }
     }
 
@@ -65,16 +72,27 @@ impl Vendor for Cuda {
     fn device(&self, gpu: &Gpu, index: usize) -> Result<c_int> {
         let mut device = 0;
         // SAFETY: the device is writable.
-        gpu.check(self.calls.device.with(|call| unsafe { call(&mut device, index as c_int) })).map(|()| device)
+        gpu.check(
+            self.calls
+                .device
+                .with(|call| unsafe { call(&mut device, index as c_int) }),
+        )
+        .map(|()| device)
     }
 
     fn select(&self, gpu: &Gpu, index: usize) -> Result<()> {
         let device = self.device(gpu, index)?;
         let mut contexts = self.contexts.lock().unwrap_or_else(PoisonError::into_inner);
-        let mut context = contexts.get(&device).map_or(null_mut(), |&address| address as Raw);
+        let mut context = contexts
+            .get(&device)
+            .map_or(null_mut(), |&address| address as Raw);
         if context.is_null() {
             // SAFETY: the context is writable.
-            gpu.check(self.calls.retain_context.with(|call| unsafe { call(&mut context, device) }))?;
+            gpu.check(
+                self.calls
+                    .retain_context
+                    .with(|call| unsafe { call(&mut context, device) }),
+            )?;
             contexts.insert(device, context as usize);
         }
         // SAFETY: the context stays retained until `release`.
@@ -89,20 +107,37 @@ impl Vendor for Cuda {
     fn allocate_shared(&self, gpu: &Gpu, _: &[usize], bytes: usize) -> Result<Shared> {
         let mut pointer = null_mut();
         // SAFETY: the pointer is writable.
-        gpu.check(self.calls.allocate_host.with(|call| unsafe { call(&mut pointer, bytes, PORTABLE_MAPPED) }))?;
-        Ok(Shared { pointer, free: self.calls.free_host })
+        gpu.check(
+            self.calls
+                .allocate_host
+                .with(|call| unsafe { call(&mut pointer, bytes, PORTABLE_MAPPED) }),
+        )?;
+        Ok(Shared {
+            pointer,
+            free: self.calls.free_host,
+        })
     }
 
     unsafe fn copy(&self, to: Raw, from: *const c_void, bytes: usize, to_device: bool) -> Status {
         // SAFETY: the caller's contract.
-        if to_device { self.calls.upload } else { self.calls.download }.with(|call| unsafe { call(to, from, bytes) })
+        if to_device {
+            self.calls.upload
+        } else {
+            self.calls.download
+        }
+        .with(|call| unsafe { call(to, from, bytes) })
     }
 
     fn release(&self, gpu: &Gpu) -> Result<()> {
-        let contexts = std::mem::take(&mut *self.contexts.lock().unwrap_or_else(PoisonError::into_inner));
+        let contexts =
+            std::mem::take(&mut *self.contexts.lock().unwrap_or_else(PoisonError::into_inner));
         // SAFETY: each was retained once, and every handle borrows the `Gpu` that is being closed.
-        contexts
-            .into_keys()
-            .try_for_each(|device| gpu.check(self.calls.release_context.with(|call| unsafe { call(device) })))
+        contexts.into_keys().try_for_each(|device| {
+            gpu.check(
+                self.calls
+                    .release_context
+                    .with(|call| unsafe { call(device) }),
+            )
+        })
     }
 }

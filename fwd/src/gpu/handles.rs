@@ -26,7 +26,12 @@ impl<'a> Owned<'a> {
         gpu.select(device)?;
         let mut raw = null_mut();
         gpu.check(create(&mut raw))?;
-        Ok(Self { gpu, device, address: raw as usize, free })
+        Ok(Self {
+            gpu,
+            device,
+            address: raw as usize,
+            free,
+        })
     }
 
     fn raw(&self) -> Raw {
@@ -37,7 +42,9 @@ impl<'a> Owned<'a> {
 impl Drop for Owned<'_> {
     fn drop(&mut self) {
         // SAFETY: `free` matches the call that created it, and this is its last use.
-        self.gpu.release(self.device, || self.free.with(|call| unsafe { call(self.raw()) }));
+        self.gpu.release(self.device, || {
+            self.free.with(|call| unsafe { call(self.raw()) })
+        });
     }
 }
 
@@ -76,7 +83,12 @@ pub struct Launch {
 
 impl Launch {
     pub const fn new(blocks: u32, threads: u32) -> Self {
-        Self { blocks, threads, shared_bytes: 0, cooperative: false }
+        Self {
+            blocks,
+            threads,
+            shared_bytes: 0,
+            cooperative: false,
+        }
     }
 }
 
@@ -91,16 +103,35 @@ impl Gpu {
                 "memory is short: device {device} has no room for {} MiB",
                 bytes.div_ceil(1 << 20)
             ))),
-            owned => Ok(Buffer { owned: owned?, length, is_shared: false, element: PhantomData }),
+            owned => Ok(Buffer {
+                owned: owned?,
+                length,
+                is_shared: false,
+                element: PhantomData,
+            }),
         }
     }
 
     /// Memory that the host, `device` and `other` all see: managed where HIP has it, else pinned.
-    pub fn shared_buffer<T: Plain>(&self, device: usize, other: usize, length: usize) -> Result<Buffer<'_, T>> {
+    pub fn shared_buffer<T: Plain>(
+        &self,
+        device: usize,
+        other: usize,
+        length: usize,
+    ) -> Result<Buffer<'_, T>> {
         self.select(device)?;
-        let shared = self.vendor.allocate_shared(self, &[device, other], length.saturating_mul(size_of::<T>()))?;
+        let shared = self.vendor.allocate_shared(
+            self,
+            &[device, other],
+            length.saturating_mul(size_of::<T>()),
+        )?;
         Ok(Buffer {
-            owned: Owned { gpu: self, device, address: shared.pointer as usize, free: shared.free },
+            owned: Owned {
+                gpu: self,
+                device,
+                address: shared.pointer as usize,
+                free: shared.free,
+            },
             length,
             is_shared: true,
             element: PhantomData,
@@ -111,7 +142,11 @@ impl Gpu {
     pub fn stream(&self, device: usize) -> Result<Stream<'_>> {
         const NON_BLOCKING: u32 = 1;
         // SAFETY: the handle is writable.
-        let create = |raw: &mut Raw| self.table.create_stream.with(|call| unsafe { call(raw, NON_BLOCKING) });
+        let create = |raw: &mut Raw| {
+            self.table
+                .create_stream
+                .with(|call| unsafe { call(raw, NON_BLOCKING) })
+        };
         Owned::new(self, device, self.table.destroy_stream, create).map(Stream)
     }
 
@@ -120,11 +155,15 @@ impl Gpu {
         const WRONG_FOR_DEVICE: [i32; 3] = [209, 221, 222];
         let image = self.vendor.image(self, device, kernels)?;
         // SAFETY: the handle is writable, and the image is whole.
-        let load = |raw: &mut Raw| self.table.load_module.with(|call| unsafe { call(raw, image.as_ptr().cast()) });
+        let load = |raw: &mut Raw| {
+            self.table
+                .load_module
+                .with(|call| unsafe { call(raw, image.as_ptr().cast()) })
+        };
         match Owned::new(self, device, self.table.unload_module, load) {
-            Err(error @ Error::Status { code, .. }) if WRONG_FOR_DEVICE.contains(&code) => {
-                Err(Error::Unusable(format!("the kernels do not suit this device: {error}")))
-            }
+            Err(error @ Error::Status { code, .. }) if WRONG_FOR_DEVICE.contains(&code) => Err(
+                Error::Unusable(format!("the kernels do not suit this device: {error}")),
+            ),
             owned => owned.map(Module),
         }
     }
@@ -166,7 +205,12 @@ impl<T: Plain> Buffer<'_, T> {
                 to.copy_from_nonoverlapping(from, self.length);
                 return Ok(());
             }
-            gpu.check(gpu.vendor.copy(to.cast(), from.cast(), self.length * size_of::<T>(), to_device))
+            gpu.check(gpu.vendor.copy(
+                to.cast(),
+                from.cast(),
+                self.length * size_of::<T>(),
+                to_device,
+            ))
         }
     }
 }
@@ -175,7 +219,11 @@ impl Stream<'_> {
     pub fn synchronize(&self) -> Result<()> {
         let gpu = self.0.gpu;
         // SAFETY: the stream is alive.
-        gpu.check(gpu.table.synchronize_stream.with(|call| unsafe { call(self.0.raw()) }))
+        gpu.check(
+            gpu.table
+                .synchronize_stream
+                .with(|call| unsafe { call(self.0.raw()) }),
+        )
     }
 }
 
@@ -185,8 +233,15 @@ impl<'a> Module<'a> {
         let (gpu, name, mut raw) = (self.0.gpu, c_string(name)?, null_mut());
         gpu.select(self.0.device)?;
         // SAFETY: the module is alive, and the handle writable.
-        gpu.check(gpu.table.kernel.with(|call| unsafe { call(&mut raw, self.0.raw(), name.as_ptr()) }))?;
-        Ok(Kernel { module: self, address: raw as usize })
+        gpu.check(
+            gpu.table
+                .kernel
+                .with(|call| unsafe { call(&mut raw, self.0.raw(), name.as_ptr()) }),
+        )?;
+        Ok(Kernel {
+            module: self,
+            address: raw as usize,
+        })
     }
 }
 
@@ -194,9 +249,14 @@ impl Kernel<'_> {
     /// How many blocks of this shape one multiprocessor can hold.
     pub fn occupancy(self, threads: u32, shared_bytes: u32) -> Result<u32> {
         let (gpu, mut blocks) = (self.module.0.gpu, 0);
-        let (kernel, threads, bytes) = (self.address as Raw, threads as c_int, shared_bytes as usize);
+        let (kernel, threads, bytes) =
+            (self.address as Raw, threads as c_int, shared_bytes as usize);
         // SAFETY: the kernel is alive, and the count writable.
-        gpu.check(gpu.table.occupancy.with(|call| unsafe { call(&mut blocks, kernel, threads, bytes) }))?;
+        gpu.check(
+            gpu.table
+                .occupancy
+                .with(|call| unsafe { call(&mut blocks, kernel, threads, bytes) }),
+        )?;
         Ok(blocks as u32)
     }
 
@@ -206,21 +266,60 @@ impl Kernel<'_> {
     /// The kernel takes exactly these 64-bit `arguments`, and the memory that they point to is
     /// large enough and lives until it has run.
     #[inline]
-    pub unsafe fn launch<const N: usize>(self, stream: &Stream, shape: Launch, mut arguments: [u64; N]) -> Result<()> {
+    pub unsafe fn launch<const N: usize>(
+        self,
+        stream: &Stream,
+        shape: Launch,
+        mut arguments: [u64; N],
+    ) -> Result<()> {
         let (gpu, kernel, stream) = (self.module.0.gpu, self.address as Raw, stream.0.raw());
-        let Launch { blocks, threads, shared_bytes, cooperative } = shape;
-        let mut pointers: [Raw; N] = arguments.each_mut().map(|argument| (&raw mut *argument).cast());
+        let Launch {
+            blocks,
+            threads,
+            shared_bytes,
+            cooperative,
+        } = shape;
+        let mut pointers: [Raw; N] = arguments
+            .each_mut()
+            .map(|argument| (&raw mut *argument).cast());
         let parameters = pointers.as_mut_ptr();
         // SAFETY: the caller's contract.
         gpu.check(unsafe {
             match (cooperative, gpu.table.launch_cooperative) {
                 (false, _) => gpu.table.launch.with(|call| {
-                    call(kernel, blocks, 1, 1, threads, 1, 1, shared_bytes, stream, parameters, null_mut())
+                    call(
+                        kernel,
+                        blocks,
+                        1,
+                        1,
+                        threads,
+                        1,
+                        1,
+                        shared_bytes,
+                        stream,
+                        parameters,
+                        null_mut(),
+                    )
                 }),
-                (true, Some(launch)) => {
-                    launch.with(|call| call(kernel, blocks, 1, 1, threads, 1, 1, shared_bytes, stream, parameters))
+                (true, Some(launch)) => launch.with(|call| {
+                    call(
+                        kernel,
+                        blocks,
+                        1,
+                        1,
+                        threads,
+                        1,
+                        1,
+                        shared_bytes,
+                        stream,
+                        parameters,
+                    )
+                }),
+                (true, None) => {
+                    return Err(Error::Lacking(
+                        "this runtime has no cooperative launch".into(),
+                    ));
                 }
-                (true, None) => return Err(Error::Lacking("this runtime has no cooperative launch".into())),
             }
         })
     }

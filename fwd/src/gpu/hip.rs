@@ -49,14 +49,21 @@ impl Hip {
         unsafe {
             let calls = Calls::bind_calls(lookup, 0)?;
             // The plain name keeps the layout of HIP 5, in later versions too.
-            let (properties, architecture_offset) = match Call::bind(lookup, "hipGetDevicePropertiesR0600") {
-                Ok(call) => (call, 1160),
-                Err(_) => (Call::bind(lookup, "hipGetDeviceProperties")?, 396),
-            };
+            let (properties, architecture_offset) =
+                match Call::bind(lookup, "hipGetDevicePropertiesR0600") {
+                    Ok(call) => (call, 1160),
+                    Err(_) => (Call::bind(lookup, "hipGetDeviceProperties")?, 396),
+                };
             let mut version = 0;
             (calls.version.function)(&mut version);
             let compiler = Hiprtc::find(runtime, version / 10_000_000);
-            Ok(Self { calls, properties, architecture_offset, compiler, images: Mutex::default() })
+            Ok(Self {
+                calls,
+                properties,
+                architecture_offset,
+                compiler,
+                images: Mutex::default(),
+            })
         }
     }
 
@@ -65,14 +72,20 @@ impl Hip {
         struct Properties([u8; 4096]);
         let mut properties = Properties([0; 4096]);
         // SAFETY: the buffer is larger than either layout.
-        gpu.check(self.properties.with(|call| unsafe { call(properties.0.as_mut_ptr().cast(), device as c_int) }))?;
+        gpu.check(
+            self.properties
+                .with(|call| unsafe { call(properties.0.as_mut_ptr().cast(), device as c_int) }),
+        )?;
         Ok(text(&properties.0[self.architecture_offset..]))
     }
 }
 
 impl Vendor for Hip {
     fn attributes(&self) -> Attributes {
-        Attributes { multiprocessors: MULTIPROCESSOR_COUNT, cooperative_launch: COOPERATIVE_LAUNCH }
+        Attributes {
+            multiprocessors: MULTIPROCESSOR_COUNT,
+            cooperative_launch: COOPERATIVE_LAUNCH,
+        }
     }
 
     fn error_name(&self, code: c_int) -> Option<String> {
@@ -94,7 +107,11 @@ impl Vendor for Hip {
 
     fn select(&self, gpu: &Gpu, index: usize) -> Result<()> {
         // SAFETY: it takes an integer.
-        gpu.check(self.calls.set_device.with(|call| unsafe { call(index as c_int) }))
+        gpu.check(
+            self.calls
+                .set_device
+                .with(|call| unsafe { call(index as c_int) }),
+        )
     }
 
     fn image(&self, gpu: &Gpu, index: usize, kernels: Kernels) -> Result<Vec<u8>> {
@@ -104,7 +121,10 @@ impl Vendor for Hip {
         if !images.contains_key(&key) {
             images.insert(
                 key.clone(),
-                self.compiler.as_ref().map_err(Clone::clone)?.compile(kernels.source, &architecture)?,
+                self.compiler
+                    .as_ref()
+                    .map_err(Clone::clone)?
+                    .compile(kernels.source, &architecture)?,
             );
         }
         Ok(images[&key].clone())
@@ -117,7 +137,11 @@ impl Vendor for Hip {
         }
         let (allocate, flags, free) = match is_managed {
             true => (self.calls.allocate_managed, ATTACH_GLOBAL, gpu.table.free),
-            false => (self.calls.allocate_host, PORTABLE_MAPPED_COHERENT, self.calls.free_host),
+            false => (
+                self.calls.allocate_host,
+                PORTABLE_MAPPED_COHERENT,
+                self.calls.free_host,
+            ),
         };
         let mut pointer = std::ptr::null_mut();
         // SAFETY: the pointer is writable.
@@ -127,9 +151,18 @@ impl Vendor for Hip {
 
     unsafe fn copy(&self, to: Raw, from: *const c_void, bytes: usize, to_device: bool) -> Status {
         // SAFETY: the caller's contract.
-        self.calls
-            .copy
-            .with(|call| unsafe { call(to, from, bytes, if to_device { HOST_TO_DEVICE } else { DEVICE_TO_HOST }) })
+        self.calls.copy.with(|call| unsafe {
+            call(
+                to,
+                from,
+                bytes,
+                if to_device {
+                    HOST_TO_DEVICE
+                } else {
+                    DEVICE_TO_HOST
+                },
+            )
+        })
     }
 
     fn release(&self, _: &Gpu) -> Result<()> {

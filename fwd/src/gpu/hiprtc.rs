@@ -28,7 +28,10 @@ impl Hiprtc {
     /// What is found has hiprtc's signatures, and sound constructors.
     pub unsafe fn find(hip: &Runtime, major: c_int) -> Result<Self> {
         let name = format!("libhiprtc.so.{major}");
-        let beside = hip.function(Role::Hip.first_call())?.file().with_file_name(&name);
+        let beside = hip
+            .function(Role::Hip.first_call())?
+            .file()
+            .with_file_name(&name);
         // SAFETY: the caller's contract.
         unsafe {
             let from = |path: &Path| {
@@ -45,17 +48,36 @@ impl Hiprtc {
     pub fn compile(&self, source: &str, architecture: &str) -> Result<Vec<u8>> {
         let check = |(call, code): Status| match code {
             0 => Ok(()),
-            _ => Err(Error::Unusable(format!("cannot compile the kernels for {architecture}: {call} returned {code}"))),
+            _ => Err(Error::Unusable(format!(
+                "cannot compile the kernels for {architecture}: {call} returned {code}"
+            ))),
         };
-        let (source, target) = (c_string(source)?, c_string(&format!("--offload-arch={architecture}"))?);
+        let (source, target) = (
+            c_string(source)?,
+            c_string(&format!("--offload-arch={architecture}"))?,
+        );
         let (options, mut program) = ([target.as_ptr(), c"-O3".as_ptr()], null_mut());
         // SAFETY: the strings outlive the program, and each buffer has the size that hiprtc asked for.
         unsafe {
-            check(
-                self.create.with(|call| call(&mut program, source.as_ptr(), c"kernels.cu".as_ptr(), 0, null(), null())),
-            )?;
-            let built = check(self.build.with(|call| call(program, options.len() as c_int, options.as_ptr())));
-            let (size_of, read) = if built.is_ok() { (self.code_size, self.code) } else { (self.log_size, self.log) };
+            check(self.create.with(|call| {
+                call(
+                    &mut program,
+                    source.as_ptr(),
+                    c"kernels.cu".as_ptr(),
+                    0,
+                    null(),
+                    null(),
+                )
+            }))?;
+            let built = check(
+                self.build
+                    .with(|call| call(program, options.len() as c_int, options.as_ptr())),
+            );
+            let (size_of, read) = if built.is_ok() {
+                (self.code_size, self.code)
+            } else {
+                (self.log_size, self.log)
+            };
             let mut size = 0;
             let output = check(size_of.with(|call| call(program, &mut size))).and_then(|()| {
                 let mut bytes = vec![0u8; size + 1];
@@ -64,7 +86,10 @@ impl Hiprtc {
             check(self.destroy.with(|call| call(&mut program)))?;
             match built {
                 Ok(()) => output,
-                Err(error) => Err(Error::Unusable(format!("{error}\n{}", text(&output.unwrap_or_default())))),
+                Err(error) => Err(Error::Unusable(format!(
+                    "{error}\n{}",
+                    text(&output.unwrap_or_default())
+                ))),
             }
         }
     }

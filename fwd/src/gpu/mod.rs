@@ -25,7 +25,11 @@ type Raw = *mut c_void;
 #[non_exhaustive]
 pub enum Error {
     #[error("{call} returned {code} ({name})")]
-    Status { call: &'static str, code: i32, name: String },
+    Status {
+        call: &'static str,
+        code: i32,
+        name: String,
+    },
     /// The machine lacks something: a device, memory, or a feature.
     #[error("{0}")]
     Lacking(String),
@@ -114,18 +118,33 @@ impl Gpu {
                 role => return Err(Error::Unusable(format!("{role} has no device interface"))),
             }
         };
-        let mut gpu = Self { table, vendor, devices: 0, deferred: Mutex::new(None) };
+        let mut gpu = Self {
+            table,
+            vendor,
+            devices: 0,
+            deferred: Mutex::new(None),
+        };
         let mut count = 0;
         // SAFETY: the count is writable.
-        let count_devices = |()| gpu.check(gpu.table.device_count.with(|call| unsafe { call(&mut count) }));
+        let count_devices = |()| {
+            gpu.check(
+                gpu.table
+                    .device_count
+                    .with(|call| unsafe { call(&mut count) }),
+            )
+        };
         match gpu.vendor.start(&gpu).and_then(count_devices) {
-            Err(error @ Error::Status { code, .. }) if runtime.role().no_device_codes().contains(&code) => {
+            Err(error @ Error::Status { code, .. })
+                if runtime.role().no_device_codes().contains(&code) =>
+            {
                 return Err(Error::Lacking(format!("no device: {error}")));
             }
             result => result?,
         }
-        gpu.devices =
-            usize::try_from(count).ok().filter(|&count| count > 0).ok_or_else(|| Error::Lacking("no device".into()))?;
+        gpu.devices = usize::try_from(count)
+            .ok()
+            .filter(|&count| count > 0)
+            .ok_or_else(|| Error::Lacking("no device".into()))?;
         Ok(gpu)
     }
 
@@ -137,7 +156,10 @@ impl Gpu {
             _ => Err(Error::Status {
                 call,
                 code,
-                name: self.vendor.error_name(code).unwrap_or_else(|| "unknown".into()),
+                name: self
+                    .vendor
+                    .error_name(code)
+                    .unwrap_or_else(|| "unknown".into()),
             }),
         }
     }
@@ -154,15 +176,27 @@ impl Gpu {
     fn attribute(&self, device: usize, attribute: c_int) -> Result<u32> {
         let (device, mut value) = (self.vendor.device(self, device)?, 0);
         // SAFETY: the value is writable.
-        self.check(self.table.attribute.with(|call| unsafe { call(&mut value, attribute, device) }))?;
+        self.check(
+            self.table
+                .attribute
+                .with(|call| unsafe { call(&mut value, attribute, device) }),
+        )?;
         Ok(value as u32)
     }
 
     pub fn properties(&self, device: usize) -> Result<Properties> {
-        let (handle, mut name, attributes) = (self.vendor.device(self, device)?, [0u8; 256], self.vendor.attributes());
+        let (handle, mut name, attributes) = (
+            self.vendor.device(self, device)?,
+            [0u8; 256],
+            self.vendor.attributes(),
+        );
         let (buffer, length) = (name.as_mut_ptr().cast(), name.len() as c_int);
         // SAFETY: the buffer has the length given.
-        self.check(self.table.device_name.with(|call| unsafe { call(buffer, length, handle) }))?;
+        self.check(
+            self.table
+                .device_name
+                .with(|call| unsafe { call(buffer, length, handle) }),
+        )?;
         Ok(Properties {
             name: text(&name),
             multiprocessors: self.attribute(device, attributes.multiprocessors)?,
@@ -179,7 +213,11 @@ impl Gpu {
 
     /// The first failure to free something since the last call.
     pub fn check_releases(&self) -> Result<()> {
-        self.deferred.lock().unwrap_or_else(PoisonError::into_inner).take().map_or(Ok(()), Err)
+        self.deferred
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner)
+            .take()
+            .map_or(Ok(()), Err)
     }
 
     /// Gives back the devices' contexts.
@@ -189,14 +227,20 @@ impl Gpu {
 
     fn release(&self, device: usize, free: impl FnOnce() -> Status) {
         if let Err(error) = self.select(device).and_then(|()| self.check(free())) {
-            self.deferred.lock().unwrap_or_else(PoisonError::into_inner).get_or_insert(error);
+            self.deferred
+                .lock()
+                .unwrap_or_else(PoisonError::into_inner)
+                .get_or_insert(error);
         }
     }
 }
 
 /// The C string at the start of a buffer.
 fn text(buffer: &[u8]) -> String {
-    CStr::from_bytes_until_nul(buffer).unwrap_or_default().to_string_lossy().into_owned()
+    CStr::from_bytes_until_nul(buffer)
+        .unwrap_or_default()
+        .to_string_lossy()
+        .into_owned()
 }
 
 fn c_string(text: &str) -> Result<CString> {

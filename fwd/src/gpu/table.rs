@@ -20,7 +20,10 @@ impl<F: Copy> Call<F> {
         name: &'static str,
     ) -> Result<Self, Error> {
         // SAFETY: the caller's contract.
-        Ok(Self { name, function: unsafe { lookup(name)?.cast() } })
+        Ok(Self {
+            name,
+            function: unsafe { lookup(name)?.cast() },
+        })
     }
 
     #[inline]
@@ -105,8 +108,14 @@ impl Table {
     /// # Safety
     /// The runtime's functions have the vendor's signatures.
     pub unsafe fn bind(runtime: &Runtime) -> Result<Self, Error> {
-        let (lookup, spelling) = (|name: &str| runtime.function(name), usize::from(runtime.role() == Role::Cuda));
-        let cooperative = ["hipModuleLaunchCooperativeKernel", "cuLaunchCooperativeKernel"][spelling];
+        let (lookup, spelling) = (
+            |name: &str| runtime.function(name),
+            usize::from(runtime.role() == Role::Cuda),
+        );
+        let cooperative = [
+            "hipModuleLaunchCooperativeKernel",
+            "cuLaunchCooperativeKernel",
+        ][spelling];
         // SAFETY: the caller's contract.
         unsafe {
             Ok(Self {

@@ -20,7 +20,10 @@ const fn header(major: usize, bytes: usize) -> usize {
     major | bytes << 32
 }
 
-static CORE: Table<127> = Table::new(header(2, 1016), &[(INIT, init as _), (SHUT_DOWN, shut_down as _)]);
+static CORE: Table<127> = Table::new(
+    header(2, 1016),
+    &[(INIT, init as _), (SHUT_DOWN, shut_down as _)],
+);
 static ROOT: Table<8> = Table::new(header(3, 64), &[(16, CORE.as_ptr().cast())]);
 
 static BOOTSTRAP: Mutex = Mutex::new();
@@ -47,7 +50,11 @@ extern "C" fn init() -> c_int {
 
 extern "C" fn shut_down() -> c_int {
     const NOT_INITIALIZED: c_int = 0x100B;
-    BOOTSTRAP.with(|| USERS.try_update(Relaxed, Relaxed, |users| users.checked_sub(1)).map_or(NOT_INITIALIZED, |_| 0))
+    BOOTSTRAP.with(|| {
+        USERS
+            .try_update(Relaxed, Relaxed, |users| users.checked_sub(1))
+            .map_or(NOT_INITIALIZED, |_| 0)
+    })
 }
 
 #[unsafe(no_mangle)]

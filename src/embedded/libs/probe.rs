@@ -52,7 +52,9 @@ fn count(op: Op) {
 
 /// Notes that `table` was handed over, around the `install` that hooks it.
 fn registration(api: Api, table: usize, instance: u64, install: impl FnOnce()) {
-    let Some(counts) = counts() else { return install() };
+    let Some(counts) = counts() else {
+        return install();
+    };
     let started = sys::now();
     let index = counts.registered.fetch_add(1, Relaxed);
     match counts.dwell_us.load(Relaxed) {

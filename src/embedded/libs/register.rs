@@ -64,24 +64,42 @@ unsafe extern "C" fn rocprofiler_register_library_api_table(
 ) -> c_int {
     // SAFETY: the caller's contract.
     let (api, id) = unsafe { (CStr::from_ptr(name), &mut *id) };
-    let Some(index) = NAMES.iter().position(|&known| known == api) else { return UNSUPPORTED_API };
+    let Some(index) = NAMES.iter().position(|&known| known == api) else {
+        return UNSUPPORTED_API;
+    };
     if count == 0 {
         return BAD_API_TABLE_LENGTH;
     }
     let mut deliver = || {
         let instance = INSTANCES[index].fetch_add(1, Relaxed);
         *id = 8 * index as u64 + instance;
-        let Some(profiler) = NonNull::new(PROFILER.load(Relaxed)) else { return NO_TOOLS };
+        let Some(profiler) = NonNull::new(PROFILER.load(Relaxed)) else {
+            return NO_TOOLS;
+        };
         // SAFETY: the address is that of a `rocprofiler_set_api_table`, and the tables are the caller's.
         let status = unsafe {
-            transmute::<NonNull<c_void>, SetApiTable>(profiler)(name, version.into(), instance, tables, count)
+            transmute::<NonNull<c_void>, SetApiTable>(profiler)(
+                name,
+                version.into(),
+                instance,
+                tables,
+                count,
+            )
         };
-        if status == 0 { SUCCESS } else { ROCPROFILER_ERROR }
+        if status == 0 {
+            SUCCESS
+        } else {
+            ROCPROFILER_ERROR
+        }
     };
     match FAULT.load(Relaxed) {
         fault::REFUSED_OVERLAP => {
             // A check for re-entry that cannot tell one thread from another.
-            let status = if CALLERS.fetch_add(1, SeqCst) == 0 { deliver() } else { DEADLOCK };
+            let status = if CALLERS.fetch_add(1, SeqCst) == 0 {
+                deliver()
+            } else {
+                DEADLOCK
+            };
             CALLERS.fetch_sub(1, SeqCst);
             status
         }

@@ -34,7 +34,11 @@ extern "C" fn pop() -> c_int {
 }
 
 fn register() {
-    runtime::register(c"roctx", 10000, &[CORE.as_ptr(), CONTROL.as_ptr(), NAME.as_ptr()]);
+    runtime::register(
+        c"roctx",
+        10000,
+        &[CORE.as_ptr(), CONTROL.as_ptr(), NAME.as_ptr()],
+    );
 }
 
 #[unsafe(no_mangle)]

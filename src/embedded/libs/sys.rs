@@ -108,7 +108,9 @@ impl Depth {
 
     /// The depth after the pop, or -1 if no range was open.
     pub fn pop(&self) -> c_int {
-        let Some(depth) = self.get().checked_sub(1) else { return -1 };
+        let Some(depth) = self.get().checked_sub(1) else {
+            return -1;
+        };
         self.set(depth);
         depth as c_int
     }

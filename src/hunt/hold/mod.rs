@@ -93,9 +93,18 @@ impl Planner {
     pub fn new(profile: &Profile, manifest: &Manifest, seed: u64, shard: Shard) -> Self {
         let branches = shapes::all(profile)
             .into_iter()
-            .map(|(shape, weight)| Branch { shape, weight, ..Branch::default() })
+            .map(|(shape, weight)| Branch {
+                shape,
+                weight,
+                ..Branch::default()
+            })
             .collect();
-        let named = manifest.steps.iter().flatten().map(|step| step.file.clone()).collect();
+        let named = manifest
+            .steps
+            .iter()
+            .flatten()
+            .map(|step| step.file.clone())
+            .collect();
         let (reached, held, survey_cost) = Default::default();
         Self {
             branches,
@@ -116,9 +125,19 @@ impl Planner {
     pub fn start_over(&mut self) {
         self.branches.retain(|branch| !branch.is_for_large);
         for branch in &mut self.branches {
-            *branch = Branch { shape: branch.shape.clone(), weight: branch.weight, ..Branch::default() };
+            *branch = Branch {
+                shape: branch.shape.clone(),
+                weight: branch.weight,
+                ..Branch::default()
+            };
         }
-        (self.reached, self.held, self.singles, self.pairs, self.surveys_running) = Default::default();
+        (
+            self.reached,
+            self.held,
+            self.singles,
+            self.pairs,
+            self.surveys_running,
+        ) = Default::default();
         self.generation += 1;
     }
 
@@ -128,7 +147,8 @@ impl Planner {
     }
 
     fn open_queues(&self) -> impl Iterator<Item = (usize, Queue)> {
-        let queues = (0..self.branches.len()).flat_map(|index| [(index, Queue::Singles), (index, Queue::Pairs)]);
+        let queues = (0..self.branches.len())
+            .flat_map(|index| [(index, Queue::Singles), (index, Queue::Pairs)]);
         queues.filter(|&(index, queue)| self.branches[index].has_work(queue))
     }
 
@@ -136,11 +156,17 @@ impl Planner {
     pub fn next(&mut self) -> Option<(Schedule, Ticket)> {
         let debt = |&(index, queue): &(usize, Queue)| {
             let branch = &self.branches[index];
-            let ahead = if branch.stage == Stage::Surveyed { Duration::ZERO } else { self.survey_cost };
+            let ahead = if branch.stage == Stage::Surveyed {
+                Duration::ZERO
+            } else {
+                self.survey_cost
+            };
             (branch.spent[queue as usize] + ahead).as_secs_f64() / branch.weight
                 * if queue == Queue::Pairs { 2.0 } else { 1.0 }
         };
-        let (index, queue) = self.open_queues().min_by(|a, b| debt(a).total_cmp(&debt(b)))?;
+        let (index, queue) = self
+            .open_queues()
+            .min_by(|a, b| debt(a).total_cmp(&debt(b)))?;
         let branch = &mut self.branches[index];
         let (holds, is_survey, first) = branch.take(queue);
         let mut schedule = branch.shape.clone();
@@ -154,7 +180,16 @@ impl Planner {
             return self.next();
         }
         self.surveys_running += usize::from(is_survey);
-        Some((schedule, Ticket { survey, branch: index, queue, first, generation: self.generation }))
+        Some((
+            schedule,
+            Ticket {
+                survey,
+                branch: index,
+                queue,
+                first,
+                generation: self.generation,
+            },
+        ))
     }
 
     pub fn record(&mut self, ticket: &Ticket, schedule: &Schedule, outcome: &Outcome) {
@@ -163,10 +198,18 @@ impl Planner {
         }
         let branch = &mut self.branches[ticket.branch];
         branch.spent[ticket.queue as usize] += outcome.elapsed;
-        self.reached.extend(outcome.visits.iter().map(|visit| (visit.module.build_id(), visit.offset)));
+        self.reached.extend(
+            outcome
+                .visits
+                .iter()
+                .map(|visit| (visit.module.build_id(), visit.offset)),
+        );
         if ticket.survey.is_none() {
-            let finished =
-                schedule.holds().iter().zip(&outcome.holds).filter(|_| outcome.fate != crate::checks::Fate::CutOff);
+            let finished = schedule
+                .holds()
+                .iter()
+                .zip(&outcome.holds)
+                .filter(|_| outcome.fate != crate::checks::Fate::CutOff);
             let caught: Vec<_> = finished
                 .filter_map(|(hold, outcome)| {
                     if let HoldOutcome::Caught { module, .. } = outcome {
@@ -181,21 +224,42 @@ impl Planner {
             return self.held.extend(caught);
         }
         self.surveys_running -= 1;
-        let mut random =
-            super::randomness(self.seed, (ticket.branch << 32 | ticket.first.map_or(0, |first| first + 1)) as u64);
+        let mut random = super::randomness(
+            self.seed,
+            (ticket.branch << 32 | ticket.first.map_or(0, |first| first + 1)) as u64,
+        );
         if let Some(first) = ticket.first {
-            let remaining =
-                ranking::second_holds(&outcome.visits, branch.sites[first].thread, &branch.sites, &mut random);
-            return branch.partners.extend((!remaining.is_empty()).then_some(Partners { first, tried: 0, remaining }));
+            let remaining = ranking::second_holds(
+                &outcome.visits,
+                branch.sites[first].thread,
+                &branch.sites,
+                &mut random,
+            );
+            return branch
+                .partners
+                .extend((!remaining.is_empty()).then_some(Partners {
+                    first,
+                    tried: 0,
+                    remaining,
+                }));
         }
         let leader = branch.shape.turns.as_ref().map_or(0, |turns| turns.first);
         branch.sites = ranking::first_holds(&outcome.visits, leader, &mut random);
         let identity = |site: &Visit| {
-            format!("{} {} {} {} {}", ticket.branch, site.thread, site.module.build_id(), site.offset, site.occurrence)
+            format!(
+                "{} {} {} {} {}",
+                ticket.branch,
+                site.thread,
+                site.module.build_id(),
+                site.offset,
+                site.occurrence
+            )
         };
         branch.sites.retain(|site| {
             (!branch.is_for_large || site.module.is_large())
-                && self.shard.owns(stable_hash(identity(site).as_bytes()) >> 16)
+                && self
+                    .shard
+                    .owns(stable_hash(identity(site).as_bytes()) >> 16)
         });
         // Pairs start later than singles, and must not be owed all the time before that.
         (branch.stage, branch.spent[Queue::Pairs as usize]) = (Stage::Surveyed, outcome.elapsed);
@@ -231,14 +295,20 @@ impl Branch {
             (Queue::Singles, Stage::New | Stage::Tried) => true,
             (Queue::Singles, _) => self.singles_issued < self.sites.len(),
             // A site is paired only once it has been held alone.
-            (Queue::Pairs, _) => self.scouts_issued < self.singles_issued || !self.partners.is_empty(),
+            (Queue::Pairs, _) => {
+                self.scouts_issued < self.singles_issued || !self.partners.is_empty()
+            }
         }
     }
 
     /// The holds of the next trial, whether it is a survey, and the first hold's rank if it is a scout.
     fn take(&mut self, queue: Queue) -> (Vec<Visit>, bool, Option<usize>) {
         if let Stage::New | Stage::Tried = self.stage {
-            self.stage = if self.stage == Stage::New { Stage::Tried } else { Stage::Surveying };
+            self.stage = if self.stage == Stage::New {
+                Stage::Tried
+            } else {
+                Stage::Surveying
+            };
             return (Vec::new(), self.stage == Stage::Surveying, None);
         }
         if queue == Queue::Singles {
@@ -248,17 +318,28 @@ impl Branch {
         // Pairs go in order of rank times tries: promising first holds get many partners, and all get some.
         const SCOUT_COST: usize = 4;
         let cost = |partners: &Partners| (partners.first + 1) * (partners.tried + 1);
-        let scout_cost = (self.scouts_issued < self.singles_issued).then_some((self.scouts_issued + 1) * SCOUT_COST);
-        let cheapest = self.partners.iter().enumerate().min_by_key(|(_, partners)| cost(partners));
-        let Some((index, _)) =
-            cheapest.filter(|(_, partners)| scout_cost.is_none_or(|scouting| cost(partners) <= scouting))
+        let scout_cost = (self.scouts_issued < self.singles_issued)
+            .then_some((self.scouts_issued + 1) * SCOUT_COST);
+        let cheapest = self
+            .partners
+            .iter()
+            .enumerate()
+            .min_by_key(|(_, partners)| cost(partners));
+        let Some((index, _)) = cheapest
+            .filter(|(_, partners)| scout_cost.is_none_or(|scouting| cost(partners) <= scouting))
         else {
             self.scouts_issued += 1;
-            return (vec![self.sites[self.scouts_issued - 1]], true, Some(self.scouts_issued - 1));
+            return (
+                vec![self.sites[self.scouts_issued - 1]],
+                true,
+                Some(self.scouts_issued - 1),
+            );
         };
         let partners = &mut self.partners[index];
         partners.tried += 1;
-        let holds = std::iter::once(self.sites[partners.first]).chain(partners.remaining.pop()).collect();
+        let holds = std::iter::once(self.sites[partners.first])
+            .chain(partners.remaining.pop())
+            .collect();
         if partners.remaining.is_empty() {
             self.partners.swap_remove(index);
         }

@@ -20,8 +20,13 @@ fn site(visit: &Visit) -> (*const Module, u64) {
 /// Best first. Start-up races live in the code that a first call reaches and a second does not,
 /// and next to stores, atomics and calls.
 pub fn first_holds(visits: &[Visit], leader: usize, random: &mut impl Rng) -> Vec<Visit> {
-    let is_follower = |visit: &Visit| matches!(visit.thread, Actor::Racer(thread) if thread != leader);
-    let reached_again: HashSet<_> = visits.iter().filter(|visit| is_follower(visit)).map(site).collect();
+    let is_follower =
+        |visit: &Visit| matches!(visit.thread, Actor::Racer(thread) if thread != leader);
+    let reached_again: HashSet<_> = visits
+        .iter()
+        .filter(|visit| is_follower(visit))
+        .map(site)
+        .collect();
     let tier = |visit: &Visit| {
         let flaws = [
             (1, !visit.changes_things),
@@ -30,19 +35,46 @@ pub fn first_holds(visits: &[Visit], leader: usize, random: &mut impl Rng) -> Ve
             (4, visit.occurrence > 1),
             (5, is_follower(visit)),
         ];
-        flaws.iter().filter(|(_, applies)| *applies).map(|(cost, _)| cost).sum::<u32>()
+        flaws
+            .iter()
+            .filter(|(_, applies)| *applies)
+            .map(|(cost, _)| cost)
+            .sum::<u32>()
     };
-    let tiers = visits.iter().copied().into_group_map_by(tier).into_iter().sorted_by_key(|&(tier, _)| tier);
-    tiers.flat_map(|(_, visits)| spread(visits.len(), random).into_iter().map(move |index| visits[index])).collect()
+    let tiers = visits
+        .iter()
+        .copied()
+        .into_group_map_by(tier)
+        .into_iter()
+        .sorted_by_key(|&(tier, _)| tier);
+    tiers
+        .flat_map(|(_, visits)| {
+            spread(visits.len(), random)
+                .into_iter()
+                .map(move |index| visits[index])
+        })
+        .collect()
 }
 
 /// Best last. A site that the thread reaches only while another is held is the most telling.
-pub fn second_holds(visits: &[Visit], held: Actor, usual: &[Visit], random: &mut impl Rng) -> Vec<Visit> {
-    let usual: HashSet<_> = usual.iter().map(|visit| (visit.thread, site(visit))).collect();
+pub fn second_holds(
+    visits: &[Visit],
+    held: Actor,
+    usual: &[Visit],
+    random: &mut impl Rng,
+) -> Vec<Visit> {
+    let usual: HashSet<_> = usual
+        .iter()
+        .map(|visit| (visit.thread, site(visit)))
+        .collect();
     let mut visits = visits.to_vec();
     visits.shuffle(random);
     visits.sort_by_key(|visit| {
-        (visit.thread == held, visit.occurrence > 1, usual.contains(&(visit.thread, site(visit))))
+        (
+            visit.thread == held,
+            visit.occurrence > 1,
+            usual.contains(&(visit.thread, site(visit))),
+        )
     });
     visits.into_iter().take(MOST_PARTNERS).rev().collect()
 }
@@ -68,6 +100,9 @@ mod tests {
     fn every_position_comes_once_and_the_ends_come_first() {
         let order = spread(100, &mut crate::hunt::randomness(1, 0));
         assert_eq!(order[..2], [0, 99]);
-        assert_eq!(order.into_iter().sorted().collect_vec(), (0..100).collect_vec());
+        assert_eq!(
+            order.into_iter().sorted().collect_vec(),
+            (0..100).collect_vec()
+        );
     }
 }

@@ -37,27 +37,49 @@ pub struct LoadRow {
 impl Diagnosis {
     pub(super) fn render(&self, page: &mut Page) {
         let counts = self.processes.iter().counts_by(ProcessRow::likeness);
-        for process in self.processes.iter().unique_by(|&process| process.likeness()) {
+        for process in self
+            .processes
+            .iter()
+            .unique_by(|&process| process.likeness())
+        {
             let others = match counts[&process.likeness()] {
                 1 => String::new(),
                 count => format!(", and {} more like it", count - 1),
             };
-            page.section(BOLD, &format!("Loaded in {} (process {}{others})", process.program, process.pid));
+            page.section(
+                BOLD,
+                &format!(
+                    "Loaded in {} (process {}{others})",
+                    process.program, process.pid
+                ),
+            );
             page.table(2, process.libraries.iter().map(LoadRow::cells));
             if process.libraries.is_empty() {
                 page.line(PLAIN, "  no GPU runtime, marker, profiler or LLVM library");
             }
-            process.variables.iter().for_each(|(name, value)| page.line(PLAIN, &format!("  {name}={value}")));
+            process
+                .variables
+                .iter()
+                .for_each(|(name, value)| page.line(PLAIN, &format!("  {name}={value}")));
         }
         page.section(BOLD, "Profiler picked up");
         page.line(
             PLAIN,
-            &format!("  {}", if self.profilers.is_empty() { "none".into() } else { self.profilers.join(", ") }),
+            &format!(
+                "  {}",
+                if self.profilers.is_empty() {
+                    "none".into()
+                } else {
+                    self.profilers.join(", ")
+                }
+            ),
         );
         if !self.warnings.is_empty() {
             page.line(PLAIN, "");
         }
-        self.warnings.iter().for_each(|warning| page.line(CAUTION, &format!("warning: {warning}")));
+        self.warnings
+            .iter()
+            .for_each(|warning| page.line(CAUTION, &format!("warning: {warning}")));
     }
 }
 
@@ -69,10 +91,22 @@ impl ProcessRow {
 
 impl LoadRow {
     fn cells(&self) -> Vec<String> {
-        let registers = self
-            .can_register
-            .map(|can| if can { "can register" } else { "cannot register (built without rocprofiler-register)" });
-        let remarks = registers.into_iter().chain(self.unloaded.then_some("unloaded again")).join(", ");
-        vec![self.role.clone(), self.path.clone(), self.loaded_by.clone(), remarks]
+        let registers = self.can_register.map(|can| {
+            if can {
+                "can register"
+            } else {
+                "cannot register (built without rocprofiler-register)"
+            }
+        });
+        let remarks = registers
+            .into_iter()
+            .chain(self.unloaded.then_some("unloaded again"))
+            .join(", ");
+        vec![
+            self.role.clone(),
+            self.path.clone(),
+            self.loaded_by.clone(),
+            remarks,
+        ]
     }
 }

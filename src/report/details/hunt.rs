@@ -37,9 +37,17 @@ pub struct DroppedOrder {
 
 impl Coverage {
     pub(super) fn render(&self, page: &mut Page) {
-        let trials = self.trials.iter().map(|(strategy, count)| format!("{count} {strategy}")).join(", ");
-        let trials = (!trials.is_empty())
-            .then(|| vec!["trials".into(), format!("{trials}, in {:.1} s with seed {}", self.seconds, self.seed)]);
+        let trials = self
+            .trials
+            .iter()
+            .map(|(strategy, count)| format!("{count} {strategy}"))
+            .join(", ");
+        let trials = (!trials.is_empty()).then(|| {
+            vec![
+                "trials".into(),
+                format!("{trials}, in {:.1} s with seed {}", self.seconds, self.seed),
+            ]
+        });
         let holds = self.holds.as_ref().map(|HoldCoverage { sites_reached, sites_held, singles_held, pairs_held, exhausted }| {
             let end = if *exhausted { "; no schedule of up to two holds was left" } else { "" };
             vec![
@@ -48,7 +56,10 @@ impl Coverage {
             ]
         });
         page.titled_table("Covered", trials.into_iter().chain(holds));
-        let dropped = self.dropped_orders.iter().map(|order| vec![order.calls.join(", "), order.reason.clone()]);
+        let dropped = self
+            .dropped_orders
+            .iter()
+            .map(|order| vec![order.calls.join(", "), order.reason.clone()]);
         page.titled_table("Orders left out, because they fail on one thread", dropped);
     }
 }

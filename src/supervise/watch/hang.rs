@@ -38,7 +38,10 @@ impl Vigil {
     }
 
     pub fn note_progress(&mut self) {
-        *self = Self { progress: self.progress, ..Self::new() };
+        *self = Self {
+            progress: self.progress,
+            ..Self::new()
+        };
     }
 
     pub fn idle(&self) -> Duration {
@@ -59,7 +62,10 @@ impl Watch<'_> {
         } else {
             self.journal.progress(self.plan)
         };
-        let is_directing = self.director.as_ref().is_some_and(|director| director.has_moves(&self.threads));
+        let is_directing = self
+            .director
+            .as_ref()
+            .is_some_and(|director| director.has_moves(&self.threads));
         if std::mem::replace(&mut self.vigil.progress, progress) != progress || is_directing {
             self.vigil.note_progress();
             return None;
@@ -75,15 +81,31 @@ impl Watch<'_> {
 
         let samples = self.sample();
         let forked_child = Pid::from_raw(self.journal.child_pid.load(Relaxed));
-        if let Some(reason) = self.vigil.suspicion.confirm(&samples, self.process.traced, forked_child) {
+        if let Some(reason) =
+            self.vigil
+                .suspicion
+                .confirm(&samples, self.process.traced, forked_child)
+        {
             return Some(Fate::Stuck(reason.into()));
         }
         // Stepping slows a thread that is merely busy, so it starts late and is tried ever more rarely.
-        let usual = self.job.schedule.turns.as_ref().map_or(UNHURRIED, |turns| turns.patience.saturating_mul(2));
-        if self.process.traced && self.vigil.spin_check.is_none() && idle >= self.vigil.next_spin_check.max(usual) {
+        let usual = self
+            .job
+            .schedule
+            .turns
+            .as_ref()
+            .map_or(UNHURRIED, |turns| turns.patience.saturating_mul(2));
+        if self.process.traced
+            && self.vigil.spin_check.is_none()
+            && idle >= self.vigil.next_spin_check.max(usual)
+        {
             self.vigil.next_spin_check = idle * 3;
             self.vigil.spin_check = SpinCheck::new(&samples);
-            self.vigil.spin_check.iter().flat_map(SpinCheck::threads).for_each(|tid| self.threads.interrupt(tid));
+            self.vigil
+                .spin_check
+                .iter()
+                .flat_map(SpinCheck::threads)
+                .for_each(|tid| self.threads.interrupt(tid));
         }
         None
     }
@@ -91,17 +113,30 @@ impl Watch<'_> {
     /// What each thread waits for. Those at a gate are left out: they wait for the others.
     pub(super) fn sample(&self) -> Vec<Sample> {
         if self.process.traced {
-            return self.threads.moving().map(|(tid, thread)| (tid, thread.process, Wait::of(tid))).collect();
+            return self
+                .threads
+                .moving()
+                .map(|(tid, thread)| (tid, thread.process, Wait::of(tid)))
+                .collect();
         }
-        waiting::threads_of(self.process.pid).into_iter().map(|tid| (tid, self.process.pid, Wait::of(tid))).collect()
+        waiting::threads_of(self.process.pid)
+            .into_iter()
+            .map(|tid| (tid, self.process.pid, Wait::of(tid)))
+            .collect()
     }
 
     /// Lets a stopped thread go on: by one instruction if a spin check is following it.
     pub(super) fn step_or_resume(&mut self, tid: Pid) -> Option<Fate> {
-        let check = self.vigil.spin_check.as_mut().filter(|check| check.threads().any(|followed| followed == tid));
+        let check = self
+            .vigil
+            .spin_check
+            .as_mut()
+            .filter(|check| check.threads().any(|followed| followed == tid));
         match check.map(|check| check.observe(tid)) {
             Some(Progress::Impossible) => {
-                return Some(Fate::Stuck("every thread is blocked or spins in a loop that nothing will end".into()));
+                return Some(Fate::Stuck(
+                    "every thread is blocked or spins in a loop that nothing will end".into(),
+                ));
             }
             Some(Progress::Undecided) => self.threads.step(tid),
             Some(Progress::Possible) => {

@@ -11,12 +11,14 @@ type Word = usize;
 
 /// As wide as `hipModuleLaunchKernel`. For a narrower function the extra words are read from the
 /// caller's registers and stack, passed on, and ignored.
-type Entry = unsafe extern "C" fn(Word, Word, Word, Word, Word, Word, Word, Word, Word, Word, Word) -> Word;
+type Entry =
+    unsafe extern "C" fn(Word, Word, Word, Word, Word, Word, Word, Word, Word, Word, Word) -> Word;
 
 const SLOTS: usize = 8;
 const WRAPPED: usize = Op::RoctxPop as usize + 1;
 
-static ORIGINALS: [[AtomicUsize; SLOTS]; WRAPPED] = [const { [const { AtomicUsize::new(0) }; SLOTS] }; WRAPPED];
+static ORIGINALS: [[AtomicUsize; SLOTS]; WRAPPED] =
+    [const { [const { AtomicUsize::new(0) }; SLOTS] }; WRAPPED];
 
 macro_rules! wrappers {
     ($($op:ident),*) => {
@@ -35,7 +37,8 @@ macro_rules! wrappers {
 }
 
 /// In the order of [`Op`].
-static WRAPPERS: [[Entry; SLOTS]; WRAPPED] = wrappers!(HipInit, HipLaunch, HsaInit, RoctxPush, RoctxPop);
+static WRAPPERS: [[Entry; SLOTS]; WRAPPED] =
+    wrappers!(HipInit, HipLaunch, HsaInit, RoctxPush, RoctxPop);
 
 /// Makes the entry at `offset` count as `op`, unless it is empty, wrapped already or beyond `size`.
 ///
@@ -53,7 +56,9 @@ pub unsafe fn wrap(table: *mut usize, size: usize, offset: usize, op: Op) {
         return;
     }
     let claim = |slot: &AtomicUsize| {
-        slot.compare_exchange(0, original, AcqRel, Relaxed).err().is_none_or(|owner| owner == original)
+        slot.compare_exchange(0, original, AcqRel, Relaxed)
+            .err()
+            .is_none_or(|owner| owner == original)
     };
     if let Some(slot) = ORIGINALS[op as usize].iter().position(claim) {
         entry.store(wrappers[slot] as usize, Release);

@@ -36,12 +36,18 @@ extern "C" fn pop() -> c_int {
 /// # Safety
 /// `export_table` is NVTX's.
 #[unsafe(no_mangle)]
-unsafe extern "C" fn InitializeInjectionNvtx2(export_table: unsafe extern "C" fn(u32) -> *const Callbacks) -> c_int {
+unsafe extern "C" fn InitializeInjectionNvtx2(
+    export_table: unsafe extern "C" fn(u32) -> *const Callbacks,
+) -> c_int {
     let (mut slots, mut count) = (null(), 0);
     // SAFETY: NVTX returns null or its callbacks, whose function fills in `count` slot addresses.
     unsafe {
-        let Some(callbacks) = export_table(CALLBACKS_TABLE).as_ref() else { return 0 };
-        if (callbacks.module_table)(CORE_MODULE, &mut slots, &mut count) == 0 || count as usize <= RANGE_POP {
+        let Some(callbacks) = export_table(CALLBACKS_TABLE).as_ref() else {
+            return 0;
+        };
+        if (callbacks.module_table)(CORE_MODULE, &mut slots, &mut count) == 0
+            || count as usize <= RANGE_POP
+        {
             return 0;
         }
         // Each library compiled with NVTX has slots of its own, which is what tells them apart.

@@ -89,8 +89,12 @@ extern "C" fn rocprofiler_configure(
         0
     }
     extern "C" fn finalize(_data: *mut c_void) {}
-    static RESULT: ConfigureResult =
-        ConfigureResult { size: size_of::<ConfigureResult>(), initialize, finalize, data: 0 };
+    static RESULT: ConfigureResult = ConfigureResult {
+        size: size_of::<ConfigureResult>(),
+        initialize,
+        finalize,
+        data: 0,
+    };
 
     let counts = crate::counts()?;
     let subscribe = sdk_symbol(c"rocprofiler_at_intercept_table_registration")?;
@@ -109,10 +113,15 @@ extern "C" fn rocprofiler_configure(
 fn sdk_symbol(name: &CStr) -> Option<NonNull<c_void>> {
     sys::global_symbol(name).or_else(|| {
         // SAFETY: RTLD_NOLOAD runs no code, and the names are C strings.
-        [c"librocprofiler-sdk.so.1", c"librocprofiler-sdk.so.0"].iter().find_map(|library| unsafe {
-            let handle = NonNull::new(sys::dlopen(library.as_ptr(), sys::RTLD_LAZY | sys::RTLD_NOLOAD))?;
-            NonNull::new(sys::dlsym(handle.as_ptr(), name.as_ptr()))
-        })
+        [c"librocprofiler-sdk.so.1", c"librocprofiler-sdk.so.0"]
+            .iter()
+            .find_map(|library| unsafe {
+                let handle = NonNull::new(sys::dlopen(
+                    library.as_ptr(),
+                    sys::RTLD_LAZY | sys::RTLD_NOLOAD,
+                ))?;
+                NonNull::new(sys::dlsym(handle.as_ptr(), name.as_ptr()))
+            })
     })
 }
 
@@ -137,7 +146,11 @@ unsafe extern "C" fn on_table(
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn regtest_probe_roctx_callback(domain: c_int, operation: u32, _data: *mut c_void) -> c_int {
+extern "C" fn regtest_probe_roctx_callback(
+    domain: c_int,
+    operation: u32,
+    _data: *mut c_void,
+) -> c_int {
     const ROCTX: c_int = 6;
     match (domain, operation) {
         (ROCTX, 1) => crate::count(Op::RoctxPush),
