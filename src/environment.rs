@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::env;
+use std::fmt;
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::path::Path;
 
@@ -74,15 +75,30 @@ pub fn is_off(value: &str) -> bool {
     ["0", "off", "false", "no", "n", "f"].contains(&value.to_lowercase().as_str())
 }
 
-/// A switch of rocprofiler-register that keeps the real runtimes from the profiler, in words.
-pub fn obstacle_to_registration(variable: impl Fn(&str) -> Option<String>) -> Option<String> {
-    let switches = [("ENABLED", true), ("FORCE_LOAD", true), ("SECURE", false)];
-    switches.into_iter().find_map(|(switch, should_be_on)| {
+/// A switch of rocprofiler-register, set so that it keeps the real runtimes from the profiler.
+#[derive(Debug, Clone, PartialEq, Eq, Hash)]
+pub struct Obstacle {
+    name: String,
+    value: String,
+}
+
+impl fmt::Display for Obstacle {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        let Self { name, value } = self;
+        write!(f, "{name}={value} can keep runtimes from registering")
+    }
+}
+
+pub fn obstacle_to_registration(variable: impl Fn(&str) -> Option<String>) -> Option<Obstacle> {
+    for (switch, should_be_on) in [("ENABLED", true), ("FORCE_LOAD", true), ("SECURE", false)] {
         let name = format!("ROCPROFILER_REGISTER_{switch}");
-        variable(&name)
-            .filter(|value| is_off(value) == should_be_on)
-            .map(|value| format!("{name}={value} can keep runtimes from registering"))
-    })
+        if let Some(value) = variable(&name)
+            && is_off(&value) == should_be_on
+        {
+            return Some(Obstacle { name, value });
+        }
+    }
+    None
 }
 
 #[derive(Debug, Default)]

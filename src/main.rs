@@ -7,6 +7,7 @@
 #![cfg_attr(not(test), no_main)]
 
 mod arch;
+mod as_text;
 mod checks;
 mod cli;
 mod commands;
@@ -19,6 +20,7 @@ mod finding;
 mod hunt;
 mod interrupt;
 mod journal;
+mod note;
 mod orders;
 mod phases;
 mod report;

@@ -12,7 +12,8 @@ use crate::scenario::{During, Scenario};
 /// What the probe saw of one role.
 #[derive(Debug, Clone, Serialize)]
 pub struct Witness {
-    pub role: String,
+    #[serde(with = "crate::as_text")]
+    pub role: Role,
     /// Whether the probe was in a position to see the role.
     pub witnessed: bool,
     /// Why not.
@@ -47,7 +48,7 @@ pub fn witnesses(scenario: &Scenario, manifest: &Manifest, record: &Record) -> V
         let sight = manifest
             .sights
             .iter()
-            .find(|sight| sight.role == role.name())
+            .find(|sight| sight.role == role)
             .map(|sight| &sight.expectation);
         let registered = record
             .registrations
@@ -126,7 +127,7 @@ fn witness(
         a.tid != b.tid && a.started < b.ended && b.started < a.ended
     };
     Witness {
-        role: role.to_string(),
+        role,
         witnessed: reason.is_none(),
         reason: reason.map(str::to_owned),
         registrations: own.len(),
@@ -148,10 +149,8 @@ pub fn check(scenario: &Scenario, manifest: &Manifest, record: &Record) -> Vec<F
         .iter()
         .filter(|witness| witness.witnessed)
     {
-        let name = &witness.role;
-        let Ok(role) = name.parse::<Role>() else {
-            continue;
-        };
+        let role = witness.role;
+        let name = role.name();
         if witness.must_register && witness.registrations == 0 {
             let summary = format!(
                 "{name} was called but its table never reached the profiler, so it runs untraced"

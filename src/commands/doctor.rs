@@ -7,7 +7,8 @@ use crate::checks::Fate;
 use crate::doctor::diagnose;
 use crate::elf::file_name;
 use crate::finding::{Activity, Kind, Span};
-use crate::report::{Details, LibraryRow, Report};
+use crate::note::{Note, TrialNote};
+use crate::report::{CommandName, Details, LibraryRow, Report};
 use crate::scenario::{Scenario, Schedule};
 use crate::supervise::{Job, Runner, tracing_refused};
 
@@ -24,7 +25,7 @@ pub fn run(scenario: &Scenario) -> Result<Report> {
     })?;
     let (diagnosis, duplicates) = diagnose(&outcome.loads);
 
-    let mut report = Report::new("doctor", scenario, &outcome.manifest);
+    let mut report = Report::new(CommandName::Doctor, scenario, &outcome.manifest);
     report.trials = 1;
     report.observe(scenario, &outcome.manifest, &outcome.record);
     report.add_steps(scenario, &outcome.manifest, &outcome.record);
@@ -57,7 +58,9 @@ pub fn run(scenario: &Scenario) -> Result<Report> {
             .collect();
     }
     // The doctor's own warnings cover these.
-    report.notes.retain(|note| !note.contains("never loaded"));
+    report
+        .notes
+        .retain(|note| !matches!(note, Note::Trial(TrialNote::NeverLoaded { .. })));
 
     report.findings = outcome
         .findings
@@ -70,16 +73,12 @@ pub fn run(scenario: &Scenario) -> Result<Report> {
         .is_some()
     {
         report.findings.retain(|finding| finding.kind != Kind::Exit);
-        report.notes.push(
-            "LeakSanitizer does not work while it is watched, so the exit status says nothing"
-                .into(),
-        );
+        report.notes.push(Note::LeakSanitizerWatched);
     }
     report.findings.extend(duplicates);
-    report.notes.extend(
-        (outcome.fate == Fate::CutOff)
-            .then(|| "interrupted; this is what had loaded until then".into()),
-    );
+    if outcome.fate == Fate::CutOff {
+        report.notes.push(Note::InterruptedWhileLoading);
+    }
 
     report.timeline = outcome.timeline(&schedule);
     for process in &outcome.loads {

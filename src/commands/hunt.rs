@@ -10,7 +10,8 @@ use itertools::Itertools;
 use crate::environment::matters;
 use crate::finding::{Finding, stable_hash};
 use crate::hunt::{self, Explained, Fault, News, Settings, Strategy, schedule_in_words};
-use crate::report::{Bar, Details, Report, counted};
+use crate::note::Note;
+use crate::report::{Bar, CommandName, Details, Report, counted};
 use crate::scenario::{Replay, Scenario, locate};
 use crate::{cli, interrupt};
 
@@ -80,7 +81,7 @@ pub fn run(scenario: &Scenario, options: &cli::Hunt) -> Result<Report> {
         trials > 0 || !hunted.faults.is_empty(),
         "no race trial finished: the hunt was interrupted, or this shard has no work"
     );
-    let mut report = Report::new("hunt", scenario, &baseline.manifest);
+    let mut report = Report::new(CommandName::Hunt, scenario, &baseline.manifest);
     report.observe(scenario, &baseline.manifest, &baseline.record);
     report.timeline = hunted
         .sample
@@ -99,16 +100,15 @@ pub fn run(scenario: &Scenario, options: &cli::Hunt) -> Result<Report> {
         counted(trials, "trial")
     );
     report.notes.extend(hunted.notes);
-    report.notes.extend(
-        interrupt::requested().then(|| "interrupted; this is what was found until then".into()),
-    );
+    if interrupt::requested() {
+        report.notes.push(Note::Interrupted);
+    }
     for fault in &hunted.faults {
         report.findings.push(finding(scenario, fault, &folder));
         if !fault.explained.is_confirmed() {
-            report.notes.push(format!(
-                "{} did not come back in a new process, so it has no replay file",
-                fault.explained.finding.id
-            ));
+            report.notes.push(Note::NotReproduced {
+                id: fault.explained.finding.id.clone(),
+            });
         }
     }
     report.details = Details::Hunt {

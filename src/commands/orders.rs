@@ -10,8 +10,11 @@ use crate::environment::{Environment, fits_ld_preload};
 use crate::finding::{Kind, Rate, Seen};
 use crate::interrupt;
 use crate::journal::Failure;
+use crate::note::Note;
 use crate::orders::{self, Experiment, Explanation, Lab, MOST_LIBRARIES, Order, Setup, Via};
-use crate::report::{Bar, Details, OrderRow, Orders, Report, RuleRow, ViaRow, counted};
+use crate::report::{
+    Bar, CommandName, Details, OrderRow, Orders, Report, RuleRow, ViaRow, counted,
+};
 use crate::scenario::Scenario;
 use crate::supervise::{Runner, tracing_refused};
 use crate::workers::{Shard, lock};
@@ -46,7 +49,7 @@ pub fn run(scenario: &Scenario, options: &cli::Orders) -> Result<Report> {
         .iter()
         .find_map(|(lab, _)| lock(&lab.example).take());
     let mut report = Report::new(
-        "orders",
+        CommandName::Orders,
         example
             .as_ref()
             .map_or(&setup.scenario, |(scenario, _)| scenario),
@@ -75,9 +78,9 @@ pub fn run(scenario: &Scenario, options: &cli::Orders) -> Result<Report> {
         !interrupt::requested() || !report.findings.is_empty(),
         "interrupted before every order had run; none had failed so far"
     );
-    notes.extend(
-        interrupt::requested().then(|| "interrupted; this is what was found until then".into()),
-    );
+    if interrupt::requested() {
+        notes.push(Note::Interrupted);
+    }
 
     let subject = if scenario.is_command() {
         super::shell_words(&scenario.command)
@@ -102,11 +105,7 @@ impl ViaChoice {
     }
 }
 
-fn set_up(
-    scenario: &Scenario,
-    options: &cli::Orders,
-    vias: &[Via],
-) -> Result<(Setup, Vec<String>)> {
+fn set_up(scenario: &Scenario, options: &cli::Orders, vias: &[Via]) -> Result<(Setup, Vec<Note>)> {
     let count = options.subject.target.preload.len();
     ensure!(
         (2..=MOST_LIBRARIES).contains(&count),
@@ -205,13 +204,13 @@ fn add_findings(report: &mut Report, lab: &Lab) {
 
 fn add_details(
     details: &mut Orders,
-    notes: &mut Vec<String>,
+    notes: &mut Vec<Note>,
     lab: &Lab,
     experiment: &Experiment,
     given: &[String],
     shard: Shard,
 ) -> Result<()> {
-    let via = lab.via.to_string();
+    let via = lab.via;
     let paths = |order: &Order| {
         order
             .iter()
@@ -224,7 +223,7 @@ fn add_details(
             .and_then(|id| lab.finding(&id))
             .map(|finding| finding.kind);
         let row = OrderRow {
-            via: via.clone(),
+            via,
             order: paths(order),
             runs: tally.runs,
             failures: tally.failures,
@@ -249,7 +248,9 @@ fn add_details(
         Explanation::Rules(rules) => {
             for rule in rules {
                 let causes = orders::causes(lab, rule).unwrap_or_else(|error| {
-                    notes.push(format!("the cause could not be looked for: {error:#}"));
+                    notes.push(Note::CauseNotSought {
+                        error: format!("{error:#}"),
+                    });
                     Vec::new()
                 });
                 let before = rule
@@ -259,7 +260,7 @@ fn add_details(
                     .collect();
                 details.rules.push(RuleRow {
                     before,
-                    via: via.clone(),
+                    via,
                     causes,
                 });
             }
@@ -274,9 +275,7 @@ fn add_details(
     if let Some(order) = working.filter(|_| lab.via == Via::Preload) {
         let scenario = lab.setup.scenario_for(order, Via::Preload);
         match scenario.preload.iter().find(|path| !fits_ld_preload(path)) {
-            Some(path) => notes.push(format!(
-                "there is no LD_PRELOAD line to paste, because LD_PRELOAD cannot carry the space or colon in {path}"
-            )),
+            Some(path) => notes.push(Note::NoPreloadLine { path: path.clone() }),
             None => {
                 details.ld_preload = Environment::of(&scenario)?
                     .get("LD_PRELOAD")

@@ -18,8 +18,9 @@ use crate::checks::{self, Evidence, Fate};
 use crate::embedded::abi::OPS;
 use crate::environment::{Environment, variable};
 use crate::journal::{Failure, Journal, Manifest, Stage};
+use crate::note::TrialNote;
 use crate::phases::{self, Finished};
-use crate::report::{PhaseRow, Report, Sink, Verdict, counted};
+use crate::report::{CommandName, PhaseRow, Report, Sink, Verdict, counted};
 use crate::scenario::{During, Plan, Scenario, Schedule};
 use crate::trial::exits::{self, Moment};
 use crate::trial::fatal;
@@ -172,7 +173,7 @@ impl Run {
             journal.record(&self.plan),
         );
         record.seen = self.seen_in_race.get().copied().unwrap_or(record.seen);
-        let mut report = Report::new("race", scenario, &manifest);
+        let mut report = Report::new(CommandName::Race, scenario, &manifest);
         report.trials = 1;
         let manner = if self.crossed {
             "crossed"
@@ -199,10 +200,7 @@ impl Run {
             .find(|finding| finding.race && !matches!(record.stage, Stage::Working(_)))
         {
             finding.timeline = report.timeline.clone();
-            report.notes.push(
-                "for stacks, a rate and a replay file, run `regtest hunt` with the same target"
-                    .into(),
-            );
+            report.notes.push(TrialNote::HuntForDetails.into());
         }
         for Finished { row, finding, span } in lock(&self.phases).drain(..) {
             report.phases.push(row);

@@ -9,7 +9,8 @@ use nix::unistd::Pid;
 use crate::checks::Fate;
 use crate::finding::{Finding, Rate};
 use crate::hunt::schedule_in_words;
-use crate::report::{Details, Report, counted};
+use crate::note::Note;
+use crate::report::{CommandName, Details, Report, counted};
 use crate::scenario::{Replay, Scenario};
 use crate::supervise::{HoldOutcome, Job, Outcome, Runner, tracing_refused};
 use crate::{cli, interrupt};
@@ -72,11 +73,9 @@ pub fn run(options: &cli::Replay) -> Result<Report> {
                 .findings
                 .first()
                 .filter(|_| recorded(&outcome).is_none())
-                .map(|other| {
-                    format!(
-                        "a fault of another kind came instead: {}: {}",
-                        other.kind, other.summary
-                    )
+                .map(|other| Note::OtherFault {
+                    kind: other.kind,
+                    summary: other.summary.clone(),
                 }),
         );
         notes = notes.into_iter().unique().take(4).collect();
@@ -86,7 +85,7 @@ pub fn run(options: &cli::Replay) -> Result<Report> {
     }
     let outcome = shown.context("interrupted before the first trial ended")?;
 
-    let mut report = Report::new("replay", &scenario, &outcome.manifest);
+    let mut report = Report::new(CommandName::Replay, &scenario, &outcome.manifest);
     report.observe(&scenario, &outcome.manifest, &outcome.record);
     report.timeline = outcome.timeline(&replay.schedule);
     (report.trials, report.threads) = (trials, replay.schedule.lanes.len().max(1));
@@ -112,20 +111,16 @@ pub fn run(options: &cli::Replay) -> Result<Report> {
             ..outcome.illustrated(&finding, &replay.schedule)
         }));
     report.notes.extend(notes);
-    report.notes.extend((missed_holds > 0).then(|| {
-        format!(
-            "in {}, a thread never reached its hold",
-            counted(missed_holds, "trial")
-        )
-    }));
-    report.notes.extend(match outcome.stopped {
-        Some(pid) => Some(format!(
-            "process {pid} is stopped: attach with `gdb -p {pid}`, and end both with Ctrl-C here"
-        )),
-        None => (options.stop && reproduced > 0).then(|| {
-            "the process had ended before its fault showed, so none is left stopped".into()
-        }),
-    });
+    if missed_holds > 0 {
+        report.notes.push(Note::HoldsMissed {
+            trials: missed_holds,
+        });
+    }
+    if let Some(pid) = outcome.stopped {
+        report.notes.push(Note::LeftStopped { pid: pid.as_raw() });
+    } else if options.stop && reproduced > 0 {
+        report.notes.push(Note::EndedBeforeStop);
+    }
     report.details = Details::Replay {
         reproduced,
         stopped_pid: outcome.stopped.map(Pid::as_raw),

@@ -8,6 +8,7 @@ use std::collections::BTreeMap;
 use itertools::Itertools;
 
 use crate::finding::{Finding, Kind};
+use crate::note::Warning;
 use crate::report::{Diagnosis, LoadRow, ProcessRow};
 use crate::supervise::{Load, Origin, ProcessLoads};
 use family::{Class, Family};
@@ -117,40 +118,36 @@ fn row(Sighting { load, family, .. }: &Sighting) -> LoadRow {
 
 enum Conflict {
     Fault(Box<Finding>),
-    Warning(String),
+    Warning(Warning),
 }
 
 fn conflict(first: &Sighting, second: &Sighting) -> Option<Conflict> {
-    let (name, [one, other]) = (
-        first.family.name,
-        [first, second].map(|sighting| {
-            format!(
-                "{} ({})",
-                sighting.load.module.label,
-                loaded_by(sighting.load)
-            )
-        }),
-    );
+    let labels = [&first.load.module.label, &second.load.module.label];
+    let one = format!("{} ({})", labels[0], loaded_by(first.load));
+    let other = format!("{} ({})", labels[1], loaded_by(second.load));
     if first.family.stem == Some(family::LEGACY_ROCTX)
         && second.family.stem == Some(family::SDK_ROCTX)
     {
-        return Some(Conflict::Warning(format!(
-            "the legacy ROCTx {one} shadows the SDK's {other}, so ranges miss rocprofiler-sdk; preload the SDK's first"
-        )));
+        return Some(Conflict::Warning(Warning::LegacyRoctxShadows {
+            legacy: one,
+            sdk: other,
+        }));
     }
     let is_copy = first.family.stem.is_some()
         && first.family.stem == second.family.stem
-        && first.load.module.label != second.load.module.label;
+        && labels[0] != labels[1];
+    if !is_copy {
+        return None;
+    }
+    let name = first.family.name;
+    if first.family.tolerates_copies {
+        return Some(Conflict::Warning(Warning::TwoCopies {
+            name: name.into(),
+            copies: [one, other],
+        }));
+    }
+    let signature = format!("{} {}", labels[0], labels[1]);
     let summary = format!("two copies of {name} are loaded at once: {one} and {other}");
-    is_copy.then(|| match first.family.tolerates_copies {
-        true => Conflict::Warning(format!("{summary}; that often works, but can clash")),
-        false => Conflict::Fault(Box::new(
-            Finding::new(
-                Kind::DuplicateLibrary,
-                &format!("{} {}", first.load.module.label, second.load.module.label),
-                summary,
-            )
-            .without_race(),
-        )),
-    })
+    let finding = Finding::new(Kind::DuplicateLibrary, &signature, summary).without_race();
+    Some(Conflict::Fault(Box::new(finding)))
 }

@@ -3,10 +3,11 @@
 use crate::environment::{
     REGISTER_LIBRARY, ROCP_TOOLS, TOOL_VARIABLES, dropped_tool, obstacle_to_registration, preloads,
 };
+use crate::note::Warning;
 use crate::supervise::ProcessLoads;
 
 /// `all` are the run's processes, since a launcher passes tools on to its children.
-pub fn warnings(process: &ProcessLoads, all: &[ProcessLoads]) -> Vec<String> {
+pub fn warnings(process: &ProcessLoads, all: &[ProcessLoads]) -> Vec<Warning> {
     let variable = |name: &str| {
         process
             .variables
@@ -23,28 +24,31 @@ pub fn warnings(process: &ProcessLoads, all: &[ProcessLoads]) -> Vec<String> {
     let mut warnings = Vec::new();
 
     if let Some(tool) = dropped {
-        warnings
-            .push(format!("rocprofiler-sdk drops {tool}, the last entry of {ROCP_TOOLS}; end the list with a colon"));
+        warnings.push(Warning::ToolDropped { tool: tool.into() });
     }
     if let Some(library) = variable(REGISTER_LIBRARY) {
-        warnings.push(format!("{REGISTER_LIBRARY} is inherited, so the runtimes' tables go to {library} whichever profiler you start; unset it unless you mean that"));
+        warnings.push(Warning::RegisterLibraryInherited {
+            library: library.into(),
+        });
     }
-    warnings.extend(obstacle_to_registration(|name| {
-        variable(name).map(str::to_owned)
-    }));
+    warnings.extend(
+        obstacle_to_registration(|name| variable(name).map(str::to_owned)).map(Warning::Obstacle),
+    );
     for entry in preloads(variable("LD_PRELOAD").unwrap_or_default()).filter(never_loaded) {
-        warnings.push(format!("{entry}, named in LD_PRELOAD, never loaded"));
+        warnings.push(Warning::NeverLoaded {
+            variable: "LD_PRELOAD".into(),
+            entry: entry.into(),
+        });
     }
     for (name, _) in TOOL_VARIABLES {
         let tools = variable(name)
             .unwrap_or_default()
             .split(':')
             .filter(|tool| !tool.is_empty() && Some(*tool) != dropped);
-        warnings.extend(
-            tools
-                .filter(never_loaded)
-                .map(|tool| format!("{tool}, named in {name}, never loaded")),
-        );
+        warnings.extend(tools.filter(never_loaded).map(|tool| Warning::NeverLoaded {
+            variable: name.into(),
+            entry: tool.into(),
+        }));
     }
     warnings
 }

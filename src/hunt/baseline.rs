@@ -8,6 +8,7 @@ use itertools::Itertools;
 
 use super::{Profile, Settings};
 use crate::checks::Fate;
+use crate::note::Note;
 use crate::report::DroppedOrder;
 use crate::scenario::{Scenario, Schedule};
 use crate::supervise::{Job, Outcome, Runner, tracing_refused};
@@ -23,7 +24,7 @@ pub struct Baseline {
     pub outcome: Arc<Outcome>,
     pub dropped: Vec<DroppedOrder>,
     pub traced: bool,
-    pub notes: Vec<String>,
+    pub notes: Vec<Note>,
 }
 
 impl Baseline {
@@ -31,8 +32,8 @@ impl Baseline {
         let started = Instant::now();
         let mut scenario = scenario.clone();
         let mut runner = Runner::new(&scenario)?;
-        let mut notes = Vec::from_iter(tracing_refused().map(|why| {
-            format!("holds and stacks are unavailable, because ptrace is refused here ({why})")
+        let mut notes = Vec::from_iter(tracing_refused().map(|why| Note::TracingRefused {
+            why: why.to_string(),
         }));
         let (mut schedule, mut outcome);
         if scenario.is_command() {
@@ -122,9 +123,9 @@ impl Baseline {
         let results = workers::map(&orders, settings.jobs, || self.runner(), try_order)?;
 
         let untried = results.iter().filter(|result| result.is_none()).count();
-        self.notes.extend((untried > 0).then(|| {
-            format!("{untried} other orders of the calls were left out, for lack of time to try them on one thread")
-        }));
+        if untried > 0 {
+            self.notes.push(Note::OrdersUntried { count: untried });
+        }
         for (order, findings) in orders
             .into_iter()
             .zip(results)

@@ -11,6 +11,7 @@ use super::{Baseline, Explained, Fault, Settings, Strategy, crossed, lockstep};
 use crate::checks::Fate;
 use crate::finding::{Rate, Seen, Span};
 use crate::interrupt;
+use crate::note::Note;
 use crate::report::Coverage;
 use crate::scenario::Schedule;
 use crate::supervise::{Outcome, Survey};
@@ -406,7 +407,7 @@ impl<'a> Board<'a> {
         }
     }
 
-    pub fn conclude(&mut self) -> (Vec<Fault>, Coverage, Vec<String>) {
+    pub fn conclude(&mut self) -> (Vec<Fault>, Coverage, Vec<Note>) {
         let name = |strategy: Strategy| match strategy.to_possible_value() {
             Some(value) if !self.baseline.profile.scenario.is_command() => {
                 value.get_name().to_owned()
@@ -452,11 +453,12 @@ impl<'a> Board<'a> {
         if self.faults.is_empty()
             && self.longest_stall > (self.baseline.outcome.elapsed * 10).max(Duration::from_secs(1))
         {
-            let stall = self.longest_stall.as_secs_f64();
-            notes.push(format!("a trial had made no progress for {stall:.0} s when it was cut off, and may have hung; give a --time longer than --timeout"));
+            notes.push(Note::CutOffWhileStalled {
+                stall: self.longest_stall,
+            });
         }
         if !self.may_fork {
-            notes.push("the libraries do not survive a fork after loading, so each trial was a new process".into());
+            notes.push(Note::ForkBreaksLibraries);
         }
         (faults, coverage, notes)
     }

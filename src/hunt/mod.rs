@@ -24,6 +24,7 @@ pub use words::schedule_in_words;
 
 use crate::cores::Cores;
 use crate::finding::{Seen, Span};
+use crate::note::Note;
 use crate::report::Coverage;
 use crate::scenario::Scenario;
 use crate::supervise::{Job, Runner};
@@ -82,7 +83,7 @@ pub struct Hunted {
     /// Those that replay best come first.
     pub faults: Vec<Fault>,
     pub coverage: Coverage,
-    pub notes: Vec<String>,
+    pub notes: Vec<Note>,
     /// The timeline of one race trial that passed.
     pub sample: Option<Vec<Span>>,
 }

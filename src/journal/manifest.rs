@@ -1,8 +1,10 @@
 //! What a trial learns by loading its libraries.
 
+use regtest_fwd::Role;
 use serde::{Deserialize, Serialize};
 
 use crate::finding::{Finding, Kind};
+use crate::note::TrialNote;
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub struct Manifest {
@@ -11,7 +13,7 @@ pub struct Manifest {
     /// One for each step; `None` where its library was skipped.
     pub steps: Vec<Option<BoundStep>>,
     pub sights: Vec<Sight>,
-    pub notes: Vec<String>,
+    pub notes: Vec<TrialNote>,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -35,7 +37,8 @@ pub struct BoundStep {
 /// What the probe is in a position to see of one role.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Sight {
-    pub role: String,
+    #[serde(with = "crate::as_text")]
+    pub role: Role,
     pub expectation: Expectation,
 }
 

@@ -190,7 +190,9 @@ impl<'a> Lab<'a> {
                 Some(Run::Passed(
                     witnesses
                         .into_iter()
-                        .map(|witness| (witness.role.clone(), (level(&witness), witness.reason)))
+                        .map(|witness| {
+                            (witness.role.to_string(), (level(&witness), witness.reason))
+                        })
                         .collect(),
                 ))
             }

@@ -11,6 +11,7 @@ use rand::SeedableRng;
 use rand::seq::SliceRandom;
 use rand_chacha::ChaCha8Rng;
 
+pub use crate::report::Via;
 pub use cause::{causes, check_preloads_reach_command};
 pub use cover::MOST_LIBRARIES;
 pub use lab::{Lab, Setup};
@@ -22,21 +23,6 @@ use lab::Tally;
 
 /// Indices of the libraries, first to last.
 pub type Order = Vec<usize>;
-
-/// How the libraries get into the process.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, serde::Serialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Via {
-    Preload,
-    Local,
-    Global,
-}
-
-impl std::fmt::Display for Via {
-    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
-        serde::Serialize::serialize(self, f)
-    }
-}
 
 #[derive(Debug, PartialEq)]
 pub enum Explanation {

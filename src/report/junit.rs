@@ -30,7 +30,7 @@ pub fn render(report: &Report) -> anyhow::Result<String> {
     };
 
     if report.findings.is_empty() {
-        add(report.command, TestCaseStatus::success());
+        add(&report.command.to_string(), TestCaseStatus::success());
     }
     for finding in &report.findings {
         let mut page = Page::default();

@@ -21,6 +21,7 @@ pub use sink::{Output, Sink, print};
 use crate::checks::{self, Witness};
 use crate::finding::{Finding, Span};
 use crate::journal::{Manifest, Record};
+use crate::note::{Note, TrialNote};
 use crate::scenario::Scenario;
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Serialize)]
@@ -34,6 +35,24 @@ pub enum Verdict {
     Observed,
 }
 
+/// The command that made a report.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum CommandName {
+    #[default]
+    Race,
+    Hunt,
+    Replay,
+    Orders,
+    Doctor,
+}
+
+impl std::fmt::Display for CommandName {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        self.serialize(f)
+    }
+}
+
 /// The exit statuses.
 pub mod status {
     pub const CLEAN: i32 = 0;
@@ -45,7 +64,7 @@ pub mod status {
 
 #[derive(Debug, Default, Serialize)]
 pub struct Report {
-    pub command: &'static str,
+    pub command: CommandName,
     pub stack: String,
     pub stand_in: bool,
     pub threads: usize,
@@ -58,9 +77,12 @@ pub struct Report {
     pub witness: Vec<Witness>,
     pub phases: Vec<PhaseRow>,
     pub findings: Vec<Finding>,
-    pub notes: Vec<String>,
+    pub notes: Vec<Note>,
     #[serde(flatten)]
     pub details: Details,
+    /// Whether a program ran in place of a race, so that there is no stack to name.
+    #[serde(skip)]
+    pub runs_command: bool,
     /// What ran, for the first line: "8 threads in lockstep".
     #[serde(skip)]
     pub headline: String,
@@ -108,12 +130,13 @@ pub struct PhaseRow {
 }
 
 impl Report {
-    pub fn new(command: &'static str, scenario: &Scenario, manifest: &Manifest) -> Self {
+    pub fn new(command: CommandName, scenario: &Scenario, manifest: &Manifest) -> Self {
         let mut report = Self {
             command,
             stack: scenario.name.clone(),
             threads: scenario.threads,
-            notes: manifest.notes.clone(),
+            notes: manifest.notes.iter().cloned().map(Note::Trial).collect(),
+            runs_command: scenario.is_command(),
             ..Self::default()
         };
         for library in &manifest.libraries {
@@ -139,8 +162,7 @@ impl Report {
         self.witness = checks::witnesses(scenario, manifest, record);
         self.timeline = record.timeline(manifest);
         if self.witness.iter().any(|witness| witness.overlapped) {
-            self.notes
-                .push("two registrations ran at once, which a profiler must allow for; that alone is no fault".into());
+            self.notes.push(TrialNote::RegistrationsOverlapped.into());
         }
         let opened = manifest
             .libraries

@@ -1,9 +1,10 @@
 //! The report as a person reads it.
 
 use itertools::Itertools;
+use regtest_fwd::Role;
 
 use super::page::{BAD, BOLD, CAUTION, GOOD, PLAIN, Page};
-use super::{LibraryRow, Report, StepRow, Verdict, counted, elapsed, finding_text};
+use super::{CommandName, LibraryRow, Report, StepRow, Verdict, counted, elapsed, finding_text};
 use crate::checks::Witness;
 
 pub fn render(report: &Report) -> String {
@@ -13,7 +14,7 @@ pub fn render(report: &Report) -> String {
     } else {
         ""
     };
-    let stack = if report.stack == "command" {
+    let stack = if report.runs_command {
         String::new()
     } else {
         format!(", {} stack", report.stack)
@@ -31,15 +32,15 @@ pub fn render(report: &Report) -> String {
     let loaded = report
         .libraries
         .iter()
-        .filter(|_| report.command != "doctor");
+        .filter(|_| report.command != CommandName::Doctor);
     page.titled_table("Libraries", loaded.map(library).chain(skipped));
     let spread = report.start_spread_ns.map_or(String::new(), |spread| {
         format!(" (the threads started within {})", elapsed(spread))
     });
     page.titled_table(&format!("Steps{spread}"), report.steps.iter().map(step));
     let title = match report.command {
-        "hunt" => "Probe, on one thread",
-        "orders" => "Probe, in one order",
+        CommandName::Hunt => "Probe, on one thread",
+        CommandName::Orders => "Probe, in one order",
         _ => "Probe",
     };
     page.titled_table(title, report.witness.iter().map(witness));
@@ -136,13 +137,15 @@ fn witness(witness: &Witness) -> Vec<String> {
         pops_made,
         ..
     } = witness;
-    let seen = match (&witness.reason, witness.role.as_str()) {
-        (Some(reason), _) => return vec![witness.role.clone(), format!("not witnessed: {reason}")],
-        (None, "roctx" | "nvtx") if calls_made + pops_made > 0 => {
+    let seen = match (&witness.reason, witness.role) {
+        (Some(reason), _) => {
+            return vec![witness.role.to_string(), format!("not witnessed: {reason}")];
+        }
+        (None, Role::Roctx | Role::Nvtx) if calls_made + pops_made > 0 => {
             format!(", {calls} of {calls_made} pushes, {pops} of {pops_made} pops")
         }
-        (None, "hip") if *calls_made > 0 => format!(", {calls} of {calls_made} calls"),
-        (None, "hsa") if *calls_made > 0 && witness.registrations > 0 => {
+        (None, Role::Hip) if *calls_made > 0 => format!(", {calls} of {calls_made} calls"),
+        (None, Role::Hsa) if *calls_made > 0 && witness.registrations > 0 => {
             format!(
                 ", {} (those under way at registration are unseen by design)",
                 counted(*calls, "call")
@@ -151,7 +154,7 @@ fn witness(witness: &Witness) -> Vec<String> {
         _ => String::new(),
     };
     vec![
-        witness.role.clone(),
+        witness.role.to_string(),
         counted(witness.registrations, "registration") + &seen,
     ]
 }

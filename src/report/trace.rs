@@ -3,7 +3,7 @@
 use itertools::Itertools;
 use serde_json::{Value, json};
 
-use super::Report;
+use super::{CommandName, Report};
 use crate::finding::Span;
 
 /// Each finding's trial is a process, and each thread a lane. A clean report has the one trial.
@@ -20,7 +20,7 @@ pub fn render(report: &Report) -> String {
             )
         })
         .collect();
-    if trials.is_empty() || report.command == "race" {
+    if trials.is_empty() || report.command == CommandName::Race {
         trials = vec![(format!("regtest {}", report.command), &report.timeline)];
     }
     let events: Vec<Value> = (1..)

@@ -144,7 +144,7 @@ pub struct Library {
     /// What steps and `--lib` call it.
     pub name: String,
     /// A role brings the resolver's search and the probe's checks with it.
-    #[serde(default, with = "as_text")]
+    #[serde(default, with = "crate::as_text::optional")]
     pub role: Option<Role>,
     pub path: Option<String>,
     #[serde(default, skip_serializing_if = "is_default")]
@@ -152,7 +152,7 @@ pub struct Library {
     /// Skip its steps, visibly, if the search finds nothing.
     #[serde(default, skip_serializing_if = "is_default")]
     pub optional: bool,
-    #[serde(default, with = "as_text")]
+    #[serde(default, with = "crate::as_text::optional")]
     pub open: Option<OpenMode>,
 }
 
@@ -246,28 +246,6 @@ pub fn parse_duration(text: &str) -> Result<Duration> {
 
 fn is_default<T: Default + PartialEq>(value: &T) -> bool {
     *value == T::default()
-}
-
-/// Writes an optional value of `fwd`, which knows nothing of serde, as its text.
-mod as_text {
-    use std::str::FromStr;
-
-    use serde::{Deserialize, Deserializer, Serialize, Serializer, de::Error};
-
-    pub fn serialize<T: ToString, S: Serializer>(
-        value: &Option<T>,
-        serializer: S,
-    ) -> Result<S::Ok, S::Error> {
-        value.as_ref().map(T::to_string).serialize(serializer)
-    }
-
-    pub fn deserialize<'a, T: FromStr<Err = String>, D: Deserializer<'a>>(
-        input: D,
-    ) -> Result<Option<T>, D::Error> {
-        Option::<String>::deserialize(input)?
-            .map(|text| text.parse().map_err(D::Error::custom))
-            .transpose()
-    }
 }
 
 #[cfg(test)]

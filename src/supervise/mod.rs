@@ -35,6 +35,7 @@ use crate::cores::{Cores, THIS_THREAD};
 use crate::environment::Environment;
 use crate::finding::Kind;
 use crate::journal::{Failure, Journal, Manifest};
+use crate::note::Note;
 use crate::scenario::{Plan, Scenario, Schedule};
 use process::{Process, Ticker};
 use watch::Watch;
@@ -199,7 +200,7 @@ impl Runner {
 
     /// Stops tracing if that is what makes a command fail or pass, as it does under LeakSanitizer.
     /// Gives the untraced outcome, and a note if it stopped.
-    pub fn calibrate(&mut self, schedule: &Schedule) -> Result<(Outcome, Option<String>)> {
+    pub fn calibrate(&mut self, schedule: &Schedule) -> Result<(Outcome, Option<Note>)> {
         const ROUNDS: u32 = 15;
         let can_trace = std::mem::replace(&mut self.traced, false);
         let baseline = self.run(Job::new(schedule))?;
@@ -221,9 +222,6 @@ impl Runner {
             }
         }
         self.traced = false;
-        Ok((
-            baseline,
-            Some("tracing changes how the command ends, so it runs untraced and findings have no stacks".into()),
-        ))
+        Ok((baseline, Some(Note::TracingChangesCommand)))
     }
 }

@@ -13,6 +13,7 @@ use crate::cores::Cores;
 use crate::embedded::{Embedded, PLUGIN};
 use crate::environment::variable;
 use crate::journal::{BoundStep, Journal, LoadedLibrary, Manifest, Record};
+use crate::note::TrialNote;
 use crate::scenario::{self, During, Range, Returns, Scenario};
 
 enum Source {
@@ -292,10 +293,10 @@ impl Loaded {
             .iter()
             .zip(&self.sources)
             .filter(|(_, source)| source.is_mock());
-        let mocks = itertools::join(mocks.map(|(library, _)| &library.name), ", ");
-        manifest.notes.extend((!mocks.is_empty()).then(|| {
-            format!("taken for rocprofiler-register's mocks, whose calls return no status: {mocks}")
-        }));
+        let libraries: Vec<String> = mocks.map(|(library, _)| library.name.clone()).collect();
+        if !libraries.is_empty() {
+            manifest.notes.push(TrialNote::Mocks { libraries });
+        }
         if let Some(register) = self
             .register()
             .filter(|_| self.runtime(Role::Register).is_none())
@@ -316,9 +317,10 @@ impl Loaded {
             if let Some(bound) = bound.as_ref().filter(|bound| {
                 library.is_some_and(|library| library.path.as_ref() != Ok(&bound.file))
             }) {
-                manifest
-                    .notes
-                    .push(format!("{} comes from {}", bound.symbol, bound.file));
+                manifest.notes.push(TrialNote::SymbolFromElsewhere {
+                    symbol: bound.symbol.clone(),
+                    file: bound.file.clone(),
+                });
             }
         }
         Ok(manifest)

@@ -97,7 +97,7 @@ impl Probe {
         runtimes
             .iter()
             .map(|runtime| Sight {
-                role: runtime.role().to_string(),
+                role: runtime.role(),
                 expectation: expectation(runtime),
             })
             .collect()
@@ -133,7 +133,10 @@ impl Probe {
                 Expectation::RegistrationThroughSdk
             }
         };
-        obstacle_to_registration(variable).map_or(seat, Expectation::Uncertain)
+        match obstacle_to_registration(variable) {
+            Some(obstacle) => Expectation::Uncertain(obstacle.to_string()),
+            None => seat,
+        }
     }
 
     fn expectation(&self, runtime: &Runtime, seat: &Expectation) -> Expectation {

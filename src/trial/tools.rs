@@ -12,6 +12,7 @@ use crate::environment::{
     REGISTER_LIBRARY, ROCP_TOOLS, TOOL_VARIABLES, is_off, preloads, variable,
 };
 use crate::journal::Manifest;
+use crate::note::TrialNote;
 
 const SDK: &str = "librocprofiler-sdk.so";
 const PROFILER_ENTRY: &str = "rocprofiler_set_api_table";
@@ -173,13 +174,14 @@ pub fn named_tools() -> Vec<(&'static str, String)> {
 }
 
 /// A warning for each of `tools` that is not in the process.
-pub fn unloaded_tools(tools: &[(&str, String)]) -> Vec<String> {
+pub fn unloaded_tools(tools: &[(&str, String)]) -> Vec<TrialNote> {
     let unloaded = tools
         .iter()
         .filter(|(_, tool)| !Library::is_loaded(Path::new(tool)));
     unloaded
-        .map(|(name, tool)| {
-            format!("{tool}, named in {name}, never loaded, so this run says nothing about it")
+        .map(|(name, tool)| TrialNote::NeverLoaded {
+            variable: name.to_string(),
+            entry: tool.clone(),
         })
         .collect()
 }

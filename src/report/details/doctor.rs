@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use itertools::Itertools;
 use serde::Serialize;
 
+use crate::note::Warning;
 use crate::report::page::{BOLD, CAUTION, PLAIN, Page};
 
 #[derive(Debug, Default, Serialize)]
@@ -12,7 +13,7 @@ pub struct Diagnosis {
     /// The first process, and each other one that loaded a library that matters.
     pub processes: Vec<ProcessRow>,
     pub profilers: Vec<String>,
-    pub warnings: Vec<String>,
+    pub warnings: Vec<Warning>,
 }
 
 #[derive(Debug, Serialize)]

@@ -8,7 +8,7 @@ use serde::Serialize;
 
 pub use doctor::{Diagnosis, LoadRow, ProcessRow};
 pub use hunt::{Coverage, DroppedOrder, HoldCoverage};
-pub use orders::{Cause, OrderRow, Orders, RuleRow, ViaRow};
+pub use orders::{Cause, OrderRow, Orders, RuleRow, Via, ViaRow};
 
 use super::page::Page;
 

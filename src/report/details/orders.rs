@@ -8,6 +8,21 @@ use crate::finding::Kind;
 use crate::report::counted;
 use crate::report::page::{BOLD, PLAIN, Page};
 
+/// How the libraries get into the process.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Via {
+    Preload,
+    Local,
+    Global,
+}
+
+impl std::fmt::Display for Via {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        self.serialize(f)
+    }
+}
+
 #[derive(Debug, Default, Serialize)]
 pub struct Orders {
     pub rules: Vec<RuleRow>,
@@ -25,7 +40,7 @@ pub struct Orders {
 pub struct RuleRow {
     /// An order fails when, in every pair, the first comes before the second.
     pub before: Vec<[String; 2]>,
-    pub via: String,
+    pub via: Via,
     pub causes: Vec<Cause>,
 }
 
@@ -51,14 +66,14 @@ pub enum Cause {
 
 #[derive(Debug, Serialize)]
 pub struct ViaRow {
-    pub via: String,
+    pub via: Via,
     pub explanation: String,
     pub working_order: Option<Vec<String>>,
 }
 
 #[derive(Debug, Serialize)]
 pub struct OrderRow {
-    pub via: String,
+    pub via: Via,
     pub order: Vec<String>,
     pub runs: u64,
     pub failures: u64,
@@ -127,7 +142,7 @@ impl Orders {
             }
             page.line(PLAIN, &format!("  {}", experiment.explanation));
             match (&self.ld_preload, &experiment.working_order) {
-                (Some(line), _) if experiment.via == "preload" => {
+                (Some(line), _) if experiment.via == Via::Preload => {
                     page.line(PLAIN, &format!("  works: {line}"))
                 }
                 (_, Some(order)) => page.line(
