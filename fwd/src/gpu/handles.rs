@@ -3,6 +3,7 @@
 use std::ffi::c_int;
 use std::marker::PhantomData;
 use std::ptr::null_mut;
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use super::table::Call;
 use super::{Error, Gpu, Kernels, Raw, Result, c_string};
@@ -48,18 +49,40 @@ impl Drop for Owned<'_> {
     }
 }
 
-/// Numbers, for which any bytes are a valid value.
-pub trait Plain: Copy + Default {}
-impl Plain for u32 {}
-impl Plain for u64 {}
-impl Plain for f32 {}
+/// What a [`Buffer`] can hold. Any type may implement this, since a buffer gives back only values
+/// that were put there: it starts as the type's default, unless the type is one of the numbers below.
+pub trait Plain: Copy + Default {
+    /// No other crate can name the argument's type, so none can make this claim.
+    #[doc(hidden)]
+    fn any_bytes_are_valid(_: private::Token) -> bool {
+        false
+    }
+}
+
+mod private {
+    pub struct Token;
+}
+
+macro_rules! plain_numbers {
+    ($($number:ty),*) => {
+        $(impl Plain for $number {
+            fn any_bytes_are_valid(_: private::Token) -> bool {
+                true
+            }
+        })*
+    };
+}
+plain_numbers!(u32, u64, f32);
 
 pub struct Buffer<'a, T> {
     owned: Owned<'a>,
     length: usize,
     /// The host can use its address as it is.
     is_shared: bool,
-    element: PhantomData<T>,
+    /// Whether the bytes are valid values, which a failed write puts in doubt. Held during a copy.
+    is_valid: Mutex<bool>,
+    /// Invariant, as anything is that can be written through a shared reference.
+    element: PhantomData<(T, fn(T))>,
 }
 
 pub struct Stream<'a>(Owned<'a>);
@@ -103,12 +126,7 @@ impl Gpu {
                 "memory is short: device {device} has no room for {} MiB",
                 bytes.div_ceil(1 << 20)
             ))),
-            owned => Ok(Buffer {
-                owned: owned?,
-                length,
-                is_shared: false,
-                element: PhantomData,
-            }),
+            owned => Buffer::new(owned?, length, false),
         }
     }
 
@@ -125,17 +143,13 @@ impl Gpu {
             &[device, other],
             length.saturating_mul(size_of::<T>()),
         )?;
-        Ok(Buffer {
-            owned: Owned {
-                gpu: self,
-                device,
-                address: shared.pointer as usize,
-                free: shared.free,
-            },
-            length,
-            is_shared: true,
-            element: PhantomData,
-        })
+        let owned = Owned {
+            gpu: self,
+            device,
+            address: shared.pointer as usize,
+            free: shared.free,
+        };
+        Buffer::new(owned, length, true)
     }
 
     /// A stream that does not wait for the default stream.
@@ -170,7 +184,26 @@ impl Gpu {
 }
 
 /// Copies first wait for the buffer's device, and leave it selected.
-impl<T: Plain> Buffer<'_, T> {
+impl<'a, T: Plain> Buffer<'a, T> {
+    fn new(owned: Owned<'a>, length: usize, is_shared: bool) -> Result<Self> {
+        let needs_values = !T::any_bytes_are_valid(private::Token);
+        let buffer = Self {
+            owned,
+            length,
+            is_shared,
+            is_valid: Mutex::new(!needs_values),
+            element: PhantomData,
+        };
+        if needs_values {
+            buffer.write(&vec![T::default(); length])?;
+        }
+        Ok(buffer)
+    }
+
+    fn lock(&self) -> MutexGuard<'_, bool> {
+        self.is_valid.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
     /// The address of element `index`, as a kernel takes it.
     pub fn address(&self, index: usize) -> u64 {
         assert!(index < self.length);
@@ -181,16 +214,27 @@ impl<T: Plain> Buffer<'_, T> {
     /// If `values` is not as long as the buffer.
     pub fn write(&self, values: &[T]) -> Result<()> {
         assert_eq!(values.len(), self.length);
+        let mut is_valid = self.lock();
+        *is_valid = T::any_bytes_are_valid(private::Token);
         // SAFETY: both sides have the buffer's length.
         unsafe { self.copy(self.owned.raw().cast(), values.as_ptr(), true) }?;
         // The copy may return once it is staged, and our streams would not wait for it.
-        self.owned.gpu.synchronize()
+        self.owned.gpu.synchronize()?;
+        *is_valid = true;
+        Ok(())
     }
 
     pub fn read(&self) -> Result<Vec<T>> {
+        let is_valid = self.lock();
+        if !*is_valid {
+            return Err(Error::Unusable(
+                "the last write to the buffer failed".into(),
+            ));
+        }
         let mut values = vec![T::default(); self.length];
-        // SAFETY: both sides have the buffer's length, and any bytes are a valid `T`.
-        unsafe { self.copy(values.as_mut_ptr(), self.owned.raw().cast(), false) }.map(|()| values)
+        // SAFETY: both sides have the buffer's length. It holds valid values, which a kernel must leave so.
+        unsafe { self.copy(values.as_mut_ptr(), self.owned.raw().cast(), false) }?;
+        Ok(values)
     }
 
     /// # Safety
@@ -199,19 +243,14 @@ impl<T: Plain> Buffer<'_, T> {
         let gpu = self.owned.gpu;
         gpu.select(self.owned.device)?;
         gpu.synchronize()?;
-        // SAFETY: the caller's contract.
-        unsafe {
-            if self.is_shared {
-                to.copy_from_nonoverlapping(from, self.length);
-                return Ok(());
-            }
-            gpu.check(gpu.vendor.copy(
-                to.cast(),
-                from.cast(),
-                self.length * size_of::<T>(),
-                to_device,
-            ))
+        let bytes = self.length * size_of::<T>();
+        if self.is_shared {
+            // SAFETY: the caller's contract. As bytes, the runtime's memory need not be aligned for `T`.
+            unsafe { to.cast::<u8>().copy_from_nonoverlapping(from.cast(), bytes) };
+            return Ok(());
         }
+        // SAFETY: the caller's contract.
+        gpu.check(unsafe { gpu.vendor.copy(to.cast(), from.cast(), bytes, to_device) })
     }
 }
 
@@ -230,7 +269,9 @@ impl Stream<'_> {
 impl<'a> Module<'a> {
     /// Leaves the module's device selected; HIP aborts if another one is.
     pub fn kernel(&'a self, name: &str) -> Result<Kernel<'a>> {
-        let (gpu, name, mut raw) = (self.0.gpu, c_string(name)?, null_mut());
+        let gpu = self.0.gpu;
+        let name = c_string(name)?;
+        let mut raw = null_mut();
         gpu.select(self.0.device)?;
         // SAFETY: the module is alive, and the handle writable.
         gpu.check(
@@ -248,9 +289,10 @@ impl<'a> Module<'a> {
 impl Kernel<'_> {
     /// How many blocks of this shape one multiprocessor can hold.
     pub fn occupancy(self, threads: u32, shared_bytes: u32) -> Result<u32> {
-        let (gpu, mut blocks) = (self.module.0.gpu, 0);
-        let (kernel, threads, bytes) =
-            (self.address as Raw, threads as c_int, shared_bytes as usize);
+        let gpu = self.module.0.gpu;
+        let kernel = self.address as Raw;
+        let (threads, bytes) = (threads as c_int, shared_bytes as usize);
+        let mut blocks = 0;
         // SAFETY: the kernel is alive, and the count writable.
         gpu.check(
             gpu.table
@@ -264,7 +306,8 @@ impl Kernel<'_> {
     ///
     /// # Safety
     /// The kernel takes exactly these 64-bit `arguments`, and the memory that they point to is
-    /// large enough and lives until it has run.
+    /// large enough and lives until it has run. What it leaves in a [`Buffer`] are valid values of
+    /// the buffer's type.
     #[inline]
     pub unsafe fn launch<const N: usize>(
         self,
@@ -272,7 +315,9 @@ impl Kernel<'_> {
         shape: Launch,
         mut arguments: [u64; N],
     ) -> Result<()> {
-        let (gpu, kernel, stream) = (self.module.0.gpu, self.address as Raw, stream.0.raw());
+        let gpu = self.module.0.gpu;
+        let kernel = self.address as Raw;
+        let stream = stream.0.raw();
         let Launch {
             blocks,
             threads,
