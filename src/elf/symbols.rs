@@ -36,6 +36,10 @@ fn symbols_of(elf: &Elf) -> Vec<Symbol> {
 }
 
 pub fn demangle(name: &str) -> String {
+    // The demangler also takes types, and would turn a C function called `b` into `bool`.
+    if !name.starts_with("_Z") && !name.starts_with("_R") {
+        return name.to_owned();
+    }
     shorten(&addr2line::demangle_auto(Cow::from(name), None))
 }
 
@@ -151,7 +155,7 @@ impl Module {
             let described = std::iter::from_fn(|| frames.next().ok()?).map(|frame| {
                 let function = frame
                     .function
-                    .and_then(|function| Some(shorten(&function.demangle().ok()?)));
+                    .and_then(|function| Some(demangle(&function.raw_name().ok()?)));
                 (
                     function,
                     frame.location.and_then(|location| {
@@ -197,6 +201,14 @@ impl Module {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn c_names_are_not_taken_for_types() {
+        for name in ["b", "w", "i", "Pc", "hsa_init"] {
+            assert_eq!(demangle(name), name);
+        }
+        assert_eq!(demangle("_Z1bw"), "b(wchar_t)");
+    }
 
     #[test]
     fn only_long_names_are_shortened() {
