@@ -23,6 +23,9 @@ impl Role {
         Role::Nvtx,
     ];
 
+    /// How the file names of the legacy ROCTx start. It does not report to rocprofiler-sdk.
+    pub const LEGACY_ROCTX_STEM: &str = "libroctx64";
+
     pub fn name(self) -> &'static str {
         match self {
             Role::Hip => "hip",
@@ -71,7 +74,7 @@ impl Role {
     }
 
     /// The names that the library goes by, the preferred and newest first.
-    pub(crate) fn file_names(self) -> &'static [&'static str] {
+    pub fn file_names(self) -> &'static [&'static str] {
         match self {
             Role::Hip => &[
                 "libamdhip64.so.7",

@@ -24,34 +24,32 @@ impl Search {
 
     /// The search that a process would make whose variables are given by `variable`.
     pub fn with_environment(role: Role, variable: impl Fn(&str) -> Option<OsString>) -> Self {
-        let (roots, usual) = if role.is_rocm() {
-            (&["ROCM_PATH"][..], installs("/opt", "rocm"))
+        let (root_variables, usual_roots): (&[&str], _) = if role.is_rocm() {
+            (&["ROCM_PATH"], installs("/opt", "rocm"))
         } else {
-            (
-                &["CUDA_PATH", "CUDA_HOME"][..],
-                installs("/usr/local", "cuda"),
-            )
+            (&["CUDA_PATH", "CUDA_HOME"], installs("/usr/local", "cuda"))
         };
-        let folders = |root: PathBuf| ["lib", "lib64"].map(|lib| Some(root.join(lib)));
-        let named = roots
-            .iter()
-            .filter_map(|name| variable(name))
-            .filter(|root| !root.is_empty());
-        let mut places: Vec<Option<PathBuf>> = named.map(PathBuf::from).flat_map(folders).collect();
+        let mut places = Vec::new();
+        for name in root_variables {
+            if let Some(root) = variable(name)
+                && !root.is_empty()
+            {
+                places.extend(library_folders(Path::new(&root)).map(Some));
+            }
+        }
         let named = places.len();
         places.push(None);
         // The loader read its path at start-up, so it knows nothing of another process's.
         if let Some(path) = variable("LD_LIBRARY_PATH")
-            .filter(|path| Some(path) != env::var_os("LD_LIBRARY_PATH").as_ref())
+            && Some(&path) != env::var_os("LD_LIBRARY_PATH").as_ref()
         {
             places.extend(env::split_paths(&path).map(Some));
         }
-        places.extend(
-            usual
-                .into_iter()
-                .flat_map(folders)
-                .filter(|folder| folder.as_deref().is_some_and(Path::is_dir)),
-        );
+        for folder in usual_roots.iter().flat_map(|root| library_folders(root)) {
+            if folder.is_dir() {
+                places.push(Some(folder));
+            }
+        }
         Self {
             role,
             places,
@@ -61,18 +59,33 @@ impl Search {
 
     /// Every name to give the loader, best first.
     pub fn candidates(&self) -> impl Iterator<Item = PathBuf> {
-        let mut found = Vec::new();
-        for (index, place) in self.places.iter().enumerate() {
-            for name in self.role.file_names() {
-                let path = place
-                    .as_ref()
-                    .map_or_else(|| PathBuf::from(name), |folder| folder.join(name));
-                found.push((index >= self.named, name.starts_with("libroctx64"), path));
+        let (legacy, current): (Vec<&str>, Vec<&str>) = self
+            .role
+            .file_names()
+            .iter()
+            .partition(|name| name.starts_with(Role::LEGACY_ROCTX_STEM));
+        let (named, others) = self.places.split_at(self.named);
+        let mut candidates = Vec::new();
+        // The legacy ROCTx is the last resort, first of the named install and then of the machine.
+        for (places, names) in [
+            (named, &current),
+            (named, &legacy),
+            (others, &current),
+            (others, &legacy),
+        ] {
+            for place in places {
+                let folder = place.as_deref().unwrap_or(Path::new(""));
+                candidates.extend(names.iter().map(|name| folder.join(name)));
             }
         }
-        // The legacy ROCTx is the last resort, first of the named install and then of the machine.
-        found.sort_by_key(|&(unnamed, legacy, _)| (unnamed, legacy));
-        found.into_iter().map(|(.., path)| path)
+        candidates.into_iter()
+    }
+
+    /// Whether an install that a variable names has a file for the role, sound or broken.
+    pub fn named_install_has_it(&self) -> bool {
+        let names = self.role.file_names();
+        let mut folders = self.places[..self.named].iter().flatten();
+        folders.any(|folder| names.iter().any(|name| folder.join(name).exists()))
     }
 
     /// The folders that are searched besides the loader's own.
@@ -88,6 +101,11 @@ impl Search {
             .any(|name| process.function(name).is_ok())
             || self.candidates().any(|name| Library::exists(&name))
     }
+}
+
+fn library_folders(root: &Path) -> [PathBuf; 3] {
+    let multiarch = format!("lib/{}-linux-gnu", env::consts::ARCH);
+    ["lib", "lib64", &multiarch].map(|folder| root.join(folder))
 }
 
 /// `parent/name`, then `parent/name-VERSION` from the newest down.

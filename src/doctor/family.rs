@@ -6,9 +6,6 @@ use crate::elf::Module;
 use crate::embedded::PROBE;
 use crate::environment::TOOL_VARIABLES;
 
-pub const LEGACY_ROCTX: &str = "libroctx64";
-pub const SDK_ROCTX: &str = "librocprofiler-sdk-roctx";
-
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum Class {
     /// It must register with rocprofiler-register to be traced.
@@ -20,6 +17,7 @@ pub enum Class {
 #[derive(Debug, Clone)]
 pub struct Family {
     pub name: &'static str,
+    role: Option<Role>,
     pub class: Class,
     /// Libraries with the same stem are copies of each other. An interposer or a stand-in has none.
     pub stem: Option<&'static str>,
@@ -27,57 +25,90 @@ pub struct Family {
     pub can_register: Option<bool>,
 }
 
-/// Stem, name, class, and whether it is made to live beside another copy.
-const KNOWN: &[(&str, &str, Class, bool)] = &[
-    ("libamdhip64", "hip", Class::Registering, false),
-    ("libhsa-runtime64", "hsa", Class::Registering, false),
-    (SDK_ROCTX, "roctx", Class::Registering, false),
-    (LEGACY_ROCTX, "roctx", Class::Registering, false),
-    ("librccl", "rccl", Class::Registering, false),
-    ("librocprofiler-register", "register", Class::Other, false),
-    (
-        "librocprofiler-sdk",
-        "rocprofiler-sdk",
-        Class::Profiler,
-        false,
-    ),
-    ("librocprofiler64", "rocprofiler", Class::Profiler, false),
-    ("libroctracer64", "roctracer", Class::Profiler, false),
-    ("libcuda", "cuda", Class::Other, false),
-    ("libcudart", "cudart", Class::Other, true),
-    ("libcupti", "cupti", Class::Profiler, true),
-    ("libnvToolsExt", "nvtx", Class::Other, true),
-    ("libnvtx3interop", "nvtx", Class::Other, true),
-    ("libhiprtc", "hiprtc", Class::Other, true),
-    ("libamd_comgr", "comgr", Class::Other, true),
-    ("libLLVM", "llvm", Class::Other, true),
-    ("libclang-cpp", "clang", Class::Other, true),
+/// The libraries that play no role, whose names `fwd` therefore does not have.
+const OTHERS: [Family; 10] = [
+    Family::single("librccl", "rccl", Class::Registering),
+    Family::single("librocprofiler-sdk", "rocprofiler-sdk", Class::Profiler),
+    Family::single("librocprofiler64", "rocprofiler", Class::Profiler),
+    Family::single("libroctracer64", "roctracer", Class::Profiler),
+    Family::copyable("libcudart", "cudart", Class::Other),
+    Family::copyable("libcupti", "cupti", Class::Profiler),
+    Family::copyable("libhiprtc", "hiprtc", Class::Other),
+    Family::copyable("libamd_comgr", "comgr", Class::Other),
+    Family::copyable("libLLVM", "llvm", Class::Other),
+    Family::copyable("libclang-cpp", "clang", Class::Other),
 ];
 
 impl Family {
-    pub fn of(module: &Module) -> Option<Self> {
-        let names = [module.elf.soname().unwrap_or_default(), module.name()];
-        let by_name = KNOWN
-            .iter()
-            .find(|(stem, ..)| names.iter().any(|name| has_stem(name, stem)));
-        let (stem, name, class, tolerates_copies) = match by_name {
-            Some(&(stem, name, class, tolerates_copies)) => {
-                (Some(stem), name, class, tolerates_copies)
-            }
-            None => Self::by_exports(module).map(|(name, class)| (None, name, class, true))?,
-        };
-        let can_register =
-            (class == Class::Registering).then(|| module.elf.links_to(Role::Register.first_call()));
-        Some(Self {
+    /// A library of which a process must have only one copy.
+    const fn single(stem: &'static str, name: &'static str, class: Class) -> Self {
+        Self {
             name,
+            role: None,
             class,
-            stem,
-            tolerates_copies,
-            can_register,
-        })
+            stem: Some(stem),
+            tolerates_copies: false,
+            can_register: None,
+        }
     }
 
-    fn by_exports(module: &Module) -> Option<(&'static str, Class)> {
+    const fn copyable(stem: &'static str, name: &'static str, class: Class) -> Self {
+        Self {
+            tolerates_copies: true,
+            ..Self::single(stem, name, class)
+        }
+    }
+
+    fn of_role(role: Role, stem: Option<&'static str>) -> Self {
+        let registers = role.is_rocm() && role != Role::Register;
+        Self {
+            name: role.name(),
+            role: Some(role),
+            class: if registers {
+                Class::Registering
+            } else {
+                Class::Other
+            },
+            stem,
+            tolerates_copies: stem.is_none() || role == Role::Nvtx,
+            can_register: None,
+        }
+    }
+
+    pub fn of(module: &Module) -> Option<Self> {
+        let mut family = Self::by_name(module).or_else(|| Self::by_exports(module))?;
+        if family.class == Class::Registering {
+            family.can_register = Some(module.elf.links_to(Role::Register.first_call()));
+        }
+        Some(family)
+    }
+
+    pub fn is_legacy_roctx(&self) -> bool {
+        self.stem == Some(Role::LEGACY_ROCTX_STEM)
+    }
+
+    pub fn is_sdk_roctx(&self) -> bool {
+        self.role == Some(Role::Roctx) && self.stem.is_some() && !self.is_legacy_roctx()
+    }
+
+    fn by_name(module: &Module) -> Option<Self> {
+        let names = [module.elf.soname().unwrap_or_default(), module.name()];
+        let matches = |stem: &str| names.iter().any(|name| has_stem(name, stem));
+        for &role in Role::ALL {
+            for file_name in role.file_names() {
+                if let Some((stem, _)) = file_name.split_once(".so")
+                    && matches(stem)
+                {
+                    return Some(Self::of_role(role, Some(stem)));
+                }
+            }
+        }
+        OTHERS
+            .into_iter()
+            .find(|family| family.stem.is_some_and(matches))
+    }
+
+    fn by_exports(module: &Module) -> Option<Self> {
         if module.label == PROBE.label() {
             return None;
         }
@@ -86,19 +117,19 @@ impl Family {
             .map(|&(_, entry)| entry)
             .chain(["rocprofiler_set_api_table", "HSA_AMD_TOOL_PRIORITY"]);
         if entry_points.any(|entry| module.elf.exports(entry)) {
-            return Some(("tool", Class::Profiler));
+            return Some(Self {
+                name: "tool",
+                role: None,
+                class: Class::Profiler,
+                stem: None,
+                tolerates_copies: true,
+                can_register: None,
+            });
         }
         let role = Role::ALL
             .iter()
             .find(|role| module.elf.exports(role.first_call()))?;
-        Some((
-            role.name(),
-            if role.is_rocm() && *role != Role::Register {
-                Class::Registering
-            } else {
-                Class::Other
-            },
-        ))
+        Some(Self::of_role(*role, None))
     }
 }
 

@@ -125,9 +125,7 @@ fn conflict(first: &Sighting, second: &Sighting) -> Option<Conflict> {
     let labels = [&first.load.module.label, &second.load.module.label];
     let one = format!("{} ({})", labels[0], loaded_by(first.load));
     let other = format!("{} ({})", labels[1], loaded_by(second.load));
-    if first.family.stem == Some(family::LEGACY_ROCTX)
-        && second.family.stem == Some(family::SDK_ROCTX)
-    {
+    if first.family.is_legacy_roctx() && second.family.is_sdk_roctx() {
         return Some(Conflict::Warning(Warning::LegacyRoctxShadows {
             legacy: one,
             sdk: other,
