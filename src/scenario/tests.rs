@@ -146,6 +146,16 @@ fn scenario() -> impl Strategy<Value = Scenario> {
         )
 }
 
+/// Errors start with `LINE:COLUMN: `.
+fn line_of(error: &anyhow::Error) -> usize {
+    let message = error.to_string();
+    let mut numbers = message.split(':').map(str::parse::<usize>);
+    match (numbers.next(), numbers.next()) {
+        (Some(Ok(line @ 1..)), Some(Ok(1..))) => line,
+        _ => panic!("no position in: {message}"),
+    }
+}
+
 proptest! {
     #![proptest_config(crate::seeded_cases(300))]
 
@@ -155,31 +165,51 @@ proptest! {
     }
 
     #[test]
-    fn a_damaged_file_is_valid_or_refused_with_a_position(scenario in scenario(), at in any::<sample::Index>(), cut in 0..12usize, noise in r#"[-0-9é\[\]{}=",.\n ]{0,6}"#) {
+    fn a_damaged_file_is_valid_or_refused_with_a_position(
+        scenario in scenario(),
+        at in any::<sample::Index>(),
+        cut in 0..12usize,
+        noise in r#"[-0-9é\[\]{}=",.\n ]{0,6}"#,
+    ) {
         let mut text: Vec<char> = scenario.to_toml().unwrap().chars().collect();
         let start = at.index(text.len());
         text.splice(start..text.len().min(start + cut), noise.chars());
-        match Scenario::parse(&String::from_iter(text)) {
+        let text = String::from_iter(text);
+        match Scenario::parse(&text) {
             Ok(parsed) => {
-                let schedule = parsed.replay.as_ref().map_or_else(|| Schedule::crossed(&parsed, parsed.threads), |replay| replay.schedule.clone());
+                let schedule = match &parsed.replay {
+                    Some(replay) => replay.schedule.clone(),
+                    None => Schedule::crossed(&parsed, parsed.threads),
+                };
                 prop_assert!(!Plan::new(&parsed, &schedule).calls.is_empty());
             }
-            Err(error) => prop_assert!(error.to_string().split(':').take(2).all(|number| number.parse::<usize>().is_ok()), "{error}"),
+            Err(error) => prop_assert!(line_of(&error) <= text.split('\n').count(), "{error}"),
         }
     }
 
+    /// The file is valid but for the stray line, so a parser that skipped that would accept it.
     #[test]
-    fn arbitrary_text_is_refused(text in r"\PC*") {
-        prop_assert!(Scenario::parse(&text).is_err());
+    fn a_stray_line_is_refused_where_it_stands(
+        scenario in scenario(),
+        stray in r"[^\p{C}\s#\[]\PC{0,20}",
+    ) {
+        let valid = scenario.to_toml().unwrap();
+        let error = Scenario::parse(&format!("{valid}{stray}")).unwrap_err();
+        prop_assert_eq!(line_of(&error), valid.split('\n').count(), "{}", error);
     }
 
     #[test]
     fn a_plan_keeps_groups_in_order_and_stages_apart(scenario in scenario()) {
-        let stage_of: Vec<u32> = scenario.groups.iter().flat_map(|group| group.steps.iter().map(|_| group.stage)).collect();
+        let mut stage_of = Vec::new();
+        for group in &scenario.groups {
+            stage_of.extend(group.steps.iter().map(|_| group.stage));
+        }
         let calls = Plan::new(&scenario, &Schedule::crossed(&scenario, 3)).calls;
         for (a, b) in itertools::iproduct!(&calls, &calls) {
             prop_assert!(stage_of[a.step] >= stage_of[b.step] || a.round < b.round);
         }
-        prop_assert!(calls.windows(2).all(|pair| pair[0].thread != pair[1].thread || pair[0].round < pair[1].round));
+        for pair in calls.windows(2) {
+            prop_assert!(pair[0].thread != pair[1].thread || pair[0].round < pair[1].round);
+        }
     }
 }
