@@ -6,7 +6,25 @@ use std::process::Command;
 const LIBRARIES: [&str; 6] = ["probe", "plugin", "register", "hip", "hsa", "roctx"];
 
 /// Functions of the binary that libraries must be able to bind to.
-const EXPORTS: [&str; 4] = ["exit", "_exit", "_Exit", "regtest_in_constructor"];
+const EXPORTS: &[&str] = &[
+    "exit",
+    "_exit",
+    "_Exit",
+    "quick_exit",
+    "execve",
+    "execv",
+    "execl",
+    "execle",
+    "execvp",
+    "execvpe",
+    "execlp",
+    "fexecve",
+    "daemon",
+    "syscall",
+    "__sanitizer_report_error_summary",
+    "__tsan_on_report",
+    "regtest_in_constructor",
+];
 
 fn main() {
     println!("cargo::rerun-if-changed=src/embedded");

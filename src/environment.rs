@@ -9,6 +9,7 @@ use std::path::Path;
 use anyhow::{Context, Result, bail, ensure};
 use nix::fcntl::{OFlag, open};
 use nix::sys::stat::Mode;
+use serde::{Deserialize, Serialize};
 
 use crate::elf::{Elf, file_name};
 use crate::scenario::Scenario;
@@ -49,6 +50,42 @@ pub fn variable(name: &str) -> Option<String> {
 /// The entries of an `LD_PRELOAD` value.
 pub fn preloads(value: &str) -> impl Iterator<Item = &str> {
     value.split([' ', ':']).filter(|entry| !entry.is_empty())
+}
+
+/// A library that a variable asks for.
+#[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Named {
+    pub variable: String,
+    pub entry: String,
+}
+
+impl Named {
+    fn new(variable: &str, entry: &str) -> Self {
+        Self {
+            variable: variable.into(),
+            entry: entry.into(),
+        }
+    }
+}
+
+/// The preloads of a process whose variables are given by `variable`.
+pub fn named_preloads(variable: impl Fn(&str) -> Option<String>) -> Vec<Named> {
+    let list = variable("LD_PRELOAD").unwrap_or_default();
+    preloads(&list)
+        .map(|entry| Named::new("LD_PRELOAD", entry))
+        .collect()
+}
+
+/// The tools of a process whose variables are given by `variable`.
+pub fn named_tools(variable: impl Fn(&str) -> Option<String>) -> Vec<Named> {
+    let mut tools = Vec::new();
+    for (name, _) in TOOL_VARIABLES {
+        let list = variable(name).unwrap_or_default();
+        for entry in list.split(':').filter(|entry| !entry.is_empty()) {
+            tools.push(Named::new(name, entry));
+        }
+    }
+    tools
 }
 
 pub fn fits_ld_preload(path: &str) -> bool {
@@ -117,9 +154,10 @@ impl Environment {
         };
         for library in &scenario.preload {
             let entry = environment.list_entry(library, "LD_PRELOAD")?;
-            let list = environment
-                .get("LD_PRELOAD")
-                .map_or(entry.clone(), |list| format!("{list}:{entry}"));
+            let list = match environment.get("LD_PRELOAD") {
+                Some(list) => format!("{list}:{entry}"),
+                None => entry,
+            };
             environment.variables.insert("LD_PRELOAD".into(), list);
         }
         if let Some(tool) = &scenario.tool {

@@ -25,6 +25,7 @@ mod orders;
 mod phases;
 mod report;
 mod scenario;
+mod sigpipe;
 mod supervise;
 mod trial;
 mod workers;
@@ -33,19 +34,12 @@ use std::ffi::c_int;
 use std::fs::File;
 use std::os::fd::AsRawFd;
 
-use clap::Parser;
-use nix::sys::signal::{SigHandler, Signal, signal};
-
 #[cfg_attr(not(test), unsafe(no_mangle))]
 extern "C" fn main() -> c_int {
     trial::exits::note_main_reached();
     // Were a standard stream closed, the next file opened would take its number.
-    while let Some(null) = File::options()
-        .read(true)
-        .write(true)
-        .open("/dev/null")
-        .ok()
-        .filter(|null| null.as_raw_fd() <= 2)
+    while let Ok(null) = File::options().read(true).write(true).open("/dev/null")
+        && null.as_raw_fd() <= 2
     {
         std::mem::forget(null);
     }
@@ -59,9 +53,7 @@ extern "C" fn main() -> c_int {
     {
         return commands::status_of(trial::child::main(journal));
     }
-    // SAFETY: no handler is installed. A closed pipe becomes an error that the reporters expect.
-    let _ = unsafe { signal(Signal::SIGPIPE, SigHandler::SigIgn) };
-    commands::status_of(commands::run(cli::Cli::parse()))
+    commands::status_of(commands::run())
 }
 
 /// Property tests try the same cases in every run.

@@ -3,6 +3,8 @@
 #[cfg(not(all(target_os = "linux", target_arch = "x86_64")))]
 compile_error!("regtest supports Linux on x86-64 only");
 
+pub mod forward;
+pub mod nvtx;
 mod x86_64;
 
 pub use x86_64::*;

@@ -1,11 +1,17 @@
 //! Turns what a trial left behind into findings. Nothing here touches a process.
 
+#[cfg(test)]
+mod example;
 mod fate;
+mod loaded;
 mod results;
+mod sanitizer;
 mod witness;
 
 pub use fate::{Fate, Scene};
+pub use loaded::{Unloaded, never_loaded, tools_never_loaded};
 pub use results::{no_device, results};
+pub use sanitizer::sanitizer_report;
 pub use witness::{Witness, witnesses};
 
 use itertools::Itertools;

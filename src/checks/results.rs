@@ -1,5 +1,7 @@
 //! Checks what the calls returned.
 
+use std::collections::HashMap;
+
 use itertools::Itertools;
 use regtest_fwd::Role;
 
@@ -11,7 +13,9 @@ use crate::scenario::{Actor, Range, Scenario, Step};
 pub fn results(scenario: &Scenario, manifest: &Manifest, record: &Record) -> Vec<Finding> {
     let mut findings = Vec::new();
     for (index, (step, bound)) in scenario.steps().zip(&manifest.steps).enumerate() {
-        if let Some(bound) = bound.as_ref().filter(|bound| !bound.void) {
+        if let Some(bound) = bound
+            && !bound.void
+        {
             let calls: Vec<&CallRecord> = record
                 .finished_calls()
                 .filter(|record| record.call.step == index)
@@ -41,81 +45,131 @@ fn wrong_result(step: &Step, symbol: &str, calls: &[&CallRecord]) -> Option<Find
         .copied()
         .filter(|call| !step.expected().allows(call.result))
         .collect();
-    let told = |calls: &[&CallRecord]| {
-        let values = calls
-            .iter()
-            .map(|call| call.result)
-            .sorted()
-            .dedup()
-            .take(4)
-            .join(" or ");
-        format!(
-            "{values} to {}",
-            thread_list(calls.iter().map(|record| record.call.thread))
-        )
-    };
-    // The value stays out of the signature: it may be a count or a part of an address.
     if !wrong.is_empty() {
-        let finding = Finding::new(
-            Kind::WrongResult,
-            symbol,
-            format!(
-                "{symbol} returned {}; expected {}",
-                told(&wrong),
-                step.expected()
-            ),
+        let summary = format!(
+            "{symbol} returned {}; expected {}",
+            who_got_what(&wrong),
+            step.expected()
         );
+        // The value stays out of the signature: it may be a count or a part of an address.
+        let mut finding = Finding::new(Kind::WrongResult, symbol, summary);
         let same_for_all =
             wrong.len() == calls.len() && wrong.iter().map(|call| call.result).all_equal();
-        return Some(if same_for_all {
-            finding.without_race()
-        } else {
-            finding
-        });
+        finding.race = !same_for_all;
+        return Some(finding);
     }
-    (!deviceless.is_empty() && !others.is_empty()).then(|| {
-        let summary = format!(
-            "{symbol} both succeeded and found no device: it returned {}, but {}",
-            told(&others),
-            told(&deviceless)
-        );
-        Finding::new(Kind::WrongResult, &format!("{symbol} disagrees"), summary)
-    })
+    if deviceless.is_empty() || others.is_empty() {
+        return None;
+    }
+    let summary = format!(
+        "{symbol} both succeeded and found no device: it returned {}, but {}",
+        who_got_what(&others),
+        who_got_what(&deviceless)
+    );
+    Some(Finding::new(
+        Kind::WrongResult,
+        &format!("{symbol} disagrees"),
+        summary,
+    ))
+}
+
+/// `1 or 7 to thread-0, thread-2`
+fn who_got_what(calls: &[&CallRecord]) -> String {
+    let values = calls.iter().map(|call| call.result).sorted().dedup();
+    let threads = thread_list(calls.iter().map(|call| call.call.thread));
+    format!("{} to {threads}", values.take(4).join(" or "))
 }
 
 fn unbalanced_range(scenario: &Scenario, manifest: &Manifest, record: &Record) -> Option<Finding> {
     let steps: Vec<&Step> = scenario.steps().collect();
-    let mut open: Vec<(usize, &str, i32)> = Vec::new();
-    for record in record.finished_calls() {
-        let (thread, step) = (record.call.thread, steps[record.call.step]);
-        let Some(bound) = manifest.steps[record.call.step]
-            .as_ref()
-            .filter(|bound| !bound.void)
-        else {
+    // For each thread and library, what the pushes of the open ranges returned.
+    let mut open: HashMap<(usize, &str), Vec<i32>> = HashMap::new();
+    for CallRecord { call, result, .. } in record.finished_calls() {
+        let step = steps[call.step];
+        let (Some(range), Some(bound)) = (step.range, &manifest.steps[call.step]) else {
             continue;
         };
-        let innermost = open
-            .iter()
-            .rposition(|&(owner, library, _)| owner == thread && library == step.library);
-        match (step.range, innermost) {
-            (Some(Range::Push), _) => open.push((thread, &step.library, record.result)),
-            (Some(Range::Pop), Some(innermost)) => {
-                let (pushed, popped) = (open.remove(innermost).2, record.result);
-                // NVTX answers both calls with a negative number when no tool counts depths.
-                if pushed != popped || (popped < 0 && scenario.role_of(step) == Some(Role::Roctx)) {
-                    let (symbol, thread) = (&bound.symbol, Actor::Racer(thread));
-                    let summary = format!(
-                        "range depths do not balance on {thread}: the push returned {pushed}, and {symbol} {popped}"
-                    );
-                    return Some(Finding::new(
-                        Kind::WrongResult,
-                        &format!("{symbol} unbalanced"),
-                        summary,
-                    ));
-                }
-            }
-            _ => {}
+        if bound.void {
+            continue;
+        }
+        let depths = open.entry((call.thread, &step.library)).or_default();
+        if range == Range::Push {
+            depths.push(*result);
+            continue;
+        }
+        let Some(pushed) = depths.pop() else { continue };
+        // NVTX answers both calls with a negative number when no tool counts depths.
+        let is_error = *result < 0 && scenario.role_of(step) == Some(Role::Roctx);
+        if pushed != *result || is_error {
+            let symbol = &bound.symbol;
+            let summary = format!(
+                "range depths do not balance on {}: the push returned {pushed}, and {symbol} {result}",
+                Actor::Racer(call.thread)
+            );
+            return Some(Finding::new(
+                Kind::WrongResult,
+                &format!("{symbol} unbalanced"),
+                summary,
+            ));
         }
     }
     None
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::checks::example::Trial;
+
+    fn check(trial: &Trial) -> Vec<Finding> {
+        results(&trial.scenario, &trial.manifest, &trial.record)
+    }
+
+    #[test]
+    fn a_wrong_result_is_a_race_unless_every_thread_gets_it() {
+        assert!(check(&Trial::of(Role::Hip, &[&[0], &[0]])).is_empty());
+        let some = &check(&Trial::of(Role::Hip, &[&[0], &[3]]))[0];
+        assert_eq!(some.summary, "hipInit returned 3 to thread-1; expected 0");
+        let all = &check(&Trial::of(Role::Hip, &[&[4], &[4]]))[0];
+        assert!(some.race && !all.race);
+        assert_eq!(some.id, all.id);
+    }
+
+    #[test]
+    fn no_device_is_a_fault_only_beside_a_success() {
+        assert!(check(&Trial::of(Role::Hip, &[&[100], &[101]])).is_empty());
+        let finding = &check(&Trial::of(Role::Hip, &[&[0], &[100]]))[0];
+        assert!(
+            finding
+                .summary
+                .ends_with("0 to thread-0, but 100 to thread-1")
+        );
+    }
+
+    #[test]
+    fn void_and_unfinished_calls_have_no_result() {
+        let mut unfinished = Trial::of(Role::Hip, &[&[0], &[3]]);
+        unfinished.record.calls[1].ended = None;
+        assert!(check(&unfinished).is_empty());
+        let mut void = Trial::of(Role::Hip, &[&[0], &[3]]);
+        void.manifest.steps[0].as_mut().unwrap().void = true;
+        assert!(check(&void).is_empty());
+    }
+
+    #[test]
+    fn a_pop_must_match_the_push_of_its_own_thread() {
+        assert!(check(&Trial::of(Role::Roctx, &[&[0, 0], &[2, 2]])).is_empty());
+        let finding = &check(&Trial::of(Role::Roctx, &[&[0, 0], &[2, 0]]))[0];
+        assert!(
+            finding
+                .summary
+                .contains("thread-1: the push returned 2, and roctxRangePop 0")
+        );
+    }
+
+    #[test]
+    fn a_negative_depth_is_an_error_for_roctx_only() {
+        assert!(check(&Trial::of(Role::Nvtx, &[&[-2, -2]])).is_empty());
+        assert_eq!(check(&Trial::of(Role::Roctx, &[&[-2, -2]])).len(), 1);
+    }
 }

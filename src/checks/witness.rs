@@ -7,7 +7,7 @@ use serde::Serialize;
 use crate::embedded::abi::Op;
 use crate::finding::{Finding, Kind};
 use crate::journal::{CallRecord, Expectation, Manifest, Record, Registration};
-use crate::scenario::{During, Scenario};
+use crate::scenario::{During, Scenario, Step};
 
 /// What the probe saw of one role.
 #[derive(Debug, Clone, Serialize)]
@@ -41,73 +41,78 @@ fn ops(role: Role) -> [Option<Op>; 2] {
     }
 }
 
-/// One for each role that was raced or that registered.
+/// One for each role that was raced, that registered, or that the probe left to a library's own hook.
 pub fn witnesses(scenario: &Scenario, manifest: &Manifest, record: &Record) -> Vec<Witness> {
-    let unasked = Expectation::Uncertain(String::new());
-    let witness = |&role: &Role| {
-        let sight = manifest
-            .sights
-            .iter()
-            .find(|sight| sight.role == role)
-            .map(|sight| &sight.expectation);
-        let registered = record
-            .registrations
-            .iter()
-            .any(|registration| registration.role == role);
-        Some(witness(
-            role,
-            sight.or(registered.then_some(&unasked))?,
-            scenario,
-            manifest,
-            record,
-        ))
-    };
-    Role::ALL.iter().filter_map(witness).collect()
+    let mut witnesses = Vec::new();
+    for &role in Role::ALL {
+        let sight = manifest.sights.iter().find(|sight| sight.role == role);
+        let has_registered = record.registrations.iter().any(|entry| entry.role == role);
+        let is_ceded = record.hooks_ceded.contains(&role);
+        // Any library may have NVTX compiled in, without the scenario naming that role.
+        let expectation = if is_ceded && (sight.is_some() || has_registered || role == Role::Nvtx) {
+            Expectation::Blind("a library put a hook of its own in the probe's place".into())
+        } else if let Some(sight) = sight {
+            sight.expectation.clone()
+        } else if has_registered {
+            Expectation::Registration
+        } else {
+            continue;
+        };
+        let calls = calls_to(role, scenario, manifest, record);
+        witnesses.push(witness(role, &expectation, &calls, record));
+    }
+    witnesses
 }
 
-fn witness(
+/// A call that returned, where the probe could have seen it.
+struct Made<'a> {
+    symbol: &'a str,
+    succeeded: bool,
+}
+
+fn calls_to<'a>(
     role: Role,
-    expectation: &Expectation,
-    scenario: &Scenario,
+    scenario: &'a Scenario,
     manifest: &Manifest,
     record: &Record,
-) -> Witness {
-    let steps: Vec<&crate::scenario::Step> = scenario.steps().collect();
-    // The probe does not follow a fork.
-    let in_child =
-        |record: &CallRecord| scenario.during == Some(During::Fork) && record.call.thread == 0;
-    let calls: Vec<(&str, &CallRecord)> = (record.finished_calls())
-        .filter(|record| {
-            !in_child(record) && scenario.role_of(steps[record.call.step]) == Some(role)
-        })
-        .map(|record| (steps[record.call.step].call.as_str(), record))
-        .collect();
-    let made = |symbol: &str| calls.iter().filter(|(name, _)| *name == symbol).count() as u64;
-    let (calls_made, pops_made) = (
-        made(role.first_call()),
-        role.range_calls().map_or(0, |[_, pop]| made(pop)),
-    );
-    let started = match role {
-        // HSA registers late in its first successful start, so never without a GPU.
-        Role::Hsa => calls.iter().any(|(name, record)| {
-            *name == role.first_call()
-                && (record.result == 0
-                    || manifest.steps[record.call.step]
-                        .as_ref()
-                        .is_some_and(|step| step.void))
-        }),
-        // Any function of HIP's runtime API starts it; hiprtc's do not.
-        Role::Hip => calls
-            .iter()
-            .any(|(name, _)| name.starts_with("hip") && !name.starts_with("hiprtc")),
-        _ => calls_made + pops_made > 0,
-    };
+) -> Vec<Made<'a>> {
+    let steps: Vec<&Step> = scenario.steps().collect();
+    let mut calls = Vec::new();
+    for CallRecord { call, result, .. } in record.finished_calls() {
+        // The probe does not follow a fork.
+        let in_child = scenario.during == Some(During::Fork) && call.thread == 0;
+        if !in_child && scenario.role_of(steps[call.step]) == Some(role) {
+            let is_void = manifest.steps[call.step]
+                .as_ref()
+                .is_some_and(|step| step.void);
+            calls.push(Made {
+                symbol: &steps[call.step].call,
+                succeeded: is_void || *result == 0,
+            });
+        }
+    }
+    calls
+}
 
+/// Whether the runtime must have registered by the end of `call`.
+fn starts(role: Role, call: &Made) -> bool {
+    match (role, role.range_calls()) {
+        // HSA registers late in its first successful start, so never without a GPU.
+        (Role::Hsa, _) => call.symbol == role.first_call() && call.succeeded,
+        // Any function of HIP's runtime API starts it; hiprtc's do not.
+        (Role::Hip, _) => call.symbol.starts_with("hip") && !call.symbol.starts_with("hiprtc"),
+        (_, Some(range_calls)) => range_calls.contains(&call.symbol),
+        (_, None) => call.symbol == role.first_call(),
+    }
+}
+
+fn witness(role: Role, expectation: &Expectation, calls: &[Made], record: &Record) -> Witness {
     let own: Vec<&Registration> = record
         .registrations
         .iter()
-        .filter(|registration| registration.role == role)
+        .filter(|entry| entry.role == role)
         .collect();
+    let started = calls.iter().any(|call| starts(role, call));
     let reason = match expectation {
         Expectation::Blind(reason) => Some(reason.as_str()),
         Expectation::Callback => None,
@@ -122,65 +127,65 @@ fn witness(
         ),
         Expectation::Registration | Expectation::RegistrationThroughSdk => None,
     };
-    let [calls, pops] = ops(role).map(|op| op.map_or(0, |op| record.seen[op as usize]));
-    let overlaps = |a: &Registration, b: &Registration| {
-        a.tid != b.tid && a.started < b.ended && b.started < a.ended
-    };
+    let made = |symbol: &str| calls.iter().filter(|call| call.symbol == symbol).count() as u64;
+    let [seen_calls, seen_pops] = ops(role).map(|op| op.map_or(0, |op| record.seen[op as usize]));
+    let mut pairs = own.iter().cartesian_product(&record.registrations);
     Witness {
         role,
         witnessed: reason.is_none(),
         reason: reason.map(str::to_owned),
         registrations: own.len(),
-        calls,
-        calls_made,
-        pops,
-        pops_made,
-        overlapped: own
-            .iter()
-            .cartesian_product(&record.registrations)
-            .any(|(a, b)| b.role.is_rocm() && role.is_rocm() && overlaps(a, b)),
+        calls: seen_calls,
+        calls_made: made(role.first_call()),
+        pops: seen_pops,
+        pops_made: role.range_calls().map_or(0, |[_, pop]| made(pop)),
+        overlapped: pairs.any(|(one, other)| overlap(one, other)),
         must_register: reason.is_none() && *expectation != Expectation::Callback,
     }
 }
 
+/// Only ROCm's registrations go to one profiler library.
+fn overlap(one: &Registration, other: &Registration) -> bool {
+    one.role.is_rocm()
+        && other.role.is_rocm()
+        && one.tid != other.tid
+        && one.started < other.ended
+        && other.started < one.ended
+}
+
 pub fn check(scenario: &Scenario, manifest: &Manifest, record: &Record) -> Vec<Finding> {
-    let mut findings = Vec::from_iter(double_registrations(scenario, record));
-    for witness in witnesses(scenario, manifest, record)
-        .iter()
-        .filter(|witness| witness.witnessed)
-    {
-        let role = witness.role;
-        let name = role.name();
-        if witness.must_register && witness.registrations == 0 {
-            let summary = format!(
-                "{name} was called but its table never reached the profiler, so it runs untraced"
-            );
-            findings.push(Finding::new(Kind::LostRegistration, name, summary));
-            continue;
-        }
-        // Calls to HSA that were under way when it registered are unseen by design, and the
-        // driver's calls do not pass through an injection library.
-        let counts = match role.range_calls() {
-            Some([push, pop]) => {
-                vec![
-                    (push, witness.calls, witness.calls_made),
-                    (pop, witness.pops, witness.pops_made),
-                ]
-            }
-            None if role == Role::Hip => {
-                vec![(role.first_call(), witness.calls, witness.calls_made)]
-            }
-            None => vec![],
-        };
-        if let Some((symbol, seen, made)) = counts.into_iter().find(|(_, seen, made)| seen < made) {
-            findings.push(Finding::new(
-                Kind::LostCall,
-                name,
-                format!("the profiler saw {seen} of {made} calls of {symbol}"),
-            ));
+    let mut findings = double_registrations(scenario, record);
+    for witness in witnesses(scenario, manifest, record) {
+        if witness.witnessed {
+            findings.extend(loss(&witness));
         }
     }
     findings
+}
+
+fn loss(witness: &Witness) -> Option<Finding> {
+    let role = witness.role;
+    if witness.must_register && witness.registrations == 0 {
+        let summary = format!(
+            "{role} was called but its table never reached the profiler, so it runs untraced"
+        );
+        return Some(Finding::new(Kind::LostRegistration, role.name(), summary));
+    }
+    let lost = |symbol: &str, seen: u64, made: u64| {
+        if seen >= made {
+            return None;
+        }
+        let summary = format!("the profiler saw {seen} of {made} calls of {symbol}");
+        Some(Finding::new(Kind::LostCall, role.name(), summary))
+    };
+    match role.range_calls() {
+        Some([push, pop]) => lost(push, witness.calls, witness.calls_made)
+            .or_else(|| lost(pop, witness.pops, witness.pops_made)),
+        None if role == Role::Hip => lost(role.first_call(), witness.calls, witness.calls_made),
+        // Calls to HSA that were under way when it registered are unseen by design, and the
+        // driver's calls do not pass through an injection library.
+        None => None,
+    }
 }
 
 fn double_registrations(scenario: &Scenario, record: &Record) -> Vec<Finding> {
@@ -190,34 +195,127 @@ fn double_registrations(scenario: &Scenario, record: &Record) -> Vec<Finding> {
     {
         return Vec::new();
     }
-    // After a shutdown, which HIP may make too, HSA rightly registers its table again as a new instance.
-    let identity = |entry: &Registration| {
-        (
-            entry.role,
-            entry.table,
-            (entry.role == Role::Hsa).then_some(entry.instance),
-        )
-    };
-    let repeated = record
-        .registrations
-        .iter()
-        .map(identity)
-        .counts()
-        .into_iter()
-        .filter(|&(_, times)| times > 1);
-    let worst = repeated
-        .map(|((role, ..), times)| (role, times))
-        .sorted()
-        .rev()
-        .unique_by(|&(role, _)| role)
-        .sorted();
-    worst
-        .map(|(role, times)| {
-            Finding::new(
-                Kind::DoubleRegistration,
-                role.name(),
-                format!("{role} handed the same table to the profiler {times} times"),
-            )
-        })
-        .collect()
+    let mut findings = Vec::new();
+    for &role in Role::ALL {
+        // After a shutdown, which HIP may make too, HSA rightly registers its table again as a new instance.
+        let identity =
+            |entry: &Registration| (entry.table, (role == Role::Hsa).then_some(entry.instance));
+        let own = record
+            .registrations
+            .iter()
+            .filter(|entry| entry.role == role);
+        let times = own.counts_by(identity).into_values().max().unwrap_or(0);
+        if times > 1 {
+            let summary = format!("{role} handed the same table to the profiler {times} times");
+            findings.push(Finding::new(Kind::DoubleRegistration, role.name(), summary));
+        }
+    }
+    findings
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::checks::example::Trial;
+    use crate::journal::Sight;
+
+    impl Trial {
+        /// Two threads whose calls succeed, and a probe that has seen nothing yet.
+        fn watched(role: Role, expectation: Expectation) -> Self {
+            let results: &[i32] = if role.range_calls().is_some() {
+                &[0, 0]
+            } else {
+                &[0]
+            };
+            let mut trial = Trial::of(role, &[results, results]);
+            trial.manifest.sights.push(Sight { role, expectation });
+            trial
+        }
+
+        fn register(&mut self, role: Role, table: usize, instance: u64) {
+            let tid = 100 + self.record.registrations.len() as i32;
+            self.record.registrations.push(Registration {
+                role,
+                tid,
+                table,
+                instance,
+                started: 1,
+                ended: 2,
+            });
+        }
+
+        fn kinds(&self) -> Vec<Kind> {
+            let findings = check(&self.scenario, &self.manifest, &self.record);
+            findings.iter().map(|finding| finding.kind).collect()
+        }
+
+        fn witness(&self) -> Witness {
+            witnesses(&self.scenario, &self.manifest, &self.record).remove(0)
+        }
+    }
+
+    #[test]
+    fn a_runtime_must_register_and_then_show_every_call() {
+        let mut trial = Trial::watched(Role::Hip, Expectation::Registration);
+        assert_eq!(trial.kinds(), [Kind::LostRegistration]);
+        trial.register(Role::Hip, 8, 0);
+        trial.record.seen[Op::HipInit as usize] = 1;
+        assert_eq!(trial.kinds(), [Kind::LostCall]);
+        trial.record.seen[Op::HipInit as usize] = 2;
+        assert_eq!(trial.kinds(), []);
+        assert!(trial.witness().witnessed);
+    }
+
+    #[test]
+    fn silence_is_no_fault_and_no_pass_where_the_probe_cannot_see() {
+        let mut ceded = Trial::watched(Role::Nvtx, Expectation::Registration);
+        ceded.record.hooks_ceded.push(Role::Nvtx);
+        let mut no_gpu = Trial::watched(Role::Hsa, Expectation::Registration);
+        for call in &mut no_gpu.record.calls {
+            call.result = Role::Hsa.no_device_codes()[0];
+        }
+        let trials = [
+            Trial::watched(Role::Hip, Expectation::Blind("taken".into())),
+            Trial::watched(Role::Cuda, Expectation::Uncertain("closed".into())),
+            Trial::watched(Role::Hip, Expectation::RegistrationThroughSdk),
+            ceded,
+            no_gpu,
+        ];
+        for trial in trials {
+            assert_eq!(trial.kinds(), []);
+            assert!(!trial.witness().witnessed);
+        }
+    }
+
+    #[test]
+    fn a_callback_needs_no_registration_but_every_pop() {
+        let mut trial = Trial::watched(Role::Roctx, Expectation::Callback);
+        trial.record.seen[Op::RoctxPush as usize] = 2;
+        trial.record.seen[Op::RoctxPop as usize] = 1;
+        assert_eq!(trial.kinds(), [Kind::LostCall]);
+        trial.record.seen[Op::RoctxPop as usize] = 2;
+        assert_eq!(trial.kinds(), []);
+    }
+
+    #[test]
+    fn the_calls_of_a_forked_child_are_not_missed() {
+        let mut trial = Trial::watched(Role::Hip, Expectation::Registration);
+        trial.scenario.during = Some(During::Fork);
+        trial.register(Role::Hip, 8, 0);
+        trial.record.seen[Op::HipInit as usize] = 1;
+        assert_eq!(trial.kinds(), []);
+    }
+
+    #[test]
+    fn only_the_same_table_of_the_same_instance_registers_twice() {
+        let mut trial = Trial::watched(Role::Hsa, Expectation::Registration);
+        trial.register(Role::Hsa, 8, 0);
+        assert!(!trial.witness().overlapped);
+        trial.register(Role::Hsa, 8, 1);
+        trial.register(Role::Hsa, 16, 0);
+        assert_eq!(trial.kinds(), []);
+        assert!(trial.witness().overlapped);
+        trial.register(Role::Hsa, 8, 1);
+        assert_eq!(trial.kinds(), [Kind::DoubleRegistration]);
+    }
 }

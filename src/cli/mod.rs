@@ -1,8 +1,12 @@
 //! The command line.
 
 mod call;
+mod installs;
+mod stack;
 mod target;
 
+use std::ffi::{OsStr, OsString};
+use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -151,10 +155,10 @@ pub struct Work {
 impl Work {
     /// More jobs than cores would run more trials and find less, as racers would rarely run abreast.
     pub fn jobs(&self) -> usize {
-        self.jobs.map_or_else(
-            || std::thread::available_parallelism().map_or(1, usize::from),
-            usize::from,
-        )
+        match self.jobs {
+            Some(jobs) => jobs.into(),
+            None => std::thread::available_parallelism().map_or(1, usize::from),
+        }
     }
 }
 
@@ -181,4 +185,18 @@ pub struct Race {
     pub output: Output,
     #[command(flatten)]
     pub phases: crate::phases::Options,
+}
+
+/// The absolute path that `--junit` names, even on a command line that does not parse.
+pub fn junit_path(arguments: impl Iterator<Item = OsString>) -> Option<PathBuf> {
+    let mut path = None;
+    let mut options = arguments.take_while(|argument| argument != "--").peekable();
+    while let Some(option) = options.next() {
+        if option == "--junit" {
+            path = options.next_if(|value| !value.as_bytes().starts_with(b"-"));
+        } else if let Some(value) = option.as_bytes().strip_prefix(b"--junit=") {
+            path = Some(OsStr::from_bytes(value).into());
+        }
+    }
+    std::path::absolute(path?).ok()
 }

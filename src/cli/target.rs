@@ -3,26 +3,17 @@
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
-use clap::{Args, ValueEnum};
+use anyhow::{Context, Result, bail, ensure};
+use clap::Args;
 use itertools::Itertools;
-use regtest_fwd::{OpenMode, Role, Search};
+use regtest_fwd::OpenMode;
 
 use super::call;
+use super::stack::Stack;
 use crate::elf::Elf;
 use crate::scenario::{
-    During, Fault, Group, Library, MAX_RACES, MAX_THREADS, Scenario, Step, locate, stacks,
+    During, Fault, Group, Library, MAX_RACES, MAX_THREADS, Scenario, Step, locate,
 };
-
-#[derive(Debug, Clone, Copy, PartialEq, ValueEnum)]
-enum Stack {
-    /// ROCm if it is installed, else CUDA, else the built-in stack
-    Auto,
-    Rocm,
-    Cuda,
-    /// Stand-ins for HIP, HSA, ROCTx and rocprofiler-register
-    Builtin,
-}
 
 #[derive(Debug, Args)]
 pub struct Target {
@@ -32,10 +23,10 @@ pub struct Target {
 
     /// Which runtimes to race [default: auto]
     #[arg(long, help_heading = "Target", conflicts_with_all = ["call", "scenario"])]
-    stack: Option<Stack>,
+    pub(super) stack: Option<Stack>,
     /// Use this file for a role: hip, hsa, roctx, register, cuda or nvtx. Without --stack, only the named roles run
     #[arg(long, value_name = "ROLE=PATH", help_heading = "Target", conflicts_with = "call", value_parser = pair)]
-    lib: Vec<(String, String)>,
+    pub(super) lib: Vec<(String, String)>,
     /// Race just these roles of the stack
     #[arg(
         long,
@@ -44,7 +35,7 @@ pub struct Target {
         help_heading = "Target",
         conflicts_with = "call"
     )]
-    only: Vec<String>,
+    pub(super) only: Vec<String>,
     /// Race any C function that returns an int. EXPECTED is 0 by default, and may be a list or `any`
     #[arg(long, value_name = "LIB:SYMBOL(ARGS)=EXPECTED", help_heading = "Target", conflicts_with = "scenario", value_parser = call::parse)]
     call: Vec<Step>,
@@ -58,7 +49,7 @@ pub struct Target {
         help_heading = "Target",
         conflicts_with = "call"
     )]
-    fault: Option<Fault>,
+    pub(super) fault: Option<Fault>,
     /// Print the scenario in force as TOML, and run nothing
     #[arg(long, help_heading = "Target")]
     pub print_scenario: bool,
@@ -71,13 +62,13 @@ pub struct Target {
     pub preload: Vec<String>,
     /// Set a variable
     #[arg(long, value_name = "K=V", help_heading = "Process", value_parser = pair)]
-    env: Vec<(String, String)>,
+    pub(super) env: Vec<(String, String)>,
     /// How to open the libraries: local or global, then optionally ,now or ,lazy
     #[arg(long, value_name = "MODE", help_heading = "Process")]
     open_mode: Option<OpenMode>,
     /// What thread-0 does while the others race
     #[arg(long, help_heading = "Process")]
-    during: Option<During>,
+    during: Vec<During>,
     /// Run K races, and shut down, close and reopen the libraries in between
     #[arg(long, value_name = "K", help_heading = "Process", value_parser = clap::value_parser!(u32).range(1..=i64::from(MAX_RACES)))]
     reload: Option<u32>,
@@ -90,13 +81,13 @@ pub struct Target {
 }
 
 fn thread_count(text: &str) -> Result<usize> {
-    let count = text
-        .parse()
-        .ok()
-        .filter(|count| (1..=MAX_THREADS).contains(count));
-    count.with_context(|| {
-        format!("give a thread count from 1 to {MAX_THREADS}, or start with a command: hunt, replay, orders, doctor")
-    })
+    match text.parse() {
+        Ok(count @ 1..=MAX_THREADS) => Ok(count),
+        _ => bail!(
+            "give a thread count from 1 to {MAX_THREADS}, \
+             or start with a command: hunt, replay, orders, doctor"
+        ),
+    }
 }
 
 pub fn pair(text: &str) -> Result<(String, String)> {
@@ -107,6 +98,10 @@ pub fn pair(text: &str) -> Result<(String, String)> {
 impl Target {
     /// `command`, if there is one, runs in place of a race.
     pub fn scenario(&self, command: &[String]) -> Result<Scenario> {
+        ensure!(
+            self.during.iter().all_equal(),
+            "thread-0 can do only one thing while the others race; run once for each --during"
+        );
         let mut scenario = match &self.scenario {
             _ if !command.is_empty() => self.command_scenario(command)?,
             Some(file) => self.file_scenario(file)?,
@@ -117,14 +112,11 @@ impl Target {
         scenario.timeout = self.timeout.unwrap_or(scenario.timeout);
         scenario.probe &= !self.no_probe;
         scenario.fault = self.fault.or(scenario.fault);
-        scenario.during = self.during.or(scenario.during);
+        scenario.during = self.during.first().copied().or(scenario.during);
         scenario.reload = self.reload.or(scenario.reload);
-        scenario.tool = self
-            .tool
-            .as_deref()
-            .map(here)
-            .transpose()?
-            .or(scenario.tool);
+        if let Some(tool) = &self.tool {
+            scenario.tool = Some(here(tool)?);
+        }
         scenario.env.extend(self.env.clone());
         for library in &self.preload {
             scenario.preload.push(here(library)?);
@@ -135,6 +127,15 @@ impl Target {
         scenario.validate()?;
         check_files(&scenario)?;
         Ok(scenario)
+    }
+
+    /// Whether the options leave it to the machine which stack runs.
+    pub(super) fn detects_stack(&self) -> bool {
+        let is_stack = self.scenario.is_none() && self.call.is_empty() && self.fault.is_none();
+        match self.stack {
+            Some(stack) => is_stack && stack == Stack::Auto,
+            None => is_stack && self.lib.is_empty(),
+        }
     }
 
     fn command_scenario(&self, command: &[String]) -> Result<Scenario> {
@@ -163,23 +164,19 @@ impl Target {
         for (name, path) in &self.lib {
             redirect(&mut scenario, name, path)?;
         }
-        if let Some(unknown) = self
-            .only
-            .iter()
-            .find(|&name| scenario.steps().all(|step| step.library != *name))
-        {
-            bail!(
-                "no step of {} uses a library called `{unknown}`",
+        for name in &self.only {
+            ensure!(
+                scenario.steps().any(|step| step.library == *name),
+                "no step of {} uses a library called `{name}`",
                 file.display()
             );
         }
-        scenario.groups.retain(|group| {
-            self.only.is_empty()
-                || group
-                    .steps
-                    .iter()
-                    .any(|step| self.only.contains(&step.library))
-        });
+        if !self.only.is_empty() {
+            let is_wanted = |step: &Step| self.only.contains(&step.library);
+            scenario
+                .groups
+                .retain(|group| group.steps.iter().any(is_wanted));
+        }
         Ok(scenario)
     }
 
@@ -208,103 +205,6 @@ impl Target {
         }
         Ok(scenario)
     }
-
-    fn stack_scenario(&self) -> Result<Scenario> {
-        let role = |name: &String| name.trim().parse::<Role>().map_err(|error| anyhow!(error));
-        let given: Vec<(Role, String)> = self
-            .lib
-            .iter()
-            .map(|(name, path)| Ok::<_, anyhow::Error>((role(name)?, here(path)?)))
-            .try_collect()?;
-        let only: Vec<Role> = self.only.iter().map(role).try_collect()?;
-        if let Some(twice) = given.iter().map(|(role, _)| role).duplicates().next() {
-            bail!("--lib names two files for {twice}");
-        }
-        let named: Vec<Role> = given.iter().map(|&(role, _)| role).collect();
-        let stack = match (self.stack, self.fault) {
-            (Some(Stack::Rocm | Stack::Cuda), Some(_)) => {
-                bail!("--fault is a fault of the built-in stack, and needs --stack builtin")
-            }
-            (_, Some(_)) => Some(Stack::Builtin),
-            (None, _) if !given.is_empty() => None,
-            (None | Some(Stack::Auto), _) => Some(self.detect(&named, &only)),
-            (stack, _) => stack,
-        };
-        let (name, mut roles) = match stack {
-            Some(Stack::Builtin) => (
-                "builtin",
-                vec![Role::Register, Role::Hip, Role::Hsa, Role::Roctx],
-            ),
-            Some(Stack::Cuda) => ("cuda", vec![Role::Cuda, Role::Nvtx]),
-            Some(_) => ("rocm", vec![Role::Hip, Role::Hsa, Role::Roctx]),
-            None if named.iter().all(|role| role.is_rocm()) => ("rocm", vec![]),
-            None if named.iter().any(|role| role.is_rocm()) => ("custom", vec![]),
-            None => ("cuda", vec![]),
-        };
-        roles.extend(
-            named
-                .iter()
-                .filter(|role| stack.is_none() || role.is_rocm() == (name != "cuda")),
-        );
-        if let Some(stranger) = named.iter().chain(&only).find(|role| !roles.contains(role)) {
-            bail!(
-                "{stranger} is not among the roles in use, which are {}",
-                roles.iter().unique().format(", ")
-            );
-        }
-        roles.retain(|role| only.is_empty() || only.contains(role) || *role == Role::Register);
-        ensure!(
-            roles.iter().any(|&role| role != Role::Register),
-            "the register library alone has no first call to race; add --stack builtin"
-        );
-
-        let library = |role: Role| {
-            let path = given
-                .iter()
-                .find(|(known, _)| *known == role)
-                .map(|(_, path)| path.clone());
-            let builtin = path.is_none() && stack == Some(Stack::Builtin);
-            Library {
-                optional: path.is_none() && !builtin && only.is_empty(),
-                builtin,
-                path,
-                ..stacks::library(role)
-            }
-        };
-        Ok(stacks::scenario(
-            name,
-            roles.into_iter().unique().map(library).collect(),
-        ))
-    }
-
-    /// Chooses for `auto` without loading anything, so a stack that is there but broken is chosen too.
-    fn detect(&self, named: &[Role], only: &[Role]) -> Stack {
-        let variable = |name: &str| {
-            self.env
-                .iter()
-                .rfind(|(key, _)| key == name)
-                .map(|(_, value)| value.into())
-                .or_else(|| std::env::var_os(name))
-        };
-        let preloads: Vec<Elf> = self
-            .preload
-            .iter()
-            .filter_map(|path| Elf::open(Path::new(path)).ok())
-            .collect();
-        let present = |role: &Role| {
-            let preloaded = preloads
-                .iter()
-                .any(|elf| role.first_call_names().any(|name| elf.exports(name)));
-            preloaded || Search::with_environment(*role, variable).finds_something()
-        };
-        match (named.first(), only.first()) {
-            (Some(role), _) | (None, Some(role)) if !role.is_rocm() => Stack::Cuda,
-            (Some(&role), _) if role != Role::Register => Stack::Rocm,
-            _ if [Role::Hip, Role::Hsa, Role::Roctx].iter().any(present) => Stack::Rocm,
-            (None, None) if [Role::Cuda, Role::Nvtx].iter().any(present) => Stack::Cuda,
-            _ => Stack::Builtin,
-        }
-    }
 }
 
 /// Makes the library called `name` come from `path`.
@@ -321,7 +221,8 @@ pub fn redirect(scenario: &mut Scenario, name: &str, path: &str) -> Result<()> {
     });
     let library = library
         .with_context(|| format!("the file has no library called `{name}`; it has {names}"))?;
-    (library.path, library.builtin) = (Some(here(path)?), false);
+    library.path = Some(here(path)?);
+    library.builtin = false;
     Ok(())
 }
 
@@ -333,11 +234,14 @@ pub fn check_files(scenario: &Scenario) -> Result<()> {
         .filter_map(|library| library.path.as_ref())
         .chain(&scenario.preload)
         .chain(&scenario.tool);
-    paths
-        .filter(|path| path.contains('/'))
-        .try_for_each(|path| Elf::open(Path::new(path)).map(drop))
+    for path in paths {
+        if path.contains('/') {
+            Elf::open(Path::new(path))?;
+        }
+    }
+    Ok(())
 }
 
-fn here(path: &str) -> Result<String> {
+pub(super) fn here(path: &str) -> Result<String> {
     locate(path, Path::new("."))
 }

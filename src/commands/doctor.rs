@@ -60,7 +60,7 @@ pub fn run(scenario: &Scenario) -> Result<Report> {
     // The doctor's own warnings cover these.
     report
         .notes
-        .retain(|note| !matches!(note, Note::Trial(TrialNote::NeverLoaded { .. })));
+        .retain(|note| !matches!(note, Note::Trial(TrialNote::NeverLoaded(_))));
 
     report.findings = outcome
         .findings

@@ -8,19 +8,42 @@ mod plain;
 mod replay;
 
 use std::io::Write;
+use std::path::PathBuf;
+use std::sync::OnceLock;
 
 use anyhow::Result;
+use clap::Parser;
 use nix::sys::signal::{SigHandler, Signal, signal};
 
-use crate::cli::{Cli, Command, Subject, Target};
+use crate::cli::{self, Cli, Command, Subject, Target};
+use crate::note::Note;
 use crate::report::{self, Output, Report, Sink, printable, status};
 use crate::scenario::{During, Scenario};
 
-pub fn run(cli: Cli) -> Result<i32> {
+/// Where an error goes as JUnit, if the command line asks for that.
+static JUNIT: OnceLock<PathBuf> = OnceLock::new();
+
+pub fn run() -> Result<i32> {
+    crate::sigpipe::ignore()?;
+    if let Some(path) = cli::junit_path(std::env::args_os()) {
+        JUNIT.get_or_init(|| path);
+    }
+    let cli = match Cli::try_parse() {
+        Ok(cli) => cli,
+        Err(error) => {
+            if error.use_stderr() {
+                save_error(&error.to_string());
+            }
+            error.exit()
+        }
+    };
     match &cli.command {
-        None => with_scenario(&cli.race.target, &[], &cli.race.output, |scenario| {
-            plain::run(scenario, &cli.race)
-        }),
+        None => with_scenario(
+            &cli.race.target,
+            &[],
+            &cli.race.output,
+            |scenario, notes| plain::run(scenario, notes, &cli.race),
+        ),
         Some(Command::Hunt(options)) => {
             supervise(&options.subject, |scenario| hunt::run(scenario, options))
         }
@@ -41,24 +64,27 @@ fn with_scenario(
     target: &Target,
     command: &[String],
     output: &Output,
-    work: impl FnOnce(Scenario) -> Result<i32>,
+    work: impl FnOnce(Scenario, Vec<Note>) -> Result<i32>,
 ) -> Result<i32> {
     start_logging(output);
     let scenario = target.scenario(command)?;
     if target.print_scenario {
-        report::print(&scenario.to_toml()?).map(|()| status::CLEAN)
-    } else {
-        work(scenario)
+        return report::print(&scenario.to_toml()?).map(|()| status::CLEAN);
     }
+    scenario.check_memory(scenario.calls_of_all_threads())?;
+    let notes = target.check_installs(&scenario)?;
+    work(scenario, notes)
 }
 
 fn supervise(subject: &Subject, work: impl FnOnce(&Scenario) -> Result<Report>) -> Result<i32> {
-    with_scenario(
-        &subject.target,
-        &subject.command,
-        &subject.output,
-        |scenario| report_on(&subject.output, || work(&scenario)),
-    )
+    let run = |scenario: Scenario, notes: Vec<Note>| {
+        report_on(&subject.output, || {
+            let mut report = work(&scenario)?;
+            report.notes.extend(notes);
+            Ok(report)
+        })
+    };
+    with_scenario(&subject.target, &subject.command, &subject.output, run)
 }
 
 /// For the commands whose trials run in children.
@@ -73,7 +99,7 @@ fn report_on(output: &Output, work: impl FnOnce() -> Result<Report>) -> Result<i
     status
 }
 
-/// The exit status for a command's result. An error is printed.
+/// The exit status for a command's result. An error is printed, and saved as JUnit.
 pub fn status_of(result: Result<i32>) -> i32 {
     result.unwrap_or_else(|error| {
         let message = format!("{error:#}")
@@ -83,39 +109,45 @@ pub fn status_of(result: Result<i32>) -> i32 {
             .join("\n");
         // With stderr gone too, the status is all that is left to say it with.
         let _ = writeln!(std::io::stderr(), "regtest: error: {message}");
+        save_error(&message);
         status::FAILED
     })
+}
+
+fn save_error(message: &str) {
+    if let Some(path) = JUNIT.get() {
+        // A path that cannot be written may be the very error that is being reported.
+        let _ = report::save_junit_error(path, message);
+    }
 }
 
 fn start_logging(output: &Output) {
     let mut logger =
         env_logger::Builder::from_env(env_logger::Env::default().default_filter_or("warn"));
-    if output.verbose > 0 {
-        logger.filter_level(if output.verbose > 1 {
-            log::LevelFilter::Trace
-        } else {
-            log::LevelFilter::Debug
-        });
+    match output.verbose {
+        0 => {}
+        1 => _ = logger.filter_level(log::LevelFilter::Debug),
+        _ => _ = logger.filter_level(log::LevelFilter::Trace),
     }
     logger.init();
 }
 
 /// What sets the scenario apart from an ordinary race, for a headline.
 fn circumstances(scenario: &Scenario) -> String {
-    let during = scenario.during.map(|during| match during {
-        During::Constructor => ", thread-0 in a constructor",
-        During::Fork => ", thread-0 in a forked child",
-        During::Exit => ", thread-0 exiting",
+    let mut words = String::from(match scenario.during {
+        Some(During::Constructor) => ", thread-0 in a constructor",
+        Some(During::Fork) => ", thread-0 in a forked child",
+        Some(During::Exit) => ", thread-0 exiting",
+        None => "",
     });
-    let fault = scenario
+    if let Some(fault) = scenario
         .fault
-        .and_then(|fault| clap::ValueEnum::to_possible_value(&fault))
-        .map(|fault| format!(", planted fault {}", fault.get_name()));
-    format!(
-        "{}{}",
-        during.unwrap_or_default(),
-        fault.unwrap_or_default()
-    )
+        .as_ref()
+        .and_then(clap::ValueEnum::to_possible_value)
+    {
+        words += &format!(", planted fault {}", fault.get_name());
+    }
+    words
 }
 
 /// A command line that a shell reads back as these very words.
@@ -133,8 +165,8 @@ fn program() -> String {
         .unwrap_or_default()
         .to_string_lossy()
         .into_owned();
-    std::env::current_exe()
-        .ok()
-        .filter(|_| typed.contains('/'))
-        .map_or(typed, |path| path.display().to_string())
+    match std::env::current_exe() {
+        Ok(path) if typed.contains('/') => path.display().to_string(),
+        _ => typed,
+    }
 }

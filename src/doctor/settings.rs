@@ -1,7 +1,9 @@
 //! Settings that are known to fail without a word.
 
+use crate::checks;
 use crate::environment::{
-    REGISTER_LIBRARY, ROCP_TOOLS, TOOL_VARIABLES, dropped_tool, obstacle_to_registration, preloads,
+    REGISTER_LIBRARY, ROCP_TOOLS, dropped_tool, named_preloads, named_tools,
+    obstacle_to_registration,
 };
 use crate::note::Warning;
 use crate::supervise::ProcessLoads;
@@ -12,43 +14,31 @@ pub fn warnings(process: &ProcessLoads, all: &[ProcessLoads]) -> Vec<Warning> {
         process
             .variables
             .get(name)
-            .map(String::as_str)
             .filter(|value| !value.is_empty())
+            .cloned()
     };
-    let never_loaded = |entry: &&str| {
-        !all.iter()
-            .flat_map(|process| &process.loads)
-            .any(|load| load.module.answers_to(entry))
+    let is_loaded = |entry: &str| {
+        let mut loads = all.iter().flat_map(|process| &process.loads);
+        loads.any(|load| load.module.answers_to(entry))
     };
-    let dropped = variable(ROCP_TOOLS).and_then(dropped_tool);
     let mut warnings = Vec::new();
+    let mut tools = named_tools(variable);
 
-    if let Some(tool) = dropped {
-        warnings.push(Warning::ToolDropped { tool: tool.into() });
+    if let Some(dropped) = variable(ROCP_TOOLS).as_deref().and_then(dropped_tool) {
+        tools.retain(|tool| tool.entry != dropped);
+        warnings.push(Warning::ToolDropped {
+            tool: dropped.into(),
+        });
     }
     if let Some(library) = variable(REGISTER_LIBRARY) {
-        warnings.push(Warning::RegisterLibraryInherited {
-            library: library.into(),
-        });
+        warnings.push(Warning::RegisterLibraryInherited { library });
     }
-    warnings.extend(
-        obstacle_to_registration(|name| variable(name).map(str::to_owned)).map(Warning::Obstacle),
-    );
-    for entry in preloads(variable("LD_PRELOAD").unwrap_or_default()).filter(never_loaded) {
-        warnings.push(Warning::NeverLoaded {
-            variable: "LD_PRELOAD".into(),
-            entry: entry.into(),
-        });
+    if let Some(obstacle) = obstacle_to_registration(variable) {
+        warnings.push(Warning::Obstacle(obstacle));
     }
-    for (name, _) in TOOL_VARIABLES {
-        let tools = variable(name)
-            .unwrap_or_default()
-            .split(':')
-            .filter(|tool| !tool.is_empty() && Some(*tool) != dropped);
-        warnings.extend(tools.filter(never_loaded).map(|tool| Warning::NeverLoaded {
-            variable: name.into(),
-            entry: tool.into(),
-        }));
+    let named = [named_preloads(variable), tools].concat();
+    for library in checks::never_loaded(&named, is_loaded) {
+        warnings.push(Warning::NeverLoaded(library));
     }
     warnings
 }

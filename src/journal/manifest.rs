@@ -3,6 +3,7 @@
 use regtest_fwd::Role;
 use serde::{Deserialize, Serialize};
 
+use crate::environment::Named;
 use crate::finding::{Finding, Kind};
 use crate::note::TrialNote;
 
@@ -13,12 +14,16 @@ pub struct Manifest {
     /// One for each step; `None` where its library was skipped.
     pub steps: Vec<Option<BoundStep>>,
     pub sights: Vec<Sight>,
+    /// The user's tools, as the variables named them at the start.
+    pub tools: Vec<Named>,
     pub notes: Vec<TrialNote>,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct LoadedLibrary {
     pub name: String,
+    #[serde(with = "crate::as_text::optional")]
+    pub role: Option<Role>,
     /// The file that really supplied it, or why it was skipped.
     pub path: Result<String, String>,
     /// A built-in library or a mock, which says nothing about the real one.

@@ -3,24 +3,26 @@
 //! It is allocated beforehand and written with plain stores, because logging, allocation or a
 //! channel between the barrier and the call would hide races. It also survives a crash.
 
+mod mailbox;
 mod manifest;
 mod record;
 mod stage;
+mod tools;
 
-use std::cell::UnsafeCell;
 use std::fs::File;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU32, AtomicU64, AtomicUsize};
+use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU32, AtomicU64};
 
 use anyhow::{Context, Result, ensure};
 use nix::sys::memfd::{MFdFlags, memfd_create};
 use nix::time::ClockId;
-use serde::Serialize;
-use serde::de::DeserializeOwned;
+use regtest_fwd::Role;
 
+pub use mailbox::Mailbox;
 pub use manifest::{BoundStep, Expectation, Failure, LoadedLibrary, Manifest, Sight};
 pub use record::{CallRecord, Record, Registration};
 pub use stage::{Phase, Stage};
+pub use tools::{MAX_NAMED_TOOLS, ToolFlags, ToolsSeen};
 
 use crate::embedded::abi::Counts;
 use crate::scenario::{MAX_CALLS, MAX_THREADS, Plan};
@@ -41,11 +43,13 @@ pub struct Journal {
     pub races: AtomicU32,
     /// Bit `i` is set if closing library `i` left it loaded.
     pub stayed_loaded: AtomicU64,
-    /// The thread that called `exit`.
+    /// The first thread that called `exit`.
     pub exit_tid: AtomicI32,
     /// The child of `during = "fork"`, and its wait status.
     pub child_pid: AtomicI32,
     pub child_status: AtomicI32,
+    /// A bit for each role whose hook a library took for itself, so that the probe missed it.
+    hooks_ceded: AtomicU32,
     pub counts: Counts,
     pub tids: [AtomicI32; MAX_THREADS],
     pub slots: [Slot; MAX_CALLS],
@@ -55,6 +59,9 @@ pub struct Journal {
     /// From the trial: what was loaded, or why regtest could not do its job.
     pub manifest: Mailbox,
     pub failure: Mailbox,
+    pub tools: ToolFlags,
+    /// The summary line of a sanitizer's first report.
+    pub sanitizer: Mailbox<1024>,
 }
 
 /// One call. Each has a cache line to itself, so that threads do not slow each other down.
@@ -92,15 +99,31 @@ impl Journal {
     }
 
     pub fn enter(&self, stage: Stage) {
-        self.stage.store(
-            Stage::all().position(|known| known == stage).unwrap_or(0) as u32,
-            Release,
-        );
+        let position = Stage::all().position(|known| known == stage).unwrap_or(0);
+        self.stage.store(position as u32, Release);
         self.beat();
     }
 
     pub fn beat(&self) {
         self.beats.fetch_add(1, Relaxed);
+    }
+
+    /// Which racing thread `tid` is. It neither allocates nor locks, so a signal handler may ask.
+    pub fn racer(&self, plan: &Plan, tid: i32) -> Option<usize> {
+        let tids = self.tids[..plan.threads]
+            .iter()
+            .map(|racer| racer.load(Relaxed));
+        racer_among(tids, self.child_pid.load(Relaxed), tid)
+    }
+
+    /// Records that the calling thread ends the process, unless another got there first.
+    pub fn claim_exit(&self) {
+        let tid = nix::unistd::gettid().as_raw();
+        let _ = self.exit_tid.compare_exchange(0, tid, Release, Relaxed);
+    }
+
+    pub fn cede_hook(&self, role: Role) {
+        self.hooks_ceded.fetch_or(role_bit(role), Relaxed);
     }
 
     /// A number that changes whenever the trial gets anywhere.
@@ -115,9 +138,9 @@ impl Journal {
 
     /// Forgets the calls of a race.
     pub fn clear_calls(&self, plan: &Plan) {
-        self.tids[..plan.threads]
-            .iter()
-            .for_each(|tid| tid.store(0, Relaxed));
+        for tid in &self.tids[..plan.threads] {
+            tid.store(0, Relaxed);
+        }
         for slot in &self.slots[..plan.calls.len()] {
             slot.started.store(0, Relaxed);
             slot.ended.store(0, Relaxed);
@@ -130,54 +153,38 @@ impl Journal {
         self.enter(Stage::Starting);
         self.races.store(0, Relaxed);
         self.stayed_loaded.store(0, Relaxed);
-        [&self.exit_tid, &self.child_pid, &self.child_status]
-            .iter()
-            .for_each(|field| field.store(0, Relaxed));
+        self.exit_tid.store(0, Relaxed);
+        self.child_pid.store(0, Relaxed);
+        self.child_status.store(0, Relaxed);
+        self.hooks_ceded.store(0, Relaxed);
         self.counts.frozen.store(false, Relaxed);
         self.counts.joined_sdk.store(false, Relaxed);
-        self.counts
-            .calls
-            .iter()
-            .for_each(|count| count.store(0, Relaxed));
+        for count in &self.counts.calls {
+            count.store(0, Relaxed);
+        }
         self.counts.registered.store(0, Relaxed);
-        self.counts
-            .registrations
-            .iter()
-            .for_each(|registration| registration.api.store(0, Relaxed));
+        for registration in &self.counts.registrations {
+            registration.api.store(0, Relaxed);
+        }
         self.failure.clear();
+        self.tools.clear();
+        self.sanitizer.clear();
     }
 }
 
-/// Holds one message, as JSON. Writer and reader take turns.
-#[repr(C)]
-pub struct Mailbox {
-    length: AtomicUsize,
-    bytes: UnsafeCell<[u8; 8 << 20]>,
+/// The one way from a thread's id to its racer. The child of a fork carries on as thread-0.
+fn racer_among(mut tids: impl Iterator<Item = i32>, child_pid: i32, tid: i32) -> Option<usize> {
+    if tid == 0 {
+        return None;
+    }
+    if tid == child_pid {
+        return Some(0);
+    }
+    tids.position(|racer| racer == tid)
 }
 
-// SAFETY: the bytes are written before `length` announces them, and read only after.
-unsafe impl Sync for Mailbox {}
-
-impl Mailbox {
-    pub fn post(&self, message: &impl Serialize) -> Result<()> {
-        self.clear();
-        // SAFETY: with the length at 0 nobody reads the bytes.
-        let mut cursor = std::io::Cursor::new(unsafe { (*self.bytes.get()).as_mut_slice() });
-        serde_json::to_writer(&mut cursor, message)
-            .context("a message does not fit the journal")?;
-        self.length.store(cursor.position() as usize, Release);
-        Ok(())
-    }
-
-    pub fn read<T: DeserializeOwned>(&self) -> Option<T> {
-        let length = Some(self.length.load(Acquire)).filter(|&length| length > 0)?;
-        // SAFETY: the writer finished before it stored the length.
-        serde_json::from_slice(unsafe { &*self.bytes.get() }.get(..length)?).ok()
-    }
-
-    pub fn clear(&self) {
-        self.length.store(0, Release);
-    }
+fn role_bit(role: Role) -> u32 {
+    1 << role as u32
 }
 
 /// Nanoseconds of the monotonic clock, which all processes share.

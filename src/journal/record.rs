@@ -4,12 +4,12 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed};
 
 use regtest_fwd::Role;
 
-use super::{Journal, Manifest, Stage};
+use super::{Journal, Manifest, Stage, ToolsSeen, racer_among, role_bit};
 use crate::embedded::abi::{Api, OPS};
 use crate::finding::{Activity, Span};
 use crate::scenario::{Actor, Call, Plan};
 
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, Default)]
 pub struct Record {
     pub stage: Stage,
     /// The calls that began, thread by thread.
@@ -24,6 +24,11 @@ pub struct Record {
     pub exit_tid: i32,
     pub child_pid: i32,
     pub child_status: i32,
+    pub tools: ToolsSeen,
+    /// The roles whose hook a library took for itself, so that the probe missed some or all of them.
+    pub hooks_ceded: Vec<Role>,
+    /// The summary line of a sanitizer's first report.
+    pub sanitizer: Option<String>,
 }
 
 #[derive(Debug, Clone, Copy)]
@@ -45,48 +50,29 @@ pub struct Registration {
     pub ended: u64,
 }
 
+const ROLES: [(Api, Role); 5] = [
+    (Api::Hip, Role::Hip),
+    (Api::Hsa, Role::Hsa),
+    (Api::Roctx, Role::Roctx),
+    (Api::Cuda, Role::Cuda),
+    (Api::Nvtx, Role::Nvtx),
+];
+
 impl Journal {
     pub fn record(&self, plan: &Plan) -> Record {
-        let calls = plan
-            .calls
-            .iter()
-            .zip(&self.slots)
-            .filter_map(|(&call, slot)| {
-                let ended = Some(slot.ended.load(Acquire)).filter(|&time| time > 0);
-                let started = Some(slot.started.load(Relaxed)).filter(|&time| time > 0)?;
-                Some(CallRecord {
-                    call,
-                    started,
-                    ended,
-                    result: slot.result.load(Relaxed),
-                })
-            });
-        let roles = [
-            (Api::Hip, Role::Hip),
-            (Api::Hsa, Role::Hsa),
-            (Api::Roctx, Role::Roctx),
-            (Api::Cuda, Role::Cuda),
-            (Api::Nvtx, Role::Nvtx),
-        ];
-        let registrations = self.counts.registrations.iter().filter_map(|entry| {
-            let api = entry.api.load(Acquire);
-            Some(Registration {
-                role: roles.iter().find(|&&(known, _)| known as u32 == api)?.1,
-                tid: entry.tid.load(Relaxed),
-                table: entry.table.load(Relaxed),
-                instance: entry.instance.load(Relaxed),
-                started: entry.started.load(Relaxed),
-                ended: entry.ended.load(Relaxed),
-            })
-        });
+        // Other threads may still run. Read first, this names a thread whose call is in the copy.
+        let exit_tid = self.exit_tid.load(Acquire);
+        let ceded = self.hooks_ceded.load(Relaxed);
+        let roles = Role::ALL.iter().copied();
+        let sanitizer = self.sanitizer.read_bytes();
         Record {
             stage: self.stage(),
-            calls: calls.collect(),
+            calls: self.calls(plan),
             tids: self.tids[..plan.threads]
                 .iter()
                 .map(|tid| tid.load(Relaxed))
                 .collect(),
-            registrations: registrations.collect(),
+            registrations: self.registrations(),
             seen: self
                 .counts
                 .calls
@@ -95,22 +81,55 @@ impl Journal {
             joined_sdk: self.counts.joined_sdk.load(Relaxed),
             races: self.races.load(Relaxed),
             stayed_loaded: self.stayed_loaded.load(Relaxed),
-            exit_tid: self.exit_tid.load(Relaxed),
+            exit_tid,
             child_pid: self.child_pid.load(Relaxed),
             child_status: self.child_status.load(Relaxed),
+            tools: self.tools.read(),
+            hooks_ceded: roles.filter(|&role| ceded & role_bit(role) != 0).collect(),
+            sanitizer: sanitizer.map(|line| String::from_utf8_lossy(&line).into_owned()),
         }
+    }
+
+    fn calls(&self, plan: &Plan) -> Vec<CallRecord> {
+        let mut calls = Vec::new();
+        for (&call, slot) in plan.calls.iter().zip(&self.slots) {
+            let ended = slot.ended.load(Acquire);
+            let started = slot.started.load(Relaxed);
+            if started > 0 {
+                calls.push(CallRecord {
+                    call,
+                    started,
+                    ended: (ended > 0).then_some(ended),
+                    result: slot.result.load(Relaxed),
+                });
+            }
+        }
+        calls
+    }
+
+    fn registrations(&self) -> Vec<Registration> {
+        let mut registrations = Vec::new();
+        for entry in &self.counts.registrations {
+            let api = entry.api.load(Acquire);
+            if let Some(&(_, role)) = ROLES.iter().find(|&&(known, _)| known as u32 == api) {
+                registrations.push(Registration {
+                    role,
+                    tid: entry.tid.load(Relaxed),
+                    table: entry.table.load(Relaxed),
+                    instance: entry.instance.load(Relaxed),
+                    started: entry.started.load(Relaxed),
+                    ended: entry.ended.load(Relaxed),
+                });
+            }
+        }
+        registrations
     }
 }
 
 impl Record {
-    /// Which racing thread `tid` is. The child of a fork carries on as thread-0.
+    /// Which racing thread `tid` is.
     pub fn racer(&self, tid: i32) -> Option<usize> {
-        let forked = (tid == self.child_pid).then_some(0);
-        self.tids
-            .iter()
-            .position(|&racer| racer == tid)
-            .or(forked)
-            .filter(|_| tid != 0)
+        racer_among(self.tids.iter().copied(), self.child_pid, tid)
     }
 
     pub fn finished_calls(&self) -> impl Iterator<Item = &CallRecord> {
@@ -123,31 +142,39 @@ impl Record {
 
     /// The calls and registrations of the last race.
     pub fn timeline(&self, manifest: &Manifest) -> Vec<Span> {
-        let calls = self.calls.iter().filter_map(|record| {
-            let step = manifest.steps.get(record.call.step)?.as_ref()?;
-            Some(Span {
+        let mut spans = Vec::new();
+        for record in &self.calls {
+            let Some(Some(step)) = manifest.steps.get(record.call.step) else {
+                continue;
+            };
+            let has_result = record.ended.is_some() && !step.void;
+            spans.push(Span {
                 thread: Actor::Racer(record.call.thread).to_string(),
                 activity: Activity::Call,
                 name: step.symbol.clone(),
                 started: record.started,
                 ended: record.ended,
-                result: record.ended.filter(|_| !step.void).map(|_| record.result),
-            })
-        });
-        let registrations =
-            self.registrations
-                .iter()
-                .filter(|_| self.races == 0)
-                .map(|registration| Span {
-                    thread: self
-                        .racer(registration.tid)
-                        .map_or_else(|| "other".into(), |index| Actor::Racer(index).to_string()),
-                    activity: Activity::Registration,
-                    name: format!("{} registers", registration.role),
-                    started: registration.started,
-                    ended: Some(registration.ended),
-                    result: None,
-                });
-        calls.chain(registrations).collect()
+                result: has_result.then_some(record.result),
+            });
+        }
+        // The probe records only the first race.
+        if self.races > 0 {
+            return spans;
+        }
+        for registration in &self.registrations {
+            let thread = match self.racer(registration.tid) {
+                Some(index) => Actor::Racer(index).to_string(),
+                None => "other".into(),
+            };
+            spans.push(Span {
+                thread,
+                activity: Activity::Registration,
+                name: format!("{} registers", registration.role),
+                started: registration.started,
+                ended: Some(registration.ended),
+                result: None,
+            });
+        }
+        spans
     }
 }

@@ -1,8 +1,9 @@
 //! How far a trial has come.
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Stage {
     /// The loader has not reached regtest's own code yet.
+    #[default]
     Starting,
     Loading,
     Racing,
@@ -32,7 +33,12 @@ impl Phase {
     ];
 
     pub fn name(self) -> &'static str {
-        ["storm", "multistream", "handshake", "cooperative"][self as usize]
+        match self {
+            Phase::Storm => "storm",
+            Phase::Multistream => "multistream",
+            Phase::Handshake => "handshake",
+            Phase::Cooperative => "cooperative",
+        }
     }
 }
 

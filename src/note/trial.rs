@@ -4,13 +4,17 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
+use crate::environment::Named;
+
 #[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum TrialNote {
     Mocks { libraries: Vec<String> },
     SymbolFromElsewhere { symbol: String, file: String },
-    NeverLoaded { variable: String, entry: String },
+    NeverLoaded(Named),
     RegistrationsOverlapped,
     HuntForDetails,
+    EmptyRocmPath { root: String },
+    ToolkitWithoutNvtx { variable: String, root: String },
 }
 
 impl fmt::Display for TrialNote {
@@ -24,7 +28,7 @@ impl fmt::Display for TrialNote {
             TrialNote::SymbolFromElsewhere { symbol, file } => {
                 write!(f, "{symbol} comes from {file}")
             }
-            TrialNote::NeverLoaded { variable, entry } => write!(
+            TrialNote::NeverLoaded(Named { variable, entry }) => write!(
                 f,
                 "{entry}, named in {variable}, never loaded, so this run says nothing about it"
             ),
@@ -32,6 +36,16 @@ impl fmt::Display for TrialNote {
                 f,
                 "two registrations ran at once, which a profiler must allow for; \
                  that alone is no fault"
+            ),
+            TrialNote::EmptyRocmPath { root } => write!(
+                f,
+                "ROCM_PATH is {root}, which has no HIP, HSA or ROCTx library, \
+                 so this run says nothing about that install"
+            ),
+            TrialNote::ToolkitWithoutNvtx { variable, root } => write!(
+                f,
+                "{variable} is {root}, which has no NVTX library, \
+                 so this run says nothing about that toolkit"
             ),
             TrialNote::HuntForDetails => write!(
                 f,

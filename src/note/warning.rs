@@ -4,14 +4,14 @@ use std::fmt;
 
 use serde::{Serialize, Serializer};
 
-use crate::environment::{Obstacle, REGISTER_LIBRARY, ROCP_TOOLS};
+use crate::environment::{Named, Obstacle, REGISTER_LIBRARY, ROCP_TOOLS};
 
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
 pub enum Warning {
     ToolDropped { tool: String },
     RegisterLibraryInherited { library: String },
     Obstacle(Obstacle),
-    NeverLoaded { variable: String, entry: String },
+    NeverLoaded(Named),
     LegacyRoctxShadows { legacy: String, sdk: String },
     TwoCopies { name: String, copies: [String; 2] },
 }
@@ -30,7 +30,7 @@ impl fmt::Display for Warning {
                  whichever profiler you start; unset it unless you mean that"
             ),
             Warning::Obstacle(obstacle) => obstacle.fmt(f),
-            Warning::NeverLoaded { variable, entry } => {
+            Warning::NeverLoaded(Named { variable, entry }) => {
                 write!(f, "{entry}, named in {variable}, never loaded")
             }
             Warning::LegacyRoctxShadows { legacy, sdk } => write!(

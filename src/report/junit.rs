@@ -58,6 +58,24 @@ pub fn render(report: &Report) -> anyhow::Result<String> {
             Verdict::Fault => {}
         }
     }
+    document(suite)
+}
+
+/// A run that has no verdict, as one case with an error.
+pub fn render_error(message: &str) -> anyhow::Result<String> {
+    let lines: Vec<String> = message.lines().map(printable).collect();
+    let mut status = TestCaseStatus::non_success(NonSuccessKind::Error);
+    status
+        .set_message(lines.first().cloned().unwrap_or_default())
+        .set_description(lines.join("\n"));
+    let mut case = TestCase::new("regtest", status);
+    case.set_classname("regtest");
+    let mut suite = TestSuite::new("regtest");
+    suite.add_test_case(case);
+    document(suite)
+}
+
+fn document(suite: TestSuite) -> anyhow::Result<String> {
     let mut junit = quick_junit::Report::new("regtest");
     junit.add_test_suite(suite);
     Ok(junit.to_string()?)

@@ -16,7 +16,7 @@ use serde::Serialize;
 pub use details::*;
 pub use page::printable;
 pub use progress::Bar;
-pub use sink::{Output, Sink, print};
+pub use sink::{Output, Sink, print, save_junit_error};
 
 use crate::checks::{self, Witness};
 use crate::finding::{Finding, Span};
@@ -164,19 +164,18 @@ impl Report {
         if self.witness.iter().any(|witness| witness.overlapped) {
             self.notes.push(TrialNote::RegistrationsOverlapped.into());
         }
-        let opened = manifest
-            .libraries
-            .iter()
-            .enumerate()
-            .take(scenario.libraries.len())
+        for tool in checks::tools_never_loaded(manifest, record) {
+            self.notes.push(TrialNote::NeverLoaded(tool).into());
+        }
+        if record.races == 0 {
+            return;
+        }
+        // The rows are those of the libraries that were found.
+        let opened = (0..scenario.libraries.len())
+            .zip(&manifest.libraries)
             .filter(|(_, library)| library.path.is_ok());
-        for (row, (index, _)) in self
-            .libraries
-            .iter_mut()
-            .zip(opened)
-            .filter(|_| record.races > 0)
-        {
-            row.unloaded = Some(record.stayed_loaded & 1 << index == 0);
+        for (row, (index, _)) in self.libraries.iter_mut().zip(opened) {
+            row.unloaded = Some(record.stayed_loaded & (1 << index) == 0);
         }
     }
 
@@ -191,37 +190,20 @@ impl Report {
                 unfinished: 0,
                 no_device: false,
             };
-            for call in record
-                .calls
-                .iter()
-                .filter(|record| record.call.step == index)
-            {
-                *if call.ended.is_some() {
-                    &mut row.returned
-                } else {
-                    &mut row.unfinished
-                } += 1;
-                row.results[call.call.thread] =
-                    call.ended.filter(|_| !bound.void).map(|_| call.result);
+            for call in record.calls.iter().filter(|call| call.call.step == index) {
+                if call.ended.is_none() {
+                    row.unfinished += 1;
+                    continue;
+                }
+                row.returned += 1;
+                if !bound.void {
+                    row.results[call.call.thread] = Some(call.result);
+                }
             }
             row.no_device = checks::no_device(step, row.results.iter().copied().flatten());
             self.steps.push(row);
         }
-        let first_round = record.calls.iter().map(|record| record.call.round).min();
-        let firsts = record
-            .calls
-            .chunk_by(|a, b| a.call.thread == b.call.thread)
-            .map(|calls| calls[0]);
-        let starts: Vec<u64> = firsts
-            .filter(|record| Some(record.call.round) == first_round)
-            .map(|record| record.started)
-            .collect();
-        self.start_spread_ns = starts
-            .iter()
-            .max()
-            .zip(starts.iter().min())
-            .filter(|_| starts.len() > 1)
-            .map(|(last, first)| last - first);
+        self.start_spread_ns = start_spread(record);
     }
 
     pub fn verdict(&self) -> Verdict {
@@ -263,6 +245,21 @@ impl Report {
     }
 }
 
+/// The time from the first thread's first call to the last thread's, if several made one.
+fn start_spread(record: &Record) -> Option<u64> {
+    let first_round = record.calls.iter().map(|call| call.call.round).min()?;
+    let mut starts = Vec::new();
+    for calls in record.calls.chunk_by(|a, b| a.call.thread == b.call.thread) {
+        if calls[0].call.round == first_round {
+            starts.push(calls[0].started);
+        }
+    }
+    if starts.len() < 2 {
+        return None;
+    }
+    Some(starts.iter().max()? - starts.iter().min()?)
+}
+
 /// `1 trial`, `2 trials`
 pub fn counted(count: impl TryInto<u64>, noun: &str) -> String {
     match count.try_into().unwrap_or(u64::MAX) {
@@ -273,15 +270,16 @@ pub fn counted(count: impl TryInto<u64>, noun: &str) -> String {
 
 /// Nanoseconds, to about three digits.
 pub fn elapsed(nanoseconds: u64) -> String {
-    let (value, unit) = [(1e9, "s"), (1e6, "ms")]
-        .into_iter()
-        .map(|(scale, unit)| (nanoseconds as f64 / scale, unit))
-        .find(|&(value, _)| value >= 1.0)
-        .unwrap_or((nanoseconds as f64 / 1e3, "µs"));
-    let decimals = if value < 10.0 {
-        2
-    } else {
-        usize::from(value < 100.0)
+    let (scale, unit) = match nanoseconds {
+        1_000_000_000.. => (1e9, "s"),
+        1_000_000.. => (1e6, "ms"),
+        _ => (1e3, "µs"),
+    };
+    let value = nanoseconds as f64 / scale;
+    let decimals = match value {
+        ..10.0 => 2,
+        ..100.0 => 1,
+        _ => 0,
     };
     format!("{value:.decimals$} {unit}")
 }

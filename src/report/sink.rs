@@ -44,7 +44,7 @@ impl Sink {
         let check = |path: &PathBuf| {
             check_writable(path).with_context(|| format!("cannot write {}", path.display()))
         };
-        Ok(Self {
+        let sink = Self {
             json: output.json,
             stdout: io::stdout()
                 .as_fd()
@@ -53,7 +53,14 @@ impl Sink {
                 .into(),
             junit: output.junit.as_ref().map(check).transpose()?,
             trace: output.trace.as_ref().map(check).transpose()?,
-        })
+        };
+        // A run that is killed writes nothing more, and must not leave an earlier run's pass.
+        if let Some(path) = &sink.junit
+            && path.is_file()
+        {
+            save_junit_error(path, "regtest ended before it had a report")?;
+        }
+        Ok(sink)
     }
 
     /// Writes the report in every format asked for, and gives the exit status.
@@ -64,9 +71,6 @@ impl Sink {
             text::render(report)
         };
         let shown = write(self.stdout.try_clone()?, &printed);
-        let save = |path: &Path, text: String| {
-            std::fs::write(path, text).with_context(|| format!("cannot write {}", path.display()))
-        };
         if let Some(path) = &self.junit {
             save(path, junit::render(report)?)?;
         }
@@ -75,6 +79,14 @@ impl Sink {
         }
         shown.map(|()| report.status())
     }
+}
+
+fn save(path: &Path, text: String) -> Result<()> {
+    std::fs::write(path, text).with_context(|| format!("cannot write {}", path.display()))
+}
+
+pub fn save_junit_error(path: &Path, message: &str) -> Result<()> {
+    save(path, junit::render_error(message)?)
 }
 
 /// Leaves the file as it was. The path comes back absolute, since a library may change folder.

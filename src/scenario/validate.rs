@@ -5,7 +5,7 @@ use std::time::Duration;
 use itertools::Itertools;
 use regtest_fwd::{MAX_ARGUMENTS, Role};
 
-use super::{Actor, Argument, Returns, Scenario, Schedule, Step};
+use super::{Actor, Argument, Returns, Scenario, Schedule, Step, ThreadFact};
 use crate::embedded::Embedded;
 
 pub const MAX_THREADS: usize = 1024;
@@ -14,6 +14,8 @@ const MAX_STEPS: usize = 256;
 pub const MAX_CALLS: usize = MAX_THREADS * MAX_STEPS;
 pub const MAX_LIBRARIES: usize = 64;
 const MAX_BUFFER: usize = 64 << 10;
+/// What the arguments of all calls may take together.
+const MAX_ARGUMENT_BYTES: u64 = 1 << 30;
 const MAX_WAIT: Duration = Duration::from_secs(60);
 
 /// A broken rule, and the dotted path of the key that breaks it, such as `group.0.step.1.call`.
@@ -106,6 +108,42 @@ impl Scenario {
             }
             None => Ok(()),
         }
+    }
+
+    /// Refuses a race whose `calls` would fill the memory, since each has arguments of its own that
+    /// are never freed. This is no part of [`Self::validate`]: such a file still opens.
+    pub fn check_memory<'a>(&self, calls: impl Iterator<Item = &'a Step>) -> anyhow::Result<()> {
+        let mut bytes = 0;
+        for argument in calls.flat_map(|step| &step.args) {
+            bytes += match argument {
+                Argument::Text(text) => text.len() as u64 + 1,
+                Argument::Buffer { buffer } => *buffer as u64,
+                Argument::Thread {
+                    thread: ThreadFact::Name,
+                } => "thread-1023\0".len() as u64,
+                Argument::Thread {
+                    thread: ThreadFact::Index,
+                }
+                | Argument::Integer(_) => 0,
+            };
+        }
+        bytes *= u64::from(self.reload.unwrap_or(1));
+        anyhow::ensure!(
+            bytes <= MAX_ARGUMENT_BYTES,
+            "the buffers and strings of all calls would take {} MiB, and the limit is {} MiB; \
+             use fewer threads, steps or races, or smaller buffers",
+            bytes.div_ceil(1 << 20),
+            MAX_ARGUMENT_BYTES >> 20
+        );
+        Ok(())
+    }
+
+    /// The step of each call in a race of all the threads.
+    pub fn calls_of_all_threads(&self) -> impl Iterator<Item = &Step> {
+        self.groups.iter().flat_map(|group| {
+            let threads = (0..self.threads).filter(|&thread| group.runs_on(thread));
+            threads.flat_map(|_| &group.steps)
+        })
     }
 
     fn validate_libraries(&self) -> Result<(), Mistake> {

@@ -174,10 +174,20 @@ impl Runner {
             process.output.take(),
             observed,
         );
+        let evidence = Evidence {
+            scenario,
+            manifest: &outcome.manifest,
+            record: &outcome.record,
+            fate: &outcome.fate,
+        };
+        let unloaded_tool = evidence
+            .tool_never_loaded()
+            .filter(|error| error.reason != checks::Unloaded::ExitCameFirst);
         if let Some(failure) = journal
             .failure
             .read::<Failure>()
             .or_else(|| outcome.loader_failure(scenario))
+            .or(unloaded_tool.map(Failure::from))
         {
             // Whoever watches the loads wants to see them most when they fail.
             outcome.findings = vec![

@@ -8,7 +8,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use anyhow::{Context, Result};
 use nix::sys::signal::{SigHandler, Signal, signal};
-use nix::unistd::{fork, gettid};
+use nix::unistd::fork;
 use procfs::process::{MMPermissions, Process};
 
 use super::exits::{self, Moment};
@@ -123,13 +123,16 @@ fn on_exit(moment: Moment, status: c_int) {
     let Some(journal) = JOURNAL.get() else { return };
     let traced = journal.traced.load(Relaxed);
     match (moment, EXITING_UNDER.get()) {
-        (Moment::Last, Some((_, true))) if traced => trap(Trap::LastGate),
+        (Moment::Last, Some((plan, true))) if traced => {
+            trap(Trap::LastGate);
+            super::note_tools_at_exit(journal, plan);
+        }
         (Moment::Last, Some((plan, _))) => super::linger(journal, plan),
         (Moment::Last, None) => {}
         (Moment::Begun, _)
             if journal.stage() == Stage::Exiting && !journal.inspect_exit.load(Relaxed) => {}
         (Moment::Begun | Moment::Abrupt, _) => {
-            journal.exit_tid.store(gettid().as_raw(), Relaxed);
+            journal.claim_exit();
             if traced {
                 trap(Trap::Exit { status });
             }

@@ -1,10 +1,10 @@
 //! Notices every way in which the process can exit, so that a library's `exit(0)` is no pass.
 //!
-//! The binary exports `exit`, `_exit` and `_Exit`, which libraries bind to in place of libc's.
+//! The binary exports `exit`, `_exit`, `_Exit` and `quick_exit`, which libraries bind to in place of libc's.
 
 use std::ffi::{CStr, c_int, c_void};
 use std::sync::OnceLock;
-use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use std::sync::atomic::{AtomicI32, AtomicU32, Ordering::Relaxed};
 
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum Moment {
@@ -21,7 +21,16 @@ type Exit = unsafe extern "C" fn(c_int) -> !;
 static WATCHER: OnceLock<fn(Moment, c_int)> = OnceLock::new();
 /// A library's forked child inherits the watcher, but its exit is its own business.
 static WATCHED_PID: AtomicU32 = AtomicU32::new(0);
-static NEXT: OnceLock<[Exit; 2]> = OnceLock::new();
+static NEXT: OnceLock<NextExits> = OnceLock::new();
+/// The handlers of `quick_exit` are not told the status.
+static QUICK_STATUS: AtomicI32 = AtomicI32::new(0);
+
+/// The functions that ours stand in front of: a profiler's, or libc's.
+struct NextExits {
+    exit: Exit,
+    abrupt: Exit,
+    quick: Exit,
+}
 
 unsafe extern "C" {
     fn on_exit(handler: extern "C" fn(c_int, *mut c_void), data: *mut c_void) -> c_int;
@@ -31,11 +40,11 @@ unsafe extern "C" {
 /// Tells `watcher` of this process's exit. Call it again after a fork.
 pub fn watch(watcher: fn(Moment, c_int)) {
     extern "C" fn quick() {
-        // The handler is not told the status.
-        notify(Moment::Abrupt, 0);
+        notify(Moment::Abrupt, QUICK_STATUS.load(Relaxed));
     }
     WATCHER.get_or_init(|| {
         next();
+        super::departures::find_functions();
         at_quick_exit(quick);
         watcher
     });
@@ -50,10 +59,7 @@ pub fn abandon() -> ! {
 
 /// Ends the process at once, telling nobody.
 pub fn quit(status: c_int) -> ! {
-    loop {
-        // SAFETY: the system call takes a status, and does not return.
-        unsafe { libc::syscall(libc::SYS_exit_group, status) };
-    }
+    crate::arch::forward::exit_group(status)
 }
 
 /// Our own id, from before the first preloaded constructor until `main`.
@@ -78,7 +84,12 @@ pub fn note_main_reached() {
     PID_BEFORE_MAIN.store(0, Relaxed);
 }
 
-fn notify(moment: Moment, status: c_int) {
+/// Whether this is the process whose exit is watched, and not a child of it.
+pub fn is_watched() -> bool {
+    WATCHED_PID.load(Relaxed) == std::process::id()
+}
+
+pub(super) fn notify(moment: Moment, status: c_int) {
     if PID_BEFORE_MAIN.load(Relaxed) == std::process::id() {
         let message = format!(
             "regtest: error: a preloaded library exited with status {status} before main; `regtest hunt --preload` shows where\n"
@@ -86,36 +97,45 @@ fn notify(moment: Moment, status: c_int) {
         let _ = nix::unistd::write(std::io::stderr(), message.as_bytes());
         quit(2);
     }
-    if let Some(watcher) = WATCHER
-        .get()
-        .filter(|_| WATCHED_PID.load(Relaxed) == std::process::id())
+    if is_watched()
+        && let Some(watcher) = WATCHER.get()
     {
         watcher(moment, status & 0xff);
     }
 }
 
-/// The next `exit` and `_exit`, a profiler's or libc's. Looked up early, since at exit a stuck
-/// thread may hold the loader's lock.
-fn next() -> &'static [Exit; 2] {
-    // SAFETY: libc defines both symbols, with this type.
+/// Looked up early, since at exit a stuck thread may hold the loader's lock.
+fn next() -> &'static NextExits {
+    // SAFETY: libc defines each symbol, with this type.
     let find = |name: &CStr| unsafe {
         std::mem::transmute::<*mut c_void, Exit>(libc::dlsym(libc::RTLD_NEXT, name.as_ptr()))
     };
-    NEXT.get_or_init(|| [find(c"exit"), find(c"_exit")])
+    NEXT.get_or_init(|| NextExits {
+        exit: find(c"exit"),
+        abrupt: find(c"_exit"),
+        quick: find(c"quick_exit"),
+    })
 }
 
 #[unsafe(no_mangle)]
 pub extern "C" fn exit(status: c_int) -> ! {
     notify(Moment::Begun, status);
     // SAFETY: this is the call that the caller meant to make.
-    unsafe { next()[0](status) }
+    unsafe { (next().exit)(status) }
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn _exit(status: c_int) -> ! {
     notify(Moment::Abrupt, status);
     // SAFETY: this is the call that the caller meant to make.
-    unsafe { next()[1](status) }
+    unsafe { (next().abrupt)(status) }
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn quick_exit(status: c_int) -> ! {
+    QUICK_STATUS.store(status, Relaxed);
+    // SAFETY: this is the call that the caller meant to make.
+    unsafe { (next().quick)(status) }
 }
 
 #[unsafe(export_name = "_Exit")]

@@ -7,6 +7,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use nix::sys::signal::{SaFlags, SigAction, SigHandler, SigSet, Signal, raise, sigaction};
 
+use super::leak;
 use crate::journal::Journal;
 use crate::scenario::{Plan, Scenario};
 
@@ -46,31 +47,42 @@ pub fn announce_signals(
         SigSet::empty(),
     );
     for signal in SIGNALS {
-        // SAFETY: `announce` neither allocates nor locks, and the other handler was in force before.
-        unsafe {
-            // A preloaded tool that handles the signal may mean to survive it.
-            if let Some(theirs) = sigaction(signal, &action)
-                .ok()
-                .filter(|old| !matches!(old.handler(), SigHandler::SigDfl))
-            {
-                let _ = sigaction(signal, &theirs);
-            }
+        // SAFETY: `announce` neither allocates nor locks.
+        let Ok(theirs) = (unsafe { sigaction(signal, &action) }) else {
+            continue;
+        };
+        // A preloaded tool that handles the signal may mean to survive it.
+        if !matches!(theirs.handler(), SigHandler::SigDfl) {
+            // SAFETY: that handler was in force before.
+            let _ = unsafe { sigaction(signal, &theirs) };
         }
     }
 }
 
 /// Lets the handler run even when the signal is a stack overflow.
 pub fn give_thread_a_signal_stack() {
-    if CONTEXT.get().is_some() {
-        let memory = Vec::<u8>::with_capacity(64 << 10);
-        let stack = libc::stack_t {
-            ss_size: memory.capacity(),
-            ss_sp: std::mem::ManuallyDrop::new(memory).as_mut_ptr().cast(),
-            ss_flags: 0,
-        };
-        // SAFETY: the memory is never freed.
-        unsafe { libc::sigaltstack(&stack, std::ptr::null_mut()) };
+    if CONTEXT.get().is_none() {
+        return;
     }
+    let mut stack = libc::stack_t {
+        ss_sp: std::ptr::null_mut(),
+        ss_flags: 0,
+        ss_size: 0,
+    };
+    // SAFETY: this only reads the thread's setting, into `stack`.
+    unsafe { libc::sigaltstack(std::ptr::null(), &mut stack) };
+    // A sanitizer brings a stack of its own, and unmaps whichever it finds when the thread ends.
+    if stack.ss_flags & libc::SS_DISABLE == 0 {
+        return;
+    }
+    let memory = leak::forever(Box::<[u8]>::new_uninit_slice(64 << 10));
+    stack = libc::stack_t {
+        ss_sp: memory.cast(),
+        ss_flags: 0,
+        ss_size: memory.len(),
+    };
+    // SAFETY: the memory is never freed.
+    unsafe { libc::sigaltstack(&stack, std::ptr::null_mut()) };
 }
 
 extern "C" fn announce(number: c_int) {
@@ -95,11 +107,7 @@ fn describe(out: &mut impl Write, signal: Signal, context: &Context) -> std::io:
         journal,
     } = context;
     let tid = nix::unistd::gettid().as_raw();
-    let forked = (journal.child_pid.load(Relaxed) == tid).then_some(0);
-    let racer = journal.tids[..plan.threads]
-        .iter()
-        .position(|racer| racer.load(Relaxed) == tid)
-        .or(forked);
+    let racer = journal.racer(plan, tid);
     let mut running = plan
         .calls
         .iter()

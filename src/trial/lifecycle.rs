@@ -10,7 +10,7 @@ use nix::sys::signal::Signal;
 use nix::unistd::{ForkResult, fork, getpid};
 use regtest_fwd::{Library, OpenMode};
 
-use super::{Loaded, exits, finish};
+use super::{Loaded, exits, finish, tools};
 use crate::journal::Journal;
 use crate::scenario::During;
 
@@ -28,14 +28,10 @@ pub fn run(
 ) -> Result<()> {
     match during {
         During::Constructor => {
+            let plugin = loaded.plugin.as_deref().context("no plugin")?;
             CONSTRUCTOR_WORK.set((&raw const calls).cast());
             // SAFETY: the plugin is ours, and its constructor only calls the function below.
-            let opened = unsafe {
-                Library::open(
-                    loaded.plugin.as_deref().context("no plugin")?,
-                    OpenMode::default(),
-                )
-            };
+            let opened = unsafe { Library::open(plugin, OpenMode::default()) };
             CONSTRUCTOR_WORK.set(std::ptr::null());
             opened?;
         }
@@ -62,6 +58,7 @@ fn in_child(calls: &dyn Fn(), journal: &Journal) -> Result<()> {
             let _ = prctl::set_pdeathsig(Signal::SIGKILL);
             journal.child_pid.store(getpid().as_raw(), Relaxed);
             calls();
+            tools::look_without_locks(journal);
             exits::quit(0)
         }
         ForkResult::Parent { child } => {

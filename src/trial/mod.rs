@@ -4,29 +4,37 @@
 //! writes to the journal, and whoever sees the process end reads that.
 
 pub mod child;
+pub mod departures;
 pub mod exits;
 pub mod fatal;
+mod leak;
 mod lifecycle;
 mod load;
 mod probe;
+mod profiler;
 mod race;
+pub mod sanitizer;
 mod tools;
+mod variables;
 
+use std::sync::Mutex;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
 
 pub use load::Loaded;
-pub use probe::set_variable;
+pub use variables::set_variable;
 
 use crate::checks;
-use crate::journal::{Failure, Journal, Manifest, Stage};
-use crate::scenario::{Plan, Scenario, Schedule};
+use crate::journal::{Failure, Journal, Stage};
+use crate::scenario::{Plan, Scenario, Schedule, Step};
+use crate::workers::lock;
 
-/// Loads the scenario's libraries. The process must have no other thread that reads the environment.
+/// Loads the scenario's libraries.
 pub fn load(scenario: &Scenario, journal: &'static Journal) -> Loaded {
     journal.enter(Stage::Loading);
+    sanitizer::record_reports(journal);
     or_abandon(Loaded::open(scenario, journal), journal)
 }
 
@@ -37,6 +45,11 @@ pub fn race(
     loaded: &mut Loaded,
     journal: &'static Journal,
 ) {
+    let steps: Vec<&Step> = scenario.steps().collect();
+    or_abandon(
+        scenario.check_memory(plan.calls.iter().map(|call| steps[call.step])),
+        journal,
+    );
     loaded.attach_probe(journal);
     for race in 1.. {
         journal.enter(Stage::Racing);
@@ -55,22 +68,9 @@ pub fn race(
         journal.clear_calls(plan);
         journal.races.store(race, Relaxed);
     }
+    loaded.note_lost_seats(journal);
     journal.enter(Stage::Raced);
-    or_abandon(
-        tools::check_tool_loaded(scenario, &loaded.manifest),
-        journal,
-    );
-    let unloaded = tools::unloaded_tools(&loaded.inherited_tools);
-    if !unloaded.is_empty() {
-        let notes = [loaded.manifest.notes.clone(), unloaded].concat();
-        or_abandon(
-            journal.manifest.post(&Manifest {
-                notes,
-                ..loaded.manifest.clone()
-            }),
-            journal,
-        );
-    }
+    or_abandon(tools::look_after_race(journal), journal);
 }
 
 /// Exits as any program would, so that faults in the libraries' exit handlers show.
@@ -81,24 +81,39 @@ pub fn finish(journal: &Journal) -> ! {
 
 /// Under `during = "exit"`, gives the other threads the moment that a slower exit handler would.
 pub fn linger(journal: &Journal, plan: &Plan) {
-    let others = plan
-        .calls
-        .iter()
-        .zip(&journal.slots)
-        .filter(|(call, _)| call.thread != 0);
-    let give_up = Instant::now() + Duration::from_millis(5);
-    while others
-        .clone()
-        .any(|(_, slot)| slot.ended.load(Relaxed) == 0)
-        && Instant::now() < give_up
-    {
+    const MOMENT: Duration = Duration::from_millis(5);
+    const TIME_TO_LOAD_A_TOOL: Duration = Duration::from_secs(1);
+    let started = Instant::now();
+    while !others_returned(journal, plan) && started.elapsed() < MOMENT {
         std::thread::yield_now();
     }
+    // On a busy machine they may not have begun, and a trial without its tool is wasted.
+    while !others_returned(journal, plan) && started.elapsed() < TIME_TO_LOAD_A_TOOL {
+        tools::look_without_locks(journal);
+        if tools::awaited(journal).is_none() {
+            break;
+        }
+        std::thread::sleep(MOMENT);
+    }
+    note_tools_at_exit(journal, plan);
+}
+
+/// Under `during = "exit"`, records which tools have loaded, once the other threads have had their moment.
+pub fn note_tools_at_exit(journal: &Journal, plan: &Plan) {
+    tools::look_at_exit(journal, others_returned(journal, plan));
+}
+
+fn others_returned(journal: &Journal, plan: &Plan) -> bool {
+    let mut calls = plan.calls.iter().zip(&journal.slots);
+    calls.all(|(call, slot)| call.thread == 0 || slot.ended.load(Relaxed) != 0)
 }
 
 /// Ends a trial that regtest itself cannot carry on, leaving the reason in the journal.
 pub fn or_abandon<T>(result: Result<T>, journal: &Journal) -> T {
     result.unwrap_or_else(|error| {
+        // A second thread that fails must not write over the first one's reason.
+        static FIRST: Mutex<()> = Mutex::new(());
+        let _first = lock(&FIRST);
         // The mailbox is far larger than any message.
         let _ = journal.failure.post(&Failure::from(error));
         exits::abandon()

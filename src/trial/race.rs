@@ -186,15 +186,15 @@ fn prepare<'a>(
 /// Strings and buffers are leaked, since a library may keep the pointer.
 fn as_word(argument: &Argument, thread: usize) -> usize {
     let c_string = |text: String| {
-        CString::new(text)
-            .expect("a valid scenario has no NUL")
-            .into_raw() as usize
+        let text = CString::new(text).expect("a valid scenario has no NUL");
+        super::leak::forever(text.into_boxed_c_str()).cast::<u8>() as usize
     };
     match argument {
         Argument::Integer(value) => *value as usize,
         Argument::Text(text) => c_string(text.clone()),
         Argument::Buffer { buffer } => {
-            vec![0u128; buffer.div_ceil(16)].leak().as_mut_ptr() as usize
+            super::leak::forever(vec![0u128; buffer.div_ceil(16)].into_boxed_slice()).cast::<u8>()
+                as usize
         }
         Argument::Thread {
             thread: ThreadFact::Name,

@@ -1,187 +1,156 @@
-//! The user's own profiler: finding it, and making sure that what was asked for really loaded.
+//! Records which of the user's tools are in the process. `checks` draws the conclusions.
 
-use std::env;
+use std::fs::File;
+use std::io::Read;
+use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 
 use anyhow::{Context, Result, bail};
-use itertools::Itertools;
-use regtest_fwd::{Function, Library, OpenMode, Role, Search};
+use regtest_fwd::{Library, OpenMode};
 
-use crate::elf::Elf;
-use crate::environment::{
-    REGISTER_LIBRARY, ROCP_TOOLS, TOOL_VARIABLES, is_off, preloads, variable,
-};
-use crate::journal::Manifest;
-use crate::note::TrialNote;
+use crate::checks;
+use crate::environment::{Named, named_preloads, named_tools, variable};
+use crate::journal::{Journal, MAX_NAMED_TOOLS};
+use crate::scenario::Scenario;
 
-const SDK: &str = "librocprofiler-sdk.so";
-const PROFILER_ENTRY: &str = "rocprofiler_set_api_table";
+/// Worked out beforehand, because a forked child and an exit handler may not allocate.
+static TOOLS: OnceLock<Tools> = OnceLock::new();
 
-/// Who the user means to receive the ROCm runtimes' tables.
-#[derive(Debug, PartialEq)]
-pub enum Profiler {
-    Nobody,
-    /// The real rocprofiler-sdk, which takes several tools.
-    Sdk,
-    /// Something that the probe cannot join.
-    Other(String),
+struct Tools {
+    /// The scenario's `tool`.
+    required: Option<Tool>,
+    named: Vec<Tool>,
 }
 
-impl Profiler {
-    /// Follows rocprofiler-register's own discovery. Without a real `register`, nobody loads the SDK.
-    pub fn find(register: Option<&Function>, probe: Option<&Path>) -> Result<Self> {
-        let process = Library::process();
-        let foreign = |symbol: &str| {
-            process
-                .function(symbol)
-                .ok()
-                .filter(|function| Some(function.file()) != probe)
-        };
-        if let Some(entry) = foreign(PROFILER_ENTRY) {
-            return Ok(Self::of_file(entry.file()));
-        }
-        let named = variable(REGISTER_LIBRARY).filter(|path| Some(Path::new(path)) != probe);
-        let tool = variable(ROCP_TOOLS).or_else(|| {
-            Some(
-                foreign("rocprofiler_configure")?
-                    .file()
-                    .display()
-                    .to_string(),
-            )
-        });
-        let Some(wanted) = named.clone().or(tool) else {
-            // Once a registration succeeds, HSA no longer loads tools the old way.
-            let legacy = variable("HSA_TOOLS_LIB").or_else(|| {
-                Some(
-                    foreign("HSA_AMD_TOOL_PRIORITY")?
-                        .file()
-                        .display()
-                        .to_string(),
-                )
-            });
-            return Ok(legacy.map_or(Self::Nobody, Self::Other));
-        };
-        let Some(register) = register else {
-            return Ok(Self::Other(wanted));
-        };
+struct Tool {
+    entry: PathBuf,
+    /// With links resolved. `None` for a name that the loader searches for.
+    file: Option<PathBuf>,
+}
 
-        let library = PathBuf::from(named.as_deref().unwrap_or(SDK));
-        let search = Search::new(Role::Register);
-        let loader_path: Vec<PathBuf> =
-            env::split_paths(&variable("LD_LIBRARY_PATH").unwrap_or_default()).collect();
-        let beside_register = register
-            .file()
-            .with_file_name(library.file_name().unwrap_or_default());
-        let reachable = loader_path
-            .iter()
-            .map(|folder| folder.join(&library))
-            .chain([beside_register])
-            .find(|path| path.is_file());
-        if reachable.is_none()
-            && !Library::exists(&library)
-            && !variable("ROCPROFILER_REGISTER_FORCE_LOAD").is_some_and(|value| is_off(&value))
-        {
-            bail!(
-                "{wanted} cannot load: rocprofiler-register needs {} for it, and would abort without; put that on LD_LIBRARY_PATH",
-                library.display()
-            );
+impl Tool {
+    fn new(entry: &str) -> Self {
+        let mut file = None;
+        if entry.contains('/') {
+            file = Path::new(entry).canonicalize().ok();
         }
-        let file = reachable.or_else(|| {
-            search
-                .folders()
-                .map(|folder| folder.join(&library))
-                .find(|path| path.is_file())
-        });
-        Ok(file.map_or(Self::Other(wanted), |file| Self::of_file(&file)))
+        Self {
+            entry: entry.into(),
+            file,
+        }
     }
 
-    fn of_file(file: &Path) -> Self {
-        let takes_tools = Elf::open(file)
-            .is_ok_and(|elf| elf.exports("rocprofiler_at_intercept_table_registration"));
-        if takes_tools {
-            Self::Sdk
-        } else {
-            Self::Other(file.display().to_string())
+    fn is_file(&self, mapped: &[u8]) -> bool {
+        if let Some(file) = &self.file {
+            return file.as_os_str().as_bytes() == mapped;
         }
+        // A bare name may be a link to the file, such as libfoo.so to libfoo.so.1.2.
+        let name = mapped.rsplit(|&byte| byte == b'/').next().unwrap_or(mapped);
+        let version = name.strip_prefix(self.entry.as_os_str().as_bytes());
+        matches!(version, Some([] | [b'.', ..]))
     }
 }
 
 /// The loader only warns about a library that it cannot preload.
 pub fn check_preloads_loaded() -> Result<()> {
-    let list = variable("LD_PRELOAD").unwrap_or_default();
-    let Some(entry) = preloads(&list)
-        .map(Path::new)
-        .find(|entry| !Library::is_loaded(entry))
-    else {
+    let missing = checks::never_loaded(&named_preloads(variable), |entry| {
+        Library::is_loaded(Path::new(entry))
+    });
+    let Some(Named { entry, .. }) = missing.first() else {
         return Ok(());
     };
     // SAFETY: the user asked for this library; it is opened to learn the loader's reason.
-    unsafe { Library::open(entry, OpenMode::default()) }
+    unsafe { Library::open(Path::new(entry), OpenMode::default()) }
         .context("a library in LD_PRELOAD was not preloaded")?;
-    bail!("the loader ignored {} in LD_PRELOAD", entry.display())
+    bail!("the loader ignored {entry} in LD_PRELOAD")
 }
 
-/// A pass means nothing if the tool never loaded.
-pub fn check_tool_loaded(scenario: &crate::scenario::Scenario, manifest: &Manifest) -> Result<()> {
-    let Some(tool) = scenario
-        .tool
-        .as_deref()
-        .map(Path::new)
-        .filter(|tool| !Library::is_loaded(tool))
-    else {
-        return Ok(());
-    };
-    let never_loaded = format!("the tool {} never loaded", tool.display());
-    // SAFETY: the user asked for this library; it is opened to learn whether it could have loaded.
-    unsafe { Library::open(tool, OpenMode::default()) }.context(never_loaded.clone())?;
-    let register = manifest
-        .libraries
-        .iter()
-        .find(|library| library.name == Role::Register.name());
-    let reason = match register {
-        Some(register) if register.stand_in => {
-            "the built-in register library does not load rocprofiler-sdk; add --lib register=PATH"
+/// Decides which tools to look for, and gives those that the variables name.
+pub fn watch(scenario: &Scenario) -> Vec<Named> {
+    let mut named = named_tools(variable);
+    named.truncate(MAX_NAMED_TOOLS);
+    TOOLS.get_or_init(|| Tools {
+        required: scenario.tool.as_deref().map(Tool::new),
+        named: named.iter().map(|tool| Tool::new(&tool.entry)).collect(),
+    });
+    named
+}
+
+/// Each tool, with the journal's flag for it.
+fn flagged(journal: &Journal) -> impl Iterator<Item = (&Tool, &AtomicBool)> {
+    TOOLS.get().into_iter().flat_map(|tools| {
+        let required = tools.required.iter().zip([&journal.tools.required]);
+        required.chain(tools.named.iter().zip(&journal.tools.named))
+    })
+}
+
+/// The scenario's tool, if no process of the trial has been seen with it so far.
+pub fn awaited(journal: &Journal) -> Option<&'static Path> {
+    let required = TOOLS.get()?.required.as_ref()?;
+    if journal.tools.required.load(Relaxed) {
+        return None;
+    }
+    Some(&required.entry)
+}
+
+/// The last look, once every call has returned.
+pub fn look_after_race(journal: &Journal) -> Result<()> {
+    for (tool, seen) in flagged(journal) {
+        seen.fetch_or(Library::is_loaded(&tool.entry), Relaxed);
+    }
+    if let Some(tool) = awaited(journal) {
+        // SAFETY: the user asked for this library; it is opened to learn whether it could have loaded.
+        if let Err(refusal) = unsafe { Library::open(tool, OpenMode::default()) } {
+            journal.tools.refusal.post(&refusal.to_string())?;
         }
-        Some(_) => {
-            "no runtime got as far as the profiler library, or that did not open the tool (HSA registers only with a GPU)"
-        }
-        None if scenario
-            .libraries
-            .iter()
-            .any(|library| library.role.is_some_and(Role::is_rocm)) =>
+    }
+    journal.tools.finish(true);
+    Ok(())
+}
+
+/// The last look of a trial that exits during its race.
+pub fn look_at_exit(journal: &Journal, calls_returned: bool) {
+    if !journal.tools.is_final() {
+        look_without_locks(journal);
+        journal.tools.finish(calls_returned);
+    }
+}
+
+/// Asks the kernel, since a thread that is stuck, or gone with a fork, may hold the loader's lock.
+pub fn look_without_locks(journal: &Journal) {
+    if flagged(journal).next().is_none() {
+        return;
+    }
+    for_each_line("/proc/thread-self/maps", |line| {
+        let permissions = line.split(|&byte| byte == b' ').nth(1).unwrap_or_default();
+        if permissions.contains(&b'x')
+            && let Some(start) = memchr::memchr(b'/', line)
         {
-            "none of these runtimes is built with rocprofiler-register"
+            for (tool, seen) in flagged(journal) {
+                seen.fetch_or(tool.is_file(&line[start..]), Relaxed);
+            }
         }
-        None => "no library asked for it (the CUDA driver loads tools only with a GPU)",
-    };
-    bail!("{never_loaded}: {reason}")
+    });
 }
 
-/// Each tool that the variables name, with its variable.
-pub fn named_tools() -> Vec<(&'static str, String)> {
-    let tools = |name: &'static str| {
-        variable(name)
-            .unwrap_or_default()
-            .split(':')
-            .map(|tool| (name, tool.to_owned()))
-            .collect_vec()
+/// Reads without allocating. The buffer holds a line with the longest path.
+fn for_each_line(path: &str, mut visit: impl FnMut(&[u8])) {
+    let Ok(mut file) = File::open(path) else {
+        return;
     };
-    TOOL_VARIABLES
-        .iter()
-        .flat_map(|(name, _)| tools(name))
-        .filter(|(_, tool)| !tool.is_empty())
-        .collect()
-}
-
-/// A warning for each of `tools` that is not in the process.
-pub fn unloaded_tools(tools: &[(&str, String)]) -> Vec<TrialNote> {
-    let unloaded = tools
-        .iter()
-        .filter(|(_, tool)| !Library::is_loaded(Path::new(tool)));
-    unloaded
-        .map(|(name, tool)| TrialNote::NeverLoaded {
-            variable: name.to_string(),
-            entry: tool.clone(),
-        })
-        .collect()
+    let mut buffer = [0; 2 * libc::PATH_MAX as usize];
+    let mut filled = 0;
+    while let Ok(count @ 1..) = file.read(&mut buffer[filled..]) {
+        filled += count;
+        let mut start = 0;
+        for end in memchr::memchr_iter(b'\n', &buffer[..filled]) {
+            visit(&buffer[start..end]);
+            start = end + 1;
+        }
+        buffer.copy_within(start..filled, 0);
+        filled -= start;
+    }
 }

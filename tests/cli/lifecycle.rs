@@ -90,3 +90,16 @@ fn reload_says_whether_each_library_really_unloaded() {
         .prints("no fault in 12 races");
     bench.clean("hunt --reload 3 --stack builtin --trials 100");
 }
+
+#[test]
+fn thread_0_is_given_only_one_thing_to_do() {
+    let bench = Bench::new();
+    for command in ["", "hunt"] {
+        bench
+            .run(&format!(
+                "{command} --stack builtin --during fork --during exit"
+            ))
+            .refuses("once for each --during");
+    }
+    bench.clean("1 --stack builtin --during fork --during fork");
+}

@@ -4,7 +4,10 @@
 //! `scripts/test` installs. A bare `cargo test` lists those as ignored.
 
 mod bad_input;
+mod buffers;
 mod doctor;
+mod endings;
+mod hooks;
 mod hunt;
 mod lifecycle;
 mod manual;
@@ -17,5 +20,6 @@ mod replay;
 mod reports;
 mod resolver;
 mod robustness;
+mod sanitizers;
 mod scenario_files;
 mod support;

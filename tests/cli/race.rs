@@ -199,3 +199,18 @@ fn logging_is_off_until_asked_for() {
         .run("RUST_LOG=debug --stack builtin")
         .complains("hipInit comes from");
 }
+
+#[test]
+fn a_c_function_with_the_name_of_a_mangled_type_keeps_its_name() {
+    let bench = Bench::new();
+    bench.write("b.c", "int b(void) { return *(volatile int *)8; }");
+    for flags in ["", "-g"] {
+        bench.library("b.so", &bench.path("b.c").display().to_string(), flags);
+        let finding = bench.finding("hunt --call b.so:b", "crash");
+        assert_has(&finding["summary"], "SIGSEGV in b ");
+        assert!(
+            !finding["stacks"].to_string().contains("bool"),
+            "{finding:#}"
+        );
+    }
+}

@@ -183,3 +183,35 @@ fn colour_is_for_terminals() {
     std::io::Read::read_exact(&mut std::fs::File::from(terminal.master), &mut start).unwrap();
     assert_eq!(&start, b"\x1b[1m");
 }
+
+#[test]
+fn a_run_without_a_verdict_replaces_an_old_pass_with_an_error() {
+    let bench = Bench::with_behaviours();
+    let failures = [
+        ("--call b.so:absent", 2, "no symbol absent"),
+        ("--call ./gone.so:f", 2, "gone.so"),
+        ("--no-such-flag", 2, "no-such-flag"),
+        ("hunt --time never", 2, "never"),
+        ("hunt --call b.so:absent", 2, "no symbol absent"),
+        ("replay gone.toml", 2, "gone.toml"),
+        ("orders --stack builtin", 2, "--preload"),
+        ("doctor --scenario gone.toml", 2, "gone.toml"),
+        (
+            "--call b.so:crash",
+            -libc::SIGSEGV,
+            "before it had a report",
+        ),
+    ];
+    for (line, status, cause) in failures {
+        bench.run("--call b.so:fine --junit r.xml").exits(0);
+        assert_eq!(cases(&bench.read("r.xml"))[0].1, "");
+        bench
+            .shell(&format!("ulimit -c 0; exec regtest {line} --junit r.xml"))
+            .exits(status);
+        assert_eq!(
+            cases(&bench.read("r.xml")),
+            [("regtest".into(), "error".into())]
+        );
+        assert_has(&bench.read("r.xml"), cause);
+    }
+}

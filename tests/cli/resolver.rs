@@ -97,3 +97,56 @@ fn the_mocks_of_rocprofiler_register_are_driven_by_their_own_signatures() {
         .run("ROCP_REG_TEST_OPEN_MODE=RTLD_NOLOAD --lib hip=m.so")
         .refuses("not loaded yet");
 }
+
+#[test]
+fn a_rocm_path_without_rocm_is_refused_or_noted() {
+    let bench = Bench::new();
+    bench.write("staged/lib/libother.so", "");
+    for command in ["", "hunt --trials 2", "doctor"] {
+        bench
+            .run(&format!("ROCM_PATH=staged {command} --stack rocm"))
+            .refuses("ROCM_PATH is staged");
+        let report = bench.clean(&format!("ROCM_PATH=staged {command}"));
+        assert_has(&report["notes"], "ROCM_PATH is staged");
+    }
+    bench
+        .run("--env ROCM_PATH=staged --stack rocm")
+        .refuses("ROCM_PATH is staged");
+    bench.library("mine.so", "runtimes.c", "-DLEGACY_ROCTX");
+    for unaffected in [
+        "--stack builtin",
+        "--stack rocm --only roctx --lib roctx=mine.so",
+    ] {
+        assert_eq!(
+            bench.clean(&format!("1 --env ROCM_PATH=staged {unaffected}"))["notes"],
+            json!([])
+        );
+    }
+}
+
+#[test]
+fn rocm_path_may_keep_its_libraries_in_lib64_or_a_multiarch_folder() {
+    for folder in ["lib64", "lib/x86_64-linux-gnu"] {
+        let bench = Bench::new();
+        let path = bench.library(
+            &format!("rocm/{folder}/libroctx64.so.4"),
+            "runtimes.c",
+            "-DLEGACY_ROCTX",
+        );
+        let report = bench.clean("ROCM_PATH=rocm --stack rocm --only roctx");
+        assert_eq!(report["libraries"][0]["path"], path);
+        assert_eq!(report["notes"], json!([]));
+    }
+}
+
+#[test]
+fn a_cuda_toolkit_need_not_have_the_driver_and_is_noted_without_nvtx() {
+    let bench = Bench::new();
+    bench.write("f.c", "int cuInit(void) { return 0; } int nvtxRangePushA(void) { return 0; } int nvtxRangePop(void) { return 0; }");
+    let source = bench.path("f.c").display().to_string();
+    bench.library("driver/libcuda.so.1", &source, "");
+    let line = "CUDA_HOME=toolkit LD_LIBRARY_PATH=driver --stack cuda";
+    assert_has(&bench.clean(line)["notes"], "CUDA_HOME is toolkit");
+    bench.library("toolkit/lib64/libnvToolsExt.so.1", &source, "");
+    assert_eq!(bench.clean(line)["notes"], json!([]));
+}

@@ -184,3 +184,22 @@ fn files_of_format_1_still_open() {
         1
     );
 }
+
+#[test]
+fn a_file_at_all_limits_at_once_opens_but_does_not_run() {
+    let bench = Bench::with_behaviours();
+    let buffers = ["{ buffer = 65536 }"; 8].join(", ");
+    let step = format!("[[group.step]]\nlibrary = 'b'\ncall = 'fine'\nargs = [{buffers}]\n");
+    let head = "format = 1\nthreads = 1024\nlibrary = [{ name = 'b', path = 'b.so' }]\n[[group]]\n";
+    bench.write("s.toml", head.to_owned() + &step.repeat(256));
+    for command in ["", "hunt", "doctor"] {
+        bench
+            .run(&format!("{command} --scenario s.toml"))
+            .refuses("131072 MiB");
+    }
+    bench
+        .run("--scenario s.toml --print-scenario")
+        .exits(0)
+        .prints("threads = 1024");
+    bench.clean("2 --scenario s.toml");
+}

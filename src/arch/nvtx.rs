@@ -1,0 +1,144 @@
+//! Finds NVTX's `InitializeInjectionNvtx2_fnptr`, which a stripped library has no symbol for, in the
+//! code that NVTX's headers compile to:
+//!
+//! ```c
+//! path = getenv("NVTX_INJECTION64_PATH");
+//! if (path) init = dlsym(dlopen(path), ...);
+//! if (!init && InitializeInjectionNvtx2_fnptr) init = InitializeInjectionNvtx2_fnptr;
+//! if (init) init(nvtxGetExportTable);
+//! ```
+
+use std::ops::Range;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
+use iced_x86::{Decoder, DecoderOptions, FlowControl, Instruction, Mnemonic, OpKind};
+
+const VARIABLE: &[u8] = b"NVTX_INJECTION64_PATH\0";
+/// How far from the call of `init` the variable's name may be used.
+const REACH: usize = 4096;
+const MOST_INSTRUCTIONS: usize = 48;
+
+/// A loaded part of a library.
+pub struct Segment {
+    pub addresses: Range<usize>,
+    pub is_writable: bool,
+}
+
+/// The decoder builds its tables when it is first used, which is too slow for the middle of a race.
+pub fn prepare() {
+    let _ = Decoder::new(64, &[0x90], DecoderOptions::NONE).decode();
+}
+
+/// The value of the pointer, given the address to which the call of `init` returns. `None` if the
+/// code does not have the shape above.
+///
+/// # Safety
+/// The segments are readable, and nobody writes to those that are not marked writable.
+pub unsafe fn static_hook(
+    segments: impl Iterator<Item = Segment> + Clone,
+    return_address: usize,
+) -> Option<usize> {
+    let constant_from = |address: usize| {
+        let segment = segments
+            .clone()
+            .find(|segment| !segment.is_writable && segment.addresses.contains(&address))?;
+        // SAFETY: the caller's contract.
+        Some(unsafe {
+            std::slice::from_raw_parts(address as *const u8, segment.addresses.end - address)
+        })
+    };
+    let decode = |address: usize| {
+        let code = constant_from(address)?;
+        Some(
+            Decoder::with_ip(
+                64,
+                &code[..code.len().min(15)],
+                address as u64,
+                DecoderOptions::NONE,
+            )
+            .decode(),
+        )
+    };
+    let names_variable = |&address: &usize| {
+        // `lea r64, [rip + offset]`, told by its bytes, since we do not know where instructions start.
+        matches!(constant_from(address), Some([0x48 | 0x4c, 0x8d, operands, ..]) if operands & 0xc7 == 0x05)
+            && decode(address)
+                .and_then(|lea| constant_from(lea.ip_rel_memory_address() as usize))
+                .is_some_and(|text| text.starts_with(VARIABLE))
+    };
+
+    let mut nearest_first =
+        (1..REACH).flat_map(|distance| [return_address - distance, return_address + distance]);
+    let naming = nearest_first.find(names_variable)?;
+    let getenv = follow(naming, Pointers::Null, &decode, is_call)?;
+    let load = follow(
+        getenv.next_ip() as usize,
+        Pointers::Null,
+        &decode,
+        reads_global_word,
+    )?;
+    // Where static injection is compiled out, that load is of something else, which is not called.
+    let call = follow(load.next_ip() as usize, Pointers::Set, &decode, is_call)?;
+    let pointer = load.ip_rel_memory_address() as usize;
+    let is_variable = segments
+        .clone()
+        .any(|segment| segment.is_writable && segment.addresses.contains(&pointer));
+    if call.op0_kind() != OpKind::Register
+        || !is_variable
+        || !pointer.is_multiple_of(size_of::<usize>())
+    {
+        return None;
+    }
+    // SAFETY: it is an aligned word in one of the segments.
+    Some(unsafe { AtomicUsize::from_ptr(pointer as *mut usize) }.load(Relaxed))
+}
+
+/// Every branch on the way tests a pointer; this says how those tests come out.
+#[derive(Clone, Copy, PartialEq)]
+enum Pointers {
+    Null,
+    Set,
+}
+
+/// The first instruction that is `wanted` on the path from `address`.
+fn follow(
+    mut address: usize,
+    pointers: Pointers,
+    decode: &impl Fn(usize) -> Option<Instruction>,
+    wanted: fn(&Instruction) -> bool,
+) -> Option<Instruction> {
+    for _ in 0..MOST_INSTRUCTIONS {
+        let instruction = decode(address)?;
+        if wanted(&instruction) {
+            return Some(instruction);
+        }
+        let jumps = match (instruction.flow_control(), instruction.mnemonic()) {
+            (FlowControl::Next | FlowControl::Call, _) => false,
+            (FlowControl::UnconditionalBranch, _) => true,
+            (_, Mnemonic::Je) => pointers == Pointers::Null,
+            (_, Mnemonic::Jne) => pointers == Pointers::Set,
+            _ => return None,
+        };
+        address = if jumps {
+            instruction.near_branch_target()
+        } else {
+            instruction.next_ip()
+        } as usize;
+    }
+    None
+}
+
+fn is_call(instruction: &Instruction) -> bool {
+    instruction.mnemonic() == Mnemonic::Call
+}
+
+fn reads_global_word(instruction: &Instruction) -> bool {
+    let reads = match instruction.mnemonic() {
+        Mnemonic::Mov => instruction.op0_kind() == OpKind::Register,
+        Mnemonic::Cmp => true,
+        _ => false,
+    };
+    reads
+        && instruction.is_ip_rel_memory_operand()
+        && instruction.memory_size().size() == size_of::<usize>()
+}

@@ -1,0 +1,63 @@
+//! Checks that an install which a variable names has the libraries that will be searched for.
+//! Otherwise the machine's own would be tested in its place.
+
+use anyhow::{Result, ensure};
+use regtest_fwd::{Role, Search};
+
+use super::Target;
+use super::stack::{ROCM_ROLES, Stack};
+use crate::note::{Note, TrialNote};
+use crate::scenario::Scenario;
+
+impl Target {
+    pub fn check_installs(&self, scenario: &Scenario) -> Result<Vec<Note>> {
+        let variable = |name: &str| {
+            let given = scenario.env.get(name).map(Into::into);
+            given
+                .or_else(|| std::env::var_os(name))
+                .filter(|value| !value.is_empty())
+        };
+        let is_installed =
+            |role: Role| Search::with_environment(role, variable).named_install_has_it();
+        let is_searched_for = |role: Role| {
+            let mut libraries = scenario.libraries.iter();
+            libraries.any(|library| {
+                library.role == Some(role) && library.path.is_none() && !library.builtin
+            })
+        };
+        let mut notes = Vec::new();
+
+        let wants_rocm = ROCM_ROLES.into_iter().any(is_searched_for);
+        if let Some(root) = variable("ROCM_PATH")
+            && !ROCM_ROLES.into_iter().any(is_installed)
+        {
+            let root = root.display().to_string();
+            ensure!(
+                !wants_rocm || self.stack != Some(Stack::Rocm),
+                "ROCM_PATH is {root}, which has no HIP, HSA or ROCTx library in lib, lib64 or a \
+                 multiarch folder; correct it, or unset it to test the machine's own ROCm"
+            );
+            // `auto` may have gone on to another stack for this very reason.
+            if wants_rocm || (self.detects_stack() && !scenario.is_command()) {
+                notes.push(TrialNote::EmptyRocmPath { root }.into());
+            }
+        }
+
+        // The driver is never part of a toolkit, and a toolkit need not have NVTX as a library.
+        if is_searched_for(Role::Nvtx) && !is_installed(Role::Nvtx) {
+            for name in ["CUDA_PATH", "CUDA_HOME"] {
+                if let Some(root) = variable(name) {
+                    let root = root.display().to_string();
+                    notes.push(
+                        TrialNote::ToolkitWithoutNvtx {
+                            variable: name.into(),
+                            root,
+                        }
+                        .into(),
+                    );
+                }
+            }
+        }
+        Ok(notes)
+    }
+}

@@ -1,0 +1,85 @@
+//! `regtest N`: one race in this very process, so that debuggers and profilers see an ordinary program.
+
+mod ending;
+mod handover;
+mod summary;
+mod watchdog;
+
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Mutex, OnceLock};
+
+use anyhow::{Context, Result, ensure};
+
+use crate::embedded::abi::OPS;
+use crate::journal::Journal;
+use crate::note::Note;
+use crate::phases::{self, Finished};
+use crate::report::Sink;
+use crate::scenario::{Plan, Scenario, Schedule};
+use crate::trial::fatal;
+use crate::workers::lock;
+use crate::{cli, sigpipe, trial};
+
+/// About as long as a small profiler takes over a table, which is the window that real faults need.
+const PROBE_DWELL_US: u32 = 1000;
+
+struct Run {
+    scenario: Scenario,
+    plan: Plan,
+    crossed: bool,
+    notes: Vec<Note>,
+    journal: &'static Journal,
+    /// The calls that the probe saw during the race, before phases made more.
+    seen_in_race: OnceLock<[u64; OPS]>,
+    phases: Mutex<Vec<Finished>>,
+    /// Locked for good by whoever reports.
+    sink: Mutex<Sink>,
+}
+
+static RUN: OnceLock<Run> = OnceLock::new();
+
+/// Returns only with an error; see [`ending`] for who prints the report.
+pub fn run(scenario: Scenario, notes: Vec<Note>, options: &cli::Race) -> Result<i32> {
+    ensure!(
+        !scenario.is_command(),
+        "this scenario runs a command; use it with hunt, orders or doctor"
+    );
+    options.phases.phases()?;
+    let sink = Sink::open(&options.output)?;
+    let sink = handover::prepare_process(&scenario, sink, options.output.json)?;
+    let schedule = if options.crossed {
+        Schedule::crossed(&scenario, scenario.threads)
+    } else {
+        Schedule::lockstep(&scenario, scenario.threads)
+    };
+    let (journal, _file) = Journal::create()?;
+    journal.counts.dwell_us.store(PROBE_DWELL_US, Relaxed);
+    let plan = Plan::new(&scenario, &schedule);
+    let run = RUN.get_or_init(|| Run {
+        scenario,
+        plan,
+        crossed: options.crossed,
+        notes,
+        journal,
+        seen_in_race: OnceLock::new(),
+        phases: Mutex::default(),
+        sink: Mutex::new(sink),
+    });
+
+    ending::watch();
+    fatal::announce_signals(&run.scenario, &run.plan, journal);
+    std::thread::Builder::new()
+        .name("watchdog".into())
+        .spawn(|| run.watch())
+        .context("cannot start the watchdog thread; raise ulimit -u or -v")?;
+    sigpipe::restore()?;
+
+    let mut loaded = trial::load(&run.scenario, journal);
+    trial::race(&run.scenario, &schedule, &run.plan, &mut loaded, journal);
+    run.seen_in_race
+        .get_or_init(|| journal.record(&run.plan).seen);
+    let keep = |finished: Finished| lock(&run.phases).push(finished);
+    let worked = phases::run(&options.phases, &run.scenario, &loaded, journal, keep);
+    trial::or_abandon(worked, journal);
+    trial::finish(journal)
+}

@@ -1,0 +1,128 @@
+//! Builds the report of a plain run from its journal.
+
+use anyhow::{Result, bail};
+
+use super::Run;
+use super::ending::Ending;
+use crate::checks::{self, Evidence, Fate};
+use crate::commands::circumstances;
+use crate::elf::file_name;
+use crate::finding::{Finding, Kind};
+use crate::journal::{Failure, Manifest, Record, Stage};
+use crate::note::TrialNote;
+use crate::phases::Finished;
+use crate::report::{CommandName, PhaseRow, Report, Verdict, counted};
+use crate::scenario::Actor;
+use crate::trial::departures::Departure;
+use crate::workers::lock;
+
+impl Run {
+    pub(super) fn report(&self, ending: &Ending) -> Result<Report> {
+        if let Some(failure) = self.journal.failure.read::<Failure>() {
+            return Err(failure.into());
+        }
+        let scenario = &self.scenario;
+        let manifest: Manifest = self.journal.manifest.read().unwrap_or_default();
+        let mut record = self.journal.record(&self.plan);
+        if let Some(seen) = self.seen_in_race.get() {
+            record.seen = *seen;
+        }
+
+        let mut report = Report::new(CommandName::Race, scenario, &manifest);
+        let manner = if self.crossed {
+            "crossed"
+        } else {
+            "in lockstep"
+        };
+        let threads = counted(scenario.threads, "thread");
+        report.trials = 1;
+        report.headline = format!("{threads} {manner}{}", circumstances(scenario));
+        report.conclusion = format!("no fault in {}", counted(record.races + 1, "race"));
+        report.notes.extend(self.notes.iter().cloned());
+        report.add_steps(scenario, &manifest, &record);
+        report.observe(scenario, &manifest, &record);
+        report.findings = self.findings(ending, &manifest, &record)?;
+
+        let is_in_phase = matches!(record.stage, Stage::Working(_));
+        if !is_in_phase
+            && let Some(finding) = report.findings.iter_mut().find(|finding| finding.race)
+        {
+            finding.timeline = report.timeline.clone();
+            report.notes.push(TrialNote::HuntForDetails.into());
+        }
+        self.add_phases(&mut report, record.stage);
+        Ok(report)
+    }
+
+    fn findings(
+        &self,
+        ending: &Ending,
+        manifest: &Manifest,
+        record: &Record,
+    ) -> Result<Vec<Finding>> {
+        let mut findings = Vec::from_iter(checks::sanitizer_report(record));
+        let fate = match ending {
+            Ending::Fate(fate) => fate,
+            Ending::Departure(departure) => {
+                findings.push(departure_finding(departure, manifest, record));
+                &Fate::CutOff
+            }
+            Ending::Sanitizer if findings.is_empty() => {
+                bail!(
+                    "a sanitizer ended the process without summing up a fault; its message says why"
+                )
+            }
+            Ending::Sanitizer => &Fate::CutOff,
+        };
+        for finding in &mut findings {
+            finding.race = self.plan.threads > 1;
+        }
+        let evidence = Evidence {
+            scenario: &self.scenario,
+            manifest,
+            record,
+            fate,
+        };
+        if let Some(never_loaded) = evidence.tool_never_loaded() {
+            return Err(never_loaded.into());
+        }
+        findings.extend(checks::judge(evidence));
+        Ok(findings)
+    }
+
+    fn add_phases(&self, report: &mut Report, stage: Stage) {
+        for Finished { row, finding, span } in lock(&self.phases).drain(..) {
+            report.phases.push(row);
+            report.findings.extend(finding);
+            report.timeline.push(span);
+        }
+        if let Stage::Working(phase) = stage {
+            report.phases.push(PhaseRow {
+                name: phase.name().into(),
+                verdict: Verdict::Fault,
+                summary: "it never finished".into(),
+                figures: Default::default(),
+            });
+        }
+    }
+}
+
+fn departure_finding(departure: &Departure, manifest: &Manifest, record: &Record) -> Finding {
+    let deed = match departure {
+        Departure::Exec { program } => format!("replaced the process with {}", file_name(program)),
+        Departure::Daemon => "left the process through daemon()".into(),
+    };
+    let racer = record.racer(record.exit_tid);
+    let call = record
+        .unfinished_calls()
+        .find(|call| Some(call.call.thread) == racer);
+    let place = match call.and_then(|call| manifest.steps[call.call.step].as_ref()) {
+        Some(step) => format!("in {}", step.symbol),
+        None => record.stage.to_string(),
+    };
+    let mut summary = format!("a library {deed} {place}");
+    if let Some(thread) = racer {
+        summary += &format!(" on {}", Actor::Racer(thread));
+    }
+    Finding::new(Kind::Exit, &format!("{deed} {place}"), summary)
+}

@@ -1,0 +1,183 @@
+//! Opens a scenario's libraries and binds its steps, through `fwd`.
+
+mod describe;
+mod reload;
+mod source;
+
+use std::path::PathBuf;
+
+use anyhow::{Result, bail};
+use regtest_fwd::{Function, Library, Role, Runtime};
+
+use super::probe::{HSA_NO_REGISTER, Probe};
+use super::profiler::Profiler;
+use super::{set_variable, tools};
+use crate::cores::Cores;
+use crate::embedded::PLUGIN;
+use crate::journal::{Journal, Manifest};
+use crate::scenario::{During, Range, Scenario, Step};
+use source::{Source, StandIns};
+
+pub struct Bound {
+    pub function: Function,
+    /// The mock ROCTx's pop wants the range's name.
+    pub takes_thread_name: bool,
+}
+
+pub struct Loaded {
+    pub manifest: Manifest,
+    /// One for each step; `None` where its library is absent.
+    pub steps: Vec<Option<Bound>>,
+    /// The library for `during = "constructor"`, ready to be opened.
+    pub plugin: Option<PathBuf>,
+    /// As the libraries left them, and before a supervisor confines the process that forks the trials.
+    pub cores: Cores,
+    /// One for each of the scenario's libraries.
+    sources: Vec<Source>,
+    stand_ins: StandIns,
+    probe: Option<Probe>,
+}
+
+impl Loaded {
+    pub fn open(scenario: &Scenario, journal: &'static Journal) -> Result<Self> {
+        tools::check_preloads_loaded()?;
+        // Before the probe adds itself to the variables.
+        let named_tools = tools::watch(scenario);
+        let preloaded = roles_in_process();
+        let mut loaded = Self {
+            manifest: Manifest::default(),
+            steps: Vec::new(),
+            plugin: None,
+            cores: Cores::default(),
+            sources: Vec::new(),
+            stand_ins: StandIns::materialise(scenario)?,
+            probe: None,
+        };
+        if scenario.during == Some(During::Constructor) {
+            loaded.plugin = Some(PLUGIN.materialise()?);
+        }
+        // The probe comes first, because a constructor may make a runtime's first call.
+        if scenario.probe {
+            loaded.probe = Some(Probe::install(scenario, journal)?);
+        }
+        loaded.open_libraries(scenario, journal)?;
+        if let Some(probe) = &loaded.probe {
+            probe.take_remaining_seats()?;
+        }
+        loaded.cores = Cores::allowed();
+        loaded.manifest = loaded.describe(scenario, &preloaded)?;
+        loaded.manifest.tools = named_tools;
+
+        let profiler = loaded.find_profiler()?;
+        loaded.configure_hsa_stand_in(&profiler)?;
+        let mut probe = loaded.probe.take();
+        let raced = loaded.raced_runtimes(scenario);
+        loaded.manifest.sights = Probe::sights(probe.as_mut(), &raced, &profiler, &preloaded);
+        loaded.probe = probe;
+        journal.manifest.post(&loaded.manifest)?;
+        Ok(loaded)
+    }
+
+    pub fn runtime(&self, role: Role) -> Option<&Runtime> {
+        self.runtimes().find(|runtime| runtime.role() == role)
+    }
+
+    /// The probe lets go of the journal at a fork, so a forked trial must hand it over again.
+    pub fn attach_probe(&self, journal: &'static Journal) {
+        if let Some(probe) = &self.probe {
+            probe.attach(journal);
+        }
+    }
+
+    /// Records the probe's seats that a library took over during the race.
+    pub fn note_lost_seats(&self, journal: &Journal) {
+        if let Some(probe) = &self.probe {
+            probe.note_lost_seats(journal);
+        }
+    }
+
+    fn runtimes(&self) -> impl Iterator<Item = &Runtime> {
+        self.sources.iter().filter_map(Source::runtime)
+    }
+
+    fn raced_runtimes(&self, scenario: &Scenario) -> Vec<&Runtime> {
+        let roles: Vec<Role> = scenario
+            .steps()
+            .filter_map(|step| scenario.role_of(step))
+            .collect();
+        self.runtimes()
+            .filter(|runtime| roles.contains(&runtime.role()))
+            .collect()
+    }
+
+    /// The registration function that the runtimes use, whoever loaded it.
+    fn register(&self) -> Option<Function> {
+        self.runtimes()
+            .find_map(|runtime| runtime.function(Role::Register.first_call()).ok())
+    }
+
+    fn find_profiler(&self) -> Result<Profiler> {
+        let real_register = match self.stand_ins.path(Role::Register) {
+            Some(_) => None,
+            None => self.register(),
+        };
+        Profiler::find(real_register.as_ref(), self.probe.as_ref().map(Probe::path))
+    }
+
+    fn configure_hsa_stand_in(&self, profiler: &Profiler) -> Result<()> {
+        let (Some(hsa), Some(_)) = (self.runtime(Role::Hsa), self.stand_ins.path(Role::Hsa)) else {
+            return Ok(());
+        };
+        if *profiler == Profiler::Sdk {
+            // The SDK would ask the stand-in for the machine's GPUs, and abort.
+            set_variable(HSA_NO_REGISTER, Some("1"));
+        }
+        let read_settings = hsa.function("regtest_read_settings")?;
+        // SAFETY: the stand-in declares it without arguments.
+        unsafe { read_settings.call(&Default::default()) };
+        Ok(())
+    }
+
+    fn open_libraries(&mut self, scenario: &Scenario, journal: &Journal) -> Result<()> {
+        for library in &scenario.libraries {
+            self.sources
+                .push(Source::open(scenario, library, &self.stand_ins)?);
+            journal.beat();
+        }
+        for step in scenario.steps() {
+            let source = self.source_of(scenario, step);
+            let takes_thread_name = source.is_mock() && step.range == Some(Range::Pop);
+            let bound = source.function(&step.call)?.map(|function| Bound {
+                function,
+                takes_thread_name,
+            });
+            self.steps.push(bound);
+        }
+        if self.steps.iter().all(Option::is_none) {
+            let reasons = itertools::join(self.sources.iter().filter_map(Source::absence), "\n");
+            bail!(
+                "no library of the {} stack is installed; \
+                 name one with --lib ROLE=PATH, or try --stack builtin\n{reasons}",
+                scenario.name
+            );
+        }
+        Ok(())
+    }
+
+    fn source_of(&self, scenario: &Scenario, step: &Step) -> &Source {
+        let index = scenario
+            .libraries
+            .iter()
+            .position(|library| library.name == step.library);
+        &self.sources[index.expect("a valid scenario names its libraries")]
+    }
+}
+
+fn roles_in_process() -> Vec<Role> {
+    let process = Library::process();
+    let is_present = |role: &Role| {
+        role.first_call_names()
+            .any(|name| process.function(name).is_ok())
+    };
+    Role::ALL.iter().copied().filter(is_present).collect()
+}
