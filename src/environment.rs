@@ -101,10 +101,11 @@ pub fn dropped_tool(list: &str) -> Option<&str> {
 
 /// Adds `tool` to [`ROCP_TOOLS`] so that it loads last, and the other entries fare as before.
 pub fn with_tool(list: Option<&str>, tool: &str) -> String {
-    match list.map(|list| list.rsplit_once(':').unwrap_or((list, ""))) {
-        Some((loaded, dropped)) => format!("{loaded}:{tool}:{dropped}"),
-        None => tool.to_owned(),
-    }
+    let Some(list) = list else {
+        return tool.to_owned();
+    };
+    let (loaded, dropped) = list.rsplit_once(':').unwrap_or((list, ""));
+    format!("{loaded}:{tool}:{dropped}")
 }
 
 /// Whether rocprofiler-register reads this value of a switch as false.
@@ -176,17 +177,18 @@ impl Environment {
 
     fn add_tool(&mut self, tool: &str) -> Result<()> {
         let file = Elf::open(Path::new(tool))?;
-        let mut served = TOOL_VARIABLES
+        let served: Vec<&str> = TOOL_VARIABLES
             .iter()
             .filter(|(_, entry_point)| file.exports(entry_point))
-            .peekable();
-        if served.peek().is_none() {
+            .map(|&(name, _)| name)
+            .collect();
+        if served.is_empty() {
             bail!(
                 "the tool {tool} can never load: it exports none of {}",
                 TOOL_VARIABLES.map(|(_, entry)| entry).join(", ")
             );
         }
-        for &(name, _) in served {
+        for name in served {
             let value = match self.get(name) {
                 list if name == ROCP_TOOLS => {
                     with_tool(list.as_deref(), &self.list_entry(tool, name)?)

@@ -31,17 +31,13 @@ impl FromStr for Shard {
     type Err = &'static str;
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
-        let parse = || {
-            text.split_once('/').and_then(|(index, count)| {
-                Some(Self {
-                    index: index.parse().ok()?,
-                    count: count.parse().ok()?,
-                })
-            })
-        };
-        parse()
-            .filter(|shard| shard.index < shard.count)
-            .ok_or("write I/N with I from 0 to N-1, such as 0/4")
+        if let Some((index, count)) = text.split_once('/')
+            && let (Ok(index), Ok(count)) = (index.parse(), count.parse())
+            && index < count
+        {
+            return Ok(Self { index, count });
+        }
+        Err("write I/N with I from 0 to N-1, such as 0/4")
     }
 }
 
@@ -88,17 +84,22 @@ pub fn map<T: Sync, S, R: Send>(
     work: impl Fn(&mut S, &T) -> Result<R> + Sync,
 ) -> Result<Vec<R>> {
     let (sender, queue) = channel::unbounded();
-    items
-        .iter()
-        .enumerate()
-        .for_each(|item| _ = sender.send(item));
+    for item in items.iter().enumerate() {
+        // It fails only without a receiver.
+        let _ = sender.send(item);
+    }
     let results = Mutex::new(Vec::new());
     let worker = |()| {
         let mut state = state()?;
         for (index, item) in queue.try_iter() {
-            // After an error, the others find the queue empty.
-            let result = work(&mut state, item).inspect_err(|_| queue.try_iter().for_each(drop))?;
-            lock(&results).push((index, result));
+            match work(&mut state, item) {
+                Ok(result) => lock(&results).push((index, result)),
+                Err(error) => {
+                    // The other workers then find the queue empty.
+                    while queue.try_recv().is_ok() {}
+                    return Err(error);
+                }
+            }
         }
         Ok(())
     };

@@ -35,15 +35,13 @@ impl Library {
                 Ok(library)
             }
             Err(error) => {
-                let reason = error.source().map_or_else(
-                    || {
-                        format!(
-                            "{}: not loaded yet, and the open mode forbids loading it",
-                            name.display()
-                        )
-                    },
-                    ToString::to_string,
-                );
+                let reason = match error.source() {
+                    Some(reason) => reason.to_string(),
+                    None => format!(
+                        "{}: not loaded yet, and the open mode forbids loading it",
+                        name.display()
+                    ),
+                };
                 Err(Error::Open {
                     name: name.to_owned(),
                     reason,
@@ -68,11 +66,10 @@ impl Library {
     /// Whether the loader would find a file for `name`. Loads nothing.
     pub fn exists(name: &Path) -> bool {
         // RTLD_NOLOAD searches as usual: a file that is found but not loaded fails without a reason.
-        match Self::peek(name)
-            .err()
-            .as_ref()
-            .and_then(|error| error.source())
-        {
+        let Err(error) = Self::peek(name) else {
+            return true;
+        };
+        match error.source() {
             Some(reason) => !is_absence(name, &reason.to_string()),
             None => true,
         }

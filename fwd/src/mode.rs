@@ -48,12 +48,12 @@ impl OpenMode {
             Scope::Global => libc::RTLD_GLOBAL,
             Scope::NoLoad => libc::RTLD_NOLOAD,
         };
-        scope
-            | if self.now {
-                libc::RTLD_NOW
-            } else {
-                libc::RTLD_LAZY
-            }
+        let binding = if self.now {
+            libc::RTLD_NOW
+        } else {
+            libc::RTLD_LAZY
+        };
+        scope | binding
     }
 }
 

@@ -27,6 +27,10 @@ impl Runtime {
             .first_call_names()
             .chain(role.range_calls().into_iter().flatten());
         let supplier = own_symbols.find_map(|name| process.function(name).ok());
+        let global = OpenMode {
+            scope: Scope::Global,
+            ..mode
+        };
         // SAFETY: the caller's contract, for each library opened here.
         let sources = unsafe {
             match (explicit, supplier) {
@@ -34,13 +38,7 @@ impl Runtime {
                 (None, None) => vec![search(role, mode)?],
                 (None, Some(function)) if is_named_for(role, function.file()) => vec![process],
                 // An interposer reaches the real library through RTLD_NEXT, which sees global ones only.
-                (None, Some(_)) => match search(
-                    role,
-                    OpenMode {
-                        scope: Scope::Global,
-                        ..mode
-                    },
-                ) {
+                (None, Some(_)) => match search(role, global) {
                     Ok(library) => vec![process, library],
                     Err(Error::NotFound { .. }) => vec![process],
                     Err(error) => return Err(error),
@@ -78,16 +76,16 @@ impl Runtime {
         let names: Vec<&str> = std::iter::once(symbol)
             .chain(self.role.mock_name(symbol))
             .collect();
-        let found = self
-            .sources
-            .iter()
-            .find_map(|source| names.iter().find_map(|name| source.function(name).ok()));
-        found.ok_or_else(|| Error::Symbol {
-            file: self
-                .sources
-                .last()
-                .map(|source| source.path().to_owned())
-                .unwrap_or_default(),
+        for source in &self.sources {
+            for name in &names {
+                if let Ok(function) = source.function(name) {
+                    return Ok(function);
+                }
+            }
+        }
+        let library = self.sources.last().map(Library::path);
+        Err(Error::Symbol {
+            file: library.map(Path::to_owned).unwrap_or_default(),
             names: names.into_iter().map(str::to_owned).collect(),
         })
     }
@@ -123,12 +121,9 @@ unsafe fn search(role: Role, mode: OpenMode) -> Result<Library, Error> {
         .iter()
         .map(Path::new)
         .find(|name| Library::is_loaded(name));
+    let names = loaded.map(Path::to_owned).into_iter();
     let mut tried = Vec::new();
-    for name in loaded
-        .map(Path::to_owned)
-        .into_iter()
-        .chain(Search::new(role).candidates())
-    {
+    for name in names.chain(Search::new(role).candidates()) {
         // SAFETY: the caller's contract.
         match unsafe { Library::open(&name, mode) } {
             Err(Error::Open { name, reason }) if is_absence(&name, &reason) => {

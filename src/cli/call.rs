@@ -8,13 +8,11 @@ use crate::scenario::{Expect, Step};
 
 /// A step whose `library` is still the path as typed.
 pub fn parse(text: &str) -> Result<Step> {
-    // Paths and string arguments may both hold colons; ours is the first that a symbol follows.
-    let splits = text
-        .match_indices(':')
-        .map(|(colon, _)| (&text[..colon], split_symbol(text[colon + 1..].trim())));
-    let (library, (symbol, rest)) = splits
-        .filter(|(library, (symbol, _))| !library.is_empty() && !symbol.is_empty())
-        .find(|(_, (_, rest))| rest.is_empty() || rest.starts_with(['(', '=']))
+    let Split {
+        library,
+        symbol,
+        rest,
+    } = split(text)
         .context("write LIB:SYMBOL(ARGS)=EXPECTED, such as 'libm.so.6:fegetround()=0'")?;
 
     let (arguments, rest) = match rest.strip_prefix('(') {
@@ -46,11 +44,31 @@ pub fn parse(text: &str) -> Result<Step> {
     })
 }
 
-fn split_symbol(text: &str) -> (&str, &str) {
-    let end = text
-        .find(|c: char| !c.is_alphanumeric() && !"_.$".contains(c))
-        .unwrap_or(text.len());
-    (&text[..end], text[end..].trim_start())
+struct Split<'a> {
+    library: &'a str,
+    symbol: &'a str,
+    rest: &'a str,
+}
+
+/// Paths and string arguments may both hold colons; ours is the first that a symbol follows.
+fn split(text: &str) -> Option<Split<'_>> {
+    for (colon, _) in text.match_indices(':') {
+        let library = &text[..colon];
+        let call = text[colon + 1..].trim();
+        let end = call
+            .find(|c: char| !c.is_alphanumeric() && !"_.$".contains(c))
+            .unwrap_or(call.len());
+        let (symbol, rest) = (&call[..end], call[end..].trim_start());
+        let is_call = !symbol.is_empty() && (rest.is_empty() || rest.starts_with(['(', '=']));
+        if !library.is_empty() && is_call {
+            return Some(Split {
+                library,
+                symbol,
+                rest,
+            });
+        }
+    }
+    None
 }
 
 fn expectation(text: &str) -> Result<Expect> {
@@ -72,9 +90,9 @@ fn expectation(text: &str) -> Result<Expect> {
 
 /// Values are written as in a scenario file.
 fn list<T: DeserializeOwned>(text: &str) -> Result<Vec<T>> {
-    Ok(Vec::deserialize(toml::de::ValueDeserializer::parse(
-        &format!("[{text}]"),
-    )?)?)
+    let array = format!("[{text}]");
+    let deserializer = toml::de::ValueDeserializer::parse(&array)?;
+    Ok(Vec::deserialize(deserializer)?)
 }
 
 #[cfg(test)]
@@ -132,7 +150,9 @@ mod tests {
 
         #[test]
         fn nothing_panics(text in r#"[a-cé:()=,"'\\\[\]{}0-9x| -]{0,24}|\PC*"#) {
-            prop_assert!(parse(&text).map_or(true, |step| !step.call.is_empty() && !step.library.is_empty()));
+            if let Ok(step) = parse(&text) {
+                prop_assert!(!step.call.is_empty() && !step.library.is_empty());
+            }
         }
     }
 }

@@ -31,7 +31,8 @@ Exit status: 0 no fault, 1 a fault, 2 bad usage or regtest failed, 77 skipped fo
 ///
 /// Without a command, it runs one race of N threads in this very process.
 #[derive(Debug, Parser)]
-#[command(name = "regtest", version, after_help = EXAMPLES, args_conflicts_with_subcommands = true, args_override_self = true, max_term_width = 110)]
+#[command(name = "regtest", version, after_help = EXAMPLES, max_term_width = 110)]
+#[command(args_conflicts_with_subcommands = true, args_override_self = true)]
 pub struct Cli {
     #[command(subcommand)]
     pub command: Option<Command>,
@@ -101,7 +102,8 @@ pub struct Replay {
     /// A replay file, which can run any code, like a script
     pub file: PathBuf,
     /// How many times to run it
-    #[arg(long, value_name = "K", default_value_t = 1, value_parser = value_parser!(u64).range(1..))]
+    #[arg(long, value_name = "K", default_value_t = 1)]
+    #[arg(value_parser = value_parser!(u64).range(1..))]
     pub trials: u64,
     /// Take the library with this name or role from another path
     #[arg(long, value_name = "NAME=PATH", value_parser = target::pair)]
@@ -119,7 +121,8 @@ pub struct Orders {
     #[arg(long, value_delimiter = ',', default_value = "preload")]
     pub via: Vec<ViaChoice>,
     /// Runs of each order, to tell a flaky one from a broken one
-    #[arg(long, visible_alias = "trials", value_name = "K", default_value_t = 3, value_parser = value_parser!(u64).range(1..=1000))]
+    #[arg(long, visible_alias = "trials", value_name = "K", default_value_t = 3)]
+    #[arg(value_parser = value_parser!(u64).range(1..=1000))]
     pub runs: u64,
     #[command(flatten)]
     pub work: Work,

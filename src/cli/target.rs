@@ -24,8 +24,15 @@ pub struct Target {
     /// Which runtimes to race [default: auto]
     #[arg(long, help_heading = "Target", conflicts_with_all = ["call", "scenario"])]
     pub(super) stack: Option<Stack>,
-    /// Use this file for a role: hip, hsa, roctx, register, cuda or nvtx. Without --stack, only the named roles run
-    #[arg(long, value_name = "ROLE=PATH", help_heading = "Target", conflicts_with = "call", value_parser = pair)]
+    /// Use this file for a role: hip, hsa, roctx, register, cuda or nvtx.
+    /// Without --stack, only the named roles run
+    #[arg(
+        long,
+        value_name = "ROLE=PATH",
+        help_heading = "Target",
+        conflicts_with = "call"
+    )]
+    #[arg(value_parser = pair)]
     pub(super) lib: Vec<(String, String)>,
     /// Race just these roles of the stack
     #[arg(
@@ -37,7 +44,13 @@ pub struct Target {
     )]
     pub(super) only: Vec<String>,
     /// Race any C function that returns an int. EXPECTED is 0 by default, and may be a list or `any`
-    #[arg(long, value_name = "LIB:SYMBOL(ARGS)=EXPECTED", help_heading = "Target", conflicts_with = "scenario", value_parser = call::parse)]
+    #[arg(
+        long,
+        value_name = "LIB:SYMBOL(ARGS)=EXPECTED",
+        help_heading = "Target",
+        conflicts_with = "scenario"
+    )]
+    #[arg(value_parser = call::parse)]
     call: Vec<Step>,
     /// Read the race from a TOML file, which can run any code, like a script
     #[arg(long, value_name = "FILE", help_heading = "Target")]
@@ -70,10 +83,12 @@ pub struct Target {
     #[arg(long, help_heading = "Process")]
     during: Vec<During>,
     /// Run K races, and shut down, close and reopen the libraries in between
-    #[arg(long, value_name = "K", help_heading = "Process", value_parser = clap::value_parser!(u32).range(1..=i64::from(MAX_RACES)))]
+    #[arg(long, value_name = "K", help_heading = "Process")]
+    #[arg(value_parser = clap::value_parser!(u32).range(1..=i64::from(MAX_RACES)))]
     reload: Option<u32>,
     /// Call it a hang after this long without progress [default: 30s]
-    #[arg(long, value_name = "TIME", help_heading = "Process", value_parser = crate::scenario::parse_duration)]
+    #[arg(long, value_name = "TIME", help_heading = "Process")]
+    #[arg(value_parser = crate::scenario::parse_duration)]
     timeout: Option<Duration>,
     /// Run without the probe, which witnesses registrations and calls
     #[arg(long, help_heading = "Process")]

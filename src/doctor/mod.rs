@@ -32,26 +32,22 @@ impl Sighting<'_> {
 
 pub fn diagnose(processes: &[ProcessLoads]) -> (Diagnosis, Vec<Finding>) {
     let mut families: BTreeMap<&str, Option<Family>> = BTreeMap::new();
-    let (mut diagnosis, mut findings) = (Diagnosis::default(), Vec::new());
+    let mut diagnosis = Diagnosis::default();
+    let mut findings = Vec::new();
     for (position, process) in processes.iter().enumerate() {
-        let mut family_of = |load: &Load| {
-            families
+        let mut sightings = Vec::new();
+        for (index, load) in process.loads.iter().enumerate() {
+            let family = families
                 .entry(&load.module.label)
-                .or_insert_with(|| Family::of(load.module))
-                .clone()
-        };
-        let sightings: Vec<Sighting> = process
-            .loads
-            .iter()
-            .enumerate()
-            .filter_map(|(index, load)| {
-                Some(Sighting {
+                .or_insert_with(|| Family::of(load.module));
+            if let Some(family) = family.clone() {
+                sightings.push(Sighting {
                     index,
                     load,
-                    family: family_of(load)?,
-                })
-            })
-            .collect();
+                    family,
+                });
+            }
+        }
         diagnosis
             .warnings
             .extend(settings::warnings(process, processes));
@@ -61,23 +57,21 @@ pub fn diagnose(processes: &[ProcessLoads]) -> (Diagnosis, Vec<Finding>) {
         if position > 0 && !has_news {
             continue;
         }
-        for [first, second] in sightings
-            .iter()
-            .array_combinations()
-            .filter(|[first, second]| first.overlaps(second))
-        {
+        for [first, second] in sightings.iter().array_combinations() {
+            if !first.overlaps(second) {
+                continue;
+            }
             match conflict(first, second) {
                 Some(Conflict::Fault(finding)) => findings.push(*finding),
                 Some(Conflict::Warning(warning)) => diagnosis.warnings.push(warning),
                 None => {}
             }
         }
-        diagnosis.profilers.extend(
-            sightings
-                .iter()
-                .filter(|sighting| sighting.family.class == Class::Profiler)
-                .map(|sighting| sighting.load.module.label.clone()),
-        );
+        for Sighting { load, family, .. } in &sightings {
+            if family.class == Class::Profiler {
+                diagnosis.profilers.push(load.module.label.clone());
+            }
+        }
         let libraries = sightings.iter().map(row).collect();
         diagnosis.processes.push(ProcessRow {
             pid: process.pid.as_raw(),
@@ -88,13 +82,8 @@ pub fn diagnose(processes: &[ProcessLoads]) -> (Diagnosis, Vec<Finding>) {
     }
     diagnosis.warnings = diagnosis.warnings.into_iter().unique().collect();
     diagnosis.profilers = diagnosis.profilers.into_iter().unique().collect();
-    (
-        diagnosis,
-        findings
-            .into_iter()
-            .unique_by(|finding| finding.id.clone())
-            .collect(),
-    )
+    let findings = findings.into_iter().unique_by(|finding| finding.id.clone());
+    (diagnosis, findings.collect())
 }
 
 fn loaded_by(load: &Load) -> String {

@@ -5,7 +5,7 @@ use std::time::Instant;
 use regtest_fwd::gpu::{Error, Launch, Result};
 use serde_json::json;
 
-use super::{Bench, KERNELS, Measured};
+use super::{Bench, Fault, KERNELS, Measured};
 use crate::finding::Kind;
 use crate::report::elapsed;
 
@@ -13,6 +13,13 @@ const BLOCK_SIZES: [u32; 4] = [32, 64, 128, 256];
 const MOST_BLOCKS_EACH: u32 = 32;
 /// The first launch also pays for warming up, so the fastest counts.
 const REPEATS: usize = 3;
+
+/// The fastest launch at one block size.
+struct Timing {
+    threads: u32,
+    blocks: u32,
+    nanoseconds: u64,
+}
 
 pub fn run(bench: &Bench) -> Result<Measured> {
     let Bench {
@@ -29,7 +36,8 @@ pub fn run(bench: &Bench) -> Result<Measured> {
         )));
     }
     let module = gpu.module(device, KERNELS)?;
-    let (count_up, grid_sum) = (module.kernel("count_up")?, module.kernel("grid_sum")?);
+    let count_up = module.kernel("count_up")?;
+    let grid_sum = module.kernel("grid_sum")?;
     let count = options.elements;
     let values = gpu
         .buffer::<u32>(device, count as usize)
@@ -38,12 +46,10 @@ pub fn run(bench: &Bench) -> Result<Measured> {
             error => error,
         })?;
     let most_blocks = properties.multiprocessors * MOST_BLOCKS_EACH;
+    let partial_sums = gpu.buffer::<u64>(device, most_blocks.max(1) as usize)?;
     // The second word of the total holds the blocks that arrived, and above them whether one gave up.
-    let (partial_sums, total, stream) = (
-        gpu.buffer::<u64>(device, most_blocks.max(1) as usize)?,
-        gpu.buffer::<u64>(device, 2)?,
-        gpu.stream(device)?,
-    );
+    let total = gpu.buffer::<u64>(device, 2)?;
+    let stream = gpu.stream(device)?;
     // SAFETY: the arguments are those of kernels.cu, and the first write below waits for the kernel.
     unsafe {
         count_up.launch(
@@ -54,7 +60,8 @@ pub fn run(bench: &Bench) -> Result<Measured> {
     }?;
 
     let expected = (u128::from(count) * u128::from(count - 1) / 2) as u64;
-    let (mut runs, mut fault) = (Vec::new(), None);
+    let mut runs = Vec::new();
+    let mut fault = None;
     for threads in BLOCK_SIZES {
         let shared_bytes = threads * size_of::<u64>() as u32;
         let blocks = properties.multiprocessors
@@ -68,58 +75,69 @@ pub fn run(bench: &Bench) -> Result<Measured> {
             total.address(0),
             bench.wait_limit.as_nanos() as u64,
         ];
+        let shape = Launch {
+            blocks,
+            threads,
+            shared_bytes,
+            cooperative: true,
+        };
         let mut fastest = u64::MAX;
         for _ in 0..REPEATS {
             total.write(&[0, 0])?;
             let started = Instant::now();
-            // SAFETY: as above; there is a partial sum for each block, and a word of shared memory for each thread.
-            unsafe {
-                grid_sum.launch(
-                    &stream,
-                    Launch {
-                        blocks,
-                        threads,
-                        shared_bytes,
-                        cooperative: true,
-                    },
-                    arguments,
-                )
-            }?;
+            // SAFETY: as above; there is a partial sum for each block, and a word of shared
+            // memory for each thread.
+            unsafe { grid_sum.launch(&stream, shape, arguments) }?;
             stream.synchronize()?;
             fastest = fastest.min(started.elapsed().as_nanos() as u64);
             bench.pulse.beat();
-            fault = fault.or(match total.read()?[..] {
-                [_, state] if state >> 32 != 0 => Some((
-                    Kind::Hang,
-                    format!("the grid-wide sync timed out with blocks of {threads}"),
-                )),
-                [sum, _] if sum != expected => Some((
-                    Kind::WrongResult,
-                    format!("with blocks of {threads} the sum is {sum}, not {expected}"),
-                )),
-                _ => None,
-            });
+            fault = fault.or(judge(&total.read()?, expected, threads));
         }
-        runs.push((threads, blocks, fastest.max(1)));
+        runs.push(Timing {
+            threads,
+            blocks,
+            nanoseconds: fastest.max(1),
+        });
     }
 
     let bandwidth =
-        |nanoseconds: u64| (count * size_of::<u32>() as u64) as f64 / nanoseconds as f64;
-    let (threads, _, time) = runs
+        |run: &Timing| (count * size_of::<u32>() as u64) as f64 / run.nanoseconds as f64;
+    let best = runs
         .iter()
-        .copied()
-        .min_by_key(|&(.., time)| time)
-        .unwrap_or_default();
-    let figures = runs.iter().map(|&(threads, blocks, time)| json!({ "block_size": threads, "blocks": blocks, "ns": time, "gb_per_s": bandwidth(time) }));
+        .min_by_key(|run| run.nanoseconds)
+        .expect("there are block sizes");
+    let mut figures = Vec::new();
+    for run in &runs {
+        figures.push(json!({
+            "block_size": run.threads,
+            "blocks": run.blocks,
+            "ns": run.nanoseconds,
+            "gb_per_s": bandwidth(run),
+        }));
+    }
     Ok(Measured {
         summary: format!(
-            "summed {count} integers at {} block sizes; fastest with {threads}: {}, {:.0} GB/s",
+            "summed {count} integers at {} block sizes; fastest with {}: {}, {:.0} GB/s",
             runs.len(),
-            elapsed(time),
-            bandwidth(time)
+            best.threads,
+            elapsed(best.nanoseconds),
+            bandwidth(best)
         ),
-        figures: json!({ "elements": count, "expected_sum": expected, "runs": figures.collect::<Vec<_>>() }),
+        figures: json!({ "elements": count, "expected_sum": expected, "runs": figures }),
         fault,
         was_judged: true,
     })
+}
+
+fn judge(total: &[u64], expected: u64, threads: u32) -> Option<Fault> {
+    let (sum, gave_up) = (total[0], total[1] >> 32 != 0);
+    if gave_up {
+        let summary = format!("the grid-wide sync timed out with blocks of {threads}");
+        return Some(Fault::new(Kind::Hang, summary));
+    }
+    if sum != expected {
+        let summary = format!("with blocks of {threads} the sum is {sum}, not {expected}");
+        return Some(Fault::new(Kind::WrongResult, summary));
+    }
+    None
 }

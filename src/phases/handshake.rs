@@ -6,7 +6,7 @@ use regtest_fwd::gpu::{Error, Launch, Result};
 use serde_json::json;
 
 use super::options::Expect;
-use super::{Bench, KERNELS, Measured};
+use super::{Bench, Fault, KERNELS, Measured};
 use crate::finding::Kind;
 use crate::report::elapsed;
 
@@ -14,17 +14,16 @@ const FINISHED: u32 = 1;
 const TIMED_OUT: u32 = 2;
 
 pub fn run(bench: &Bench) -> Result<Measured> {
-    let (gpu, (first, second)) = (bench.gpu, bench.options.devices);
+    let gpu = bench.gpu;
+    let (first, second) = bench.options.devices;
     if second >= gpu.device_count() {
         return Err(Error::Lacking(format!(
             "there is no device {second}; --devices {first},{first} uses two streams of one device"
         )));
     }
     let modules = [gpu.module(first, KERNELS)?, gpu.module(second, KERNELS)?];
-    let (waiter, signaller) = (
-        modules[0].kernel("await_flag")?,
-        modules[1].kernel("clear_flag")?,
-    );
+    let waiter = modules[0].kernel("await_flag")?;
+    let signaller = modules[1].kernel("clear_flag")?;
     let words = gpu.shared_buffer::<u32>(first, second, 2)?;
     let streams = [gpu.stream(first)?, gpu.stream(second)?];
 
@@ -42,9 +41,10 @@ pub fn run(bench: &Bench) -> Result<Measured> {
             gpu.select(second)?;
             signaller.launch(&streams[1], Launch::new(1, 1), [words.address(0)])?;
         }
-        streams
-            .iter()
-            .try_for_each(|stream| stream.synchronize().inspect(|()| bench.pulse.beat()))?;
+        for stream in &streams {
+            stream.synchronize()?;
+            bench.pulse.beat();
+        }
         Ok::<_, Error>((words.read()?[1], started.elapsed().as_nanos() as u64))
     };
     // With the flag clear, nothing waits. A lazy runtime loads both kernels now, and not under the wait.
@@ -56,30 +56,30 @@ pub fn run(bench: &Bench) -> Result<Measured> {
     } else {
         format!("devices {first} and {second}")
     };
-    let summary = format!(
-        "on {place}, the wait {} after {}",
-        if outcome == FINISHED {
-            "finished"
-        } else {
-            "timed out"
-        },
-        elapsed(time)
-    );
+    let ending = if outcome == FINISHED {
+        "finished"
+    } else {
+        "timed out"
+    };
+    let summary = format!("on {place}, the wait {ending} after {}", elapsed(time));
     // Serialising one device is what counter collection does. Serialising across devices never is right.
     let should_time_out = first == second && bench.options.expect == Some(Expect::Serialized);
     let fault = match (outcome, should_time_out) {
         (FINISHED, false) | (TIMED_OUT, true) => None,
-        (FINISHED, true) => Some((
+        (FINISHED, true) => Some(Fault::new(
             Kind::WrongResult,
             format!("kernels were expected to be serialised, but {summary}"),
         )),
-        (TIMED_OUT, false) => Some((
+        (TIMED_OUT, false) => Some(Fault::new(
             Kind::Hang,
             format!(
                 "kernels on {place} are serialised, so the one that waits for the other would hang"
             ),
         )),
-        _ => Some((Kind::WrongResult, "the waiting kernel did not run".into())),
+        _ => Some(Fault::new(
+            Kind::WrongResult,
+            "the waiting kernel did not run".into(),
+        )),
     };
     Ok(Measured {
         summary,

@@ -10,6 +10,7 @@ mod pace;
 mod storm;
 
 use std::ffi::CString;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use anyhow::anyhow;
@@ -19,6 +20,7 @@ use serde_json::Value;
 
 pub use options::Options;
 
+use crate::embedded::abi::Op;
 use crate::finding::{Activity, Finding, Kind, Span};
 use crate::journal::{Journal, Phase, Stage, now};
 use crate::report::{PhaseRow, Verdict};
@@ -48,9 +50,20 @@ struct Bench<'a> {
 struct Measured {
     summary: String,
     figures: Value,
-    fault: Option<(Kind, String)>,
+    fault: Option<Fault>,
     /// Whether anything was expected of it, beyond right results.
     was_judged: bool,
+}
+
+struct Fault {
+    kind: Kind,
+    summary: String,
+}
+
+impl Fault {
+    fn new(kind: Kind, summary: String) -> Self {
+        Self { kind, summary }
+    }
 }
 
 pub struct Finished {
@@ -73,10 +86,7 @@ pub fn run(
     };
     journal.enter(Stage::Working(first));
     let gpu = open(scenario, loaded, options.devices.0);
-    let launches_seen = || {
-        journal.counts.calls[crate::embedded::abi::Op::HipLaunch as usize]
-            .load(std::sync::atomic::Ordering::Relaxed)
-    };
+    let launches_seen = || journal.counts.calls[Op::HipLaunch as usize].load(Relaxed);
     let sees_hip = journal
         .record(&Default::default())
         .registrations
@@ -103,17 +113,21 @@ pub fn run(
                 Phase::Handshake => handshake::run,
                 Phase::Cooperative => cooperative::run,
             };
-            let (result, released) = (
-                in_range(loaded, phase, || work(&bench)),
-                gpu.check_releases(),
-            );
-            result.and_then(|measured| released.map(|()| measured))
+            let measured = in_range(loaded, phase, || work(&bench));
+            // Asked even after a failure, so that the next phase starts afresh.
+            let released = gpu.check_releases();
+            let measured = measured?;
+            released?;
+            Ok(measured)
         });
         on_finished(finish(phase, started, result)?);
     }
     // After a failed call the context may be beyond saving, and that has been reported.
-    gpu.into_iter()
-        .for_each(|gpu| gpu.close().unwrap_or_else(|error| log::warn!("{error}")));
+    if let Ok(gpu) = gpu
+        && let Err(error) = gpu.close()
+    {
+        log::warn!("{error}");
+    }
     Ok(())
 }
 
@@ -142,14 +156,13 @@ fn open(scenario: &Scenario, loaded: &Loaded, device: usize) -> gpu::Result<Gpu>
 
 /// Runs `work` inside a range named after the phase, if a marker library is loaded.
 fn in_range<T>(loaded: &Loaded, phase: Phase, work: impl FnOnce() -> T) -> T {
-    let markers = loaded.runtime(Role::Roctx).or(loaded.runtime(Role::Nvtx));
-    let calls = markers.and_then(|runtime| {
-        runtime
-            .role()
-            .range_calls()
-            .map(|names| names.map(|name| runtime.function(name)))
-    });
-    let Some([Ok(push), Ok(pop)]) = calls else {
+    let Some(markers) = loaded.runtime(Role::Roctx).or(loaded.runtime(Role::Nvtx)) else {
+        return work();
+    };
+    let Some([push, pop]) = markers.role().range_calls() else {
+        return work();
+    };
+    let (Ok(push), Ok(pop)) = (markers.function(push), markers.function(pop)) else {
         return work();
     };
     let name = CString::new(phase.name()).unwrap_or_default();
@@ -165,43 +178,37 @@ fn in_range<T>(loaded: &Loaded, phase: Phase, work: impl FnOnce() -> T) -> T {
 
 fn finish(phase: Phase, started: u64, result: gpu::Result<Measured>) -> anyhow::Result<Finished> {
     let name = phase.name();
-    let (verdict, summary, figures, fault) = match result {
-        Ok(Measured {
-            summary,
-            figures,
-            fault,
-            was_judged,
-        }) => (
-            if was_judged {
+    let mut row = PhaseRow {
+        name: name.into(),
+        verdict: Verdict::Skipped,
+        summary: String::new(),
+        figures: Value::Null,
+    };
+    let mut fault = None;
+    match result {
+        Ok(measured) => {
+            row.verdict = if measured.was_judged {
                 Verdict::Clean
             } else {
                 Verdict::Observed
-            },
-            summary,
-            figures,
-            fault,
-        ),
-        Err(gpu::Error::Lacking(reason)) => (Verdict::Skipped, reason, Value::Null, None),
-        Err(error @ gpu::Error::Status { .. }) => (
-            Verdict::Fault,
-            error.to_string(),
-            Value::Null,
-            Some((Kind::WrongResult, error.to_string())),
-        ),
+            };
+            row.summary = measured.summary;
+            row.figures = measured.figures;
+            fault = measured.fault;
+        }
+        Err(gpu::Error::Lacking(reason)) => row.summary = reason,
+        Err(error @ gpu::Error::Status { .. }) => {
+            row.summary = error.to_string();
+            fault = Some(Fault::new(Kind::WrongResult, error.to_string()));
+        }
         Err(error) => return Err(anyhow!("cannot run the {name} phase: {error}")),
-    };
+    }
+    if fault.is_some() {
+        row.verdict = Verdict::Fault;
+    }
     Ok(Finished {
-        row: PhaseRow {
-            name: name.into(),
-            verdict: if fault.is_some() {
-                Verdict::Fault
-            } else {
-                verdict
-            },
-            summary,
-            figures,
-        },
-        finding: fault.map(|(kind, summary)| {
+        row,
+        finding: fault.map(|Fault { kind, summary }| {
             Finding::new(kind, name, format!("{name}: {summary}")).without_race()
         }),
         span: Span {

@@ -1,10 +1,10 @@
 //! Counts how many kernels on different streams overlap, which shows whether a profiler serialises them.
 
-use regtest_fwd::gpu::{Launch, Result, Stream};
+use regtest_fwd::gpu::{Launch, Result};
 use serde_json::json;
 
 use super::options::Expect;
-use super::{Bench, KERNELS, Measured};
+use super::{Bench, Fault, KERNELS, Measured};
 use crate::finding::Kind;
 
 /// Each kernel adds `i + 1` to float `i` of its stream's own, so overlap cannot excuse a wrong sum.
@@ -20,15 +20,15 @@ pub fn run(bench: &Bench) -> Result<Measured> {
     let module = gpu.module(device, KERNELS)?;
     let kernel = module.kernel("overlap")?;
     let count = options.streams as usize;
-    let (counters, sums) = (
-        gpu.buffer::<u32>(device, 2)?,
-        gpu.shared_buffer::<f32>(device, device, count * FLOATS)?,
-    );
+    let counters = gpu.buffer::<u32>(device, 2)?;
+    let sums = gpu.shared_buffer::<f32>(device, device, count * FLOATS)?;
     counters.write(&[0, 0])?;
     sums.write(&vec![0.0; count * FLOATS])?;
-    let streams: Vec<Stream> = (0..count)
-        .map(|_| gpu.stream(device).inspect(|_| bench.pulse.beat()))
-        .collect::<Result<_>>()?;
+    let mut streams = Vec::new();
+    for _ in 0..count {
+        streams.push(gpu.stream(device)?);
+        bench.pulse.beat();
+    }
 
     let total = u64::from(options.streams) * u64::from(options.rounds);
     let launch = |index: u64| {
@@ -71,7 +71,7 @@ pub fn run(bench: &Bench) -> Result<Measured> {
     Ok(Measured {
         summary,
         figures,
-        fault: fault.map(|summary| (Kind::WrongResult, summary)),
+        fault: fault.map(|summary| Fault::new(Kind::WrongResult, summary)),
         was_judged: options.expect.is_some(),
     })
 }

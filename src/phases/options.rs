@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, bail, ensure};
 use clap::{Args, ValueEnum, value_parser};
 use itertools::Itertools;
 
@@ -45,32 +45,40 @@ pub struct Options {
     #[arg(long, requires = "phase")]
     pub expect: Option<Expect>,
     /// The device that phases use, and the handshake's second one
-    #[arg(long, value_name = "A,B", default_value = "0,1", requires = "phase", value_parser = devices)]
+    #[arg(long, value_name = "A,B", default_value = "0,1", requires = "phase")]
+    #[arg(value_parser = devices)]
     pub devices: (usize, usize),
     /// storm: rounds of the two trivial kernels, and launches of the squaring one
-    #[arg(long, value_name = "K", default_value_t = 50_000, requires = "phase", value_parser = value_parser!(u32).range(1..))]
+    #[arg(long, value_name = "K", default_value_t = 50_000, requires = "phase")]
+    #[arg(value_parser = value_parser!(u32).range(1..))]
     pub launches: u32,
     /// storm: the side of the square of integers
-    #[arg(long, value_name = "SIDE", default_value_t = 512, requires = "phase", value_parser = value_parser!(u32).range(1..=16_384))]
+    #[arg(long, value_name = "SIDE", default_value_t = 512, requires = "phase")]
+    #[arg(value_parser = value_parser!(u32).range(1..=16_384))]
     pub matrix: u32,
     /// storm: spread the launches over the N threads
     #[arg(long, requires = "phase")]
     pub spread: bool,
     /// multistream: how many streams
-    #[arg(long, value_name = "K", default_value_t = 100, requires = "phase", value_parser = value_parser!(u32).range(2..=10_000))]
+    #[arg(long, value_name = "K", default_value_t = 100, requires = "phase")]
+    #[arg(value_parser = value_parser!(u32).range(2..=10_000))]
     pub streams: u32,
     /// multistream: kernels on each stream
     // The sums must stay exact in a float.
-    #[arg(long, value_name = "K", default_value_t = 100, requires = "phase", value_parser = value_parser!(u32).range(1..=100_000))]
+    #[arg(long, value_name = "K", default_value_t = 100, requires = "phase")]
+    #[arg(value_parser = value_parser!(u32).range(1..=100_000))]
     pub rounds: u32,
     /// multistream: how long each kernel stays on the device
-    #[arg(long, value_name = "TIME", default_value = "20us", requires = "phase", value_parser = device_time)]
+    #[arg(long, value_name = "TIME", default_value = "20us", requires = "phase")]
+    #[arg(value_parser = device_time)]
     pub dwell: Duration,
     /// cooperative: how many integers to sum
-    #[arg(long, value_name = "K", default_value_t = 448 << 20, requires = "phase", value_parser = value_parser!(u64).range(1..=1 << 32))]
+    #[arg(long, value_name = "K", default_value_t = 448 << 20, requires = "phase")]
+    #[arg(value_parser = value_parser!(u64).range(1..=1 << 32))]
     pub elements: u64,
     /// handshake, cooperative: how long a kernel waits for another, at most half of --timeout
-    #[arg(long, value_name = "TIME", default_value = "2s", requires = "phase", value_parser = device_time)]
+    #[arg(long, value_name = "TIME", default_value = "2s", requires = "phase")]
+    #[arg(value_parser = device_time)]
     pub wait_limit: Duration,
 }
 
@@ -101,16 +109,19 @@ impl Options {
 }
 
 fn devices(text: &str) -> Result<(usize, usize)> {
-    let parse = || {
-        text.split_once(',').and_then(|(first, second)| {
-            Some((first.trim().parse().ok()?, second.trim().parse().ok()?))
-        })
-    };
-    parse().context("write two device numbers, such as 0,1 or 0,0")
+    if let Some((first, second)) = text.split_once(',')
+        && let (Ok(first), Ok(second)) = (first.trim().parse(), second.trim().parse())
+    {
+        return Ok((first, second));
+    }
+    bail!("write two device numbers, such as 0,1 or 0,0")
 }
 
 fn device_time(text: &str) -> Result<Duration> {
-    Some(crate::scenario::parse_duration(text)?)
-        .filter(|time| time.as_secs() < 60)
-        .context("a kernel may not wait a minute or more")
+    let time = crate::scenario::parse_duration(text)?;
+    ensure!(
+        time.as_secs() < 60,
+        "a kernel may not wait a minute or more"
+    );
+    Ok(time)
 }

@@ -43,18 +43,18 @@ impl<'a> Pulse<'a> {
         const AIM: Duration = Duration::from_millis(50);
         let (mut next, mut batch) = (0, 8);
         while next < count {
-            let (started, end) = (Instant::now(), count.min(next + batch));
+            let started = Instant::now();
+            let end = count.min(next + batch);
             for index in next..end {
                 launch(index)?;
                 self.beat();
             }
             catch_up()?;
-            batch = if started.elapsed() < AIM {
-                batch * 2
+            if started.elapsed() < AIM {
+                batch = (batch * 2).min(4096);
             } else {
-                batch / 2
+                batch = (batch / 2).max(4);
             }
-            .clamp(4, 4096);
             let done = self.done.fetch_add(end - next, Relaxed) + end - next;
             self.bar.show_or_log(
                 done as f64 / total as f64,

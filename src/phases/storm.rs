@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use regtest_fwd::gpu::{Error, Launch, Result, Stream};
 use serde_json::json;
 
-use super::{Bench, KERNELS, Measured};
+use super::{Bench, Fault, KERNELS, Measured};
 use crate::finding::Kind;
 use crate::report::elapsed;
 use crate::scenario::Actor;
@@ -27,24 +27,22 @@ pub fn run(bench: &Bench) -> Result<Measured> {
         module.kernel(NAMES[2])?,
     ];
     let values: Vec<u32> = (0..options.matrix * options.matrix).collect();
-    let (input, output, counters) = (
-        gpu.buffer(device, values.len())?,
-        gpu.buffer::<u32>(device, values.len())?,
-        gpu.buffer::<u32>(device, NAMES.len())?,
-    );
+    let input = gpu.buffer(device, values.len())?;
+    let output = gpu.buffer::<u32>(device, values.len())?;
+    let counters = gpu.buffer::<u32>(device, NAMES.len())?;
     input.write(&values)?;
     // No square is all ones, so an element that was never written shows.
     output.write(&vec![u32::MAX; values.len()])?;
     counters.write(&[0; NAMES.len()])?;
-    let streams: Vec<Stream> = (0..if options.spread { bench.threads } else { 1 })
+    let threads = if options.spread { bench.threads } else { 1 };
+    let streams: Vec<Stream> = (0..threads)
         .map(|_| gpu.stream(device))
         .collect::<Result<_>>()?;
 
-    let (rounds, seen_before) = (
-        u64::from(options.launches),
-        bench.launches_seen.map(|seen| seen()),
-    );
-    let (counted, total) = (counters.address(0), 3 * rounds);
+    let rounds = u64::from(options.launches);
+    let total = 3 * rounds;
+    let seen_before = bench.launches_seen.map(|seen| seen());
+    let counted = counters.address(0);
     let squaring = [
         counted,
         input.address(0),
@@ -64,33 +62,15 @@ pub fn run(bench: &Bench) -> Result<Measured> {
         .zip(seen_before)
         .map(|(seen, before)| seen() - before);
 
-    let (ran, squares) = (counters.read()?, output.read()?);
-    let wrong = values
-        .iter()
-        .zip(&squares)
-        .find(|&(value, square)| value.wrapping_mul(*value) != *square);
-    let fault = match (
-        wrong,
-        NAMES
-            .iter()
-            .zip(&ran)
-            .find(|&(_, &count)| u64::from(count) != rounds),
-        seen,
-    ) {
-        (Some((value, square)), ..) => Some((
-            Kind::WrongResult,
-            format!("the square of {value} came back as {square}"),
-        )),
-        (_, Some((name, count)), _) => Some((
-            Kind::WrongResult,
-            format!("{name} was launched {rounds} times and ran {count} times"),
-        )),
-        (.., Some(seen)) if seen < total => Some((
-            Kind::LostCall,
-            format!("the profiler saw {seen} of {total} launches"),
-        )),
-        _ => None,
-    };
+    let ran = counters.read()?;
+    let mut fault = wrong_result(&values, &output.read()?, &ran, rounds);
+    if fault.is_none()
+        && let Some(seen) = seen
+        && seen < total
+    {
+        let summary = format!("the profiler saw {seen} of {total} launches");
+        fault = Some(Fault::new(Kind::LostCall, summary));
+    }
     let each = |time: Duration, launches: u64| time.as_nanos() as u64 / launches;
     let per_launch = each(trivial_time + square_time, total);
     let witness = seen.map_or("not witnessed by the probe".into(), |seen| {
@@ -103,13 +83,35 @@ pub fn run(bench: &Bench) -> Result<Measured> {
             elapsed(per_launch)
         ),
         figures: json!({
-            "device": properties.name, "launches": total, "ran": { "tick": ran[0], "tock": ran[1], "square": ran[2] },
-            "threads": streams.len(), "probe_saw": seen, "ns_per_launch": per_launch,
-            "ns_per_trivial_launch": each(trivial_time, 2 * rounds), "ns_per_square_launch": each(square_time, rounds),
+            "device": properties.name,
+            "launches": total,
+            "ran": { "tick": ran[0], "tock": ran[1], "square": ran[2] },
+            "threads": streams.len(),
+            "probe_saw": seen,
+            "ns_per_launch": per_launch,
+            "ns_per_trivial_launch": each(trivial_time, 2 * rounds),
+            "ns_per_square_launch": each(square_time, rounds),
         }),
         fault,
         was_judged: true,
     })
+}
+
+/// `ran` has how often each kernel ran.
+fn wrong_result(values: &[u32], squares: &[u32], ran: &[u32], rounds: u64) -> Option<Fault> {
+    for (value, square) in values.iter().zip(squares) {
+        if value.wrapping_mul(*value) != *square {
+            let summary = format!("the square of {value} came back as {square}");
+            return Some(Fault::new(Kind::WrongResult, summary));
+        }
+    }
+    for (name, &count) in NAMES.iter().zip(ran) {
+        if u64::from(count) != rounds {
+            let summary = format!("{name} was launched {rounds} times and ran {count} times");
+            return Some(Fault::new(Kind::WrongResult, summary));
+        }
+    }
+    None
 }
 
 /// Times `rounds` rounds of `per_round` launches, shared among one thread for each stream.
@@ -128,10 +130,8 @@ fn share_out(
         ..
     } = *bench;
     let work = |thread: usize| {
-        let (stream, own_rounds) = (
-            &streams[thread],
-            (rounds + thread as u64) / streams.len() as u64,
-        );
+        let stream = &streams[thread];
+        let own_rounds = (rounds + thread as u64) / streams.len() as u64;
         gpu.select(device)?;
         pulse.launch_all(
             own_rounds * per_round,
@@ -151,12 +151,12 @@ fn share_out(
         };
         let others: Vec<_> = (1..streams.len()).map(start).collect();
         // This thread has the phase's range open, so it takes a share too.
-        work(0).and(others.into_iter().try_for_each(|other| {
-            other
-                .map_err(cannot_start)?
-                .join()
-                .expect("a launch does not panic")
-        }))
+        work(0)?;
+        for other in others {
+            let other = other.map_err(cannot_start)?;
+            other.join().expect("a launch does not panic")?;
+        }
+        Ok::<_, Error>(())
     })?;
     Ok(started.elapsed())
 }

@@ -9,6 +9,7 @@ mod page;
 mod progress;
 mod sink;
 mod text;
+mod timeline_text;
 mod trace;
 
 use serde::Serialize;

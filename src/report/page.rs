@@ -13,15 +13,15 @@ pub const CAUTION: Style = AnsiColor::Yellow.on_default();
 pub fn printable(text: &str) -> String {
     let mut shown = String::with_capacity(text.len());
     for c in text.chars() {
-        match c {
-            '\t' => shown.push(' '),
-            // Besides the control characters, those that reverse the direction of writing.
-            _ if c.is_control()
-                || matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}' | '\u{fffe}' | '\u{ffff}') =>
-            {
-                shown.extend(c.escape_default())
-            }
-            _ => shown.push(c),
+        // Besides the control characters, those that reverse the direction of writing.
+        let reverses = matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
+        let is_noncharacter = matches!(c, '\u{fffe}' | '\u{ffff}');
+        if c == '\t' {
+            shown.push(' ');
+        } else if c.is_control() || reverses || is_noncharacter {
+            shown.extend(c.escape_default());
+        } else {
+            shown.push(c);
         }
     }
     shown
@@ -50,9 +50,9 @@ impl Page {
             rows.into_iter()
                 .map(|row| row.into_iter().map(|cell| printable(&cell))),
         );
-        table
-            .column_iter_mut()
-            .for_each(|column| _ = column.set_padding((0, 2)));
+        for column in table.column_iter_mut() {
+            column.set_padding((0, 2));
+        }
         for line in table.lines() {
             self.line(PLAIN, &format!("{:indent$}{line}", ""));
         }

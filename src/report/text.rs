@@ -4,54 +4,36 @@ use itertools::Itertools;
 use regtest_fwd::Role;
 
 use super::page::{BAD, BOLD, CAUTION, GOOD, PLAIN, Page};
-use super::{CommandName, LibraryRow, Report, StepRow, Verdict, counted, elapsed, finding_text};
+use super::{
+    CommandName, LibraryRow, PhaseRow, Report, StepRow, Verdict, counted, elapsed, finding_text,
+};
 use crate::checks::Witness;
 
 pub fn render(report: &Report) -> String {
     let mut page = Page::default();
-    let stand_ins = if report.stand_in {
-        " (stand-ins, not real GPU libraries)"
-    } else {
-        ""
-    };
-    let stack = if report.runs_command {
-        String::new()
-    } else {
-        format!(", {} stack", report.stack)
-    };
-    page.line(
-        BOLD,
-        &format!("regtest: {}{stack}{stand_ins}", report.headline),
-    );
+    page.line(BOLD, &headline(report));
 
-    let skipped = report
-        .skipped
-        .iter()
-        .map(|skip| vec![skip.role.clone(), format!("SKIPPED: {}", skip.reason)]);
+    let mut libraries = Vec::new();
     // The doctor has a fuller list of its own.
-    let loaded = report
-        .libraries
-        .iter()
-        .filter(|_| report.command != CommandName::Doctor);
-    page.titled_table("Libraries", loaded.map(library).chain(skipped));
-    let spread = report.start_spread_ns.map_or(String::new(), |spread| {
-        format!(" (the threads started within {})", elapsed(spread))
-    });
-    page.titled_table(&format!("Steps{spread}"), report.steps.iter().map(step));
+    if report.command != CommandName::Doctor {
+        libraries.extend(report.libraries.iter().map(library));
+    }
+    for skip in &report.skipped {
+        libraries.push(vec![skip.role.clone(), format!("SKIPPED: {}", skip.reason)]);
+    }
+    page.titled_table("Libraries", libraries);
+    let title = match report.start_spread_ns {
+        Some(spread) => format!("Steps (the threads started within {})", elapsed(spread)),
+        None => "Steps".into(),
+    };
+    page.titled_table(&title, report.steps.iter().map(step));
     let title = match report.command {
         CommandName::Hunt => "Probe, on one thread",
         CommandName::Orders => "Probe, in one order",
         _ => "Probe",
     };
     page.titled_table(title, report.witness.iter().map(witness));
-    let phases = report.phases.iter().map(|phase| {
-        vec![
-            phase.name.clone(),
-            word(phase.verdict).into(),
-            phase.summary.clone(),
-        ]
-    });
-    page.titled_table("Phases", phases);
+    page.titled_table("Phases", report.phases.iter().map(phase));
     report.details.render(&mut page);
 
     for finding in &report.findings {
@@ -67,6 +49,25 @@ pub fn render(report: &Report) -> String {
     page.text
 }
 
+fn headline(report: &Report) -> String {
+    let mut line = format!("regtest: {}", report.headline);
+    if !report.runs_command {
+        line += &format!(", {} stack", report.stack);
+    }
+    if report.stand_in {
+        line += " (stand-ins, not real GPU libraries)";
+    }
+    line
+}
+
+fn phase(row: &PhaseRow) -> Vec<String> {
+    vec![
+        row.name.clone(),
+        word(row.verdict).into(),
+        row.summary.clone(),
+    ]
+}
+
 fn word(verdict: Verdict) -> &'static str {
     match verdict {
         Verdict::Clean => "clean",
@@ -77,56 +78,39 @@ fn word(verdict: Verdict) -> &'static str {
 }
 
 fn library(row: &LibraryRow) -> Vec<String> {
-    let unloaded = row.unloaded.map(|unloaded| {
-        if unloaded {
-            "unloaded when closed"
-        } else {
-            "stayed loaded when closed"
-        }
-    });
-    let remarks = row
-        .stand_in
-        .then_some("stand-in")
-        .into_iter()
-        .chain(unloaded)
-        .join(", ");
-    vec![row.role.clone(), row.path.clone(), remarks]
+    let mut remarks = Vec::new();
+    if row.stand_in {
+        remarks.push("stand-in");
+    }
+    match row.unloaded {
+        Some(true) => remarks.push("unloaded when closed"),
+        Some(false) => remarks.push("stayed loaded when closed"),
+        None => {}
+    }
+    vec![row.role.clone(), row.path.clone(), remarks.join(", ")]
 }
 
 fn step(row: &StepRow) -> Vec<String> {
     const SHOWN: usize = 6;
-    let tally: Vec<(i32, usize)> = row
-        .results
-        .iter()
-        .copied()
-        .flatten()
-        .counts()
-        .into_iter()
-        .sorted()
-        .collect();
-    let mut parts: Vec<String> = tally
-        .iter()
-        .take(SHOWN)
-        .map(|(result, count)| format!("{count} × {result}"))
-        .collect();
-    parts.extend((tally.len() > SHOWN).then(|| format!("{} other values", tally.len() - SHOWN)));
-    parts
-        .extend((tally.is_empty() && row.returned > 0).then(|| format!("{} × void", row.returned)));
-    parts.extend((row.unfinished > 0).then(|| format!("{} never returned", row.unfinished)));
-    let results = if parts.is_empty() {
-        "not reached".into()
-    } else {
-        parts.join(", ")
-    };
-    vec![
-        row.name.clone(),
-        results,
-        if row.no_device {
-            "no device".into()
-        } else {
-            String::new()
-        },
-    ]
+    let tally = row.results.iter().flatten().counts();
+    let mut parts = Vec::new();
+    for (result, count) in tally.iter().sorted().take(SHOWN) {
+        parts.push(format!("{count} × {result}"));
+    }
+    if tally.len() > SHOWN {
+        parts.push(format!("{} other values", tally.len() - SHOWN));
+    }
+    if tally.is_empty() && row.returned > 0 {
+        parts.push(format!("{} × void", row.returned));
+    }
+    if row.unfinished > 0 {
+        parts.push(format!("{} never returned", row.unfinished));
+    }
+    if parts.is_empty() {
+        parts.push("not reached".into());
+    }
+    let remark = if row.no_device { "no device" } else { "" };
+    vec![row.name.clone(), parts.join(", "), remark.into()]
 }
 
 fn witness(witness: &Witness) -> Vec<String> {
@@ -161,55 +145,42 @@ fn witness(witness: &Witness) -> Vec<String> {
 
 fn verdict(page: &mut Page, report: &Report) {
     let (style, gist) = match report.verdict() {
-        Verdict::Fault => (
-            BAD,
-            report
-                .findings
-                .iter()
-                .map(|finding| finding.kind)
-                .unique()
-                .join(", "),
-        ),
+        Verdict::Fault => {
+            let kinds = report.findings.iter().map(|finding| finding.kind);
+            (BAD, kinds.unique().join(", "))
+        }
         Verdict::Skipped => (
             CAUTION,
             "the race was clean, but no GPU work could run".into(),
         ),
         Verdict::Clean | Verdict::Observed => (GOOD, report.conclusion.clone()),
     };
-    let skipped_phases = report
-        .phases
-        .iter()
-        .filter(|phase| phase.verdict == Verdict::Skipped)
-        .map(|phase| &phase.name);
-    let skipped = report
+    let mut skipped: Vec<&str> = report
         .skipped
         .iter()
-        .map(|skip| &skip.role)
-        .chain(skipped_phases)
-        .join(", ");
-    let unseen = report
-        .witness
-        .iter()
-        .filter(|witness| !witness.witnessed)
-        .map(|witness| &witness.role)
-        .join(", ");
-    let remarks = [
-        (true, gist),
-        (
-            report.steps.iter().any(|step| step.no_device),
-            "no device".into(),
-        ),
-        (!skipped.is_empty(), format!("skipped {skipped}")),
-        (!unseen.is_empty(), format!("{unseen} not witnessed")),
-        (
-            report.stand_in,
-            "on stand-ins, which says nothing about real GPU libraries".into(),
-        ),
-    ];
-    let remarks = remarks
-        .iter()
-        .filter(|(applies, _)| *applies)
-        .map(|(_, remark)| remark)
-        .join("; ");
+        .map(|skip| skip.role.as_str())
+        .collect();
+    for phase in &report.phases {
+        if phase.verdict == Verdict::Skipped {
+            skipped.push(&phase.name);
+        }
+    }
+    let unseen = report.witness.iter().filter(|witness| !witness.witnessed);
+    let unseen = unseen.map(|witness| witness.role).join(", ");
+
+    let mut remarks = vec![gist];
+    if report.steps.iter().any(|step| step.no_device) {
+        remarks.push("no device".into());
+    }
+    if !skipped.is_empty() {
+        remarks.push(format!("skipped {}", skipped.join(", ")));
+    }
+    if !unseen.is_empty() {
+        remarks.push(format!("{unseen} not witnessed"));
+    }
+    if report.stand_in {
+        remarks.push("on stand-ins, which says nothing about real GPU libraries".into());
+    }
+    let remarks = remarks.join("; ");
     page.section(style, &format!("{}: {remarks}", word(report.verdict())));
 }

@@ -8,25 +8,20 @@ use crate::finding::Span;
 
 /// Each finding's trial is a process, and each thread a lane. A clean report has the one trial.
 pub fn render(report: &Report) -> String {
-    let findings = report
+    let mut events = Vec::new();
+    let illustrated = report
         .findings
         .iter()
         .filter(|finding| !finding.timeline.is_empty());
-    let mut trials: Vec<(String, &[Span])> = findings
-        .map(|finding| {
-            (
-                format!("{}: {}", finding.kind, finding.summary),
-                &finding.timeline[..],
-            )
-        })
-        .collect();
-    if trials.is_empty() || report.command == CommandName::Race {
-        trials = vec![(format!("regtest {}", report.command), &report.timeline)];
+    if report.command != CommandName::Race {
+        for (pid, finding) in (1..).zip(illustrated) {
+            let name = format!("{}: {}", finding.kind, finding.summary);
+            events.extend(process(pid, &name, &finding.timeline));
+        }
     }
-    let events: Vec<Value> = (1..)
-        .zip(&trials)
-        .flat_map(|(pid, (name, spans))| process(pid, name, spans))
-        .collect();
+    if events.is_empty() {
+        events = process(1, &format!("regtest {}", report.command), &report.timeline);
+    }
     json!({ "traceEvents": events, "displayTimeUnit": "ns" }).to_string() + "\n"
 }
 
@@ -49,15 +44,27 @@ fn process(pid: usize, name: &str, spans: &[Span]) -> Vec<Value> {
 
     let mut events =
         vec![json!({ "ph": "M", "name": "process_name", "pid": pid, "args": { "name": name } })];
-    events.extend(lanes.iter().enumerate().map(|(lane, name)| json!({ "ph": "M", "name": "thread_name", "pid": pid, "tid": tid(lane), "args": { "name": name } })));
-    events.extend(spans.iter().sorted_by_key(|span| span.started).map(|span| {
-        json!({
-            "ph": "X", "name": span.name, "cat": span.activity, "pid": pid,
-            "tid": lanes.iter().position(|&name| *name == span.thread).map(tid),
+    for (lane, name) in lanes.iter().enumerate() {
+        events.push(json!({
+            "ph": "M",
+            "name": "thread_name",
+            "pid": pid,
+            "tid": tid(lane),
+            "args": { "name": name },
+        }));
+    }
+    for span in spans.iter().sorted_by_key(|span| span.started) {
+        let lane = lanes.iter().position(|&name| *name == span.thread);
+        events.push(json!({
+            "ph": "X",
+            "name": span.name,
+            "cat": span.activity,
+            "pid": pid,
+            "tid": lane.map(tid),
             "ts": (span.started - origin) as f64 / 1e3,
             "dur": span.ended.unwrap_or(end).saturating_sub(span.started) as f64 / 1e3,
             "args": { "result": span.result, "ended": span.ended.is_some() },
-        })
-    }));
+        }));
+    }
     events
 }

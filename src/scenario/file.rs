@@ -67,10 +67,11 @@ impl Scenario {
         let root = DeValue::Table(DeTable::parse(text).map_err(placed)?.into_inner());
 
         // A later format is told apart first, since its new keys would look like mistakes.
-        let format = root
-            .get("format")
-            .map(|value| value.get_ref().as_integer().map(|number| number.as_str()));
-        if let Some(Some(format)) = format.filter(|&format| format != Some(&FORMAT.to_string())) {
+        let format = root.get("format");
+        if let Some(number) = format.and_then(|value| value.get_ref().as_integer())
+            && number.as_str() != FORMAT.to_string()
+        {
+            let format = number.as_str();
             let message =
                 format!("this file has format {format}, and this regtest reads format {FORMAT}");
             return Err(at(offset_of(&root, "format"), &message));
@@ -151,13 +152,15 @@ pub fn locate(file: &str, folder: &Path) -> Result<String> {
 fn offset_of(root: &DeValue, key: &str) -> usize {
     let (mut value, mut offset) = (root, 0);
     for part in key.split('.') {
-        let Some(inner) = part
-            .parse::<usize>()
-            .map_or_else(|_| value.get(part), |index| value.get(index))
-        else {
+        let inner = match part.parse::<usize>() {
+            Ok(index) => value.get(index),
+            Err(_) => value.get(part),
+        };
+        let Some(inner) = inner else {
             break;
         };
-        (value, offset) = (inner.get_ref(), inner.span().start);
+        value = inner.get_ref();
+        offset = inner.span().start;
     }
     offset
 }
@@ -170,19 +173,20 @@ fn lookalike(rest: &str) -> String {
         .take_while(|&c| c != '\n')
         .take(40)
         .find(is_lookalike);
-    found.map_or(String::new(), |c| {
-        format!(" (U+{:04X} here is not a plain space or quote)", c as u32)
-    })
+    match found {
+        Some(c) => format!(" (U+{:04X} here is not a plain space or quote)", c as u32),
+        None => String::new(),
+    }
 }
 
 /// Serde lists the known names, in backticks, after the unknown one.
 fn with_suggestion(message: &str) -> String {
     let mut quoted = message.split('`').skip(1).step_by(2);
-    match quoted.next().filter(|_| message.starts_with("unknown ")) {
-        Some(word) => {
+    match quoted.next() {
+        Some(word) if message.starts_with("unknown ") => {
             message.replacen("unknown field", "unknown key", 1) + &suggestion(word, quoted)
         }
-        None => message
+        _ => message
             .replace("expected u32", "expected a whole number")
             .replace("expected usize", "expected a whole number"),
     }

@@ -13,11 +13,14 @@ pub fn scenario(name: &str, mut libraries: Vec<Library>) -> Scenario {
     roles.sort();
     // A file that the user chose must be open before another library pulls in its namesake. Among
     // the rest HIP goes first, to bring the HSA that it was built with.
-    libraries.sort_by_key(|library| match (library.role, library.path.is_some()) {
-        (Some(Role::Register), _) => (0, None),
-        (Some(Role::Hsa), true) => (1, None),
-        (role, true) => (2, role),
-        (role, false) => (3, role),
+    libraries.sort_by_key(|library| {
+        let rank = match (library.role, library.path.is_some()) {
+            (Some(Role::Register), _) => 0,
+            (Some(Role::Hsa), true) => 1,
+            (_, true) => 2,
+            (_, false) => 3,
+        };
+        (rank, library.role)
     });
     Scenario {
         name: name.into(),

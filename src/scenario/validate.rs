@@ -40,10 +40,10 @@ pub fn suggestion<'a>(word: &str, known: impl Iterator<Item = &'a str>) -> Strin
     let best = known
         .map(|name| (strsim::jaro_winkler(&word, name), name))
         .max_by(|a, b| a.0.total_cmp(&b.0));
-    best.filter(|&(likeness, _)| likeness > 0.75)
-        .map_or(String::new(), |(_, name)| {
-            format!("; did you mean `{name}`?")
-        })
+    match best {
+        Some((likeness, name)) if likeness > 0.75 => format!("; did you mean `{name}`?"),
+        _ => String::new(),
+    }
 }
 
 impl Scenario {

@@ -97,10 +97,8 @@ impl Process {
                 .or_else(|_| setrlimit(Resource::RLIMIT_CORE, 0, 0))?;
             if let Some(descriptor) = journal {
                 // SAFETY: the runner keeps the journal's file open.
-                fcntl(
-                    unsafe { BorrowedFd::borrow_raw(descriptor) },
-                    FcntlArg::F_SETFD(FdFlag::empty()),
-                )?;
+                let descriptor = unsafe { BorrowedFd::borrow_raw(descriptor) };
+                fcntl(descriptor, FcntlArg::F_SETFD(FdFlag::empty()))?;
             }
             if debuggable {
                 // SAFETY: it takes integers. It fails only where Yama is absent, and is not needed there.

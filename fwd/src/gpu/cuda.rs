@@ -39,8 +39,9 @@ impl Cuda {
     /// The runtime's functions have the CUDA driver's signatures.
     pub unsafe fn bind(runtime: &Runtime) -> Result<Self> {
         // SAFETY: the caller's contract.
+        let calls = unsafe { Calls::bind_calls(|name| runtime.function(name), 0) }?;
         Ok(Self {
-            calls: unsafe { Calls::bind_calls(|name| runtime.function(name), 0) }?,
+            calls,
             contexts: Mutex::default(),
         })
     }
@@ -72,12 +73,12 @@ impl Vendor for Cuda {
     fn device(&self, gpu: &Gpu, index: usize) -> Result<c_int> {
         let mut device = 0;
         // SAFETY: the device is writable.
-        gpu.check(
+        let status = unsafe {
             self.calls
                 .device
-                .with(|call| unsafe { call(&mut device, index as c_int) }),
-        )
-        .map(|()| device)
+                .with(|call| call(&mut device, index as c_int))
+        };
+        gpu.check(status).map(|()| device)
     }
 
     fn select(&self, gpu: &Gpu, index: usize) -> Result<()> {
@@ -88,11 +89,12 @@ impl Vendor for Cuda {
             .map_or(null_mut(), |&address| address as Raw);
         if context.is_null() {
             // SAFETY: the context is writable.
-            gpu.check(
+            let status = unsafe {
                 self.calls
                     .retain_context
-                    .with(|call| unsafe { call(&mut context, device) }),
-            )?;
+                    .with(|call| call(&mut context, device))
+            };
+            gpu.check(status)?;
             contexts.insert(device, context as usize);
         }
         // SAFETY: the context stays retained until `release`.
@@ -107,11 +109,12 @@ impl Vendor for Cuda {
     fn allocate_shared(&self, gpu: &Gpu, _: &[usize], bytes: usize) -> Result<Shared> {
         let mut pointer = null_mut();
         // SAFETY: the pointer is writable.
-        gpu.check(
+        let status = unsafe {
             self.calls
                 .allocate_host
-                .with(|call| unsafe { call(&mut pointer, bytes, PORTABLE_MAPPED) }),
-        )?;
+                .with(|call| call(&mut pointer, bytes, PORTABLE_MAPPED))
+        };
+        gpu.check(status)?;
         Ok(Shared {
             pointer,
             free: self.calls.free_host,
@@ -119,25 +122,23 @@ impl Vendor for Cuda {
     }
 
     unsafe fn copy(&self, to: Raw, from: *const c_void, bytes: usize, to_device: bool) -> Status {
-        // SAFETY: the caller's contract.
-        if to_device {
+        let copy = if to_device {
             self.calls.upload
         } else {
             self.calls.download
-        }
-        .with(|call| unsafe { call(to, from, bytes) })
+        };
+        // SAFETY: the caller's contract.
+        unsafe { copy.with(|call| call(to, from, bytes)) }
     }
 
     fn release(&self, gpu: &Gpu) -> Result<()> {
         let contexts =
             std::mem::take(&mut *self.contexts.lock().unwrap_or_else(PoisonError::into_inner));
-        // SAFETY: each was retained once, and every handle borrows the `Gpu` that is being closed.
-        contexts.into_keys().try_for_each(|device| {
-            gpu.check(
-                self.calls
-                    .release_context
-                    .with(|call| unsafe { call(device) }),
-            )
-        })
+        for device in contexts.into_keys() {
+            // SAFETY: each was retained once, and every handle borrows the `Gpu` that is being closed.
+            let status = unsafe { self.calls.release_context.with(|call| call(device)) };
+            gpu.check(status)?;
+        }
+        Ok(())
     }
 }

@@ -43,9 +43,8 @@ impl<'a> Owned<'a> {
 impl Drop for Owned<'_> {
     fn drop(&mut self) {
         // SAFETY: `free` matches the call that created it, and this is its last use.
-        self.gpu.release(self.device, || {
-            self.free.with(|call| unsafe { call(self.raw()) })
-        });
+        let free = || unsafe { self.free.with(|call| call(self.raw())) };
+        self.gpu.release(self.device, free);
     }
 }
 
@@ -155,11 +154,13 @@ impl Gpu {
     /// A stream that does not wait for the default stream.
     pub fn stream(&self, device: usize) -> Result<Stream<'_>> {
         const NON_BLOCKING: u32 = 1;
-        // SAFETY: the handle is writable.
         let create = |raw: &mut Raw| {
-            self.table
-                .create_stream
-                .with(|call| unsafe { call(raw, NON_BLOCKING) })
+            // SAFETY: the handle is writable.
+            unsafe {
+                self.table
+                    .create_stream
+                    .with(|call| call(raw, NON_BLOCKING))
+            }
         };
         Owned::new(self, device, self.table.destroy_stream, create).map(Stream)
     }
@@ -168,11 +169,13 @@ impl Gpu {
         // No binary for this GPU; no PTX compiler; a PTX version that is too new.
         const WRONG_FOR_DEVICE: [i32; 3] = [209, 221, 222];
         let image = self.vendor.image(self, device, kernels)?;
-        // SAFETY: the handle is writable, and the image is whole.
         let load = |raw: &mut Raw| {
-            self.table
-                .load_module
-                .with(|call| unsafe { call(raw, image.as_ptr().cast()) })
+            // SAFETY: the handle is writable, and the image is whole.
+            unsafe {
+                self.table
+                    .load_module
+                    .with(|call| call(raw, image.as_ptr().cast()))
+            }
         };
         match Owned::new(self, device, self.table.unload_module, load) {
             Err(error @ Error::Status { code, .. }) if WRONG_FOR_DEVICE.contains(&code) => Err(
@@ -258,11 +261,8 @@ impl Stream<'_> {
     pub fn synchronize(&self) -> Result<()> {
         let gpu = self.0.gpu;
         // SAFETY: the stream is alive.
-        gpu.check(
-            gpu.table
-                .synchronize_stream
-                .with(|call| unsafe { call(self.0.raw()) }),
-        )
+        let status = unsafe { gpu.table.synchronize_stream.with(|call| call(self.0.raw())) };
+        gpu.check(status)
     }
 }
 
@@ -274,11 +274,12 @@ impl<'a> Module<'a> {
         let mut raw = null_mut();
         gpu.select(self.0.device)?;
         // SAFETY: the module is alive, and the handle writable.
-        gpu.check(
+        let status = unsafe {
             gpu.table
                 .kernel
-                .with(|call| unsafe { call(&mut raw, self.0.raw(), name.as_ptr()) }),
-        )?;
+                .with(|call| call(&mut raw, self.0.raw(), name.as_ptr()))
+        };
+        gpu.check(status)?;
         Ok(Kernel {
             module: self,
             address: raw as usize,
@@ -294,11 +295,12 @@ impl Kernel<'_> {
         let (threads, bytes) = (threads as c_int, shared_bytes as usize);
         let mut blocks = 0;
         // SAFETY: the kernel is alive, and the count writable.
-        gpu.check(
+        let status = unsafe {
             gpu.table
                 .occupancy
-                .with(|call| unsafe { call(&mut blocks, kernel, threads, bytes) }),
-        )?;
+                .with(|call| call(&mut blocks, kernel, threads, bytes))
+        };
+        gpu.check(status)?;
         Ok(blocks as u32)
     }
 

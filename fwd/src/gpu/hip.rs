@@ -72,10 +72,11 @@ impl Hip {
         struct Properties([u8; 4096]);
         let mut properties = Properties([0; 4096]);
         // SAFETY: the buffer is larger than either layout.
-        gpu.check(
+        let status = unsafe {
             self.properties
-                .with(|call| unsafe { call(properties.0.as_mut_ptr().cast(), device as c_int) }),
-        )?;
+                .with(|call| call(properties.0.as_mut_ptr().cast(), device as c_int))
+        };
+        gpu.check(status)?;
         Ok(text(&properties.0[self.architecture_offset..]))
     }
 }
@@ -107,11 +108,8 @@ impl Vendor for Hip {
 
     fn select(&self, gpu: &Gpu, index: usize) -> Result<()> {
         // SAFETY: it takes an integer.
-        gpu.check(
-            self.calls
-                .set_device
-                .with(|call| unsafe { call(index as c_int) }),
-        )
+        let status = unsafe { self.calls.set_device.with(|call| call(index as c_int)) };
+        gpu.check(status)
     }
 
     fn image(&self, gpu: &Gpu, index: usize, kernels: Kernels) -> Result<Vec<u8>> {

@@ -10,7 +10,8 @@ use crate::{Library, OpenMode, Role, Runtime};
 
 calls! {
     struct Hiprtc {
-        create = "hiprtcCreateProgram" (*mut Raw, *const c_char, *const c_char, c_int, *const *const c_char, *const *const c_char) -> c_int;
+        create = "hiprtcCreateProgram"
+            (*mut Raw, *const c_char, *const c_char, c_int, *const *const c_char, *const *const c_char) -> c_int;
         build = "hiprtcCompileProgram" (Raw, c_int, *const *const c_char) -> c_int;
         destroy = "hiprtcDestroyProgram" (*mut Raw) -> c_int;
         log_size = "hiprtcGetProgramLogSize" (Raw, *mut usize) -> c_int;
@@ -56,7 +57,8 @@ impl Hiprtc {
             c_string(source)?,
             c_string(&format!("--offload-arch={architecture}"))?,
         );
-        let (options, mut program) = ([target.as_ptr(), c"-O3".as_ptr()], null_mut());
+        let options = [target.as_ptr(), c"-O3".as_ptr()];
+        let mut program = null_mut();
         // SAFETY: the strings outlive the program, and each buffer has the size that hiprtc asked for.
         unsafe {
             check(self.create.with(|call| {

@@ -125,15 +125,12 @@ impl Gpu {
             deferred: Mutex::new(None),
         };
         let mut count = 0;
-        // SAFETY: the count is writable.
-        let count_devices = |()| {
-            gpu.check(
-                gpu.table
-                    .device_count
-                    .with(|call| unsafe { call(&mut count) }),
-            )
-        };
-        match gpu.vendor.start(&gpu).and_then(count_devices) {
+        let counted = gpu.vendor.start(&gpu).and_then(|()| {
+            // SAFETY: the count is writable.
+            let status = unsafe { gpu.table.device_count.with(|call| call(&mut count)) };
+            gpu.check(status)
+        });
+        match counted {
             Err(error @ Error::Status { code, .. })
                 if runtime.role().no_device_codes().contains(&code) =>
             {
@@ -141,10 +138,10 @@ impl Gpu {
             }
             result => result?,
         }
-        gpu.devices = usize::try_from(count)
-            .ok()
-            .filter(|&count| count > 0)
-            .ok_or_else(|| Error::Lacking("no device".into()))?;
+        if count <= 0 {
+            return Err(Error::Lacking("no device".into()));
+        }
+        gpu.devices = count as usize;
         Ok(gpu)
     }
 
@@ -174,29 +171,30 @@ impl Gpu {
     }
 
     fn attribute(&self, device: usize, attribute: c_int) -> Result<u32> {
-        let (device, mut value) = (self.vendor.device(self, device)?, 0);
+        let device = self.vendor.device(self, device)?;
+        let mut value = 0;
         // SAFETY: the value is writable.
-        self.check(
+        let status = unsafe {
             self.table
                 .attribute
-                .with(|call| unsafe { call(&mut value, attribute, device) }),
-        )?;
+                .with(|call| call(&mut value, attribute, device))
+        };
+        self.check(status)?;
         Ok(value as u32)
     }
 
     pub fn properties(&self, device: usize) -> Result<Properties> {
-        let (handle, mut name, attributes) = (
-            self.vendor.device(self, device)?,
-            [0u8; 256],
-            self.vendor.attributes(),
-        );
+        let handle = self.vendor.device(self, device)?;
+        let attributes = self.vendor.attributes();
+        let mut name = [0u8; 256];
         let (buffer, length) = (name.as_mut_ptr().cast(), name.len() as c_int);
         // SAFETY: the buffer has the length given.
-        self.check(
+        let status = unsafe {
             self.table
                 .device_name
-                .with(|call| unsafe { call(buffer, length, handle) }),
-        )?;
+                .with(|call| call(buffer, length, handle))
+        };
+        self.check(status)?;
         Ok(Properties {
             name: text(&name),
             multiprocessors: self.attribute(device, attributes.multiprocessors)?,

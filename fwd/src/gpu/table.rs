@@ -20,10 +20,8 @@ impl<F: Copy> Call<F> {
         name: &'static str,
     ) -> Result<Self, Error> {
         // SAFETY: the caller's contract.
-        Ok(Self {
-            name,
-            function: unsafe { lookup(name)?.cast() },
-        })
+        let function = unsafe { lookup(name)?.cast() };
+        Ok(Self { name, function })
     }
 
     #[inline]
@@ -34,7 +32,12 @@ impl<F: Copy> Call<F> {
 
 /// Declares a struct of [`Call`]s, and `bind_calls` to fill it in.
 macro_rules! calls {
-    ($(#[$doc:meta])* struct $table:ident { $($field:ident = $name:literal $(| $other:literal)? ($($argument:ty),*) -> $result:ty;)* }) => {
+    (
+        $(#[$doc:meta])*
+        struct $table:ident {
+            $($field:ident = $name:literal $(| $other:literal)? ($($argument:ty),*) -> $result:ty;)*
+        }
+    ) => {
         $(#[$doc])*
         pub struct $table {
             $(pub $field: $crate::gpu::table::Call<unsafe extern "C" fn($($argument),*) -> $result>,)*
@@ -45,9 +48,17 @@ macro_rules! calls {
             ///
             /// # Safety
             /// The functions that `lookup` finds have the vendor's signatures.
-            unsafe fn bind_calls(lookup: impl Fn(&str) -> std::result::Result<$crate::Function, $crate::Error>, spelling: usize) -> std::result::Result<Self, $crate::Error> {
+            unsafe fn bind_calls(
+                lookup: impl Fn(&str) -> std::result::Result<$crate::Function, $crate::Error>,
+                spelling: usize,
+            ) -> std::result::Result<Self, $crate::Error> {
+                use $crate::gpu::table::Call;
                 // SAFETY: the caller's contract.
-                unsafe { Ok(Self { $($field: $crate::gpu::table::Call::bind(&lookup, [$name $(, $other)?][spelling])?,)* }) }
+                unsafe {
+                    Ok(Self {
+                        $($field: Call::bind(&lookup, [$name $(, $other)?][spelling])?,)*
+                    })
+                }
             }
         }
     };
@@ -83,10 +94,12 @@ calls! {
         load_module = "hipModuleLoadData" | "cuModuleLoadData" (*mut Raw, *const c_void) -> c_int;
         unload_module = "hipModuleUnload" | "cuModuleUnload" (Raw) -> c_int;
         kernel = "hipModuleGetFunction" | "cuModuleGetFunction" (*mut Raw, Raw, *const c_char) -> c_int;
-        occupancy = "hipModuleOccupancyMaxActiveBlocksPerMultiprocessor" | "cuOccupancyMaxActiveBlocksPerMultiprocessor"
+        occupancy = "hipModuleOccupancyMaxActiveBlocksPerMultiprocessor"
+            | "cuOccupancyMaxActiveBlocksPerMultiprocessor"
             (*mut c_int, Raw, c_int, usize) -> c_int;
         launch = "hipModuleLaunchKernel" | "cuLaunchKernel"
-            (Raw, Dimension, Dimension, Dimension, Dimension, Dimension, Dimension, c_uint, Raw, Parameters, Parameters) -> c_int;
+            (Raw, Dimension, Dimension, Dimension, Dimension, Dimension, Dimension,
+                c_uint, Raw, Parameters, Parameters) -> c_int;
     }
 }
 
@@ -108,10 +121,8 @@ impl Table {
     /// # Safety
     /// The runtime's functions have the vendor's signatures.
     pub unsafe fn bind(runtime: &Runtime) -> Result<Self, Error> {
-        let (lookup, spelling) = (
-            |name: &str| runtime.function(name),
-            usize::from(runtime.role() == Role::Cuda),
-        );
+        let lookup = |name: &str| runtime.function(name);
+        let spelling = usize::from(runtime.role() == Role::Cuda);
         let cooperative = [
             "hipModuleLaunchCooperativeKernel",
             "cuLaunchCooperativeKernel",

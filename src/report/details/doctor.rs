@@ -58,29 +58,22 @@ impl Diagnosis {
             if process.libraries.is_empty() {
                 page.line(PLAIN, "  no GPU runtime, marker, profiler or LLVM library");
             }
-            process
-                .variables
-                .iter()
-                .for_each(|(name, value)| page.line(PLAIN, &format!("  {name}={value}")));
+            for (name, value) in &process.variables {
+                page.line(PLAIN, &format!("  {name}={value}"));
+            }
         }
         page.section(BOLD, "Profiler picked up");
-        page.line(
-            PLAIN,
-            &format!(
-                "  {}",
-                if self.profilers.is_empty() {
-                    "none".into()
-                } else {
-                    self.profilers.join(", ")
-                }
-            ),
-        );
+        if self.profilers.is_empty() {
+            page.line(PLAIN, "  none");
+        } else {
+            page.line(PLAIN, &format!("  {}", self.profilers.join(", ")));
+        }
         if !self.warnings.is_empty() {
             page.line(PLAIN, "");
         }
-        self.warnings
-            .iter()
-            .for_each(|warning| page.line(CAUTION, &format!("warning: {warning}")));
+        for warning in &self.warnings {
+            page.line(CAUTION, &format!("warning: {warning}"));
+        }
     }
 }
 
@@ -92,22 +85,20 @@ impl ProcessRow {
 
 impl LoadRow {
     fn cells(&self) -> Vec<String> {
-        let registers = self.can_register.map(|can| {
-            if can {
-                "can register"
-            } else {
-                "cannot register (built without rocprofiler-register)"
-            }
-        });
-        let remarks = registers
-            .into_iter()
-            .chain(self.unloaded.then_some("unloaded again"))
-            .join(", ");
+        let mut remarks = Vec::new();
+        match self.can_register {
+            Some(true) => remarks.push("can register"),
+            Some(false) => remarks.push("cannot register (built without rocprofiler-register)"),
+            None => {}
+        }
+        if self.unloaded {
+            remarks.push("unloaded again");
+        }
         vec![
             self.role.clone(),
             self.path.clone(),
             self.loaded_by.clone(),
-            remarks,
+            remarks.join(", "),
         ]
     }
 }

@@ -35,27 +35,35 @@ pub struct DroppedOrder {
     pub reason: String,
 }
 
+impl HoldCoverage {
+    fn in_words(&self) -> String {
+        let mut words = format!(
+            "{} of {} sites reached were held, in {} schedules of one hold and {} of two",
+            self.sites_held, self.sites_reached, self.singles_held, self.pairs_held
+        );
+        if self.exhausted {
+            words += "; no schedule of up to two holds was left";
+        }
+        words
+    }
+}
+
 impl Coverage {
     pub(super) fn render(&self, page: &mut Page) {
-        let trials = self
-            .trials
-            .iter()
-            .map(|(strategy, count)| format!("{count} {strategy}"))
-            .join(", ");
-        let trials = (!trials.is_empty()).then(|| {
-            vec![
-                "trials".into(),
-                format!("{trials}, in {:.1} s with seed {}", self.seconds, self.seed),
-            ]
-        });
-        let holds = self.holds.as_ref().map(|HoldCoverage { sites_reached, sites_held, singles_held, pairs_held, exhausted }| {
-            let end = if *exhausted { "; no schedule of up to two holds was left" } else { "" };
-            vec![
-                "holds".into(),
-                format!("{sites_held} of {sites_reached} sites reached were held, in {singles_held} schedules of one hold and {pairs_held} of two{end}"),
-            ]
-        });
-        page.titled_table("Covered", trials.into_iter().chain(holds));
+        let mut rows = Vec::new();
+        if !self.trials.is_empty() {
+            let counts = self
+                .trials
+                .iter()
+                .map(|(strategy, count)| format!("{count} {strategy}"))
+                .join(", ");
+            let trials = format!("{counts}, in {:.1} s with seed {}", self.seconds, self.seed);
+            rows.push(vec!["trials".into(), trials]);
+        }
+        if let Some(holds) = &self.holds {
+            rows.push(vec!["holds".into(), holds.in_words()]);
+        }
+        page.titled_table("Covered", rows);
         let dropped = self
             .dropped_orders
             .iter()

@@ -80,78 +80,78 @@ pub struct OrderRow {
     pub kind: Option<Kind>,
 }
 
+/// How the orders in one line of the table fared.
+#[derive(Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
+struct Fared {
+    kind: Option<Kind>,
+    is_flaky: bool,
+}
+
 impl Orders {
     pub(super) fn render(&self, page: &mut Page) {
-        // File names are enough, unless two libraries share one.
-        let is_short = self
-            .orders
-            .first()
-            .is_some_and(|row| row.order.iter().map(file_name).all_unique());
-        let name = |path: &String| {
-            if is_short {
-                file_name(path)
-            } else {
-                path.clone()
-            }
-        };
         for experiment in &self.experiments {
-            let plan = if self.exhaustive {
-                ""
-            } else {
-                ", a seeded set with every ordering of every three"
-            };
-            let rows = self.orders.iter().filter(|row| row.via == experiment.via);
-            let groups = rows
-                .into_group_map_by(|row| (row.kind, row.failures > 0 && row.failures < row.runs))
-                .into_iter()
-                .sorted_by_key(|&(outcome, _)| outcome);
-            let table = groups.map(|((kind, is_flaky), rows)| {
-                let (failures, runs) = rows.iter().fold((0, 0), |(failures, runs), row| {
-                    (failures + row.failures, runs + row.runs)
-                });
-                let outcome = kind.map_or("pass".into(), |kind| {
-                    if is_flaky {
-                        format!("flaky {kind}")
-                    } else {
-                        kind.to_string()
-                    }
-                });
-                let example = format!(
-                    "{}{}",
-                    if rows.len() > 1 { "such as " } else { "" },
-                    rows[0].order.iter().map(name).join(" ")
-                );
-                vec![
-                    counted(rows.len(), "order"),
-                    outcome,
-                    format!("{failures} of {runs} runs failed"),
-                    example,
-                ]
-            });
-            page.titled_table(&format!("Orders by {}{plan}", experiment.via), table);
+            let via = experiment.via;
+            let mut title = format!("Orders by {via}");
+            if !self.exhaustive {
+                title += ", a seeded set with every ordering of every three";
+            }
+            page.titled_table(&title, self.outcome_table(via));
 
             page.line(PLAIN, "");
-            for rule in self.rules.iter().filter(|rule| rule.via == experiment.via) {
-                let pairs = rule
-                    .before
-                    .iter()
-                    .map(|[first, second]| format!("{} comes before {}", name(first), name(second)))
-                    .join(" and ");
-                page.line(BOLD, &format!("  fails when {pairs}"));
+            for rule in self.rules.iter().filter(|rule| rule.via == via) {
+                let mut pairs = rule.before.iter().map(|[first, second]| {
+                    format!("{} comes before {}", self.name(first), self.name(second))
+                });
+                page.line(BOLD, &format!("  fails when {}", pairs.join(" and ")));
                 render_causes(page, &rule.causes);
             }
             page.line(PLAIN, &format!("  {}", experiment.explanation));
-            match (&self.ld_preload, &experiment.working_order) {
-                (Some(line), _) if experiment.via == Via::Preload => {
-                    page.line(PLAIN, &format!("  works: {line}"))
-                }
-                (_, Some(order)) => page.line(
-                    PLAIN,
-                    &format!("  works: {}", order.iter().map(name).join(" ")),
-                ),
-                _ => {}
+            if via == Via::Preload
+                && let Some(line) = &self.ld_preload
+            {
+                page.line(PLAIN, &format!("  works: {line}"));
+            } else if let Some(order) = &experiment.working_order {
+                page.line(PLAIN, &format!("  works: {}", self.names(order)));
             }
         }
+    }
+
+    fn outcome_table(&self, via: Via) -> Vec<Vec<String>> {
+        let rows = self.orders.iter().filter(|row| row.via == via);
+        let groups = rows.into_group_map_by(|row| Fared {
+            kind: row.kind,
+            is_flaky: row.failures > 0 && row.failures < row.runs,
+        });
+        let mut table = Vec::new();
+        for (fared, rows) in groups.into_iter().sorted_by_key(|&(fared, _)| fared) {
+            let failures: u64 = rows.iter().map(|row| row.failures).sum();
+            let runs: u64 = rows.iter().map(|row| row.runs).sum();
+            let outcome = match fared.kind {
+                None => "pass".into(),
+                Some(kind) if fared.is_flaky => format!("flaky {kind}"),
+                Some(kind) => kind.to_string(),
+            };
+            let such_as = if rows.len() > 1 { "such as " } else { "" };
+            table.push(vec![
+                counted(rows.len(), "order"),
+                outcome,
+                format!("{failures} of {runs} runs failed"),
+                format!("{such_as}{}", self.names(&rows[0].order)),
+            ]);
+        }
+        table
+    }
+
+    /// File names are enough, unless two libraries share one.
+    fn name(&self, path: &str) -> String {
+        match self.orders.first() {
+            Some(row) if row.order.iter().map(file_name).all_unique() => file_name(path),
+            _ => path.to_owned(),
+        }
+    }
+
+    fn names(&self, order: &[String]) -> String {
+        order.iter().map(|path| self.name(path)).join(" ")
     }
 }
 

@@ -1,0 +1,113 @@
+//! A column for each thread and a row for each event, so that the interleaving shows at a glance.
+
+use itertools::Itertools;
+
+use super::elapsed;
+use super::page::{PLAIN, Page};
+use crate::finding::{Activity, Span};
+
+const LANES: usize = 4;
+const ROWS: usize = 10;
+
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct Event {
+    time: u64,
+    lane: usize,
+    text: String,
+}
+
+pub fn render(page: &mut Page, spans: &[Span]) {
+    let lanes = lanes(spans);
+    if lanes.len() < 2 {
+        return;
+    }
+    let events = events(spans, &lanes);
+
+    // The rows shown start just before the first thing out of the ordinary.
+    let first = |activity: Activity| {
+        let alike = spans.iter().filter(|span| span.activity == activity);
+        alike.map(|span| span.started).min()
+    };
+    let focus = first(Activity::Hold)
+        .or(first(Activity::Registration))
+        .unwrap_or(u64::MAX);
+    let skipped = events
+        .partition_point(|event| event.time < focus)
+        .saturating_sub(2)
+        .min(events.len().saturating_sub(ROWS));
+
+    let mut heading = vec![String::new()];
+    heading.extend(lanes.iter().map(|name| name.to_string()));
+    let mut rows = vec![heading];
+    for event in events.iter().skip(skipped).take(ROWS) {
+        let mut row = vec![String::new(); lanes.len() + 1];
+        row[0] = format!("{:>8}", elapsed(event.time - events[0].time));
+        row[event.lane + 1] = event.text.clone();
+        rows.push(row);
+    }
+    page.line(PLAIN, "");
+    page.table(2, rows);
+    if events.len() > ROWS {
+        let more = events.len() - ROWS;
+        page.line(PLAIN, &format!("  ({more} more events are in --trace)"));
+    }
+}
+
+/// Threads that were held, registered or never returned are the ones worth a column.
+fn lanes(spans: &[Span]) -> Vec<&str> {
+    let is_ordinary = |span: &Span| span.activity == Activity::Call && span.ended.is_some();
+    spans
+        .iter()
+        .sorted_by_key(|span| (is_ordinary(span), span.started))
+        .map(|span| span.thread.as_str())
+        .unique()
+        .take(LANES)
+        .sorted_by_key(|&name| (name.len(), name))
+        .collect()
+}
+
+fn events(spans: &[Span], lanes: &[&str]) -> Vec<Event> {
+    let shown: Vec<&Span> = spans
+        .iter()
+        .filter(|span| lanes.contains(&span.thread.as_str()))
+        .collect();
+    let mut events = Vec::new();
+    for (lane, &thread) in lanes.iter().enumerate() {
+        for span in shown.iter().filter(|span| span.thread == thread) {
+            let inside =
+                |time: u64| span.started < time && span.ended.is_some_and(|end| time < end);
+            let is_interrupted = shown
+                .iter()
+                .any(|other| inside(other.started) || other.ended.is_some_and(inside));
+            let (opening, closing) = words(span, is_interrupted);
+            events.push(Event {
+                time: span.started,
+                lane,
+                text: opening,
+            });
+            if let (Some(time), Some(text)) = (span.ended, closing) {
+                events.push(Event { time, lane, text });
+            }
+        }
+    }
+    events.sort();
+    events
+}
+
+/// What to show where the span starts, and where it ends if that needs a row of its own.
+fn words(span: &Span, is_interrupted: bool) -> (String, Option<String>) {
+    let name = &span.name;
+    let result = match span.result {
+        Some(result) => format!("= {result}"),
+        None => "returns".into(),
+    };
+    match span.activity {
+        Activity::Call if span.ended.is_none() => (format!("{name} (never returns)"), None),
+        Activity::Call if is_interrupted => (format!("{name} ..."), Some(format!("... {result}"))),
+        Activity::Call => (format!("{name} {result}"), None),
+        // The schedule above has the place in full.
+        Activity::Hold if name.len() > 40 => ("  held".into(), Some("  released".into())),
+        Activity::Hold => (format!("  {name}"), Some("  released".into())),
+        _ => (format!("  {name}"), None),
+    }
+}
