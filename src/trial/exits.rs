@@ -4,13 +4,13 @@
 
 use std::ffi::{CStr, c_int, c_void};
 use std::sync::OnceLock;
-use std::sync::atomic::{AtomicI32, AtomicU32, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
 
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum Moment {
     /// `exit` was called, and the exit handlers are still to run.
     Begun,
-    /// `_exit` was called.
+    /// `_exit` or the like was called.
     Abrupt,
     /// Every exit handler and destructor has run.
     Last,
@@ -22,8 +22,7 @@ static WATCHER: OnceLock<fn(Moment, c_int)> = OnceLock::new();
 /// A library's forked child inherits the watcher, but its exit is its own business.
 static WATCHED_PID: AtomicU32 = AtomicU32::new(0);
 static NEXT: OnceLock<NextExits> = OnceLock::new();
-/// The handlers of `quick_exit` are not told the status.
-static QUICK_STATUS: AtomicI32 = AtomicI32::new(0);
+static HAS_TOLD_OF_QUICK_EXIT: AtomicBool = AtomicBool::new(false);
 
 /// The functions that ours stand in front of: a profiler's, or libc's.
 struct NextExits {
@@ -39,8 +38,11 @@ unsafe extern "C" {
 
 /// Tells `watcher` of this process's exit. Call it again after a fork.
 pub fn watch(watcher: fn(Moment, c_int)) {
+    /// For a caller that is bound straight to libc. The handler is not told the status.
     extern "C" fn quick() {
-        notify(Moment::Abrupt, QUICK_STATUS.load(Relaxed));
+        if !HAS_TOLD_OF_QUICK_EXIT.load(Relaxed) {
+            notify(Moment::Abrupt, 0);
+        }
     }
     WATCHER.get_or_init(|| {
         next();
@@ -92,7 +94,8 @@ pub fn is_watched() -> bool {
 pub(super) fn notify(moment: Moment, status: c_int) {
     if PID_BEFORE_MAIN.load(Relaxed) == std::process::id() {
         let message = format!(
-            "regtest: error: a preloaded library exited with status {status} before main; `regtest hunt --preload` shows where\n"
+            "regtest: error: a preloaded library exited with status {status} before main; \
+             `regtest hunt --preload` shows where\n"
         );
         let _ = nix::unistd::write(std::io::stderr(), message.as_bytes());
         quit(2);
@@ -133,7 +136,8 @@ extern "C" fn _exit(status: c_int) -> ! {
 
 #[unsafe(no_mangle)]
 extern "C" fn quick_exit(status: c_int) -> ! {
-    QUICK_STATUS.store(status, Relaxed);
+    HAS_TOLD_OF_QUICK_EXIT.store(true, Relaxed);
+    notify(Moment::Abrupt, status);
     // SAFETY: this is the call that the caller meant to make.
     unsafe { (next().quick)(status) }
 }
