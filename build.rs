@@ -23,6 +23,7 @@ const EXPORTS: &[&str] = &[
     "syscall",
     "__sanitizer_report_error_summary",
     "__tsan_on_report",
+    "__tsan_default_suppressions",
     "regtest_in_constructor",
 ];
 

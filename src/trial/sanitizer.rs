@@ -132,3 +132,10 @@ extern "C" fn __tsan_on_report(_report: *const c_void) {
             .post_bytes(b"ThreadSanitizer made a report");
     }
 }
+
+/// Under `during = "exit"` nobody joins the racers, which is no leak of the library's. They are
+/// known by Rust's function that started them; our name is in the stacks of the library's threads too.
+#[unsafe(no_mangle)]
+extern "C" fn __tsan_default_suppressions() -> *const c_char {
+    c"thread:std*sys*Thread*new\n".as_ptr()
+}

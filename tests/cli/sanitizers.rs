@@ -35,18 +35,18 @@ fn sound_code_is_clean_and_regtest_leaks_nothing_of_its_own() {
         ("thread", "libtsan.so"),
     ] {
         let (bench, preload) = built_with(sanitizer, runtime);
-        let others = ["--stack builtin", "--stack builtin --reload 3"].map(str::to_owned);
-        let own = [
-            "",
-            "--crossed",
-            "--reload 3",
-            "--during constructor",
-            "--during fork",
-            "--during exit",
-        ]
-        .map(|options| format!("{SOUND} {options}"));
-        for options in own.iter().chain(&others) {
-            let run = bench.run(&format!("8 {preload} {options} --json")).exits(0);
+        let lines = [
+            format!("8 {SOUND}"),
+            format!("8 {SOUND} --reload 3"),
+            format!("8 {SOUND} --during constructor"),
+            format!("8 {SOUND} --during exit"),
+            // With more threads, the child could inherit the library's lock held.
+            format!("1 {SOUND} --during fork"),
+            "8 --stack builtin --crossed".into(),
+            "8 --stack builtin --reload 3".into(),
+        ];
+        for options in lines {
+            let run = bench.run(&format!("{options} {preload} --json")).exits(0);
             assert_eq!(run.json()["verdict"], "clean");
             assert_eq!(run.stderr, "", "{sanitizer} {options}");
         }
@@ -103,4 +103,11 @@ fn a_data_race_is_a_finding_though_the_process_goes_on() {
         "ThreadSanitizer",
         &["Previous"],
     );
+}
+
+#[test]
+fn a_thread_that_the_library_never_joins_is_still_a_leak() {
+    let (bench, preload) = built_with("thread", "libtsan.so");
+    let line = format!("{preload} --call s.so:leak_thread");
+    assert_reported(&bench, &line, "thread leak", &["leak_thread"]);
 }
