@@ -22,6 +22,7 @@ const EXPORTS: &[&str] = &[
     "daemon",
     "syscall",
     "__sanitizer_report_error_summary",
+    "__lsan_is_turned_off",
     "__tsan_on_report",
     "__tsan_default_suppressions",
     "regtest_in_constructor",

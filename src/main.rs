@@ -18,6 +18,7 @@ mod embedded;
 mod environment;
 mod finding;
 mod hunt;
+mod inspect;
 mod interrupt;
 mod journal;
 mod note;
@@ -26,7 +27,9 @@ mod phases;
 mod report;
 mod scenario;
 mod sigpipe;
+mod space;
 mod supervise;
+mod tracee;
 mod trial;
 mod workers;
 

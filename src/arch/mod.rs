@@ -3,50 +3,54 @@
 #[cfg(not(all(target_os = "linux", target_arch = "x86_64")))]
 compile_error!("regtest supports Linux on x86-64 only");
 
-pub mod forward;
-pub mod nvtx;
 mod x86_64;
 
 pub use x86_64::*;
 
-/// Why a trial stops itself for its supervisor.
+/// What a trial tells its supervisor.
 #[derive(Debug, Clone, Copy, PartialEq)]
-pub enum Trap {
-    /// A racing thread waits for its turn.
+pub enum Request {
+    /// This thread is racer number `thread`, and is about to wait for its turn.
     Gate { thread: usize, round: usize },
-    /// The process is about to end; this thread goes on when no other can.
-    LastGate,
+    /// The main thread has started every racer, and is about to wait for them.
+    MainGate,
+    /// The exit handlers have run under the racers' feet, and the process is about to end.
+    ExitGate,
     /// The libraries are loaded, and every fork from here on is a trial.
     Ready,
     /// The process is calling `exit`.
     Exit { status: i32 },
+    /// The process is about to trace itself, as LeakSanitizer does.
+    StopTracing,
 }
 
-impl Trap {
-    fn encode(self) -> [u64; 3] {
+impl Request {
+    fn encode(self) -> [u64; 2] {
         match self {
-            Trap::Gate { thread, round } => [0, thread as u64, round as u64],
-            Trap::LastGate => [1, 0, 0],
-            Trap::Ready => [2, 0, 0],
-            Trap::Exit { status } => [3, status as u64, 0],
+            Request::Gate { thread, round } => [0, (thread as u64) << 32 | round as u64],
+            Request::MainGate => [1, 0],
+            Request::ExitGate => [2, 0],
+            Request::Ready => [3, 0],
+            Request::Exit { status } => [4, status as u64],
+            Request::StopTracing => [5, 0],
         }
     }
 
-    fn decode([kind, first, second]: [u64; 3]) -> Option<Self> {
-        let gate = Trap::Gate {
-            thread: first as usize,
-            round: second as usize,
-        };
-        [
-            gate,
-            Trap::LastGate,
-            Trap::Ready,
-            Trap::Exit {
-                status: first as i32,
+    fn decode([kind, value]: [u64; 2]) -> Option<Self> {
+        Some(match kind {
+            0 => Request::Gate {
+                thread: (value >> 32) as usize,
+                round: value as u32 as usize,
             },
-        ]
-        .get(kind as usize)
-        .copied()
+            1 => Request::MainGate,
+            2 => Request::ExitGate,
+            3 => Request::Ready,
+            4 => Request::Exit {
+                status: value as i32,
+            },
+            5 => Request::StopTracing,
+            _ => return None,
+        })
     }
 }
 
@@ -65,10 +69,66 @@ pub struct Access {
 pub enum Inputs {
     /// Registers, and this memory as address and length.
     Memory(Vec<(u64, usize)>),
-    Syscall {
-        number: i64,
-        arguments: [u64; 3],
-    },
+    Syscall(Syscall),
     /// A clock or a random source, or something that could not be decoded.
     Unknown,
+}
+
+/// A system call, as far as it bears on waiting.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Syscall {
+    FutexWait {
+        address: u64,
+        value: u32,
+        is_shared: bool,
+        has_limit: bool,
+    },
+    Sleep,
+    Yield,
+    Read {
+        descriptor: i32,
+    },
+    /// `poll`, `select` and `epoll_wait`.
+    Poll {
+        has_limit: bool,
+    },
+    WaitForChild,
+    /// Only a signal handler ends it.
+    Pause,
+    WaitForSignal {
+        has_limit: bool,
+    },
+    /// Installs the [`SignalAction`] at this address, unless that is null.
+    SetSignalAction {
+        signal: i32,
+        action: u64,
+    },
+    /// Starts or ends a thread, which takes only a moment.
+    Lifecycle,
+    /// The kernel is resuming a call with a time limit, and does not say which.
+    Resumed,
+    Other,
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn requests_survive_the_registers() {
+        let requests = [
+            Request::Gate {
+                thread: 1023,
+                round: 70_000,
+            },
+            Request::MainGate,
+            Request::ExitGate,
+            Request::Ready,
+            Request::Exit { status: -1 },
+            Request::StopTracing,
+        ];
+        for request in requests {
+            assert_eq!(Request::decode(request.encode()), Some(request));
+        }
+    }
 }

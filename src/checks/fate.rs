@@ -1,6 +1,4 @@
-//! Checks how the process ended: a crash, a hang, or an exit that nobody asked for.
-
-use std::time::Duration;
+//! Checks how the trial ended: a crash, a hang, or an exit that nobody asked for.
 
 use itertools::Itertools;
 use nix::sys::signal::Signal;
@@ -9,16 +7,14 @@ use super::{Evidence, symbol, thread_list};
 use crate::elf::file_name;
 use crate::finding::{Finding, Kind};
 use crate::journal::Stage;
-use crate::scenario::{Actor, During};
+use crate::scenario::{Actor, During, Subject};
 
-/// How a trial's process ended.
+/// How a trial ended.
 #[derive(Debug, Clone, PartialEq)]
 pub enum Fate {
     Exited(i32),
     Killed(i32, Scene),
-    /// No thread could ever have made progress, for the reason given.
-    Stuck(String),
-    TimedOut(Duration),
+    Hung(Hang),
     /// regtest ended it, at the end of the budget or on Ctrl-C. That proves nothing.
     CutOff,
 }
@@ -29,52 +25,78 @@ pub struct Scene {
     pub tid: i32,
     /// The innermost function of a library under test.
     pub function: Option<String>,
+    /// The program of the child process that it struck, if not the first process.
+    pub child: Option<String>,
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub struct Hang {
+    pub proof: Proof,
+    /// The functions in which the stuck threads are blocked, which tell one hang from another.
+    pub places: Vec<String>,
+}
+
+/// Why a stall is taken for a hang.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Proof {
+    Cycle,
+    AllBlocked,
+    Spinning,
+    /// There is no proof, but it has lasted.
+    TimedOut,
 }
 
 impl Fate {
-    pub fn from_wait_status(status: i32, scene: Scene) -> Self {
+    pub fn from_wait_status(status: i32) -> Self {
         if libc::WIFSIGNALED(status) {
-            Fate::Killed(libc::WTERMSIG(status), scene)
+            Fate::Killed(libc::WTERMSIG(status), Scene::default())
         } else {
             Fate::Exited(libc::WEXITSTATUS(status))
         }
     }
+
+    pub fn is_timeout(&self) -> bool {
+        matches!(self, Fate::Hung(hang) if hang.proof == Proof::TimedOut)
+    }
+
+    /// Whether it is how a program that has waited too long for something might end.
+    pub fn may_be_giving_up(&self) -> bool {
+        match self {
+            Fate::Killed(libc::SIGSEGV | libc::SIGBUS | libc::SIGFPE, _) | Fate::Hung(_) => false,
+            Fate::Killed(..) | Fate::Exited(_) | Fate::CutOff => true,
+        }
+    }
+}
+
+pub fn signal_name(signal: i32) -> String {
+    match Signal::try_from(signal) {
+        Ok(known) => known.to_string(),
+        Err(_) => format!("signal {signal}"),
+    }
 }
 
 pub fn check(evidence: Evidence) -> Option<Finding> {
-    let Evidence {
-        scenario,
-        record,
-        fate,
-        ..
-    } = evidence;
-    match fate {
-        Fate::CutOff => None,
-        Fate::Killed(signal, scene) => Some(crash(evidence, *signal, scene)),
-        Fate::Stuck(reason) => Some(hang(evidence, reason)),
-        Fate::TimedOut(time) => Some(hang(
-            evidence,
-            &format!(
-                "no progress for {} (--timeout)",
-                humantime::format_duration(*time)
-            ),
-        )),
-        Fate::Exited(0) if scenario.is_command() => None,
-        Fate::Exited(0) if record.stage == Stage::Exiting => forked_child(evidence),
-        Fate::Exited(status) => Some(exit(evidence, *status, record.exit_tid)),
+    let record = evidence.record;
+    match (evidence.fate, evidence.scenario.subject()) {
+        (Fate::CutOff, _) | (Fate::Exited(0), Subject::Command(_)) => None,
+        (Fate::Killed(signal, scene), _) => Some(crash(evidence, *signal, scene)),
+        (Fate::Hung(hang), _) => Some(stuck(evidence, hang)),
+        (Fate::Exited(0), _) if record.stage == Stage::Exiting => forked_child(evidence),
+        (Fate::Exited(status), _) => Some(exit(evidence, *status, record.exit_tid)),
     }
 }
 
 /// The child of `during = "fork"` has a fate of its own.
 fn forked_child(evidence: Evidence) -> Option<Finding> {
     let record = evidence.record;
-    let scene = Scene {
-        tid: record.child_pid,
-        function: None,
-    };
-    match Fate::from_wait_status(record.child_status, scene) {
-        _ if evidence.scenario.during != Some(During::Fork) => None,
-        Fate::Killed(signal, scene) => Some(crash(evidence, signal, &scene)),
+    if evidence.scenario.during != Some(During::Fork) {
+        return None;
+    }
+    match Fate::from_wait_status(record.child_status) {
+        Fate::Killed(signal, mut scene) => {
+            scene.tid = record.child_pid;
+            Some(crash(evidence, signal, &scene))
+        }
         Fate::Exited(status) if status != 0 || record.unfinished_calls().next().is_some() => {
             Some(exit(evidence, status, record.child_pid))
         }
@@ -82,77 +104,167 @@ fn forked_child(evidence: Evidence) -> Option<Finding> {
     }
 }
 
-/// Where thread `tid` was: in words without a thread number, and who it was.
-fn whereabouts(evidence: Evidence, tid: i32) -> (String, String) {
-    let Evidence {
-        scenario,
-        manifest,
-        record,
-        ..
-    } = evidence;
-    if let Some(program) = scenario.command.first() {
-        return (format!("in {}", file_name(program)), String::new());
+/// Where a thread was.
+struct Whereabouts {
+    /// Without a thread number, so that it can go into a signature.
+    place: String,
+    who: String,
+}
+
+fn whereabouts(evidence: Evidence, tid: i32) -> Whereabouts {
+    let record = evidence.record;
+    if let Subject::Command(words) = evidence.scenario.subject() {
+        return Whereabouts {
+            place: format!("in {}", file_name(&words[0])),
+            who: String::new(),
+        };
     }
     let racer = record.racer(tid);
-    let mut calls = record
-        .unfinished_calls()
-        .filter(|record| racer.is_none_or(|thread| record.call.thread == thread));
-    let place = calls.next().map_or(record.stage.to_string(), |record| {
-        format!("in {}", symbol(manifest, record.call.step))
-    });
+    let mut calls = record.unfinished_calls();
+    let place = match calls.find(|open| racer.is_none_or(|thread| open.call.thread == thread)) {
+        Some(open) => format!("in {}", symbol(evidence.manifest, open.call.step)),
+        None => record.stage.to_string(),
+    };
     let who = match racer {
         Some(_) if tid == record.child_pid => " in the forked child".to_owned(),
         Some(thread) => format!(" on {}", Actor::Racer(thread)),
         None => String::new(),
     };
-    (place, who)
+    Whereabouts { place, who }
 }
 
 fn crash(evidence: Evidence, signal: i32, scene: &Scene) -> Finding {
-    let signal = Signal::try_from(signal)
-        .map_or_else(|_| format!("signal {signal}"), |signal| signal.to_string());
-    let (place, who) = whereabouts(evidence, scene.tid);
-    let (signature, summary) = match &scene.function {
-        Some(function) if place != format!("in {function}") => (
-            format!("in {function}"),
-            format!("{signal} at {function}, {place}{who}"),
-        ),
-        _ => (place.clone(), format!("{signal} {place}{who}")),
-    };
-    Finding::new(Kind::Crash, &format!("{signal} {signature}"), summary)
+    let signal = signal_name(signal);
+    let Whereabouts { place, mut who } = whereabouts(evidence, scene.tid);
+    if let (Some(program), None) = (&scene.child, evidence.record.racer(scene.tid)) {
+        who = format!(", in its child process {program}");
+    }
+    match &scene.function {
+        Some(function) if place != format!("in {function}") => {
+            let summary = format!("{signal} at {function}, {place}{who}");
+            Finding::new(Kind::Crash, &format!("{signal} in {function}"), summary)
+        }
+        _ => {
+            let signature = format!("{signal} {place}");
+            Finding::new(Kind::Crash, &signature, format!("{signature}{who}"))
+        }
+    }
 }
 
 fn exit(evidence: Evidence, status: i32, tid: i32) -> Finding {
-    let (place, who) = whereabouts(evidence, tid);
-    let summary = match evidence.scenario.command.first() {
-        Some(program) => format!("{} exited with status {status}", file_name(program)),
-        None => format!("a library exited with status {status} {place}{who}"),
+    let Whereabouts { place, who } = whereabouts(evidence, tid);
+    let summary = match evidence.scenario.subject() {
+        Subject::Command(words) => format!("{} exited with status {status}", file_name(&words[0])),
+        Subject::Race => format!("a library exited with status {status} {place}{who}"),
     };
     Finding::new(Kind::Exit, &format!("{status} {place}"), summary)
 }
 
-fn hang(evidence: Evidence, reason: &str) -> Finding {
-    let Evidence {
-        manifest, record, ..
-    } = evidence;
-    let stuck = record
-        .unfinished_calls()
-        .map(|record| (symbol(manifest, record.call.step), record.call.thread))
-        .into_group_map();
-    if stuck.is_empty() {
-        let (place, _) = whereabouts(evidence, 0);
-        return Finding::new(Kind::Hang, &place, format!("stuck {place}: {reason}"));
-    }
-    let stuck: Vec<(&str, Vec<usize>)> = stuck.into_iter().sorted().collect();
-    let signature = stuck.iter().map(|(step, _)| step).join(" ");
-    let child = if record.child_pid != 0 && stuck.iter().any(|(_, threads)| threads.contains(&0)) {
-        " (thread-0 is the forked child)"
-    } else {
-        ""
+fn stuck(evidence: Evidence, hang: &Hang) -> Finding {
+    let record = evidence.record;
+    let reason = match hang.proof {
+        Proof::Cycle => "deadlock, each waits for what another holds".into(),
+        Proof::AllBlocked => "every thread is blocked for good".into(),
+        Proof::Spinning => {
+            "every thread is blocked or spins in a loop that nothing will end".into()
+        }
+        Proof::TimedOut => format!(
+            "no progress for {} (--timeout)",
+            humantime::format_duration(evidence.scenario.timeout)
+        ),
     };
-    let who = stuck
-        .into_iter()
-        .map(|(step, threads)| format!("{} stuck in {step}", thread_list(threads)))
-        .join(", ");
-    Finding::new(Kind::Hang, &signature, format!("{who}{child}: {reason}"))
+    let by_step = record
+        .unfinished_calls()
+        .map(|open| (symbol(evidence.manifest, open.call.step), open.call.thread))
+        .into_group_map();
+    let by_step: Vec<(&str, Vec<usize>)> = by_step.into_iter().sorted().collect();
+    let (mut signature, who) = if by_step.is_empty() {
+        let place = whereabouts(evidence, 0).place;
+        (place.clone(), format!("stuck {place}"))
+    } else {
+        let told = |(step, threads): &(&str, Vec<usize>)| {
+            format!("{} stuck in {step}", thread_list(threads.iter().copied()))
+        };
+        let steps = by_step.iter().map(|(step, _)| step).join(" ");
+        (steps, by_step.iter().map(told).join(", "))
+    };
+    for place in &hang.places {
+        signature += &format!(" at {place}");
+    }
+    let process = stuck_process(evidence);
+    Finding::new(Kind::Hang, &signature, format!("{who}{process}: {reason}"))
+}
+
+/// Under `during = "fork"`, which of the two processes it is.
+fn stuck_process(evidence: Evidence) -> &'static str {
+    let record = evidence.record;
+    if evidence.scenario.during != Some(During::Fork) || record.stage != Stage::Racing {
+        return "";
+    }
+    let in_child = record.unfinished_calls().any(|open| open.call.thread == 0);
+    let in_parent = record.unfinished_calls().any(|open| open.call.thread != 0);
+    match (in_child, in_parent) {
+        (true, true) => " (thread-0 in the forked child, the others in the parent)",
+        (true, false) => " (in the forked child)",
+        (false, true) => " (in the parent)",
+        (false, false) => " (in fork itself, or in one of its handlers)",
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use regtest_fwd::Role;
+
+    use super::*;
+    use crate::checks::example::Trial;
+
+    fn verdict(trial: &Trial, fate: Fate) -> Option<Finding> {
+        check(Evidence {
+            scenario: &trial.scenario,
+            manifest: &trial.manifest,
+            record: &trial.record,
+            fate: &fate,
+        })
+    }
+
+    /// Two threads, of which this one has not returned.
+    fn unfinished(thread: usize) -> Trial {
+        let mut trial = Trial::of(Role::Hip, &[&[0], &[0]]);
+        trial.record.stage = Stage::Racing;
+        trial.record.calls[thread].ended = None;
+        trial
+    }
+
+    fn hang(trial: &Trial, place: &str) -> Finding {
+        let hang = Hang {
+            proof: Proof::AllBlocked,
+            places: vec![place.into()],
+        };
+        verdict(trial, Fate::Hung(hang)).unwrap()
+    }
+
+    #[test]
+    fn only_regtests_own_exit_is_clean() {
+        let mut trial = Trial::of(Role::Hip, &[&[0]]);
+        assert_eq!(verdict(&trial, Fate::Exited(0)).unwrap().kind, Kind::Exit);
+        trial.record.stage = Stage::Exiting;
+        assert!(verdict(&trial, Fate::Exited(0)).is_none());
+        assert!(verdict(&unfinished(0), Fate::CutOff).is_none());
+    }
+
+    #[test]
+    fn a_hang_is_known_by_its_place_and_not_by_its_thread() {
+        assert_eq!(hang(&unfinished(0), "f").id, hang(&unfinished(1), "f").id);
+        assert_ne!(hang(&unfinished(0), "f").id, hang(&unfinished(0), "g").id);
+    }
+
+    #[test]
+    fn under_a_fork_a_hang_says_which_process_is_stuck() {
+        for (thread, process) in [(0, "(in the forked child)"), (1, "(in the parent)")] {
+            let mut trial = unfinished(thread);
+            assert!(!hang(&trial, "f").summary.contains(process));
+            trial.scenario.during = Some(During::Fork);
+            assert!(hang(&trial, "f").summary.contains(process));
+        }
+    }
 }

@@ -5,6 +5,7 @@ use regtest_fwd::Role;
 
 use super::Evidence;
 use crate::environment::Named;
+use crate::finding::{Finding, Kind};
 use crate::journal::{Failure, Manifest, Record};
 use crate::scenario::During;
 
@@ -58,6 +59,14 @@ pub enum Unloaded {
     NoRegister,
     #[error("no library asked for it (the CUDA driver loads tools only with a GPU)")]
     NobodyAsked,
+}
+
+impl ToolNeverLoaded {
+    /// For when the tool does load in other schedules or orders.
+    pub fn as_finding(&self) -> Option<Finding> {
+        let finding = Finding::new(Kind::LoadError, "the tool", self.to_string());
+        (self.reason != Unloaded::ExitCameFirst).then_some(finding)
+    }
 }
 
 impl From<ToolNeverLoaded> for Failure {

@@ -8,15 +8,14 @@ mod results;
 mod sanitizer;
 mod witness;
 
-pub use fate::{Fate, Scene};
-pub use loaded::{Unloaded, never_loaded, tools_never_loaded};
+pub use fate::{Fate, Hang, Proof, Scene, signal_name};
+pub use loaded::{ToolNeverLoaded, never_loaded, tools_never_loaded};
 pub use results::{no_device, results};
-pub use sanitizer::sanitizer_report;
 pub use witness::{Witness, witnesses};
 
 use itertools::Itertools;
 
-use crate::finding::Finding;
+use crate::finding::{Finding, Kind};
 use crate::journal::{Manifest, Record, Stage};
 use crate::scenario::{Actor, During, Scenario};
 
@@ -37,7 +36,11 @@ pub fn judge(evidence: Evidence) -> Vec<Finding> {
         record,
         ..
     } = evidence;
-    let mut findings = Vec::from_iter(fate::check(evidence));
+    let mut findings = Vec::from_iter(sanitizer::sanitizer_report(record));
+    // A sanitizer that has reported ends the process, which is no second fault.
+    if findings.is_empty() || matches!(evidence.fate, Fate::Hung(_)) {
+        findings.extend(fate::check(evidence));
+    }
     findings.extend(results(scenario, manifest, record));
     // The probe's counts only add up once every call has returned.
     if record.stage >= Stage::Raced
@@ -45,6 +48,11 @@ pub fn judge(evidence: Evidence) -> Vec<Finding> {
         && scenario.during != Some(During::Exit)
     {
         findings.extend(witness::check(scenario, manifest, record));
+    }
+    if record.stage_lifted && !findings.is_empty() && !matches!(evidence.fate, Fate::Hung(_)) {
+        // What followed may be the work of the stage that began too early.
+        let summary = "a thread was stuck until regtest let the others begin their next stage";
+        findings = vec![Finding::new(Kind::Hang, "between stages", summary.into())];
     }
     let caution = match scenario.during {
         Some(During::Fork) => {

@@ -7,7 +7,7 @@ use regtest_fwd::{Role, Search};
 use super::Target;
 use super::stack::{ROCM_ROLES, Stack};
 use crate::note::{Note, TrialNote};
-use crate::scenario::Scenario;
+use crate::scenario::{Scenario, Subject};
 
 impl Target {
     pub fn check_installs(&self, scenario: &Scenario) -> Result<Vec<Note>> {
@@ -38,7 +38,7 @@ impl Target {
                  multiarch folder; correct it, or unset it to test the machine's own ROCm"
             );
             // `auto` may have gone on to another stack for this very reason.
-            if wants_rocm || (self.detects_stack() && !scenario.is_command()) {
+            if wants_rocm || (self.detects_stack() && scenario.subject() == Subject::Race) {
                 notes.push(TrialNote::EmptyRocmPath { root }.into());
             }
         }

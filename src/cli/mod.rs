@@ -101,10 +101,9 @@ pub struct Hunt {
 pub struct Replay {
     /// A replay file, which can run any code, like a script
     pub file: PathBuf,
-    /// How many times to run it
-    #[arg(long, value_name = "K", default_value_t = 1)]
-    #[arg(value_parser = value_parser!(u64).range(1..))]
-    pub trials: u64,
+    /// How many times to run it [default: until it fails, at most as often as the recorded rate calls for]
+    #[arg(long, value_name = "K", value_parser = value_parser!(u64).range(1..))]
+    pub trials: Option<u64>,
     /// Take the library with this name or role from another path
     #[arg(long, value_name = "NAME=PATH", value_parser = target::pair)]
     pub lib: Vec<(String, String)>,

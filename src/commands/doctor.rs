@@ -7,10 +7,12 @@ use crate::checks::Fate;
 use crate::doctor::diagnose;
 use crate::elf::file_name;
 use crate::finding::{Activity, Kind, Span};
+use crate::journal::Failure;
 use crate::note::{Note, TrialNote};
 use crate::report::{CommandName, Details, LibraryRow, Report};
-use crate::scenario::{Scenario, Schedule};
-use crate::supervise::{Job, Runner, tracing_refused};
+use crate::scenario::{Scenario, Schedule, Subject};
+use crate::supervise::{Job, Runner};
+use crate::tracee::tracing_refused;
 
 pub fn run(scenario: &Scenario) -> Result<Report> {
     if let Some(why) = tracing_refused() {
@@ -19,10 +21,15 @@ pub fn run(scenario: &Scenario) -> Result<Report> {
         );
     }
     let schedule = Schedule::lockstep(scenario, scenario.threads);
-    let outcome = Runner::new(scenario)?.run(Job {
+    let mut outcome = Runner::new(scenario)?.run_despite_failure(Job {
         watch_loads: true,
         ..Job::new(&schedule)
     })?;
+    let missing_tool = outcome.missing_tool.clone().map(Failure::from);
+    if let Some(failure) = outcome.failure.clone().or(missing_tool) {
+        // The loads are worth seeing most when they fail.
+        outcome.findings = vec![failure.as_finding().ok_or(failure)?];
+    }
     let (diagnosis, duplicates) = diagnose(&outcome.loads);
 
     let mut report = Report::new(CommandName::Doctor, scenario, &outcome.manifest);
@@ -32,7 +39,7 @@ pub fn run(scenario: &Scenario) -> Result<Report> {
     report.headline = format!(
         "doctor {}{}",
         env!("CARGO_PKG_VERSION"),
-        if scenario.is_command() {
+        if scenario.subject() != Subject::Race {
             format!(" on {}", super::shell_words(&scenario.command))
         } else {
             String::new()
@@ -42,7 +49,7 @@ pub fn run(scenario: &Scenario) -> Result<Report> {
         "no fault, {}",
         crate::report::counted(diagnosis.warnings.len(), "warning")
     );
-    if scenario.is_command() {
+    if scenario.subject() != Subject::Race {
         let loaded = diagnosis
             .processes
             .iter()
@@ -76,6 +83,7 @@ pub fn run(scenario: &Scenario) -> Result<Report> {
         report.notes.push(Note::LeakSanitizerWatched);
     }
     report.findings.extend(duplicates);
+    report.notes.extend(outcome.probes.clone());
     if outcome.fate == Fate::CutOff {
         report.notes.push(Note::InterruptedWhileLoading);
     }

@@ -3,25 +3,33 @@
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use clap::ValueEnum;
 use itertools::Itertools;
 
 use crate::environment::matters;
 use crate::finding::{Finding, stable_hash};
-use crate::hunt::{self, Explained, Fault, News, Settings, Strategy, schedule_in_words};
+use crate::hunt::{self, Example, Fault, News, Settings, Strategy, schedule_in_words};
 use crate::note::Note;
 use crate::report::{Bar, CommandName, Details, Report, counted};
-use crate::scenario::{Replay, Scenario, locate};
+use crate::scenario::{Replay, Scenario, Subject, locate};
+use crate::tracee::tracing_refused;
 use crate::{cli, interrupt};
 
 const DEFAULT_TIME: Duration = Duration::from_secs(10);
 
 pub fn run(scenario: &Scenario, options: &cli::Hunt) -> Result<Report> {
     ensure!(
-        !scenario.is_command() || options.strategy.is_empty(),
+        scenario.subject() == Subject::Race || options.strategy.is_empty(),
         "a command is only repeated; --strategy is for a race"
     );
+    if let Some(why) = tracing_refused()
+        && options.strategy.contains(&Strategy::Hold)
+    {
+        bail!(
+            "--strategy hold needs ptrace, which is refused here ({why}); in a container, allow SYS_PTRACE"
+        );
+    }
     let settings = Settings {
         time: options
             .time
@@ -52,25 +60,15 @@ pub fn run(scenario: &Scenario, options: &cli::Hunt) -> Result<Report> {
 
     let bar = Bar::new();
     let hunted = hunt::hunt(scenario, &settings, |news| match news {
-        News::Confirmed(scenario, explained) if explained.is_confirmed() => {
-            save(scenario, explained, &folder)
-        }
-        News::Confirmed(..) => Ok(()),
+        // The final attempt to save it says what went wrong.
+        News::Confirmed(scenario, example) => _ = save(scenario, example, &folder),
         News::Progress(progress) => {
-            let forcing = if progress.is_forcing {
-                "; looking for holds that force it"
-            } else {
-                ""
-            };
-            bar.show(
-                progress.share,
-                format!(
-                    "{}, {}{forcing}",
-                    counted(progress.trials, "trial"),
-                    counted(progress.faults, "fault")
-                ),
-            );
-            Ok(())
+            let trials = counted(progress.trials, "trial");
+            let mut message = format!("{trials}, {}", counted(progress.faults, "fault"));
+            if progress.is_forcing {
+                message += "; looking for holds that force it";
+            }
+            bar.show(progress.share, message);
         }
     })?;
     drop(bar);
@@ -87,9 +85,9 @@ pub fn run(scenario: &Scenario, options: &cli::Hunt) -> Result<Report> {
         .sample
         .unwrap_or_else(|| baseline.timeline(&hunted.baseline.schedule));
     report.trials = trials.max(1);
-    report.headline = match scenario.is_command() {
-        true => format!("hunt in {}", super::shell_words(&scenario.command)),
-        false => format!(
+    report.headline = match scenario.subject() {
+        Subject::Command(words) => format!("hunt in {}", super::shell_words(words)),
+        Subject::Race => format!(
             "hunt with up to {}{}",
             counted(scenario.threads, "thread"),
             super::circumstances(scenario)
@@ -104,11 +102,15 @@ pub fn run(scenario: &Scenario, options: &cli::Hunt) -> Result<Report> {
         report.notes.push(Note::Interrupted);
     }
     for fault in &hunted.faults {
-        report.findings.push(finding(scenario, fault, &folder));
-        if !fault.explained.is_confirmed() {
-            report.notes.push(Note::NotReproduced {
-                id: fault.explained.finding.id.clone(),
-            });
+        let replay = save(scenario, &fault.example, &folder).unwrap_or_else(|error| {
+            let error = format!("{error:#}");
+            report.notes.push(Note::NotSaved { error });
+            None
+        });
+        report.findings.push(finding(fault, replay));
+        if !fault.example.is_confirmed() {
+            let id = fault.example.finding.id.clone();
+            report.notes.push(Note::NotReproduced { id });
         }
     }
     report.details = Details::Hunt {
@@ -117,19 +119,16 @@ pub fn run(scenario: &Scenario, options: &cli::Hunt) -> Result<Report> {
     Ok(report)
 }
 
-fn is_race(explained: &Explained) -> bool {
-    match explained.schedule.lanes.len() {
+fn is_race(example: &Example) -> bool {
+    match example.schedule.lanes.len() {
         // Of a command, all that we know is whether it always fails.
-        0 => explained.rate.is_none_or(|rate| rate.failed < rate.trials),
-        threads => threads > 1 || !explained.schedule.holds().is_empty(),
+        0 => example.rate.is_none_or(|rate| rate.failed < rate.trials),
+        threads => threads > 1 || !example.schedule.holds().is_empty(),
     }
 }
 
-fn finding(scenario: &Scenario, fault: &Fault, folder: &Path) -> Finding {
-    let explained = &fault.explained;
-    let replay = explained
-        .is_confirmed()
-        .then(|| replay_path(scenario, explained, folder));
+fn finding(fault: &Fault, replay: Option<PathBuf>) -> Finding {
+    let example = &fault.example;
     let command = |path: &PathBuf| {
         super::shell_words(&[
             super::program(),
@@ -138,80 +137,70 @@ fn finding(scenario: &Scenario, fault: &Fault, folder: &Path) -> Finding {
         ])
     };
     Finding {
-        race: is_race(explained),
+        race: is_race(example),
         replay_command: replay.as_ref().map(command),
         replay,
-        replay_rate: explained.rate,
+        replay_rate: example.rate,
         rates: fault.rates.clone(),
-        schedule: schedule_in_words(&explained.schedule, &explained.outcome),
-        ..explained
+        schedule: schedule_in_words(&example.schedule, &example.outcome),
+        ..example
             .outcome
-            .illustrated(&explained.finding, &explained.schedule)
+            .illustrated(&example.finding, &example.schedule)
     }
+}
+
+/// Writes the replay file of a fault that has come back in a new process, and gives its path.
+fn save(scenario: &Scenario, example: &Example, folder: &Path) -> Result<Option<PathBuf>> {
+    let Some(rate) = example.rate.filter(|rate| rate.failed > 0) else {
+        return Ok(None);
+    };
+    let mut file = with_inherited_variables(scenario);
+    let path = folder.join(format!(
+        "{}-{:04x}.toml",
+        example.finding.id,
+        target_hash(&file)?
+    ));
+    file.replay = Some(Replay {
+        kind: example.finding.kind,
+        summary: example.finding.summary.clone(),
+        race: is_race(example),
+        reproduced: rate.failed,
+        trials: rate.trials,
+        schedule: example.schedule.clone(),
+    });
+    file.write(&path)?;
+    Ok(Some(path))
 }
 
 /// Equal faults of one target get one name, in any shard; another target's do not overwrite them.
-fn replay_path(scenario: &Scenario, explained: &Explained, folder: &Path) -> PathBuf {
-    let Scenario {
-        libraries,
-        groups,
-        command,
-        preload,
-        fault,
-        during,
-        ..
-    } = scenario.clone();
+fn target_hash(scenario: &Scenario) -> Result<u64> {
+    let defaults = Scenario::default();
     let target = Scenario {
-        libraries,
-        groups,
-        command,
-        preload,
-        fault,
-        during,
-        ..Scenario::default()
-    }
-    .to_toml()
-    .unwrap_or_default();
-    folder.join(format!(
-        "{}-{:04x}.toml",
-        explained.finding.id,
-        stable_hash(target.as_bytes()) >> 48
-    ))
-}
-
-fn save(scenario: &Scenario, explained: &Explained, folder: &Path) -> Result<()> {
-    let (Finding { kind, summary, .. }, rate) = (
-        explained.finding.clone(),
-        explained.rate.context("the fault was not measured")?,
-    );
-    let replay = Replay {
-        kind,
-        summary,
-        race: is_race(explained),
-        reproduced: rate.failed,
-        trials: rate.trials,
-        schedule: explained.schedule.clone(),
-    };
-    let mut file = Scenario {
-        replay: Some(replay),
+        threads: defaults.threads,
+        timeout: defaults.timeout,
         ..scenario.clone()
     };
-    // The user's own preloads and tools were part of the trial, so they go with it.
-    for (name, value) in std::env::vars_os()
-        .filter_map(|(name, value)| Some((name.into_string().ok()?, value.into_string().ok()?)))
-    {
-        if matters(&name) {
-            let is_relative_file = |entry: &str| entry.contains('/') && Path::new(entry).exists();
-            let entries = value.split(':').map(|entry| {
-                locate(entry, Path::new("."))
-                    .ok()
-                    .filter(|_| is_relative_file(entry))
-                    .unwrap_or(entry.into())
-            });
-            file.env
-                .entry(name)
-                .or_insert(entries.format(":").to_string());
+    let hash = stable_hash(target.to_toml()?.as_bytes());
+    Ok((hash ^ hash >> 16 ^ hash >> 32 ^ hash >> 48) & 0xffff)
+}
+
+/// The user's own preloads and tools were part of the trial, so they go with it.
+fn with_inherited_variables(scenario: &Scenario) -> Scenario {
+    let absolute = |entry: &str| {
+        let is_file = entry.contains('/') && Path::new(entry).exists();
+        match locate(entry, Path::new(".")) {
+            Ok(path) if is_file => path,
+            _ => entry.to_owned(),
+        }
+    };
+    let mut scenario = scenario.clone();
+    for (name, value) in std::env::vars_os() {
+        if let (Some(name), Some(value)) = (name.to_str(), value.to_str())
+            && matters(name)
+        {
+            let value = value.split(':').map(absolute).join(":");
+            scenario.env.entry(name.into()).or_insert(value);
         }
     }
-    file.write(&replay_path(scenario, explained, folder))
+    scenario
 }

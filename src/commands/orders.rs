@@ -7,17 +7,23 @@ use itertools::Itertools;
 
 use crate::cli::{self, ViaChoice};
 use crate::environment::{Environment, fits_ld_preload};
-use crate::finding::{Kind, Rate, Seen};
+use crate::finding::{Finding, Kind, Rate, Seen};
 use crate::interrupt;
 use crate::journal::Failure;
 use crate::note::Note;
-use crate::orders::{self, Experiment, Explanation, Lab, MOST_LIBRARIES, Order, Setup, Via};
+use crate::orders::{
+    self, Experiment, Explanation, Lab, MOST_LIBRARIES, Order, Setup, ToolSighting, Via,
+};
 use crate::report::{
     Bar, CommandName, Details, OrderRow, Orders, Report, RuleRow, ViaRow, counted,
 };
-use crate::scenario::Scenario;
-use crate::supervise::{Runner, tracing_refused};
+use crate::scenario::{Scenario, Schedule, Subject};
+use crate::supervise::Runner;
+use crate::tracee::tracing_refused;
 use crate::workers::{Shard, lock};
+
+/// How many orders of a command are tried in search of one that loads its tool.
+const MOST_CHECKED: usize = 6;
 
 pub fn run(scenario: &Scenario, options: &cli::Orders) -> Result<Report> {
     let given = &options.subject.target.preload;
@@ -28,7 +34,9 @@ pub fn run(scenario: &Scenario, options: &cli::Orders) -> Result<Report> {
         .copied()
         .unique()
         .collect();
-    let (setup, mut notes) = set_up(scenario, options, &vias)?;
+    let mut setup = set_up(scenario, options, &vias)?;
+    let mut notes = Vec::new();
+    let early_fault = calibrate(scenario, &mut setup, &mut notes)?;
 
     let bar = Bar::new();
     let on_run = |share: f64| bar.show(share, "trying orders".into());
@@ -65,6 +73,7 @@ pub fn run(scenario: &Scenario, options: &cli::Orders) -> Result<Report> {
     let mut details = Orders::default();
     for (lab, experiment) in &experiments {
         add_findings(&mut report, lab);
+        notes.extend(lab.collision.clone());
         add_details(
             &mut details,
             &mut notes,
@@ -74,6 +83,11 @@ pub fn run(scenario: &Scenario, options: &cli::Orders) -> Result<Report> {
             options.work.shard,
         )?;
     }
+    if let Some(fault) = early_fault
+        && report.findings.iter().all(|known| known.kind != fault.kind)
+    {
+        report.findings.push(fault);
+    }
     ensure!(
         !interrupt::requested() || !report.findings.is_empty(),
         "interrupted before every order had run; none had failed so far"
@@ -82,10 +96,9 @@ pub fn run(scenario: &Scenario, options: &cli::Orders) -> Result<Report> {
         notes.push(Note::Interrupted);
     }
 
-    let subject = if scenario.is_command() {
-        super::shell_words(&scenario.command)
-    } else {
-        format!("a race of {}", counted(scenario.threads, "thread"))
+    let subject = match scenario.subject() {
+        Subject::Command(words) => super::shell_words(words),
+        Subject::Race => format!("a race of {}", counted(scenario.threads, "thread")),
     };
     report.headline = format!("load orders of {} libraries under {subject}", given.len());
     report.conclusion = format!("{} passed", counted(details.orders.len(), "order"));
@@ -105,14 +118,14 @@ impl ViaChoice {
     }
 }
 
-fn set_up(scenario: &Scenario, options: &cli::Orders, vias: &[Via]) -> Result<(Setup, Vec<Note>)> {
+fn set_up(scenario: &Scenario, options: &cli::Orders, vias: &[Via]) -> Result<Setup> {
     let count = options.subject.target.preload.len();
     ensure!(
         (2..=MOST_LIBRARIES).contains(&count),
         "give 2 to {MOST_LIBRARIES} libraries to permute, each with --preload"
     );
     ensure!(
-        !scenario.is_command() || vias == [Via::Preload],
+        scenario.subject() == Subject::Race || vias == [Via::Preload],
         "a command can only be given libraries by preloading; drop --via"
     );
     if vias.contains(&Via::Preload) {
@@ -131,50 +144,76 @@ fn set_up(scenario: &Scenario, options: &cli::Orders, vias: &[Via]) -> Result<(S
     {
         bail!("{twice} is given twice, and the loader would load it once");
     }
-    let mut setup = Setup {
+    Ok(Setup {
         scenario: base,
         libraries,
         runs: options.runs,
         jobs: options.work.jobs(),
         traced: tracing_refused().is_none(),
-    };
-    let mut notes = Vec::new();
-    if scenario.is_command() {
-        let mut runner = Runner::new(scenario)?;
-        match runner.calibrate(&setup.schedule()) {
-            Ok((_, note)) => {
-                setup.traced = runner.traced;
-                notes.extend(note);
-            }
-            // The given order may be one that does not load.
-            Err(error) if error.is::<Failure>() => {}
-            Err(error) => return Err(error),
-        }
+    })
+}
+
+/// Finds out whether a command can be traced. Gives the first fault that it had meanwhile.
+fn calibrate(
+    scenario: &Scenario,
+    setup: &mut Setup,
+    notes: &mut Vec<Note>,
+) -> Result<Option<Finding>> {
+    if scenario.subject() == Subject::Race {
+        return Ok(None);
     }
-    Ok((setup, notes))
+    let mut runner = Runner::new(scenario)?;
+    let calibration = match runner.calibrate() {
+        // The given order may be one that does not load.
+        Err(error) if error.is::<Failure>() => return Ok(None),
+        result => result?,
+    };
+    setup.traced = runner.traced;
+    notes.extend(calibration.note);
+    let mut runs = calibration.runs.iter();
+    Ok(runs.find_map(|run| Some(run.illustrated(run.findings.first()?, &Schedule::default()))))
 }
 
 fn check_something_loaded(experiments: &[(Lab, Experiment)]) -> Result<()> {
-    let mut faults = experiments
-        .iter()
-        .flat_map(|(lab, _)| {
-            lab.tallies()
-                .map(|(_, tally)| tally.fault.and_then(|id| lab.finding(&id)))
-        })
-        .peekable();
-    if let Some(Some(first)) = faults.peek().cloned()
-        && faults.all(|fault| fault.is_some_and(|fault| fault.kind == Kind::LoadError))
+    let labs = || experiments.iter().map(|(lab, _)| lab);
+    if !labs().any(|lab| matches!(*lock(&lab.missing_tool), ToolSighting::Loaded)) {
+        for lab in labs() {
+            if let ToolSighting::Missing(missing) = &*lock(&lab.missing_tool) {
+                return Err(missing.clone().into());
+            }
+        }
+    }
+    let mut faults = Vec::new();
+    for lab in labs() {
+        faults.extend(lab.tallies().map(|(_, tally)| lab.finding(&tally.fault?)));
+    }
+    let is_load_error = |fault: &Finding| fault.kind == Kind::LoadError;
+    if let Some(Some(first)) = faults.first()
+        && faults
+            .iter()
+            .all(|fault| fault.as_ref().is_some_and(is_load_error))
     {
         bail!("the libraries load in no order: {}", first.summary);
     }
     let (lab, _) = &experiments[0];
-    let passing = lab
+    if lab.setup.scenario.subject() == Subject::Race {
+        return Ok(());
+    }
+    // One passing order in which the command loads them all is enough.
+    let mut result = Ok(());
+    let mut runner = lab.runner()?;
+    for (order, _) in lab
         .tallies()
-        .find(|(_, tally)| tally.failures == 0)
-        .filter(|_| lab.setup.scenario.is_command() && !interrupt::requested());
-    passing.map_or(Ok(()), |(order, _)| {
-        orders::check_preloads_reach_command(lab, order)
-    })
+        .filter(|(_, tally)| tally.failures == 0)
+        .take(MOST_CHECKED)
+    {
+        runner.switch_to(&lab.setup.scenario_for(order, lab.via))?;
+        result = runner.check_command_loads().map(drop);
+        if result.is_ok() {
+            break;
+        }
+    }
+    result
 }
 
 fn add_findings(report: &mut Report, lab: &Lab) {

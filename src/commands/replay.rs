@@ -3,16 +3,17 @@
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
-use itertools::Itertools;
 use nix::unistd::Pid;
 
 use crate::checks::Fate;
-use crate::finding::{Finding, Rate};
+use crate::elf::file_name;
+use crate::finding::{Finding, Kind, Rate};
 use crate::hunt::schedule_in_words;
 use crate::note::Note;
 use crate::report::{CommandName, Details, Report, counted};
-use crate::scenario::{Replay, Scenario};
-use crate::supervise::{HoldOutcome, Job, Outcome, Runner, tracing_refused};
+use crate::scenario::{Replay, Scenario, Subject};
+use crate::supervise::{HoldOutcome, Job, Outcome, Runner, StallRules};
+use crate::tracee::tracing_refused;
 use crate::{cli, interrupt};
 
 pub fn run(options: &cli::Replay) -> Result<Report> {
@@ -34,98 +35,176 @@ pub fn run(options: &cli::Replay) -> Result<Report> {
     }
 
     let mut runner = Runner::new(&scenario)?;
+    let mut tally = Tally::new(&replay);
     let mut notes = Vec::new();
-    if scenario.is_command() {
-        notes.extend(runner.calibrate(&replay.schedule)?.1);
+    let wanted = options.trials.unwrap_or_else(|| trials_needed(&replay));
+    if scenario.subject() != Subject::Race && !options.stop {
+        let calibration = runner.calibrate()?;
+        notes.extend(calibration.note);
+        let mut runs = calibration.runs;
+        if runs.iter().all(|run| run.findings.is_empty()) {
+            runs.extend(runner.check_command_loads()?);
+        }
+        // A failure in any run counts, so those come first.
+        runs.sort_by_key(|run| run.findings.is_empty());
+        for run in runs.into_iter().take(wanted as usize) {
+            tally.add(run)?;
+        }
     }
-    let (mut trials, mut reproduced, mut missed_holds) = (0, 0, 0);
-    let mut shown: Option<Outcome> = None;
-    let recorded = |outcome: &Outcome| {
-        outcome
-            .findings
-            .iter()
-            .find(|finding| finding.kind == replay.kind)
-            .cloned()
-    };
-    while trials < options.trials
-        && shown
-            .as_ref()
-            .is_none_or(|outcome| outcome.stopped.is_none())
-    {
+    while tally.trials < wanted && !tally.is_settled(options) {
         let outcome = runner.run(Job {
             stop_at: options.stop.then_some(replay.kind),
+            stall: tally.stall_rules(),
             ..Job::new(&replay.schedule)
         })?;
         if outcome.fate == Fate::CutOff {
             break;
         }
-        check_build(&replay, &outcome)?;
-        trials += 1;
-        reproduced += u64::from(recorded(&outcome).is_some());
-        missed_holds += u64::from(
-            outcome
-                .holds
-                .iter()
-                .any(|hold| !matches!(hold, HoldOutcome::Caught { .. })),
-        );
-        notes.extend(
-            outcome
-                .findings
-                .first()
-                .filter(|_| recorded(&outcome).is_none())
-                .map(|other| Note::OtherFault {
-                    kind: other.kind,
-                    summary: other.summary.clone(),
-                }),
-        );
-        notes = notes.into_iter().unique().take(4).collect();
-        if shown.is_none() || recorded(&outcome).is_some() {
-            shown = Some(outcome);
+        tally.add(outcome)?;
+    }
+    let mut report = tally.report(&scenario, options)?;
+    report.notes.extend(notes);
+    Ok(report)
+}
+
+/// Enough that a fault which is still there at the recorded rate escapes once in a hundred times.
+fn trials_needed(replay: &Replay) -> u64 {
+    const MOST: u64 = 10_000;
+    if replay.reproduced >= replay.trials && replay.trials >= 20 {
+        return 1;
+    }
+    let rate = Rate::new(replay.reproduced.min(replay.trials), replay.trials).low;
+    ((0.01f64.ln() / (-rate).ln_1p()).ceil() as u64).clamp(1, MOST)
+}
+
+/// What the trials have shown so far.
+struct Tally<'a> {
+    replay: &'a Replay,
+    trials: u64,
+    reproduced: u64,
+    missed_holds: u64,
+    /// The latest trial with the recorded fault, the first with another, and the first that passed.
+    recorded: Option<Outcome>,
+    other: Option<Outcome>,
+    passed: Option<Outcome>,
+}
+
+impl<'a> Tally<'a> {
+    fn new(replay: &'a Replay) -> Self {
+        Self {
+            replay,
+            trials: 0,
+            reproduced: 0,
+            missed_holds: 0,
+            recorded: None,
+            other: None,
+            passed: None,
         }
     }
-    let outcome = shown.context("interrupted before the first trial ended")?;
 
-    let mut report = Report::new(CommandName::Replay, &scenario, &outcome.manifest);
-    report.observe(&scenario, &outcome.manifest, &outcome.record);
-    report.timeline = outcome.timeline(&replay.schedule);
-    (report.trials, report.threads) = (trials, replay.schedule.lanes.len().max(1));
-    report.headline = format!(
-        "replay of {}{}",
-        crate::elf::file_name(&options.file),
-        super::circumstances(&scenario)
-    );
-    report.conclusion = format!(
-        "the {} did not come back in {}; it did in {} of {} when recorded",
-        replay.kind,
-        counted(trials, "trial"),
-        replay.reproduced,
-        replay.trials
-    );
-    report
-        .findings
-        .extend(recorded(&outcome).map(|finding| Finding {
+    fn add(&mut self, outcome: Outcome) -> Result<()> {
+        let kind = self.replay.kind;
+        if let Some(missing) = outcome.missing_tool.clone()
+            && kind != Kind::LoadError
+            && missing.as_finding().is_some()
+        {
+            return Err(missing.into());
+        }
+        check_build(self.replay, &outcome)?;
+        let is_caught = |hold: &HoldOutcome| matches!(hold, HoldOutcome::Caught { .. });
+        self.trials += 1;
+        self.missed_holds += u64::from(!outcome.holds.iter().all(is_caught));
+        if outcome.findings.iter().any(|finding| finding.kind == kind) {
+            self.reproduced += 1;
+            self.recorded = Some(outcome);
+        } else if outcome.findings.is_empty() {
+            self.passed.get_or_insert(outcome);
+        } else {
+            self.other.get_or_insert(outcome);
+        }
+        Ok(())
+    }
+
+    /// Unless a number of trials was asked for, the first failure is answer enough.
+    fn is_settled(&self, options: &cli::Replay) -> bool {
+        let recorded = self.recorded.as_ref();
+        recorded.is_some_and(|outcome| outcome.stopped.is_some() || options.trials.is_none())
+    }
+
+    /// A hang lasts through the whole time-out only once.
+    fn stall_rules(&self) -> StallRules {
+        let mut failures = self.recorded.iter().chain(&self.other);
+        match failures.find(|outcome| outcome.fate.is_timeout()) {
+            Some(hang) => hang.stall_rules_after(),
+            None => StallRules {
+                may_be_slow: self.replay.kind != Kind::Hang,
+                lifts_stages: false,
+                shortened: None,
+            },
+        }
+    }
+
+    fn report(self, scenario: &Scenario, options: &cli::Replay) -> Result<Report> {
+        let (replay, schedule) = (self.replay, &self.replay.schedule);
+        let shown = [&self.recorded, &self.other, &self.passed]
+            .into_iter()
+            .flatten()
+            .next();
+        let shown = shown.context("interrupted before the first trial ended")?;
+        let mut report = Report::new(CommandName::Replay, scenario, &shown.manifest);
+        report.observe(scenario, &shown.manifest, &shown.record);
+        report.timeline = shown.timeline(schedule);
+        report.trials = self.trials;
+        report.threads = schedule.lanes.len().max(1);
+        let file = file_name(&options.file);
+        report.headline = format!("replay of {file}{}", super::circumstances(scenario));
+        report.conclusion = format!(
+            "the {} did not come back in {}; it did in {} of {} when recorded",
+            replay.kind,
+            counted(self.trials, "trial"),
+            replay.reproduced,
+            replay.trials
+        );
+        let describe = |outcome: &Outcome, finding: &Finding| Finding {
             race: replay.race,
             replay: Some(options.file.clone()),
-            replay_rate: Some(Rate::new(reproduced, trials)),
-            schedule: schedule_in_words(&replay.schedule, &outcome),
-            ..outcome.illustrated(&finding, &replay.schedule)
-        }));
-    report.notes.extend(notes);
-    if missed_holds > 0 {
-        report.notes.push(Note::HoldsMissed {
-            trials: missed_holds,
-        });
+            schedule: schedule_in_words(schedule, outcome),
+            ..outcome.illustrated(finding, schedule)
+        };
+        if let Some(outcome) = &self.recorded
+            && let Some(found) = outcome
+                .findings
+                .iter()
+                .find(|found| found.kind == replay.kind)
+        {
+            let mut finding = describe(outcome, found);
+            finding.replay_rate = Some(Rate::new(self.reproduced, self.trials));
+            report.findings.push(finding);
+        }
+        if let Some(outcome) = &self.other {
+            report
+                .findings
+                .push(describe(outcome, &outcome.findings[0]));
+            report.notes.push(Note::OtherFault {
+                recorded: replay.kind,
+            });
+        }
+        if self.missed_holds > 0 {
+            report.notes.push(Note::HoldsMissed {
+                trials: self.missed_holds,
+            });
+        }
+        if let Some(pid) = shown.stopped {
+            report.notes.push(Note::LeftStopped { pid: pid.as_raw() });
+        } else if options.stop && self.reproduced > 0 {
+            report.notes.push(Note::EndedBeforeStop);
+        }
+        report.details = Details::Replay {
+            reproduced: self.reproduced,
+            stopped_pid: shown.stopped.map(Pid::as_raw),
+        };
+        Ok(report)
     }
-    if let Some(pid) = outcome.stopped {
-        report.notes.push(Note::LeftStopped { pid: pid.as_raw() });
-    } else if options.stop && reproduced > 0 {
-        report.notes.push(Note::EndedBeforeStop);
-    }
-    report.details = Details::Replay {
-        reproduced,
-        stopped_pid: outcome.stopped.map(Pid::as_raw),
-    };
-    Ok(report)
 }
 
 /// Holds are addresses in one build. Without them a pass would say nothing, least of all "fixed".

@@ -1,6 +1,6 @@
 //! The libraries mapped into a process, and the functions in them.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::{Mutex, OnceLock};
@@ -33,7 +33,7 @@ pub struct Module {
     extent: Range<u64>,
     build_id: OnceLock<String>,
     functions: OnceLock<Vec<Range<u64>>>,
-    loader_hook: OnceLock<Option<u64>>,
+    exports: OnceLock<HashMap<String, u64>>,
     pub(super) symbols: OnceLock<Vec<Symbol>>,
 }
 
@@ -127,7 +127,7 @@ impl Module {
             elf,
             build_id: OnceLock::new(),
             functions: OnceLock::new(),
-            loader_hook: OnceLock::new(),
+            exports: OnceLock::new(),
             symbols: OnceLock::new(),
         })
     }
@@ -189,6 +189,11 @@ impl Module {
                 .iter()
                 .any(|ours| ours.label() == self.label)
             || runtime.iter().any(|prefix| name.starts_with(prefix))
+    }
+
+    pub fn is_libc(&self) -> bool {
+        let name = self.name();
+        name.starts_with("libc.so") || name.starts_with("libc-2.")
     }
 
     pub fn is_large(&self) -> bool {
@@ -258,6 +263,21 @@ impl Module {
             .map_or(&[], |file| self.bytes(file))
     }
 
+    /// The instruction at `offset` and what follows; nothing if there is no code there.
+    pub fn code_at(&self, offset: u64) -> &[u8] {
+        let rest = self.code.iter().find_map(|(file, address)| {
+            let start = file.start.checked_add(offset.checked_sub(*address)?)?;
+            (start < file.end).then_some(start..file.end)
+        });
+        rest.map_or(&[], |file| self.bytes(file))
+    }
+
+    pub fn has_site(&self, offset: u64) -> bool {
+        self.sites_around(offset)
+            .iter()
+            .any(|site| site.address == offset)
+    }
+
     /// The places in the function around `offset` at which a thread can usefully be held.
     pub fn sites_around(&self, offset: u64) -> Vec<Access> {
         self.function_at(offset).map_or_else(Vec::new, |function| {
@@ -275,28 +295,33 @@ impl Mapped {
 
     /// If this is the loader: the empty function that it calls whenever libraries come or go.
     pub fn loader_hook(&self) -> Option<u64> {
-        self.module
-            .loader_hook
-            .get_or_init(|| self.loader_symbol("_dl_debug_state"))
-            .map(|offset| offset + self.bias)
+        self.loader_symbol("_dl_debug_state")
     }
 
     /// If this is the loader: its `struct r_debug`, which leads to the libraries in load order.
     pub fn loader_state(&self) -> Option<u64> {
         self.loader_symbol("_r_debug")
-            .map(|offset| offset + self.bias)
     }
 
     fn loader_symbol(&self, name: &str) -> Option<u64> {
-        let object = self
-            .module
+        self.module
             .name()
             .starts_with("ld-")
-            .then(|| self.module.elf.object())?;
-        object
-            .dynamic_symbols()
-            .find(|symbol| symbol.name() == Ok(name))
-            .map(|symbol| symbol.address())
+            .then(|| self.export(name))?
+    }
+
+    /// The address of a symbol that the library exports.
+    pub fn export(&self, name: &str) -> Option<u64> {
+        let exports = self.module.exports.get_or_init(|| {
+            let object = self.module.elf.object();
+            let defined = object
+                .dynamic_symbols()
+                .filter(|symbol| !symbol.is_undefined());
+            defined
+                .filter_map(|symbol| Some((symbol.name().ok()?.to_owned(), symbol.address())))
+                .collect()
+        });
+        Some(exports.get(name)? + self.bias)
     }
 
     pub fn unwind_tables(&self) -> framehop::Module<&'static [u8]> {

@@ -1,4 +1,4 @@
-//! Runs the calls on one thread first, so that what fails there is never taken for a race.
+//! The first runs of a hunt: what the subject does when nothing interferes with it.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -6,22 +6,26 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, ensure};
 use itertools::Itertools;
 
-use super::{Profile, Settings};
+use super::hold::turns;
+use super::{Profile, Settings, Strategy};
 use crate::checks::Fate;
 use crate::note::Note;
 use crate::report::DroppedOrder;
-use crate::scenario::{Scenario, Schedule};
-use crate::supervise::{Job, Outcome, Runner, tracing_refused};
-use crate::workers;
+use crate::scenario::{Scenario, Schedule, Subject};
+use crate::supervise::{Job, Manner, Outcome, Runner, StallRules};
+use crate::tracee::tracing_refused;
+use crate::{interrupt, workers};
 
 const MOST_ORDERS: usize = 24;
 
 pub struct Baseline {
     pub started: Instant,
     pub profile: Profile,
-    /// The given order on one thread, and what came of it.
+    /// The calls with no two at once, and what came of that. A command has its first run here.
     pub schedule: Schedule,
     pub outcome: Arc<Outcome>,
+    /// Runs that count as trials of the search, faults and all.
+    pub trials: Vec<(Schedule, Arc<Outcome>)>,
     pub dropped: Vec<DroppedOrder>,
     pub traced: bool,
     pub notes: Vec<Note>,
@@ -30,66 +34,169 @@ pub struct Baseline {
 impl Baseline {
     pub fn take(scenario: &Scenario, settings: &Settings) -> Result<Self> {
         let started = Instant::now();
-        let mut scenario = scenario.clone();
-        let mut runner = Runner::new(&scenario)?;
-        let mut notes = Vec::from_iter(tracing_refused().map(|why| Note::TracingRefused {
-            why: why.to_string(),
-        }));
-        let (mut schedule, mut outcome);
-        if scenario.is_command() {
-            schedule = Schedule::default();
-            let note;
-            (outcome, note) = runner.calibrate(&schedule)?;
-            notes.extend(note);
-        } else {
-            schedule = Schedule::solo(scenario.given_order());
-            outcome = runner.run(Job::new(&schedule))?;
-            // Groups of absent libraries would only multiply the orders.
-            let mut bound = outcome.manifest.steps.iter();
-            let groups = scenario.groups.len();
-            scenario.groups.retain(|group| {
-                bound
-                    .by_ref()
-                    .take(group.steps.len())
-                    .filter(|step| step.is_none())
-                    .count()
-                    < group.steps.len()
+        let mut runner = Runner::new(scenario)?;
+        let mut baseline = match scenario.subject() {
+            Subject::Race => Self::of_race(scenario.clone(), &mut runner)?,
+            Subject::Command(_) => Self::of_command(scenario.clone(), &mut runner)?,
+        };
+        baseline.started = started;
+        baseline.traced = runner.traced;
+        baseline.notes.extend(baseline.outcome.probes.clone());
+        if let Some(why) = tracing_refused() {
+            baseline.notes.push(Note::TracingRefused {
+                why: why.to_string(),
             });
-            if scenario.groups.len() < groups {
-                runner.switch_to(&scenario)?;
-                schedule = Schedule::solo(scenario.given_order());
-                outcome = runner.run(Job::new(&schedule))?;
+        }
+        if scenario.subject() == Subject::Race && baseline.outcome.findings.is_empty() {
+            let keeps_order = baseline.merge_stages_if_needed(&mut runner)?;
+            if !keeps_order && settings.strategies != [Strategy::Lockstep] {
+                baseline.try_other_orders(settings, &mut runner)?;
             }
         }
+        Ok(baseline)
+    }
+
+    fn new(scenario: Scenario, schedule: Schedule, outcome: Arc<Outcome>) -> Result<Self> {
         ensure!(
             outcome.fate != Fate::CutOff,
             "interrupted before the first trial ended"
         );
-
-        let calls = outcome
-            .record
-            .finished_calls()
-            .map(|call| call.ended.unwrap_or_default().saturating_sub(call.started));
+        if let Some(missing) = outcome.missing_tool.clone() {
+            return Err(missing.into());
+        }
+        let calls = outcome.record.finished_calls();
+        let times = calls.map(|call| call.ended.unwrap_or_default().saturating_sub(call.started));
         let profile = Profile {
             orders: vec![scenario.given_order()],
+            fewest_threads: scenario.fewest_threads(),
+            needs_all_threads: false,
+            duration: Duration::from_nanos(times.sum()),
             scenario,
-            duration: Duration::from_nanos(calls.sum()),
         };
-        let mut baseline = Self {
-            started,
+        Ok(Self {
+            started: Instant::now(),
             profile,
             schedule,
-            outcome: Arc::new(outcome),
+            outcome,
+            trials: Vec::new(),
             dropped: Vec::new(),
-            traced: runner.traced,
-            notes,
-        };
-        if baseline.outcome.findings.is_empty()
-            && settings.strategies != [super::Strategy::Lockstep]
-        {
-            baseline.try_other_orders(settings)?;
+            traced: false,
+            notes: Vec::new(),
+        })
+    }
+
+    fn of_command(scenario: Scenario, runner: &mut Runner) -> Result<Self> {
+        let calibration = runner.calibrate()?;
+        let mut runs = calibration.runs;
+        if runs.iter().all(|run| run.findings.is_empty()) {
+            runs.extend(runner.check_command_loads()?);
         }
+        let runs: Vec<Arc<Outcome>> = runs.into_iter().map(Arc::new).collect();
+        let mut baseline = Self::new(scenario, Schedule::default(), runs[0].clone())?;
+        baseline.trials = runs
+            .into_iter()
+            .map(|run| (Schedule::default(), run))
+            .collect();
+        baseline.notes.extend(calibration.note);
         Ok(baseline)
+    }
+
+    fn of_race(mut scenario: Scenario, runner: &mut Runner) -> Result<Self> {
+        let mut schedule = Schedule::solo(scenario.given_order());
+        let mut outcome = runner.run(Job::new(&schedule))?;
+        // Groups of absent libraries would only multiply the orders.
+        let groups = scenario.groups.len();
+        let mut bound = outcome.manifest.steps.iter();
+        scenario.groups.retain(|group| {
+            let absent = bound
+                .by_ref()
+                .take(group.steps.len())
+                .filter(|step| step.is_none());
+            absent.count() < group.steps.len()
+        });
+        if scenario.groups.len() < groups {
+            runner.switch_to(&scenario)?;
+            if outcome.findings.is_empty() {
+                schedule = Schedule::solo(scenario.given_order());
+                outcome = runner.run(Job::new(&schedule))?;
+            } else {
+                schedule.lanes[0].groups = scenario.given_order();
+            }
+        }
+        let solo = Self::new(scenario, schedule, Arc::new(outcome))?;
+        let scenario = &solo.profile.scenario;
+        if solo.outcome.findings.is_empty() || scenario.threads == 1 || scenario.during.is_some() {
+            return Ok(solo);
+        }
+        Ok(solo.with_all_threads(runner)?.unwrap_or(solo))
+    }
+
+    /// One thread is not the scenario if, say, a later stage counts what all of them did. Gives the
+    /// baseline with all of them if that passes where one thread steadily fails.
+    fn with_all_threads(&self, runner: &mut Runner) -> Result<Option<Self>> {
+        let scenario = &self.profile.scenario;
+        let together = Schedule::lockstep(scenario, scenario.threads);
+        let mut in_turn = together.clone();
+        in_turn.turns = runner.traced.then(|| turns(&self.profile, 0));
+        let stall = self.outcome.stall_rules_after();
+        let mut run = |schedule: &Schedule| {
+            runner.run(Job {
+                manner: Manner::Brisk,
+                stall,
+                ..Job::new(schedule)
+            })
+        };
+        for schedule in [in_turn, together] {
+            let outcome = run(&schedule)?;
+            if outcome.findings.is_empty() && outcome.fate != Fate::CutOff {
+                if run(&self.schedule)?.findings.is_empty() {
+                    return Ok(None);
+                }
+                let mut baseline = Self::new(scenario.clone(), schedule, Arc::new(outcome))?;
+                baseline.profile.fewest_threads = scenario.threads;
+                baseline.profile.needs_all_threads = true;
+                baseline.notes.push(Note::NeedsAllThreads {
+                    threads: scenario.threads,
+                    alone: self.outcome.findings[0].summary.clone(),
+                });
+                return Ok(Some(baseline));
+            }
+        }
+        Ok(None)
+    }
+
+    /// A lock that one stage takes and the next gives back deadlocks on the barrier between them,
+    /// in every run. Such a scenario is hunted as one stage. Says whether it is one.
+    fn merge_stages_if_needed(&mut self, runner: &mut Runner) -> Result<bool> {
+        let scenario = &mut self.profile.scenario;
+        if scenario.threads == 1 || scenario.groups.iter().map(|group| group.stage).all_equal() {
+            return Ok(false);
+        }
+        let schedule = Schedule::lockstep(scenario, scenario.threads);
+        let mut stall = StallRules::FIRST_RUN;
+        for _ in 0..2 {
+            let outcome = runner.run(Job {
+                stall,
+                ..Job::new(&schedule)
+            })?;
+            if !outcome.record.stage_lifted || !outcome.findings.is_empty() {
+                if outcome.fate != Fate::CutOff {
+                    self.trials.push((schedule, Arc::new(outcome)));
+                }
+                return Ok(false);
+            }
+            stall.shortened = Some(self.outcome.suspicious_stall());
+        }
+        scenario.groups.sort_by_key(|group| group.stage);
+        for group in &mut scenario.groups {
+            group.stage = 0;
+        }
+        runner.switch_to(scenario)?;
+        self.profile.orders = vec![scenario.given_order()];
+        self.schedule = self.profile.serial(&self.profile.orders[0], runner.traced);
+        self.outcome = Arc::new(runner.run(Job::new(&self.schedule))?);
+        self.notes.push(Note::StagesMerged);
+        Ok(true)
     }
 
     pub fn runner(&self) -> Result<Runner> {
@@ -98,7 +205,15 @@ impl Baseline {
         Ok(runner)
     }
 
-    fn try_other_orders(&mut self, settings: &Settings) -> Result<()> {
+    pub fn stall_rules(&self) -> StallRules {
+        StallRules {
+            shortened: None,
+            may_be_slow: self.outcome.longest_quiet > self.profile.scenario.timeout / 10,
+            lifts_stages: false,
+        }
+    }
+
+    fn try_other_orders(&mut self, settings: &Settings, runner: &mut Runner) -> Result<()> {
         let orders = other_orders(&self.profile.scenario);
         // The search proper must get most of the budget, even from a slow library.
         let is_late = || {
@@ -106,42 +221,48 @@ impl Baseline {
                 .time
                 .is_some_and(|time| self.started.elapsed() > time / 2)
         };
-        let cut_off = || is_late() || crate::interrupt::requested();
+        let cut_off = |_: Duration| is_late() || interrupt::requested();
         let try_order = |runner: &mut Runner, order: &Vec<usize>| {
-            let outcome = (!cut_off())
-                .then(|| {
-                    runner.run(Job {
-                        cut_off: &cut_off,
-                        ..Job::new(&Schedule::solo(order.clone()))
-                    })
-                })
-                .transpose()?;
-            Ok(outcome
-                .filter(|outcome| outcome.fate != Fate::CutOff)
-                .map(|outcome| outcome.findings))
+            if cut_off(Duration::ZERO) {
+                return Ok(None);
+            }
+            let schedule = self.profile.serial(order, self.traced);
+            let outcome = runner.run(Job {
+                cut_off: &cut_off,
+                ..Job::new(&schedule)
+            })?;
+            Ok((outcome.fate != Fate::CutOff).then_some(outcome.findings))
         };
-        let results = workers::map(&orders, settings.jobs, || self.runner(), try_order)?;
+        let mut results = workers::map(&orders, settings.jobs, || self.runner(), try_order)?;
+        for (order, findings) in orders.iter().zip(&mut results) {
+            // It may only have collided with the order that ran beside it.
+            if findings
+                .as_ref()
+                .is_some_and(|findings| !findings.is_empty())
+            {
+                *findings = try_order(runner, order)?;
+            }
+        }
 
         let untried = results.iter().filter(|result| result.is_none()).count();
         if untried > 0 {
             self.notes.push(Note::OrdersUntried { count: untried });
         }
-        for (order, findings) in orders
-            .into_iter()
-            .zip(results)
-            .filter_map(|(order, findings)| Some((order, findings?)))
-        {
-            let Some(finding) = findings.into_iter().next() else {
-                self.profile.orders.push(order);
-                continue;
-            };
-            let steps = order
-                .iter()
-                .flat_map(|&group| &self.profile.scenario.groups[group].steps);
-            self.dropped.push(DroppedOrder {
-                calls: steps.map(|step| step.call.clone()).collect(),
-                reason: finding.summary,
-            });
+        for (order, findings) in orders.into_iter().zip(results) {
+            match findings.map(|findings| findings.into_iter().next()) {
+                None => {}
+                Some(None) => self.profile.orders.push(order),
+                Some(Some(finding)) => {
+                    let groups = order
+                        .iter()
+                        .map(|&group| &self.profile.scenario.groups[group]);
+                    let steps = groups.flat_map(|group| &group.steps);
+                    self.dropped.push(DroppedOrder {
+                        calls: steps.map(|step| step.call.clone()).collect(),
+                        reason: finding.summary,
+                    });
+                }
+            }
         }
         Ok(())
     }
@@ -153,19 +274,12 @@ fn other_orders(scenario: &Scenario) -> Vec<Vec<usize>> {
     let rotations = (0..given.len()).map(|places| scenario.rotated_order(places));
     let stages = given.chunk_by(|&a, &b| scenario.groups[a].stage == scenario.groups[b].stage);
     let of_stage = |stage: &[usize]| {
-        stage
-            .iter()
-            .copied()
-            .permutations(stage.len())
-            .take(MOST_ORDERS)
-            .collect_vec()
+        let permutations = stage.iter().copied().permutations(stage.len());
+        permutations.take(MOST_ORDERS).collect_vec()
     };
-    let permutations = stages
-        .map(of_stage)
-        .multi_cartesian_product()
-        .map(|stages| stages.concat());
+    let permutations = stages.map(of_stage).multi_cartesian_product();
     rotations
-        .chain(permutations)
+        .chain(permutations.map(|stages| stages.concat()))
         .unique()
         .take(MOST_ORDERS)
         .skip(1)

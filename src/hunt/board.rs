@@ -1,31 +1,30 @@
-//! What the workers of a hunt share: who runs what next, what has been found, and when to stop.
+//! What the workers of a hunt share: who runs what next, and when to stop.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use clap::ValueEnum;
-
 use super::hold::{Planner, Ticket};
-use super::{Baseline, Explained, Fault, Settings, Strategy, crossed, lockstep};
+use super::ledger::{Circumstances, Example, Lead, Ledger, Ruling};
+use super::{Baseline, Settings, Strategy, crossed, lockstep};
 use crate::checks::Fate;
-use crate::finding::{Rate, Seen, Span};
+use crate::finding::Span;
 use crate::interrupt;
-use crate::note::Note;
-use crate::report::Coverage;
-use crate::scenario::Schedule;
-use crate::supervise::{Outcome, Survey};
+use crate::scenario::{Schedule, Subject};
+use crate::supervise::{Outcome, StallRules, Survey};
 
-/// A library whose faults never look alike must not fill the memory.
-const MOST_FAULTS: usize = 64;
 /// Once one fault replays reliably, how much longer to try for the one that came first.
 const GRACE: Duration = Duration::from_secs(2);
+/// Holds get this many times the time of each other strategy, since they find what luck cannot.
+const HOLD_SHARE: u32 = 6;
 
 pub struct Task {
     pub schedule: Schedule,
     pub fresh: bool,
+    pub stall: StallRules,
     strategy: Strategy,
     ticket: Option<Ticket>,
+    is_alone: bool,
 }
 
 impl Task {
@@ -34,15 +33,10 @@ impl Task {
     }
 }
 
-/// A failing trial that nobody has tried to shrink and repeat yet.
-pub struct Lead {
-    pub explained: Explained,
-    pub was_forked: bool,
-}
-
 pub enum Next {
-    Run(Task),
-    Explain(Box<Lead>, Instant),
+    Run(Box<Task>),
+    /// Nothing else runs until the ruling is in.
+    Examine(Box<Lead>, Instant),
     Wait,
     Stop,
 }
@@ -57,18 +51,10 @@ pub struct Progress {
 }
 
 #[derive(Default)]
-struct Account {
+pub struct Account {
     issued: u64,
-    finished: u64,
+    pub finished: u64,
     spent: Duration,
-}
-
-struct Known {
-    best: Explained,
-    /// `None` stands for the trial on one thread.
-    seen: BTreeMap<Option<Strategy>, u64>,
-    is_being_explained: bool,
-    attempts: u64,
 }
 
 pub struct Board<'a> {
@@ -76,73 +62,74 @@ pub struct Board<'a> {
     settings: &'a Settings,
     /// The strategies of the search. Holds may run besides, to force a fault.
     strategies: Vec<Strategy>,
-    accounts: BTreeMap<Strategy, Account>,
-    planner: Option<Planner>,
-    faults: Vec<Known>,
-    leads: VecDeque<Lead>,
-    /// Trials under way, surveys apart.
-    running: u64,
+    pub accounts: BTreeMap<Strategy, Account>,
+    pub planner: Option<Planner>,
+    pub ledger: Ledger,
+    /// Trials that stalled as no known hang does, and must be run again at full length.
+    retries: VecDeque<Task>,
+    running: usize,
+    /// Those of the running trials that count against `--trials`, as surveys do not.
+    counting: u64,
+    is_examining: bool,
     /// When the attempt to force the faults ends. Set as the search ends.
     forcing_until: Option<Instant>,
-    may_fork: bool,
+    pub may_fork: bool,
+    /// How many trials may run at once.
+    pub jobs: usize,
     is_aborted: bool,
-    longest_stall: Duration,
+    /// The timeline of one trial that passed.
     pub sample: Option<Vec<Span>>,
 }
 
 impl<'a> Board<'a> {
     pub fn new(baseline: &'a Baseline, settings: &'a Settings) -> Self {
-        let is_command = baseline.profile.scenario.is_command();
-        let planner = (baseline.traced && !is_command).then(|| {
-            Planner::new(
-                &baseline.profile,
-                &baseline.outcome.manifest,
-                settings.seed,
-                settings.shard,
-            )
-        });
-        let mut strategies = if is_command {
-            vec![Strategy::Lockstep]
-        } else {
-            settings.strategies.clone()
-        };
-        strategies.retain(|&strategy| strategy != Strategy::Hold || planner.is_some());
-        if strategies.is_empty() {
-            strategies = vec![Strategy::Lockstep, Strategy::Crossed];
+        let is_race = baseline.profile.scenario.subject() == Subject::Race;
+        let manifest = &baseline.outcome.manifest;
+        let planner = (baseline.traced && is_race)
+            .then(|| Planner::new(&baseline.profile, manifest, settings.seed, settings.shard));
+        let mut strategies = settings.strategies.clone();
+        if planner.is_none() {
+            strategies.retain(|&strategy| strategy != Strategy::Hold);
         }
-        let (accounts, faults, leads, longest_stall) = Default::default();
         let mut board = Self {
             baseline,
             settings,
-            strategies,
-            accounts,
+            strategies: if is_race {
+                strategies
+            } else {
+                vec![Strategy::Lockstep]
+            },
+            accounts: BTreeMap::new(),
             planner,
-            faults,
-            leads,
+            ledger: Ledger::new(settings.keep_going),
+            retries: VecDeque::new(),
             running: 0,
+            counting: 0,
+            is_examining: false,
             forcing_until: None,
-            may_fork: true,
+            may_fork: is_race,
+            jobs: settings.jobs,
             is_aborted: false,
-            longest_stall,
             sample: None,
         };
-        if is_command {
-            // A command's first run is a trial like any other.
-            board.accounts.insert(
-                Strategy::Lockstep,
-                Account {
-                    issued: 1,
-                    finished: 1,
-                    spent: Duration::ZERO,
-                },
-            );
+        let mut how = Circumstances {
+            was_alone: true,
+            ..Circumstances::default()
+        };
+        if is_race {
+            board
+                .ledger
+                .record(&baseline.schedule, &baseline.outcome, &how);
         }
-        board.note_faults(
-            is_command.then_some(Strategy::Lockstep),
-            &baseline.schedule,
-            &baseline.outcome,
-            false,
-        );
+        how.strategy = Some(Strategy::Lockstep);
+        for (schedule, outcome) in &baseline.trials {
+            board
+                .accounts
+                .entry(Strategy::Lockstep)
+                .or_default()
+                .finished += 1;
+            board.ledger.record(schedule, outcome, &how);
+        }
         board
     }
 
@@ -150,241 +137,215 @@ impl<'a> Board<'a> {
         self.accounts.values().map(|account| account.finished).sum()
     }
 
-    fn fails_alone(&self) -> bool {
-        !self.baseline.outcome.findings.is_empty() && !self.baseline.profile.scenario.is_command()
+    /// How far past the end of the budget it is.
+    fn overtime(&self) -> Option<Duration> {
+        self.baseline
+            .started
+            .elapsed()
+            .checked_sub(self.settings.time?)
     }
 
-    fn is_out_of_time(&self) -> bool {
-        self.settings
-            .time
-            .is_some_and(|time| self.baseline.started.elapsed() >= time)
+    /// Whether more faults would be of any use.
+    fn wants_faults(&self) -> bool {
+        let is_race = self.baseline.profile.scenario.subject() == Subject::Race;
+        let fails_alone = is_race && !self.baseline.outcome.findings.is_empty();
+        !fails_alone && (self.settings.keep_going || self.ledger.faults().next().is_none())
     }
 
-    /// Whether trials of the search are still worth finishing. At least one always is.
+    /// At least one trial always finishes.
     fn is_searching(&self) -> bool {
-        let has_enough = !self.faults.is_empty() && !self.settings.keep_going;
-        !self.fails_alone() && !has_enough && (!self.is_out_of_time() || self.finished() == 0)
+        self.wants_faults() && (self.overtime().is_none() || self.finished() == 0)
     }
 
     fn wants_holds(&self) -> bool {
-        let in_time = self
+        let is_in_time = self
             .forcing_until
             .is_none_or(|deadline| Instant::now() < deadline);
-        in_time
-            && self.planner.is_some()
-            && self.faults.iter().any(|fault| !fault.best.is_reliable())
+        is_in_time && self.planner.is_some() && !self.ledger.faults().all(Example::is_reliable)
     }
 
-    pub fn cuts_off(&self, task: &Task) -> bool {
-        self.is_aborted
-            || interrupt::requested()
-            || !(self.is_searching() || task.strategy == Strategy::Hold && self.wants_holds())
+    /// `quiet` is how long the trial has gone without progress.
+    pub fn cuts_off(&self, task: &Task, quiet: Duration) -> bool {
+        if self.is_aborted || interrupt::requested() {
+            return true;
+        }
+        if self.is_searching() || task.strategy == Strategy::Hold && self.wants_holds() {
+            return false;
+        }
+        // A trial that may have hung is followed to a verdict, however late it is.
+        let suspicious = self.baseline.outcome.suspicious_stall();
+        let is_lively = quiet < suspicious / 2;
+        !self.wants_faults() || is_lively && self.overtime() > Some(suspicious)
     }
 
     pub fn next(&mut self) -> Next {
         if self.is_aborted || interrupt::requested() {
             return Next::Stop;
         }
-        if let Some(lead) = self.leads.pop_front() {
-            return Next::Explain(
-                Box::new(lead),
-                Instant::now() + self.settings.extra_time / 2,
-            );
-        }
-        let is_planner_spent = self.planner.as_ref().is_none_or(Planner::is_spent);
-        let has_trials = self
-            .settings
-            .trials
-            .is_none_or(|limit| self.finished() + self.running < limit);
-        if self.is_searching()
-            && has_trials
-            && !(self.strategies == [Strategy::Hold] && is_planner_spent)
-        {
-            // Out of time, one trial is enough.
-            return if self.is_out_of_time() && self.running > 0 {
-                Next::Wait
-            } else {
-                self.next_of_search()
-            };
-        }
-        if self.is_searching() && self.running > 0 {
+        if self.is_examining || self.running >= self.jobs {
             return Next::Wait;
         }
+        if self.ledger.has_lead() && self.running > 0 {
+            return Next::Wait;
+        }
+        if let Some(lead) = self.ledger.next_lead() {
+            self.is_examining = true;
+            return Next::Examine(Box::new(lead), Instant::now() + self.settings.extra_time);
+        }
+        if let Some(task) = self.retries.pop_front() {
+            return self.start(task);
+        }
+        let has_holds = self
+            .planner
+            .as_ref()
+            .is_some_and(|planner| !planner.is_spent());
+        let trials = self.finished() + self.counting;
+        let has_trials = self.settings.trials.is_none_or(|limit| trials < limit);
+        let has_work = has_holds || self.strategies != [Strategy::Hold];
+        let is_last_running = self.overtime().is_some() && self.counting > 0;
+        if self.is_searching() && has_trials && has_work && !is_last_running {
+            return self.next_of_search();
+        }
+        if self.wants_faults() && self.running > 0 {
+            return Next::Wait;
+        }
+        let extra_time = self.settings.extra_time;
         self.forcing_until
-            .get_or_insert(Instant::now() + self.settings.extra_time);
-        let is_explaining = |fault: &Known| fault.is_being_explained;
-        match self.wants_holds() && !is_planner_spent {
-            true if self.faults.iter().any(is_explaining) => Next::Wait,
-            true => self.issue(Strategy::Hold).map_or(Next::Wait, Next::Run),
-            false => Next::Stop,
+            .get_or_insert_with(|| Instant::now() + extra_time);
+        if self.wants_holds() && has_holds {
+            return self.issue(Strategy::Hold).unwrap_or(Next::Wait);
+        }
+        if self.running > 0 {
+            Next::Wait
+        } else {
+            Next::Stop
         }
     }
 
-    /// Time is shared out, not trials. Holds get the most, since they find what luck cannot.
+    /// Time is shared out, not trials.
     fn next_of_search(&mut self) -> Next {
-        let used = |strategy: &Strategy| {
-            self.accounts
-                .get(strategy)
-                .map_or(Duration::ZERO, |account| account.spent)
-                / if *strategy == Strategy::Hold { 6 } else { 1 }
-        };
         let mut strategies = self.strategies.clone();
-        strategies.sort_by_key(used);
-        strategies
+        strategies.sort_by_key(|strategy| {
+            let spent = self
+                .accounts
+                .get(strategy)
+                .map_or(Duration::ZERO, |account| account.spent);
+            if *strategy == Strategy::Hold {
+                spent / HOLD_SHARE
+            } else {
+                spent
+            }
+        });
+        let next = strategies
             .into_iter()
-            .find_map(|strategy| self.issue(strategy))
-            .map_or(Next::Wait, Next::Run)
+            .find_map(|strategy| self.issue(strategy));
+        next.unwrap_or(Next::Wait)
     }
 
-    fn issue(&mut self, strategy: Strategy) -> Option<Task> {
-        let (profile, Settings { seed, shard, .. }) = (&self.baseline.profile, self.settings);
+    fn issue(&mut self, strategy: Strategy) -> Option<Next> {
+        let (profile, seed) = (&self.baseline.profile, self.settings.seed);
         let account = self.accounts.entry(strategy).or_default();
+        let index = self.settings.shard.nth(account.issued);
         let (schedule, ticket) = match strategy {
-            Strategy::Lockstep => (
-                lockstep::schedule(profile, *seed, shard.nth(account.issued)),
-                None,
-            ),
-            Strategy::Crossed => (
-                crossed::schedule(profile, *seed, shard.nth(account.issued)),
-                None,
-            ),
-            Strategy::Hold => self
-                .planner
-                .as_mut()?
-                .next()
-                .map(|(schedule, ticket)| (schedule, Some(ticket)))?,
+            Strategy::Lockstep => (lockstep::schedule(profile, seed, index), None),
+            Strategy::Crossed => (crossed::schedule(profile, seed, index), None),
+            Strategy::Hold => {
+                let (schedule, ticket) = self.planner.as_mut()?.next()?;
+                (schedule, Some(ticket))
+            }
         };
         account.issued += 1;
-        let task = Task {
+        let mut stall = self.baseline.stall_rules();
+        if let Some(hang) = self
+            .ledger
+            .faults()
+            .find(|fault| fault.outcome.fate.is_timeout())
+        {
+            stall.shortened = Some(hang.outcome.suspicious_stall());
+        }
+        Some(self.start(Task {
             schedule,
             fresh: !self.may_fork,
+            stall,
             strategy,
             ticket,
-        };
-        self.running += u64::from(task.survey().is_none());
-        Some(task)
+            is_alone: false,
+        }))
     }
 
-    pub fn record(&mut self, task: Task, outcome: Outcome) {
+    fn start(&mut self, mut task: Task) -> Next {
+        task.is_alone = self.jobs == 1;
+        self.running += 1;
+        self.counting += u64::from(task.survey().is_none());
+        Next::Run(Box::new(task))
+    }
+
+    pub fn record(&mut self, mut task: Task, outcome: Outcome) {
+        let is_survey = task.survey().is_some();
+        self.running -= 1;
+        self.counting -= u64::from(!is_survey);
+        let is_known = outcome
+            .findings
+            .iter()
+            .any(|finding| self.ledger.knows(&finding.id));
+        if outcome.fate.is_timeout() && !is_known && task.stall.shortened.take().is_some() {
+            return self.retries.push_back(task);
+        }
         let account = self.accounts.entry(task.strategy).or_default();
         account.spent += outcome.elapsed;
         if let (Some(planner), Some(ticket)) = (&mut self.planner, &task.ticket) {
             planner.record(ticket, &task.schedule, &outcome);
         }
-        // A survey patches too much code for a failure in it to be the library's for certain.
-        if task.survey().is_some() {
+        self.ledger.reads_own_code |= outcome.reads_own_code;
+        if outcome.fate == Fate::CutOff {
             return;
         }
-        self.running -= 1;
-        if outcome.fate == Fate::CutOff {
-            self.longest_stall = self.longest_stall.max(outcome.stalled);
-        } else if task.fresh || self.may_fork {
-            account.finished += 1;
-            if outcome.findings.is_empty() {
+        if outcome.findings.is_empty() {
+            if !is_survey {
+                account.finished += 1;
                 self.sample
                     .get_or_insert_with(|| outcome.timeline(&task.schedule));
-            } else {
-                self.note_faults(
-                    Some(task.strategy),
-                    &task.schedule,
-                    &Arc::new(outcome),
-                    !task.fresh,
-                );
             }
+            return;
         }
+        account.finished += 1;
+        let how = Circumstances {
+            strategy: Some(task.strategy),
+            was_forked: !task.fresh,
+            was_alone: task.is_alone,
+            survey: task.survey().cloned(),
+        };
+        self.ledger.record(&task.schedule, &Arc::new(outcome), &how);
     }
 
-    fn note_faults(
-        &mut self,
-        strategy: Option<Strategy>,
-        schedule: &Schedule,
-        outcome: &Arc<Outcome>,
-        was_forked: bool,
-    ) {
-        let is_known = |faults: &[Known]| {
-            faults
-                .iter()
-                .any(|fault| outcome.finding(&fault.best.finding.id).is_some())
-        };
-        for finding in &outcome.findings {
-            let explained = Explained {
-                finding: finding.clone(),
-                schedule: schedule.clone(),
-                outcome: outcome.clone(),
-                rate: None,
-            };
-            let position = self
-                .faults
-                .iter()
-                .position(|fault| fault.best.finding.id == finding.id);
-            // Without --keep-going, a second fault is of use only if it may replay better than the first.
-            let could_replace = schedule.turns.is_some()
-                && self.faults.len() < 3
-                && self.faults.iter().all(|fault| !fault.best.is_reliable());
-            let is_wanted = self.settings.keep_going
-                || self.faults.is_empty()
-                || could_replace && !is_known(&self.faults);
-            if position.is_none() && is_wanted && self.faults.len() < MOST_FAULTS {
-                self.faults.push(Known {
-                    best: explained.clone(),
-                    seen: BTreeMap::new(),
-                    is_being_explained: false,
-                    attempts: 0,
-                });
-            }
-            let Some(fault) = self
-                .faults
-                .iter_mut()
-                .find(|fault| fault.best.finding.id == finding.id)
-            else {
-                continue;
-            };
-            *fault.seen.entry(strategy).or_default() += 1;
-            if !fault.is_being_explained
-                && !fault.best.is_reliable()
-                && (fault.attempts == 0 || schedule.turns.is_some())
-            {
-                (fault.is_being_explained, fault.attempts) = (true, fault.attempts + 1);
-                self.leads.push_back(Lead {
-                    explained,
-                    was_forked: was_forked && fault.attempts == 1,
-                });
-            }
+    /// Takes the ruling on a lead. Gives the example if it is now its fault's best.
+    pub fn rule(&mut self, id: &str, was_alone: bool, ruling: Ruling) -> Option<Example> {
+        self.is_examining = false;
+        if matches!(ruling, Ruling::ForkingBreaksIt) {
+            self.stop_forking();
         }
-    }
-
-    /// Takes an explanation, and says whether it is confirmed and the best so far.
-    pub fn offer(&mut self, explained: &Explained) -> bool {
-        let Some(fault) = self
-            .faults
-            .iter_mut()
-            .find(|fault| fault.best.finding.id == explained.finding.id)
-        else {
-            return false;
-        };
-        fault.is_being_explained = false;
-        let is_better = explained.quality() > fault.best.quality();
-        if is_better {
-            fault.best = explained.clone();
+        let best = self.ledger.rule(id, was_alone, ruling);
+        if self.ledger.has_doubts() {
+            self.jobs = 1;
         }
-        if explained.is_reliable() && !self.settings.keep_going {
-            self.forcing_until = self
-                .forcing_until
-                .map(|deadline| deadline.min(Instant::now() + GRACE));
+        if best.as_ref().is_some_and(Example::is_reliable) && !self.settings.keep_going {
+            let soon = Instant::now() + GRACE;
+            self.forcing_until = Some(self.forcing_until.map_or(soon, |until| until.min(soon)));
         }
-        is_better
+        best
     }
 
     /// Forked trials fail where new processes do not, so nothing that they showed counts.
-    pub fn stop_forking(&mut self) {
+    fn stop_forking(&mut self) {
         self.may_fork = false;
-        self.faults.clear();
-        self.leads.clear();
         self.forcing_until = None;
-        self.accounts
-            .values_mut()
-            .for_each(|account| account.finished = 0);
-        self.planner.iter_mut().for_each(Planner::start_over);
+        self.retries.clear();
+        for account in self.accounts.values_mut() {
+            account.finished = 0;
+        }
+        if let Some(planner) = &mut self.planner {
+            planner.start_over();
+        }
     }
 
     pub fn abort(&mut self) {
@@ -392,74 +353,103 @@ impl<'a> Board<'a> {
     }
 
     pub fn progress(&self) -> Progress {
-        let of_time = self.settings.time.map_or(0.0, |time| {
-            self.baseline.started.elapsed().div_duration_f64(time)
-        });
+        let elapsed = self.baseline.started.elapsed();
+        let of_time = self
+            .settings
+            .time
+            .map(|time| elapsed.div_duration_f64(time));
         let of_trials = self
             .settings
             .trials
-            .map_or(0.0, |limit| self.finished() as f64 / limit as f64);
+            .map(|limit| self.finished() as f64 / limit as f64);
         Progress {
             trials: self.finished(),
-            faults: self.faults.len(),
-            share: of_time.max(of_trials).min(1.0),
+            faults: self.ledger.faults().count(),
+            share: of_time
+                .unwrap_or(0.0)
+                .max(of_trials.unwrap_or(0.0))
+                .min(1.0),
             is_forcing: self.forcing_until.is_some(),
         }
     }
+}
 
-    pub fn conclude(&mut self) -> (Vec<Fault>, Coverage, Vec<Note>) {
-        let name = |strategy: Strategy| match strategy.to_possible_value() {
-            Some(value) if !self.baseline.profile.scenario.is_command() => {
-                value.get_name().to_owned()
-            }
-            _ => "repeated".into(),
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::finding::Kind;
+    use crate::hunt::Profile;
+    use crate::workers::Shard;
+
+    fn baseline() -> Baseline {
+        Baseline {
+            started: Instant::now(),
+            profile: Profile::example(),
+            schedule: Schedule::default(),
+            outcome: Arc::new(Outcome::example(None)),
+            trials: Vec::new(),
+            dropped: Vec::new(),
+            traced: false,
+            notes: Vec::new(),
+        }
+    }
+
+    fn settings() -> Settings {
+        Settings {
+            time: None,
+            trials: Some(4),
+            extra_time: Duration::from_secs(600),
+            seed: 1,
+            jobs: 2,
+            strategies: vec![Strategy::Lockstep],
+            keep_going: false,
+            shard: Shard::WHOLE,
+        }
+    }
+
+    fn task(board: &mut Board) -> Task {
+        match board.next() {
+            Next::Run(task) => *task,
+            _ => panic!("no trial is issued"),
+        }
+    }
+
+    #[test]
+    fn a_lead_is_examined_alone_and_a_doubt_leaves_one_job() {
+        let (baseline, settings) = (baseline(), settings());
+        let mut board = Board::new(&baseline, &settings);
+        let (first, second) = (task(&mut board), task(&mut board));
+        board.record(first, Outcome::example(Some(Kind::WrongResult)));
+        assert!(matches!(board.next(), Next::Wait));
+        board.record(second, Outcome::example(None));
+        let Next::Examine(lead, _) = board.next() else {
+            panic!("the lead is not examined");
         };
-        let rate = |(&strategy, &count): (&Option<Strategy>, &u64)| match strategy {
-            Some(strategy) => Seen {
-                strategy: name(strategy),
-                rate: Rate::new(count, self.accounts[&strategy].finished),
-            },
-            None => Seen {
-                strategy: "one-thread".into(),
-                rate: Rate::new(count, 1),
-            },
-        };
-        let faults = self
-            .faults
-            .iter()
-            .map(|fault| Fault {
-                explained: fault.best.clone(),
-                rates: fault.seen.iter().map(rate).collect(),
-            })
-            .collect();
-        let ran = self
+        assert!(!lead.was_alone && matches!(board.next(), Next::Wait));
+
+        board.rule(&lead.example.finding.id, false, Ruling::NotRepeated);
+        for _ in 0..2 {
+            let alone = task(&mut board);
+            assert!(alone.is_alone && matches!(board.next(), Next::Wait));
+            board.record(alone, Outcome::example(None));
+        }
+        assert!(matches!(board.next(), Next::Stop));
+    }
+
+    #[test]
+    fn after_the_budget_only_a_stalled_trial_is_followed() {
+        let (mut baseline, mut settings) = (baseline(), settings());
+        baseline.started -= Duration::from_secs(5);
+        settings.time = Some(Duration::from_secs(1));
+        let mut board = Board::new(&baseline, &settings);
+        let first = task(&mut board);
+        assert!(!board.cuts_off(&first, Duration::ZERO));
+        board
             .accounts
-            .iter()
-            .filter(|(_, account)| account.finished > 0);
-        let coverage = Coverage {
-            trials: ran
-                .map(|(&strategy, account)| (name(strategy), account.finished))
-                .collect(),
-            seconds: self.baseline.started.elapsed().as_secs_f64(),
-            seed: self.settings.seed,
-            holds: self
-                .planner
-                .as_ref()
-                .filter(|_| self.accounts.contains_key(&Strategy::Hold))
-                .map(Planner::coverage),
-            dropped_orders: self.baseline.dropped.clone(),
-        };
-        let mut notes = Vec::new();
-        if self.faults.is_empty()
-            && self.longest_stall > (self.baseline.outcome.elapsed * 10).max(Duration::from_secs(1))
-        {
-            notes.push(Note::CutOffWhileStalled {
-                stall: self.longest_stall,
-            });
-        }
-        if !self.may_fork {
-            notes.push(Note::ForkBreaksLibraries);
-        }
-        (faults, coverage, notes)
+            .entry(Strategy::Lockstep)
+            .or_default()
+            .finished = 1;
+        assert!(board.cuts_off(&first, Duration::ZERO));
+        assert!(!board.cuts_off(&first, Duration::from_secs(2)));
     }
 }

@@ -12,7 +12,7 @@ const SHORTEST_OFFSET: Duration = Duration::from_nanos(100);
 pub fn schedule(profile: &Profile, seed: u64, index: u64) -> Schedule {
     let (scenario, orders) = (&profile.scenario, &profile.orders);
     let mut random = randomness(seed, index);
-    let threads = random.random_range(scenario.fewest_threads()..=scenario.threads);
+    let threads = random.random_range(profile.fewest_threads..=scenario.threads);
     // Neighbours in the list start differently, so consecutive orders give different first calls.
     let (first, barriers) = (random.random_range(0..orders.len()), random.random());
     let mut schedule = Schedule::new(scenario, threads, barriers, |thread| {

@@ -9,7 +9,7 @@ pub fn schedule(profile: &Profile, seed: u64, index: u64) -> Schedule {
     let scenario = &profile.scenario;
     Schedule::lockstep(
         scenario,
-        randomness(seed, index).random_range(scenario.fewest_threads()..=scenario.threads),
+        randomness(seed, index).random_range(profile.fewest_threads..=scenario.threads),
     )
 }
 

@@ -2,35 +2,39 @@
 
 mod baseline;
 mod board;
+mod conclude;
 mod crossed;
-mod explain;
+mod examine;
 mod hold;
+mod ledger;
 mod lockstep;
+mod shrink;
 mod words;
 
-use std::sync::Mutex;
+use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
 
 use anyhow::Result;
 use crossbeam::channel::{self, RecvTimeoutError, Sender};
-use itertools::Itertools;
 use rand::SeedableRng;
 use rand_chacha::ChaCha8Rng;
 
 pub use baseline::Baseline;
 pub use board::Progress;
-pub use explain::Explained;
+pub use ledger::Example;
 pub use words::schedule_in_words;
 
 use crate::cores::Cores;
 use crate::finding::{Seen, Span};
+use crate::interrupt;
 use crate::note::Note;
 use crate::report::Coverage;
-use crate::scenario::Scenario;
+use crate::scenario::{Scenario, Schedule};
 use crate::supervise::{Job, Runner};
 use crate::workers::{self, Shard};
 use board::{Board, Next};
-use explain::Explainer;
+use examine::Examiner;
+use ledger::Ruling;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, clap::ValueEnum)]
 pub enum Strategy {
@@ -64,6 +68,22 @@ pub struct Profile {
     pub orders: Vec<Vec<usize>>,
     /// How long the calls take on one thread.
     pub duration: Duration,
+    /// The smallest number of threads to try.
+    pub fewest_threads: usize,
+    /// The scenario works only as it is written, with all its threads and calls.
+    pub needs_all_threads: bool,
+}
+
+impl Profile {
+    /// The calls in this order, with no two at once.
+    fn serial(&self, order: &[usize], can_take_turns: bool) -> Schedule {
+        if !self.needs_all_threads {
+            return Schedule::solo(order.into());
+        }
+        let mut schedule = Schedule::new(&self.scenario, self.scenario.threads, true, |_| order);
+        schedule.turns = can_take_turns.then(|| hold::turns(self, 0));
+        schedule
+    }
 }
 
 /// The random numbers of trial `index`, whichever worker or shard runs it.
@@ -74,7 +94,7 @@ fn randomness(seed: u64, index: u64) -> ChaCha8Rng {
 }
 
 pub struct Fault {
-    pub explained: Explained,
+    pub example: Example,
     pub rates: Vec<Seen>,
 }
 
@@ -92,13 +112,13 @@ pub struct Hunted {
 pub enum News<'a> {
     Progress(Progress),
     /// A fault that will be reported has been measured. A long hunt tells of each as it comes.
-    Confirmed(&'a Scenario, &'a Explained),
+    Confirmed(&'a Scenario, &'a Example),
 }
 
 pub fn hunt(
     scenario: &Scenario,
     settings: &Settings,
-    mut on_news: impl FnMut(News) -> Result<()>,
+    mut on_news: impl FnMut(News),
 ) -> Result<Hunted> {
     let baseline = Baseline::take(scenario, settings)?;
     let board = Mutex::new(Board::new(&baseline, settings));
@@ -106,13 +126,13 @@ pub fn hunt(
     let (sender, confirmed) = channel::unbounded();
 
     let cores = Cores::allowed();
-    let work = |(worker, sender): (usize, Sender<Explained>)| {
+    // With fewer jobs, other hunts may share the machine, and would all choose the same cores.
+    // A long trial loses more from being confined than it saves in wake-ups.
+    let keeps_to_cores =
+        settings.jobs == cores.count() && baseline.outcome.elapsed < Duration::from_millis(20);
+    let work = |(worker, sender): (usize, Sender<Example>)| {
         let result = baseline.runner().and_then(|mut runner| {
-            // With fewer jobs, other hunts may share the machine, and would all choose the same cores.
-            // A long trial loses more from being confined than it saves in wake-ups.
-            if settings.jobs == cores.count()
-                && baseline.outcome.elapsed < Duration::from_millis(20)
-            {
+            if keeps_to_cores {
                 runner.settle(cores.clone(), worker);
             }
             search(runner, &baseline, &board, &sender)
@@ -123,68 +143,29 @@ pub fn hunt(
         result
     };
     let listen = || loop {
-        let news = match confirmed.recv_timeout(Duration::from_millis(100)) {
-            Ok(_) if !settings.keep_going => Ok(()),
-            Ok(explained) => on_news(News::Confirmed(scenario, &explained)),
+        match confirmed.recv_timeout(Duration::from_millis(100)) {
+            Ok(example) if settings.keep_going => on_news(News::Confirmed(scenario, &example)),
+            Ok(_) => {}
             Err(RecvTimeoutError::Timeout) => {
-                on_news(News::Progress(workers::lock(&board).progress()))
+                let progress = workers::lock(&board).progress();
+                on_news(News::Progress(progress));
             }
             Err(RecvTimeoutError::Disconnected) => return Ok(()),
-        };
-        news.inspect_err(|_| workers::lock(&board).abort())?;
+        }
     };
-    workers::run(
-        std::iter::repeat_n(sender, settings.jobs)
-            .enumerate()
-            .collect(),
-        work,
-        listen,
-    )?;
+    let senders = std::iter::repeat_n(sender, settings.jobs);
+    workers::run(senders.enumerate().collect(), work, listen)?;
 
-    let (faults, coverage, notes) = workers::lock(&board).conclude();
-    let faults = finish(faults, &baseline, settings)?;
-    faults
-        .iter()
-        .try_for_each(|fault| on_news(News::Confirmed(scenario, &fault.explained)))?;
-    let sample = workers::lock(&board).sample.take();
+    let mut board = board.into_inner().unwrap_or_else(PoisonError::into_inner);
+    let sample = board.sample.take();
+    let conclusion = conclude::conclude(board, &baseline, settings)?;
     Ok(Hunted {
-        sample,
-        notes: [baseline.notes.clone(), notes].concat(),
         baseline,
-        faults,
-        coverage,
+        faults: conclusion.faults,
+        coverage: conclusion.coverage,
+        notes: conclusion.notes,
+        sample,
     })
-}
-
-/// Chooses the faults to report, best first, and measures those that no schedule forces.
-fn finish(mut faults: Vec<Fault>, baseline: &Baseline, settings: &Settings) -> Result<Vec<Fault>> {
-    // Without --keep-going, later faults were kept only in case the first would not replay.
-    if !settings.keep_going
-        && faults
-            .first()
-            .is_some_and(|first| first.explained.is_reliable())
-    {
-        faults.truncate(1);
-    }
-    faults.sort_by(|a, b| b.explained.quality().total_cmp(&a.explained.quality()));
-    if !settings.keep_going {
-        faults = faults
-            .into_iter()
-            .unique_by(|fault| fault.explained.finding.kind)
-            .collect();
-    }
-    let mut runner = baseline.runner()?;
-    for fault in faults
-        .iter_mut()
-        .filter(|fault| fault.explained.rate.is_none())
-    {
-        fault.explained = explain::measure_luck(&mut runner, &fault.explained)?;
-    }
-    // Measuring may have shown a command's first failure to be one that is known already.
-    Ok(faults
-        .into_iter()
-        .unique_by(|fault| fault.explained.finding.id.clone())
-        .collect())
 }
 
 /// One worker's loop.
@@ -192,7 +173,7 @@ fn search(
     mut runner: Runner,
     baseline: &Baseline,
     board: &Mutex<Board>,
-    confirmed: &Sender<Explained>,
+    confirmed: &Sender<Example>,
 ) -> Result<()> {
     loop {
         let next = workers::lock(board).next();
@@ -200,29 +181,32 @@ fn search(
             Next::Stop => return Ok(()),
             Next::Wait => std::thread::sleep(Duration::from_millis(1)),
             Next::Run(task) => {
-                let cut_off = || workers::lock(board).cuts_off(&task);
+                let cut_off = |quiet: Duration| workers::lock(board).cuts_off(&task, quiet);
                 let outcome = runner.run(Job {
                     fresh: task.fresh,
                     survey: task.survey(),
+                    stall: task.stall,
                     cut_off: &cut_off,
                     ..Job::new(&task.schedule)
                 })?;
-                workers::lock(board).record(task, outcome);
+                workers::lock(board).record(*task, outcome);
             }
-            Next::Explain(lead, deadline) => {
-                let mut explainer = Explainer {
+            Next::Examine(lead, deadline) => {
+                let (id, was_alone) = (lead.example.finding.id.clone(), lead.was_alone);
+                log::debug!("examining {}", lead.example.finding.summary);
+                let mut examiner = Examiner {
                     runner: &mut runner,
-                    profile: &baseline.profile,
+                    baseline,
                     deadline,
                 };
-                if lead.was_forked && explainer.forking_breaks_it()? {
-                    workers::lock(board).stop_forking();
-                    continue;
+                let ruling = examiner.examine(*lead)?;
+                // After Ctrl-C, trials are cut off, and a ruling against the lead means nothing.
+                if interrupt::requested() && !matches!(ruling, Ruling::Repeated(_)) {
+                    return Ok(());
                 }
-                let explained = explainer.explain(lead.explained)?;
-                if workers::lock(board).offer(&explained) {
+                if let Some(best) = workers::lock(board).rule(&id, was_alone, ruling) {
                     // The receiver is gone only if the hunt has failed already.
-                    let _ = confirmed.send(explained);
+                    let _ = confirmed.send(best);
                 }
             }
         }
@@ -242,6 +226,8 @@ impl Profile {
                 .collect(),
             scenario,
             duration: Duration::from_micros(100),
+            fewest_threads: 2,
+            needs_all_threads: false,
         }
     }
 }

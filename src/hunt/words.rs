@@ -63,7 +63,7 @@ fn hold_in_words(hold: &Hold, outcome: &HoldOutcome, calls: &[Span]) -> Option<S
     let meanwhile = match hold.thread {
         _ if !others.is_empty() => others,
         Actor::Racer(_) => "the process's other threads went on".into(),
-        Actor::Helper(_) => "the racing threads finished".into(),
+        _ => "the racing threads finished".into(),
     };
     Some(format!(
         "{} held at `{}`{source}{visit} while {meanwhile}",

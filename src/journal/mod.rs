@@ -3,6 +3,8 @@
 //! It is allocated beforehand and written with plain stores, because logging, allocation or a
 //! channel between the barrier and the call would hide races. It also survives a crash.
 
+mod barrier;
+mod gates;
 mod mailbox;
 mod manifest;
 mod record;
@@ -18,6 +20,7 @@ use nix::sys::memfd::{MFdFlags, memfd_create};
 use nix::time::ClockId;
 use regtest_fwd::Role;
 
+pub use gates::{Gate, Gates};
 pub use mailbox::Mailbox;
 pub use manifest::{BoundStep, Expectation, Failure, LoadedLibrary, Manifest, Sight};
 pub use record::{CallRecord, Record, Registration};
@@ -31,8 +34,13 @@ use crate::scenario::{MAX_CALLS, MAX_THREADS, Plan};
 #[repr(C)]
 pub struct Journal {
     stage: AtomicU32,
-    /// Whether a supervisor catches our traps.
+    /// Whether a supervisor hears our requests.
     pub traced: AtomicBool,
+    /// LeakSanitizer must trace the process itself, and would fail where it cannot.
+    pub skips_leak_check: AtomicBool,
+    /// Whether the barrier between two stages has had to give way.
+    stage_lifted: AtomicBool,
+    pub gates: Gates,
     /// Whether the loaded process may fork its trials.
     pub may_fork: AtomicBool,
     /// Whether the supervisor wants to look at the process before even an orderly exit.
@@ -138,6 +146,7 @@ impl Journal {
 
     /// Forgets the calls of a race.
     pub fn clear_calls(&self, plan: &Plan) {
+        self.gates.clear(plan.threads);
         for tid in &self.tids[..plan.threads] {
             tid.store(0, Relaxed);
         }
@@ -152,6 +161,7 @@ impl Journal {
         self.clear_calls(plan);
         self.enter(Stage::Starting);
         self.races.store(0, Relaxed);
+        self.stage_lifted.store(false, Relaxed);
         self.stayed_loaded.store(0, Relaxed);
         self.exit_tid.store(0, Relaxed);
         self.child_pid.store(0, Relaxed);

@@ -20,6 +20,8 @@ pub struct Record {
     pub seen: [u64; OPS],
     pub joined_sdk: bool,
     pub races: u32,
+    /// Whether the barrier between two stages had to give way.
+    pub stage_lifted: bool,
     pub stayed_loaded: u64,
     pub exit_tid: i32,
     pub child_pid: i32,
@@ -80,6 +82,7 @@ impl Journal {
                 .map(|count| count.load(Relaxed)),
             joined_sdk: self.counts.joined_sdk.load(Relaxed),
             races: self.races.load(Relaxed),
+            stage_lifted: self.stage_lifted.load(Relaxed),
             stayed_loaded: self.stayed_loaded.load(Relaxed),
             exit_tid,
             child_pid: self.child_pid.load(Relaxed),

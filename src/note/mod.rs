@@ -22,10 +22,20 @@ pub enum Note {
     TracingChangesCommand,
     LeakSanitizerWatched,
     OrdersUntried { count: usize },
-    CutOffWhileStalled { stall: Duration },
+    HangShortened { stall: Duration },
+    NeedsAllThreads { threads: usize, alone: String },
+    StagesMerged,
+    StageLifted,
+    TimeLimitOverrun { summary: String },
+    BreakpointsChangeBehaviour { summary: String },
+    SurveyChangesBehaviour { summary: String },
+    TrialsCollide { summary: String },
+    Unexamined { summary: String },
+    ChildProbed { signal: String },
+    NotSaved { error: String },
     ForkBreaksLibraries,
     NotReproduced { id: String },
-    OtherFault { kind: Kind, summary: String },
+    OtherFault { recorded: Kind },
     HoldsMissed { trials: u64 },
     LeftStopped { pid: i32 },
     EndedBeforeStop,
@@ -58,12 +68,56 @@ impl fmt::Display for Note {
                 "{count} other orders of the calls were left out, \
                  for lack of time to try them on one thread"
             ),
-            Note::CutOffWhileStalled { stall } => write!(
+            Note::HangShortened { stall } => write!(
                 f,
-                "a trial had made no progress for {:.0} s when it was cut off, and may have hung; \
-                 give a --time longer than --timeout",
+                "the hang lasted through the whole --timeout once; \
+                 later runs were taken for it after {:.2} s without progress",
                 stall.as_secs_f64()
             ),
+            Note::NeedsAllThreads { threads, alone } => write!(
+                f,
+                "the scenario passes with its {threads} threads but not with one ({alone}), \
+                 so every trial had all {threads}"
+            ),
+            Note::StagesMerged => write!(
+                f,
+                "a thread needs something that another keeps until its next stage, \
+                 so the hunt ran the stages as one, in the given order"
+            ),
+            Note::StageLifted => write!(
+                f,
+                "a thread was stuck until the others went on to their next stage; \
+                 steps that belong together, such as a lock and its unlock, should share a group"
+            ),
+            Note::TimeLimitOverrun { summary } => write!(
+                f,
+                "a time limit ran out only because regtest held a thread for so long, \
+                 which is no race: {summary}"
+            ),
+            Note::BreakpointsChangeBehaviour { summary } => write!(
+                f,
+                "a breakpoint that holds nobody is enough to bring this about, as in code that \
+                 reads itself, so holds say nothing there: {summary}"
+            ),
+            Note::SurveyChangesBehaviour { summary } => write!(
+                f,
+                "this came only under a survey, which is slow and sets many breakpoints, \
+                 so the code after it may not have been searched: {summary}"
+            ),
+            Note::TrialsCollide { summary } => write!(
+                f,
+                "this came only while trials ran in parallel, which may collide on a file or a \
+                 device, so the rest ran one at a time (as with --jobs 1): {summary}"
+            ),
+            Note::Unexamined { summary } => {
+                write!(f, "there was no time left to confirm this: {summary}")
+            }
+            Note::ChildProbed { signal } => write!(
+                f,
+                "a child process died of {signal} and the run passed all the same, \
+                 so it was taken for a test of what the machine can do"
+            ),
+            Note::NotSaved { error } => write!(f, "there is no replay file: {error}"),
             Note::ForkBreaksLibraries => write!(
                 f,
                 "the libraries do not survive a fork after loading, so each trial was a new process"
@@ -72,8 +126,11 @@ impl fmt::Display for Note {
                 f,
                 "{id} did not come back in a new process, so it has no replay file"
             ),
-            Note::OtherFault { kind, summary } => {
-                write!(f, "a fault of another kind came instead: {kind}: {summary}")
+            Note::OtherFault { recorded } => {
+                write!(
+                    f,
+                    "a fault of another kind came, in place of the recorded {recorded}"
+                )
             }
             Note::HoldsMissed { trials: 1 } => {
                 write!(f, "in 1 trial, a thread never reached its hold")

@@ -4,12 +4,14 @@ use std::collections::BTreeMap;
 use std::sync::Mutex;
 
 use anyhow::Result;
+use itertools::Itertools;
 use regtest_fwd::{OpenMode, Scope};
 
 use super::{Order, Via};
-use crate::checks::{self, Fate};
+use crate::checks::{self, Fate, ToolNeverLoaded};
 use crate::finding::{Finding, Kind};
 use crate::journal::Failure;
+use crate::note::Note;
 use crate::scenario::{Library, Scenario, Schedule};
 use crate::supervise::{Job, Outcome, Runner};
 use crate::{interrupt, workers};
@@ -80,6 +82,20 @@ enum Run {
     Failed(String),
 }
 
+impl Run {
+    fn has_failed_with(&self, id: &str) -> bool {
+        matches!(self, Run::Failed(own) if own == id)
+    }
+}
+
+#[derive(Default)]
+pub enum ToolSighting {
+    #[default]
+    Unknown,
+    Missing(ToolNeverLoaded),
+    Loaded,
+}
+
 pub struct Lab<'a> {
     pub setup: &'a Setup,
     pub via: Via,
@@ -91,6 +107,11 @@ pub struct Lab<'a> {
     findings: Mutex<BTreeMap<String, Finding>>,
     /// One that passed, or failing that any, to say what was loaded.
     pub example: Mutex<Option<(Scenario, Outcome)>>,
+    jobs: usize,
+    /// A fault that came only while runs were made side by side.
+    pub collision: Option<Note>,
+    /// Why the tool did not load, until a run shows that it can.
+    pub missing_tool: Mutex<ToolSighting>,
 }
 
 impl<'a> Lab<'a> {
@@ -104,6 +125,9 @@ impl<'a> Lab<'a> {
             best_sight: BTreeMap::new(),
             findings: Mutex::default(),
             example: Mutex::default(),
+            jobs: setup.jobs,
+            collision: None,
+            missing_tool: Mutex::default(),
         }
     }
 
@@ -115,46 +139,71 @@ impl<'a> Lab<'a> {
 
     /// Runs each order `runs` more times, and says how many of those failed for each.
     pub fn run(&mut self, orders: &[Order], runs: u64) -> Result<Vec<u64>> {
-        let jobs: Vec<(usize, &Order)> = orders
-            .iter()
-            .flat_map(|order| (0..runs).map(move |_| order))
-            .enumerate()
-            .collect();
-        let run_one = |runner: &mut Runner, &(index, order): &(usize, &Order)| {
-            (self.on_run)(index as f64 / jobs.len() as f64);
-            if interrupt::requested() {
-                Ok(None)
-            } else {
-                self.run_once(runner, order)
+        let mut batch = self.run_batch(orders, runs)?;
+        if let Some(doubtful) = self.unconfirmed_fault(&batch, runs)? {
+            self.jobs = 1;
+            batch = self.run_batch(orders, runs)?;
+            let has_recurred = batch.iter().any(|(_, run)| run.has_failed_with(&doubtful));
+            if !has_recurred && let Some(Finding { summary, .. }) = self.finding(&doubtful) {
+                self.collision = Some(Note::TrialsCollide { summary });
             }
-        };
-        let results = workers::map(&jobs, self.setup.jobs, || self.runner(), run_one)?;
-        for (&(_, order), run) in jobs
-            .iter()
-            .zip(results)
-            .filter_map(|(job, run)| Some((job, run?)))
-        {
+        }
+        for (order, run) in batch {
             if let Run::Passed(sight) = &run {
                 for (role, &(level, _)) in sight {
-                    self.best_sight
-                        .entry(role.clone())
-                        .and_modify(|best| *best = level.max(*best))
-                        .or_insert(level);
+                    let best = self.best_sight.entry(role.clone()).or_default();
+                    *best = level.max(*best);
                 }
             }
-            self.results.entry(order.clone()).or_default().push(run);
+            self.results.entry(order).or_default().push(run);
         }
         let fresh_failures = |order: &Order| {
-            self.results
-                .get(order)
-                .into_iter()
-                .flatten()
-                .rev()
-                .take(runs as usize)
-                .filter(|run| self.fault_of(run).is_some())
-                .count() as u64
+            let all = self.results.get(order).into_iter().flatten();
+            let fresh = all.rev().take(runs as usize);
+            fresh.filter(|run| self.fault_of(run).is_some()).count() as u64
         };
         Ok(orders.iter().map(fresh_failures).collect())
+    }
+
+    fn run_batch(&self, orders: &[Order], runs: u64) -> Result<Vec<(Order, Run)>> {
+        let each = orders
+            .iter()
+            .flat_map(|order| std::iter::repeat_n(order, runs as usize));
+        let work: Vec<(usize, &Order)> = each.enumerate().collect();
+        let run_one = |runner: &mut Runner, &(index, order): &(usize, &Order)| {
+            (self.on_run)(index as f64 / work.len() as f64);
+            if interrupt::requested() {
+                return Ok(None);
+            }
+            Ok(self
+                .run_once(runner, order)?
+                .map(|run| (order.clone(), run)))
+        };
+        let results = workers::map(&work, self.jobs, || self.runner(), run_one)?;
+        Ok(results.into_iter().flatten().collect())
+    }
+
+    /// A fault that an order had beside other runs, and does not have in `tries` runs alone.
+    fn unconfirmed_fault(&self, batch: &[(Order, Run)], tries: u64) -> Result<Option<String>> {
+        if self.jobs == 1 {
+            return Ok(None);
+        }
+        let failures = batch.iter().filter_map(|(order, run)| match run {
+            Run::Failed(id) => Some((order, id)),
+            Run::Passed(_) => None,
+        });
+        let mut runner = self.runner()?;
+        'failures: for (order, id) in failures.unique() {
+            for _ in 0..tries {
+                match self.run_once(&mut runner, order)? {
+                    None => return Ok(None),
+                    Some(run) if run.has_failed_with(id) => continue 'failures,
+                    Some(_) => {}
+                }
+            }
+            return Ok(Some(id.clone()));
+        }
+        Ok(None)
     }
 
     fn run_once(&self, runner: &mut Runner, order: &Order) -> Result<Option<Run>> {
@@ -180,6 +229,13 @@ impl<'a> Lab<'a> {
                 return Ok(failed(&finding, &|| finding.clone()));
             }
         };
+        let mut sighting = workers::lock(&self.missing_tool);
+        match (&*sighting, outcome.missing_tool.clone()) {
+            _ if outcome.record.tools.required => *sighting = ToolSighting::Loaded,
+            (ToolSighting::Unknown, Some(missing)) => *sighting = ToolSighting::Missing(missing),
+            _ => {}
+        }
+        drop(sighting);
         let run = match outcome.findings.first() {
             Some(finding) => failed(finding, &|| outcome.illustrated(finding, &schedule)),
             None => {

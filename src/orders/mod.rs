@@ -12,9 +12,9 @@ use rand::seq::SliceRandom;
 use rand_chacha::ChaCha8Rng;
 
 pub use crate::report::Via;
-pub use cause::{causes, check_preloads_reach_command};
+pub use cause::causes;
 pub use cover::MOST_LIBRARIES;
-pub use lab::{Lab, Setup};
+pub use lab::{Lab, Setup, ToolSighting};
 pub use rules::Rule;
 
 use crate::interrupt;

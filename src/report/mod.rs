@@ -23,7 +23,7 @@ use crate::checks::{self, Witness};
 use crate::finding::{Finding, Span};
 use crate::journal::{Manifest, Record};
 use crate::note::{Note, TrialNote};
-use crate::scenario::Scenario;
+use crate::scenario::{Scenario, Subject};
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Serialize)]
 #[serde(rename_all = "lowercase")]
@@ -137,7 +137,7 @@ impl Report {
             stack: scenario.name.clone(),
             threads: scenario.threads,
             notes: manifest.notes.iter().cloned().map(Note::Trial).collect(),
-            runs_command: scenario.is_command(),
+            runs_command: scenario.subject() != Subject::Race,
             ..Self::default()
         };
         for library in &manifest.libraries {
@@ -162,6 +162,9 @@ impl Report {
     pub fn observe(&mut self, scenario: &Scenario, manifest: &Manifest, record: &Record) {
         self.witness = checks::witnesses(scenario, manifest, record);
         self.timeline = record.timeline(manifest);
+        if record.stage_lifted && record.unfinished_calls().next().is_none() {
+            self.notes.push(Note::StageLifted);
+        }
         if self.witness.iter().any(|witness| witness.overlapped) {
             self.notes.push(TrialNote::RegistrationsOverlapped.into());
         }

@@ -19,7 +19,7 @@ use serde::{Deserialize, Serialize};
 
 pub use file::locate;
 pub use plan::{Call, Plan};
-pub use schedule::{Actor, Hold, Lane, Schedule, Turns};
+pub use schedule::{Actor, Hold, Schedule, Turns};
 pub use step::{Argument, Expect, Range, Returns, Step, ThreadFact};
 pub use validate::{MAX_CALLS, MAX_LIBRARIES, MAX_RACES, MAX_THREADS};
 
@@ -59,6 +59,15 @@ pub struct Scenario {
     pub groups: Vec<Group>,
     /// Present in a replay file.
     pub replay: Option<Replay>,
+}
+
+/// What a trial runs.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Subject<'a> {
+    /// regtest's own threads, which make the scenario's calls.
+    Race,
+    /// A program and its arguments.
+    Command(&'a [String]),
 }
 
 impl Default for Scenario {
@@ -112,8 +121,11 @@ impl Scenario {
         name
     }
 
-    pub fn is_command(&self) -> bool {
-        !self.command.is_empty()
+    pub fn subject(&self) -> Subject<'_> {
+        match &self.command[..] {
+            [] => Subject::Race,
+            words => Subject::Command(words),
+        }
     }
 
     /// The groups as the file gives them, stage by stage.

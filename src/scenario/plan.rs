@@ -19,9 +19,15 @@ pub struct Plan {
     pub calls: Vec<Call>,
     pub threads: usize,
     pub rounds: usize,
+    /// The first round of each stage.
+    pub stage_starts: Vec<usize>,
 }
 
 impl Plan {
+    pub fn starts_stage(&self, round: usize) -> bool {
+        self.stage_starts.contains(&round)
+    }
+
     pub fn new(scenario: &Scenario, schedule: &Schedule) -> Self {
         // A barrier inside a constructor, a child or an exit would be a deadlock of our own making.
         let barriers = schedule.barriers && scenario.during.is_none();
@@ -35,7 +41,7 @@ impl Plan {
         let mut plan = Self {
             calls: Vec::new(),
             threads: schedule.lanes.len(),
-            rounds: 0,
+            ..Self::default()
         };
         for stage in scenario
             .groups
@@ -45,6 +51,7 @@ impl Plan {
             .dedup()
         {
             let first_round = plan.rounds;
+            plan.stage_starts.push(first_round);
             for (thread, lane) in schedule.lanes.iter().enumerate() {
                 let groups = lane
                     .groups

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Scenario, is_default};
+use super::{Scenario, Subject, is_default};
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -58,12 +58,47 @@ pub struct Hold {
 }
 
 /// A thread, named so that the name means the same in the next trial.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(into = "String", try_from = "String")]
 pub enum Actor {
     Racer(usize),
-    /// Started by the libraries, and numbered in order of birth.
+    /// Named by its path of births, from a racer or else from the main thread: `thread-0.2.1` is
+    /// the first child of thread-0's second.
+    Descendant {
+        of: Option<usize>,
+        births: Vec<usize>,
+    },
+    /// Started by the libraries, and numbered in order of birth. Only older files have these.
     Helper(usize),
+}
+
+impl Actor {
+    /// The racer that it is, or descends from.
+    pub fn racer(&self) -> Option<usize> {
+        match *self {
+            Actor::Racer(index) => Some(index),
+            Actor::Descendant { of, .. } => of,
+            Actor::Helper(_) => None,
+        }
+    }
+
+    fn parse(name: &str) -> Option<Self> {
+        let mut parts = name.split('.');
+        let ancestor = parts.next()?;
+        let births: Vec<usize> = parts.map(str::parse).collect::<Result<_, _>>().ok()?;
+        let of = match ancestor.split_once('-') {
+            None if ancestor == "main" => None,
+            Some(("thread", index)) => Some(index.parse().ok()?),
+            Some(("helper", index)) if births.is_empty() => {
+                return index.parse().ok().map(Actor::Helper);
+            }
+            _ => return None,
+        };
+        Some(match of {
+            Some(index) if births.is_empty() => Actor::Racer(index),
+            _ => Actor::Descendant { of, births },
+        })
+    }
 }
 
 impl fmt::Display for Actor {
@@ -71,6 +106,13 @@ impl fmt::Display for Actor {
         match self {
             Actor::Racer(index) => write!(f, "thread-{index}"),
             Actor::Helper(index) => write!(f, "helper-{index}"),
+            Actor::Descendant { of, births } => {
+                match of {
+                    Some(index) => write!(f, "thread-{index}")?,
+                    None => write!(f, "main")?,
+                }
+                births.iter().try_for_each(|birth| write!(f, ".{birth}"))
+            }
         }
     }
 }
@@ -85,14 +127,9 @@ impl TryFrom<String> for Actor {
     type Error = String;
 
     fn try_from(name: String) -> Result<Self, String> {
-        match name
-            .split_once('-')
-            .map(|(kind, index)| (kind, index.parse()))
-        {
-            Some(("thread", Ok(index))) => Ok(Actor::Racer(index)),
-            Some(("helper", Ok(index))) => Ok(Actor::Helper(index)),
-            _ => Err(format!("`{name}` is no thread; write thread-N or helper-N")),
-        }
+        Self::parse(&name).ok_or_else(|| {
+            format!("`{name}` is no thread; write thread-N or main, then .K for its Kth child")
+        })
     }
 }
 
@@ -121,7 +158,7 @@ impl Schedule {
 
     /// All threads make the same call together. A command has no threads of ours, and so no lanes.
     pub fn lockstep(scenario: &Scenario, threads: usize) -> Self {
-        if scenario.is_command() {
+        if scenario.subject() != Subject::Race {
             return Self::default();
         }
         let order = scenario.given_order();
@@ -146,6 +183,19 @@ impl Schedule {
             }],
             turns: None,
         }
+    }
+
+    /// The same turns with other holds.
+    pub fn with_holds(&self, holds: Vec<Hold>) -> Self {
+        let mut schedule = self.clone();
+        if let Some(turns) = &mut schedule.turns {
+            turns.holds = holds;
+        }
+        schedule
+    }
+
+    pub fn without_holds(&self) -> Self {
+        self.with_holds(Vec::new())
     }
 
     pub fn holds(&self) -> &[Hold] {

@@ -3,6 +3,7 @@
 use proptest::prelude::*;
 use proptest::{collection, option, sample};
 
+use super::schedule::Lane;
 use super::*;
 
 fn text() -> impl Strategy<Value = String> {

@@ -5,7 +5,7 @@ use std::time::Duration;
 use itertools::Itertools;
 use regtest_fwd::{MAX_ARGUMENTS, Role};
 
-use super::{Actor, Argument, Returns, Scenario, Schedule, Step, ThreadFact};
+use super::{Argument, Returns, Scenario, Schedule, Step, Subject, ThreadFact};
 use crate::embedded::Embedded;
 
 pub const MAX_THREADS: usize = 1024;
@@ -77,7 +77,7 @@ impl Scenario {
                 "the value of {name} contains a NUL"
             );
         }
-        if self.is_command() {
+        if self.subject() != Subject::Race {
             let alone = self.libraries.is_empty()
                 && self.groups.is_empty()
                 && self.during.is_none()
@@ -97,7 +97,9 @@ impl Scenario {
         }
         self.validate_libraries()?;
         match &self.replay {
-            Some(replay) if !self.is_command() => self.validate_schedule(&replay.schedule),
+            Some(replay) if self.subject() == Subject::Race => {
+                self.validate_schedule(&replay.schedule)
+            }
             Some(replay) => {
                 require!(
                     replay.schedule == Schedule::default(),
@@ -358,7 +360,7 @@ impl Scenario {
             turns.first
         );
         for (index, hold) in turns.holds.iter().enumerate() {
-            let exists = !matches!(hold.thread, Actor::Racer(thread) if thread >= threads);
+            let exists = hold.thread.racer().is_none_or(|racer| racer < threads);
             require!(
                 exists,
                 "{at}.turns.hold.{index}.thread",

@@ -6,34 +6,47 @@ use std::time::Duration;
 use nix::unistd::Pid;
 
 use super::output::Output;
-use super::stacks::RawStack;
-use super::{HoldOutcome, ProcessLoads, Visit};
-use crate::checks::{self, Evidence, Fate};
+use super::stacks::ThreadStack;
+use super::{HoldOutcome, ProcessLoads, StallRules, Visit};
+use crate::checks::{self, Evidence, Fate, ToolNeverLoaded};
 use crate::elf::file_name;
 use crate::finding::{Activity, Finding, Frame, Kind, Span, Stack};
 use crate::journal::{Failure, Manifest, Record, Stage};
-use crate::scenario::{Actor, Scenario, Schedule};
+use crate::note::Note;
+use crate::scenario::{Scenario, Schedule, Subject};
 
 /// What the supervisor saw from outside.
 pub struct Observed {
     pub fate: Fate,
-    pub stacks: Vec<RawStack>,
+    pub(super) stacks: Vec<ThreadStack>,
     pub holds: Vec<HoldOutcome>,
     pub visits: Vec<Visit>,
     /// Whether the survey passed over a large library.
     pub left_out_large: bool,
     pub loads: Vec<ProcessLoads>,
+    /// A thread slept, spun or waited with a time limit while we kept another back.
+    pub let_time_pass: bool,
+    /// Whether any thread or process ran besides the racers and the main thread.
+    pub has_helpers: bool,
+    /// The survey saw a library read code.
+    pub reads_own_code: bool,
+    /// On a child whose death was taken for a test of the machine.
+    pub probes: Option<Note>,
     /// The process that was left stopped for a debugger.
     pub stopped: Option<Pid>,
     pub started: u64,
     pub elapsed: Duration,
-    /// How long it had gone without progress when it ended.
+    /// How long it had gone without progress when it ended, and at any time.
     pub stalled: Duration,
+    pub longest_quiet: Duration,
 }
 
 pub struct Outcome {
     /// The gravest first. They lack stacks and the like until they are [`Outcome::illustrated`].
     pub findings: Vec<Finding>,
+    /// Why the trial says nothing: it could not load or start what it needs.
+    pub failure: Option<Failure>,
+    pub missing_tool: Option<ToolNeverLoaded>,
     pub manifest: Arc<Manifest>,
     pub record: Record,
     pub output: Output,
@@ -62,13 +75,18 @@ impl Outcome {
             record: &record,
             fate: &observed.fate,
         };
-        let findings = if observed.fate == Fate::CutOff {
-            Vec::new()
-        } else {
-            checks::judge(evidence)
-        };
+        let missing_tool = evidence.tool_never_loaded();
+        let mut findings = Vec::new();
+        if observed.fate != Fate::CutOff {
+            findings = checks::judge(evidence);
+            if findings.is_empty() {
+                findings.extend(missing_tool.as_ref().and_then(ToolNeverLoaded::as_finding));
+            }
+        }
         Self {
             findings,
+            failure: loader_failure(evidence, &output),
+            missing_tool,
             manifest,
             record,
             output,
@@ -76,29 +94,34 @@ impl Outcome {
         }
     }
 
-    /// The loader's refusals reach us only as text. They are failures to load, not faults in a race.
-    pub(super) fn loader_failure(&self, scenario: &Scenario) -> Option<Failure> {
-        let ignored = self
-            .output
-            .line_with(&["cannot be preloaded"])
-            .filter(|_| scenario.is_command() && !scenario.preload.is_empty());
-        let is_early =
-            matches!(self.fate, Fate::Exited(1 | 127)) && (self.record.stage < Stage::Racing);
-        let refusals = [
-            "symbol lookup error",
-            "error while loading shared libraries",
-            "not found (required by",
-        ];
-        ignored
-            .or_else(|| self.output.line_with(&refusals).filter(|_| is_early))
-            .map(|message| Failure {
-                is_load_error: true,
-                message,
-            })
-    }
-
     pub fn finding(&self, id: &str) -> Option<&Finding> {
         self.findings.iter().find(|finding| finding.id == id)
+    }
+
+    /// Whether any process loaded the library, in a trial that watched the loads.
+    pub fn has_loaded(&self, entry: &str) -> bool {
+        let mut loads = self.loads.iter().flat_map(|process| &process.loads);
+        loads.any(|load| load.module.answers_to(entry))
+    }
+
+    /// How long a trial like this one may stall before that is suspicious.
+    pub fn suspicious_stall(&self) -> Duration {
+        const SHORTEST: Duration = Duration::from_millis(250);
+        let busy = match self.fate {
+            Fate::Hung(_) => self.elapsed.saturating_sub(self.stalled),
+            _ => self.elapsed,
+        };
+        SHORTEST.max(busy * 10)
+    }
+
+    /// For trials that repeat this one. If it hung, they need not wait as long to say so.
+    pub fn stall_rules_after(&self) -> StallRules {
+        let has_hung = matches!(self.fate, Fate::Hung(_));
+        StallRules {
+            shortened: has_hung.then(|| self.suspicious_stall()),
+            may_be_slow: !has_hung,
+            lifts_stages: false,
+        }
     }
 
     /// The calls, registrations and holds. A command shows as one span.
@@ -111,11 +134,10 @@ impl Outcome {
                 released,
             } = *outcome
             {
-                let name = format!("held at {}", module.place(hold.offset));
                 spans.push(Span {
                     thread: hold.thread.to_string(),
                     activity: Activity::Hold,
-                    name,
+                    name: format!("held at {}", module.place(hold.offset)),
                     started: at,
                     ended: released,
                     result: None,
@@ -123,13 +145,12 @@ impl Outcome {
             }
         }
         if spans.is_empty() {
-            let ended = Some(self.started + self.elapsed.as_nanos() as u64);
             spans.push(Span {
                 thread: "main".into(),
                 activity: Activity::Trial,
                 name: "trial".into(),
                 started: self.started,
-                ended,
+                ended: Some(self.started + self.elapsed.as_nanos() as u64),
                 result: None,
             });
         }
@@ -137,13 +158,11 @@ impl Outcome {
     }
 
     /// A tail call leaves no frame of the step's function, so the journal supplies it.
-    fn with_step(&self, mut stack: Stack) -> Stack {
-        let call = self
-            .record
-            .unfinished_calls()
-            .find(|record| Actor::Racer(record.call.thread).to_string() == stack.thread);
-        if let Some(step) =
-            call.and_then(|record| self.manifest.steps.get(record.call.step)?.as_ref())
+    fn symbolise(&self, raw: &ThreadStack) -> Stack {
+        let mut stack = raw.symbolise();
+        let mut calls = self.record.unfinished_calls();
+        if let Some(open) = calls.find(|open| Some(open.call.thread) == raw.racer)
+            && let Some(Some(step)) = self.manifest.steps.get(open.call.step)
             && !stack
                 .frames
                 .iter()
@@ -160,18 +179,72 @@ impl Outcome {
 
     /// One of this trial's findings, with the evidence that a report shows.
     pub fn illustrated(&self, finding: &Finding, schedule: &Schedule) -> Finding {
-        const LINES: usize = 6;
-        let is_fate = matches!(finding.kind, Kind::Crash | Kind::Hang | Kind::Exit);
-        Finding {
-            stacks: self
+        let mut finding = finding.clone();
+        if matches!(finding.kind, Kind::Crash | Kind::Hang | Kind::Exit) {
+            finding.stacks = self
                 .stacks
                 .iter()
-                .filter(|_| is_fate)
-                .map(|stack| self.with_step(stack.symbolise()))
-                .collect(),
-            output: self.output.last_lines(LINES),
-            timeline: self.timeline(schedule),
-            ..finding.clone()
+                .map(|stack| self.symbolise(stack))
+                .collect();
+        }
+        finding.output = self.output.excerpt();
+        finding.timeline = self.timeline(schedule);
+        finding
+    }
+}
+
+/// The loader's refusals reach us only as text. They are failures to load, not faults in a race.
+fn loader_failure(evidence: Evidence, output: &Output) -> Option<Failure> {
+    const REFUSALS: [&str; 3] = [
+        "symbol lookup error",
+        "error while loading shared libraries",
+        "not found (required by",
+    ];
+    let scenario = evidence.scenario;
+    // A race checks its own preloads.
+    let checks_preloads = scenario.subject() != Subject::Race && !scenario.preload.is_empty();
+    let is_early =
+        matches!(evidence.fate, Fate::Exited(1 | 127)) && evidence.record.stage < Stage::Racing;
+    let message = match output.line_with(&["cannot be preloaded"]) {
+        Some(line) if checks_preloads => line,
+        _ if is_early => output.line_with(&REFUSALS)?,
+        _ => return None,
+    };
+    Some(Failure {
+        is_load_error: true,
+        message,
+    })
+}
+
+#[cfg(test)]
+impl Outcome {
+    /// A trial that never ran, with a finding of this kind.
+    pub fn example(kind: Option<Kind>) -> Self {
+        let observed = Observed {
+            fate: Fate::Exited(0),
+            stacks: Vec::new(),
+            holds: Vec::new(),
+            visits: Vec::new(),
+            left_out_large: false,
+            loads: Vec::new(),
+            let_time_pass: false,
+            has_helpers: false,
+            reads_own_code: false,
+            probes: None,
+            stopped: None,
+            started: 0,
+            elapsed: Duration::from_millis(1),
+            stalled: Duration::ZERO,
+            longest_quiet: Duration::ZERO,
+        };
+        Self {
+            findings: Vec::from_iter(kind.map(|kind| Finding::new(kind, "", String::new()))),
+            failure: None,
+            missing_tool: None,
+            manifest: Arc::default(),
+            record: Record::default(),
+            output: Output::default(),
+            observed,
         }
     }
 }

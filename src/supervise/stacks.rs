@@ -2,106 +2,133 @@
 
 use nix::unistd::Pid;
 
-use super::waiting::Wait;
-use crate::arch::{self, Registers};
+use crate::arch;
 use crate::elf::{Mapped, Module};
 use crate::finding::{Frame, Stack};
+use crate::inspect::{Blocker, Wait};
+use crate::space::AddressSpace;
+use crate::tracee::Stopped;
 
-#[derive(Clone)]
+#[derive(Clone, Copy)]
+struct RawFrame {
+    module: Option<&'static Module>,
+    /// Into the module, or else a bare address.
+    offset: u64,
+}
+
+#[derive(Clone, Default)]
 pub struct RawStack {
+    frames: Vec<RawFrame>,
+    /// The first frame that is no signal handler's.
+    interrupted: usize,
+}
+
+/// A stack, with whose it is and what the thread was doing.
+#[derive(Clone)]
+pub struct ThreadStack {
     pub thread: String,
+    /// Which racer it is, or carries on as.
+    pub racer: Option<usize>,
     pub state: String,
-    /// An offset into a module, or a bare address.
-    frames: Vec<(Option<&'static Module>, u64)>,
+    pub stack: RawStack,
 }
 
 impl RawStack {
-    pub fn take(tid: Pid, modules: &[Mapped], thread: String, state: String) -> Self {
-        let unwind = |registers: Registers| {
-            arch::unwind(
-                tid,
-                registers,
-                modules.iter().map(Mapped::unwind_tables).collect(),
-            )
+    pub fn take(thread: &Stopped, space: &AddressSpace) -> Self {
+        let Some(registers) = thread.registers().filter(arch::Registers::is_native) else {
+            return Self::default();
         };
-        let locate = |address: u64| match modules.iter().find(|mapped| mapped.contains(address)) {
-            Some(mapped) => (Some(mapped.module), address - mapped.bias),
-            None => (None, address),
-        };
-        let mut frames: Vec<(Option<&Module>, u64)> = Registers::of(tid)
-            .map(unwind)
-            .unwrap_or_default()
-            .into_iter()
-            .map(locate)
-            .collect();
+        let tables = space.modules().iter().map(Mapped::unwind_tables).collect();
+        let mut unwound = arch::unwind(registers, tables, |address| space.memory.word(address));
         // Our own frames, and the thread start-up below them, are the same in every report.
-        let is_ours =
-            |frame: &(Option<&Module>, u64)| frame.0.is_some_and(|module| module.is_regtest);
+        let is_ours = |frame: &arch::Frame| {
+            let mapped = space.module_at(frame.address);
+            mapped.is_some_and(|mapped| mapped.module.is_regtest)
+        };
         // The main thread's very last frame is the program's entry point, below libc's start-up.
-        frames.pop_if(|frame| is_ours(frame));
-        frames.truncate(frames.iter().rposition(is_ours).unwrap_or(frames.len()));
-        frames.retain(|frame| !is_ours(frame));
-        Self {
-            thread,
-            state,
-            frames,
+        unwound.pop_if(|frame| is_ours(frame));
+        unwound.truncate(unwound.iter().rposition(is_ours).unwrap_or(unwound.len()));
+
+        let mut stack = Self::default();
+        for frame in unwound {
+            if frame.was_interrupted {
+                stack.interrupted = stack.frames.len();
+            }
+            if !is_ours(&frame) {
+                let mapped = space.module_at(frame.address);
+                stack.frames.push(RawFrame {
+                    module: mapped.map(|mapped| mapped.module),
+                    offset: frame.address - mapped.map_or(0, |mapped| mapped.bias),
+                });
+            }
         }
+        stack
     }
 
-    /// The library and offset of the innermost frame that is under test.
+    pub fn is_in_signal_handler(&self) -> bool {
+        self.interrupted > 0
+    }
+
+    /// The innermost frame that is under test. A crash handler is not to blame for its crash.
     pub fn culprit(&self) -> Option<(&'static Module, u64)> {
-        self.frames.iter().find_map(|&(module, offset)| {
-            Some((module.filter(|module| !module.is_infrastructure())?, offset))
+        let (handler, interrupted) = self.frames.split_at(self.interrupted);
+        interrupted.iter().chain(handler).find_map(|frame| {
+            let module = frame.module.filter(|module| !module.is_infrastructure())?;
+            Some((module, frame.offset))
         })
     }
 
+    pub fn culprit_name(&self) -> Option<String> {
+        let (module, offset) = self.culprit()?;
+        Some(module.function_name(offset))
+    }
+}
+
+impl ThreadStack {
     pub fn symbolise(&self) -> Stack {
-        let frames = self
-            .frames
-            .iter()
-            .flat_map(|&(module, offset)| match module {
-                Some(module) => module.frames(offset),
-                None => vec![Frame {
+        let mut frames = Vec::new();
+        for &RawFrame { module, offset } in &self.stack.frames {
+            match module {
+                Some(module) => frames.extend(module.frames(offset)),
+                None => frames.push(Frame {
                     function: format!("{offset:#x}"),
                     library: "no library".into(),
                     source: None,
-                }],
-            });
+                }),
+            }
+        }
         Stack {
             thread: self.thread.clone(),
             state: self.state.clone(),
-            frames: frames.collect(),
+            frames,
         }
     }
 }
 
-/// What a thread waits for, in words. `name` gives a thread's name, if it is in the trial.
-pub fn describe(tid: Pid, wait: Wait, modules: &[Mapped], name: impl Fn(Pid) -> String) -> String {
-    match (wait, wait.mutex_owner(tid)) {
-        (Wait::Futex { address, .. }, Some(owner)) => {
-            let lock = match modules.iter().find(|mapped| mapped.contains(address)) {
+/// What a thread waits for, in words. `name` gives another thread's name, if it is in the trial.
+pub fn describe(wait: Wait, space: &AddressSpace, name: impl Fn(Pid) -> Option<String>) -> String {
+    match (wait, wait.blocker(&space.memory)) {
+        (Wait::Futex { address, .. }, Some(Blocker::MutexOwner(owner))) => {
+            let lock = match space.module_at(address) {
                 Some(mapped) if mapped.loader_hook().is_some() => "the loader lock".into(),
-                Some(mapped) => format!(
-                    "the mutex at {}+{:#x}",
-                    mapped.module.name(),
-                    address - mapped.bias
-                ),
+                Some(Mapped { module, bias }) => {
+                    format!("the mutex at {}+{:#x}", module.name(), address - bias)
+                }
                 None => format!("the mutex at {address:#x}"),
             };
-            format!(
-                "waits for {lock}, held by {}",
-                if owner == tid {
-                    "itself".into()
-                } else {
-                    name(owner)
-                }
-            )
+            let owner = name(owner).unwrap_or_else(|| "a thread that has ended".into());
+            format!("waits for {lock}, held by {owner}")
         }
-        (Wait::Futex { .. }, None) => "waits to be woken".into(),
+        (_, Some(Blocker::Joined(other))) if let Some(other) = name(other) => {
+            format!("waits for {other} to end")
+        }
+        (Wait::Futex { .. }, _) => "waits to be woken".into(),
         (Wait::Running, _) => "running".into(),
         (Wait::Sleep, _) => "sleeping".into(),
-        (Wait::Input, _) => "waits for input".into(),
-        (Wait::ChildOrSignal, _) => "waits for a child or a signal".into(),
+        (Wait::Timed, _) => "waits with a time limit".into(),
+        (Wait::Input(_), _) => "waits for input".into(),
+        (Wait::Child, _) => "waits for a child".into(),
+        (Wait::Pause | Wait::Signal, _) => "waits for a signal".into(),
         (Wait::Other, _) => "in a system call".into(),
         (Wait::Gone, _) => "has ended".into(),
     }

@@ -12,9 +12,9 @@ use nix::unistd::fork;
 use procfs::process::{MMPermissions, Process};
 
 use super::exits::{self, Moment};
-use super::or_abandon;
-use crate::arch::{Trap, trap};
-use crate::journal::{Journal, Stage};
+use super::{or_abandon, sanitizer};
+use crate::arch::{Request, request};
+use crate::journal::{Gate, Journal, Stage};
 use crate::scenario::{During, Plan, Scenario, Schedule};
 
 pub const ARGUMENT: &str = "__trial";
@@ -39,7 +39,9 @@ pub fn main(descriptor: RawFd) -> Result<c_int> {
         .scenario
         .read()
         .context("the journal holds no scenario")?;
-    let may_fork = journal.may_fork.load(Relaxed);
+    // Once we stop tracing it, only a trial that is our own child can be waited for.
+    let checks_leaks = sanitizer::checks_leaks();
+    let may_fork = journal.may_fork.load(Relaxed) && !checks_leaks;
     let before = may_fork.then(shared_state).flatten();
     let mut loaded = super::load(&scenario, journal);
     let is_forkable = before.is_some()
@@ -67,6 +69,11 @@ pub fn main(descriptor: RawFd) -> Result<c_int> {
         EXITING_UNDER.get_or_init(|| (plan.clone(), schedule.turns.is_some()));
     }
     super::race(&scenario, &schedule, &plan, &mut loaded, journal);
+    if checks_leaks && journal.traced.load(Relaxed) && !journal.inspect_exit.load(Relaxed) {
+        journal.traced.store(false, Relaxed);
+        request(Request::StopTracing);
+        journal.skips_leak_check.store(false, Relaxed);
+    }
     super::finish(journal)
 }
 
@@ -107,7 +114,7 @@ fn fork_trials<T>(prepare: impl Fn() -> Result<T>) -> Result<T> {
         let mut theirs: libc::sigaction = std::mem::zeroed();
         libc::sigaction(libc::SIGCHLD, std::ptr::null(), &mut theirs);
         signal(Signal::SIGCHLD, SigHandler::SigIgn)?;
-        trap(Trap::Ready);
+        request(Request::Ready);
         loop {
             // A fork must fault in every page of code that it runs, so what can be done before it is.
             let prepared = prepare()?;
@@ -124,7 +131,9 @@ fn on_exit(moment: Moment, status: c_int) {
     let traced = journal.traced.load(Relaxed);
     match (moment, EXITING_UNDER.get()) {
         (Moment::Last, Some((plan, true))) if traced => {
-            trap(Trap::LastGate);
+            journal
+                .gates
+                .wait_at(Gate::Exit, || request(Request::ExitGate));
             super::note_tools_at_exit(journal, plan);
         }
         (Moment::Last, Some((plan, _))) => super::linger(journal, plan),
@@ -133,8 +142,11 @@ fn on_exit(moment: Moment, status: c_int) {
             if journal.stage() == Stage::Exiting && !journal.inspect_exit.load(Relaxed) => {}
         (Moment::Begun | Moment::Abrupt, _) => {
             journal.claim_exit();
+            if let (Moment::Abrupt, Some((plan, _))) = (moment, EXITING_UNDER.get()) {
+                super::note_tools_at_exit(journal, plan);
+            }
             if traced {
-                trap(Trap::Exit { status });
+                request(Request::Exit { status });
             }
         }
     }

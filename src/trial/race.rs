@@ -3,16 +3,16 @@
 use std::ffi::CString;
 use std::sync::Barrier;
 use std::sync::atomic::AtomicUsize;
-use std::sync::atomic::Ordering::{Relaxed, Release};
+use std::sync::atomic::Ordering::{AcqRel, Relaxed, Release};
 use std::time::Duration;
 
 use anyhow::Context;
 use regtest_fwd::{Arguments, Function};
 
-use super::{Loaded, fatal, lifecycle, or_abandon};
-use crate::arch::{Trap, trap, without_catching};
+use super::{Loaded, fatal, lifecycle, or_abandon, sanitizer};
+use crate::arch::{Request, request, without_catching};
 use crate::cores::THIS_THREAD;
-use crate::journal::{Journal, Slot, now};
+use crate::journal::{Gate, Gates, Journal, Slot, now};
 use crate::scenario::{Actor, Argument, Plan, Scenario, Schedule, Step, ThreadFact};
 
 /// What C libraries expect, where Rust would give 2 MiB.
@@ -37,21 +37,43 @@ impl Prepared<'_> {
     }
 }
 
-struct StartLine {
+/// Where threads that run freely meet before each round.
+struct StartLine<'a> {
+    /// For the first round, before which no thread can hold anything that another wants.
     barrier: Barrier,
-    awake: AtomicUsize,
+    gates: &'a Gates,
+    /// For each round, how many threads have come, and how many have woken again.
+    arrived: Vec<AtomicUsize>,
+    awake: Vec<AtomicUsize>,
     threads: usize,
     /// How many threads can really run at once.
     abreast: usize,
 }
 
-impl StartLine {
-    fn wait(&self, round: usize) {
-        self.barrier.wait();
-        // The barrier wakes its waiters one by one, so the first ones spin until the cores are full.
-        self.awake.fetch_add(1, Relaxed);
+impl<'a> StartLine<'a> {
+    fn new(plan: &Plan, gates: &'a Gates, cores: usize) -> Self {
+        let counters = || (0..plan.rounds).map(|_| AtomicUsize::new(0)).collect();
+        Self {
+            barrier: Barrier::new(plan.threads),
+            gates,
+            arrived: counters(),
+            awake: counters(),
+            threads: plan.threads,
+            abreast: plan.threads.min(cores),
+        }
+    }
+
+    fn wait(&self, thread: usize, round: usize) {
+        if round == 0 {
+            self.barrier.wait();
+        } else {
+            let is_last = self.arrived[round].fetch_add(1, AcqRel) + 1 == self.threads;
+            self.gates.meet(thread, round, is_last);
+        }
+        // A barrier wakes its waiters one by one, so the first ones spin until the cores are full.
+        self.awake[round].fetch_add(1, Relaxed);
         let give_up = now() + LONGEST_SPIN_NS;
-        while self.awake.load(Relaxed) < round * self.threads + self.abreast && now() < give_up {
+        while self.awake[round].load(Relaxed) < self.abreast && now() < give_up {
             std::hint::spin_loop();
         }
     }
@@ -66,12 +88,8 @@ pub fn run(
 ) {
     let lanes = prepare(scenario, plan, loaded, journal);
     let threads = plan.threads;
-    let line = StartLine {
-        barrier: Barrier::new(threads),
-        awake: AtomicUsize::new(0),
-        threads,
-        abreast: threads.min(loaded.cores.count()),
-    };
+    let gates = &journal.gates;
+    let line = StartLine::new(plan, gates, loaded.cores.count());
     // With turns, the supervisor is the barrier: it lets threads through one at a time.
     let takes_turns = schedule.turns.is_some() && journal.traced.load(Relaxed);
 
@@ -84,14 +102,23 @@ pub fn run(
         loaded.cores.release();
         fatal::give_thread_a_signal_stack();
         // The page faults of the first writes must not come between the barrier and the call.
-        lanes[thread]
-            .iter()
-            .for_each(|call| call.slot.result.store(0, Relaxed));
+        for call in &lanes[thread] {
+            call.slot.result.store(0, Relaxed);
+        }
         for round in 0..plan.rounds {
-            if takes_turns {
-                trap(Trap::Gate { thread, round })
+            let wait = || {
+                if takes_turns {
+                    gates.wait_at(Gate::Racer(thread), || {
+                        request(Request::Gate { thread, round })
+                    });
+                } else {
+                    line.wait(thread, round);
+                }
+            };
+            if plan.starts_stage(round) {
+                sanitizer::meeting(journal, round, wait);
             } else {
-                line.wait(round)
+                wait();
             }
             if round == 0 {
                 delay(schedule.lanes[thread].delay);
@@ -132,7 +159,7 @@ pub fn run(
             );
         }
         if takes_turns {
-            trap(Trap::LastGate);
+            gates.wait_at(Gate::Main, || request(Request::MainGate));
         }
     });
     or_abandon(outcome.ok().context("a racing thread panicked"), journal);

@@ -59,9 +59,21 @@ pub fn before_death(callback: extern "C" fn()) {
     }
 }
 
+pub fn checks_leaks() -> bool {
+    Library::process().function("__lsan_do_leak_check").is_ok()
+}
+
+/// LeakSanitizer asks before it traces the process, which it cannot while a supervisor does.
+#[unsafe(no_mangle)]
+extern "C" fn __lsan_is_turned_off() -> std::ffi::c_int {
+    let journal = JOURNAL.get();
+    journal
+        .is_some_and(|journal| journal.skips_leak_check.load(Relaxed))
+        .into()
+}
+
 /// Runs `wait`, at which all threads meet. TSan cannot see into Rust's barrier or a supervisor's
 /// gate, and would take what the two sides do for a race. `round` tells the meetings apart.
-#[expect(dead_code, reason = "the racers' barrier is to go through it")]
 pub fn meeting(journal: &Journal, round: usize, wait: impl FnOnce()) {
     let Some(Some(tsan)) = TSAN.get() else {
         return wait();

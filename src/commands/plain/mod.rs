@@ -15,7 +15,7 @@ use crate::journal::Journal;
 use crate::note::Note;
 use crate::phases::{self, Finished};
 use crate::report::Sink;
-use crate::scenario::{Plan, Scenario, Schedule};
+use crate::scenario::{Plan, Scenario, Schedule, Subject};
 use crate::trial::fatal;
 use crate::workers::lock;
 use crate::{cli, sigpipe, trial};
@@ -41,7 +41,7 @@ static RUN: OnceLock<Run> = OnceLock::new();
 /// Returns only with an error; see [`ending`] for who prints the report.
 pub fn run(scenario: Scenario, notes: Vec<Note>, options: &cli::Race) -> Result<i32> {
     ensure!(
-        !scenario.is_command(),
+        scenario.subject() == Subject::Race,
         "this scenario runs a command; use it with hunt, orders or doctor"
     );
     options.phases.phases()?;

@@ -60,14 +60,14 @@ impl Run {
         manifest: &Manifest,
         record: &Record,
     ) -> Result<Vec<Finding>> {
-        let mut findings = Vec::from_iter(checks::sanitizer_report(record));
+        let mut findings = Vec::new();
         let fate = match ending {
             Ending::Fate(fate) => fate,
             Ending::Departure(departure) => {
                 findings.push(departure_finding(departure, manifest, record));
                 &Fate::CutOff
             }
-            Ending::Sanitizer if findings.is_empty() => {
+            Ending::Sanitizer if record.sanitizer.is_none() => {
                 bail!(
                     "a sanitizer ended the process without summing up a fault; its message says why"
                 )

@@ -1,25 +1,72 @@
 //! Ends a plain run that has stopped making progress.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
+
+use nix::unistd::{Pid, getpid, gettid};
 
 use super::Run;
-use crate::checks::Fate;
+use crate::checks::{Fate, Hang, Proof};
+use crate::inspect::{self, Effort, EffortMeter, StallClock, Wait};
+
+const LONGEST_TICK: Duration = Duration::from_millis(100);
+/// While the barrier between two steps may have to give way before a library's time limit does.
+const BARRIER_TICK: Duration = Duration::from_millis(10);
+const BARRIER_PATIENCE: Duration = Duration::from_secs(1);
+
+struct Stall {
+    since: Instant,
+    last_look: Instant,
+    clock: StallClock,
+    meter: EffortMeter,
+}
+
+impl Stall {
+    fn new() -> Self {
+        Self {
+            since: Instant::now(),
+            last_look: Instant::now(),
+            clock: StallClock::new(true),
+            meter: EffortMeter::default(),
+        }
+    }
+
+    fn look(&mut self, interval: Duration) {
+        let processes = inspect::descendants(getpid());
+        let threads = processes.iter().copied().flat_map(inspect::threads_of);
+        let is_running = |tid: Pid| tid != gettid() && Wait::of(tid) == Wait::Running;
+        let wants_core = threads.into_iter().any(is_running);
+        let effort: Effort = self
+            .meter
+            .read(&processes, wants_core, inspect::own_traffic());
+        let elapsed = std::mem::replace(&mut self.last_look, Instant::now()).elapsed();
+        self.clock.advance(elapsed, interval, effort);
+    }
+}
 
 impl Run {
-    /// Counts ticks and not the clock, so that time spent stopped in a debugger is no hang.
     pub(super) fn watch(&self) {
-        let tick = (self.scenario.timeout / 10).min(Duration::from_millis(100));
-        let (mut seen, mut idle) = (0, Duration::ZERO);
-        while idle < self.scenario.timeout {
-            std::thread::sleep(tick);
-            let progress = self.journal.progress(&self.plan);
-            idle = if progress == seen {
-                idle + tick
-            } else {
-                Duration::ZERO
-            };
-            seen = progress;
+        let (journal, plan, timeout) = (self.journal, &self.plan, self.scenario.timeout);
+        let interval = (timeout / 10).min(LONGEST_TICK);
+        let (mut seen, mut stall) = (0, Stall::new());
+        loop {
+            std::thread::sleep(interval.min(BARRIER_TICK));
+            let progress = journal.progress(plan);
+            let patience = BARRIER_PATIENCE.min(timeout / 2);
+            if progress != seen || journal.ease_barrier(plan, stall.since.elapsed(), patience) {
+                (seen, stall) = (progress, Stall::new());
+            } else if stall.last_look.elapsed() >= interval {
+                stall.look(interval);
+            }
+            if stall.clock.stalled >= timeout {
+                if !journal.lift_stage_barrier(plan) {
+                    break;
+                }
+                stall = Stall::new();
+            }
         }
-        self.conclude(Fate::TimedOut(self.scenario.timeout))
+        self.conclude(Fate::Hung(Hang {
+            proof: Proof::TimedOut,
+            places: Vec::new(),
+        }))
     }
 }

@@ -231,7 +231,7 @@ impl Planner {
         if let Some(first) = ticket.first {
             let remaining = ranking::second_holds(
                 &outcome.visits,
-                branch.sites[first].thread,
+                branch.sites[first].thread.clone(),
                 &branch.sites,
                 &mut random,
             );
@@ -313,7 +313,11 @@ impl Branch {
         }
         if queue == Queue::Singles {
             self.singles_issued += 1;
-            return (vec![self.sites[self.singles_issued - 1]], false, None);
+            return (
+                vec![self.sites[self.singles_issued - 1].clone()],
+                false,
+                None,
+            );
         }
         // Pairs go in order of rank times tries: promising first holds get many partners, and all get some.
         const SCOUT_COST: usize = 4;
@@ -330,14 +334,14 @@ impl Branch {
         else {
             self.scouts_issued += 1;
             return (
-                vec![self.sites[self.scouts_issued - 1]],
+                vec![self.sites[self.scouts_issued - 1].clone()],
                 true,
                 Some(self.scouts_issued - 1),
             );
         };
         let partners = &mut self.partners[index];
         partners.tried += 1;
-        let holds = std::iter::once(self.sites[partners.first])
+        let holds = std::iter::once(self.sites[partners.first].clone())
             .chain(partners.remaining.pop())
             .collect();
         if partners.remaining.is_empty() {

@@ -43,7 +43,7 @@ pub fn first_holds(visits: &[Visit], leader: usize, random: &mut impl Rng) -> Ve
     };
     let tiers = visits
         .iter()
-        .copied()
+        .cloned()
         .into_group_map_by(tier)
         .into_iter()
         .sorted_by_key(|&(tier, _)| tier);
@@ -51,7 +51,7 @@ pub fn first_holds(visits: &[Visit], leader: usize, random: &mut impl Rng) -> Ve
         .flat_map(|(_, visits)| {
             spread(visits.len(), random)
                 .into_iter()
-                .map(move |index| visits[index])
+                .map(move |index| visits[index].clone())
         })
         .collect()
 }
@@ -65,7 +65,7 @@ pub fn second_holds(
 ) -> Vec<Visit> {
     let usual: HashSet<_> = usual
         .iter()
-        .map(|visit| (visit.thread, site(visit)))
+        .map(|visit| (visit.thread.clone(), site(visit)))
         .collect();
     let mut visits = visits.to_vec();
     visits.shuffle(random);
@@ -73,7 +73,7 @@ pub fn second_holds(
         (
             visit.thread == held,
             visit.occurrence > 1,
-            usual.contains(&(visit.thread, site(visit))),
+            usual.contains(&(visit.thread.clone(), site(visit))),
         )
     });
     visits.into_iter().take(MOST_PARTNERS).rev().collect()

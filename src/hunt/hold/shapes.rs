@@ -24,7 +24,7 @@ pub fn turns(profile: &Profile, first: usize) -> Turns {
 /// Each shape, with its share of the time. The simplest come first and get the most.
 pub fn all(profile: &Profile) -> Vec<(Schedule, f64)> {
     let (scenario, orders) = (&profile.scenario, &profile.orders);
-    let fewest = scenario.fewest_threads();
+    let fewest = profile.fewest_threads;
     let counts = [fewest, fewest + 1, MOST_THREADS.max(fewest + 1)]
         .map(|threads| threads.min(scenario.threads));
     // Where all threads are alike, it does not matter which starts.

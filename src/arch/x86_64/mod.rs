@@ -1,0 +1,32 @@
+//! Breakpoints, registers, instructions, system calls and unwinding on x86-64.
+
+mod calling;
+mod decode;
+mod detour;
+pub mod forward;
+pub mod nvtx;
+mod registers;
+mod syscalls;
+mod unwind;
+
+pub use calling::{request, without_catching};
+pub use decode::accesses;
+pub use detour::{Detour, Excursion};
+pub use registers::Registers;
+pub use syscalls::{Injection, SignalAction};
+pub use unwind::{Frame, unwind};
+
+pub const BREAKPOINT: u8 = 0xCC;
+pub const LONGEST_INSTRUCTION: usize = 15;
+pub const PAGE: u64 = 4096;
+pub const ELF_MACHINE: object::elf::Machine = object::elf::EM_X86_64;
+
+/// The `si_code` of the SIGTRAP that a breakpoint raises.
+pub const BREAKPOINT_CODE: i32 = libc::SI_KERNEL;
+/// The same for a single step, which is the second after a system call.
+pub const STEP_CODES: [i32; 2] = [libc::TRAP_TRACE, libc::TRAP_BRKPT];
+
+/// Everything in the floating-point registers that a computation can depend on.
+pub fn vector_state(registers: libc::user_fpregs_struct) -> impl std::hash::Hash {
+    (registers.xmm_space, registers.st_space)
+}

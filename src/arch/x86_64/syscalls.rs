@@ -1,0 +1,179 @@
+//! System calls: their numbers, their registers, and how to make one in a stopped thread.
+
+use super::Registers;
+use crate::arch::Syscall;
+
+impl Syscall {
+    pub fn decode(number: i64, [first, second, third, fourth, fifth, _]: [u64; 6]) -> Self {
+        let is_timeout = |milliseconds: u64| milliseconds as i32 >= 0;
+        match number {
+            libc::SYS_futex => Self::futex(first, second as i32, third as u32, fourth != 0),
+            libc::SYS_nanosleep | libc::SYS_clock_nanosleep => Self::Sleep,
+            libc::SYS_sched_yield => Self::Yield,
+            libc::SYS_restart_syscall => Self::Resumed,
+            libc::SYS_read | libc::SYS_readv => Self::Read {
+                descriptor: first as i32,
+            },
+            libc::SYS_poll => Self::poll(second, is_timeout(third)),
+            libc::SYS_ppoll => Self::poll(second, third != 0),
+            libc::SYS_select | libc::SYS_pselect6 => Self::poll(first, fifth != 0),
+            libc::SYS_epoll_wait | libc::SYS_epoll_pwait => Self::Poll {
+                has_limit: is_timeout(fourth),
+            },
+            libc::SYS_wait4 | libc::SYS_waitid => Self::WaitForChild,
+            libc::SYS_pause | libc::SYS_rt_sigsuspend => Self::Pause,
+            libc::SYS_rt_sigtimedwait => Self::WaitForSignal {
+                has_limit: third != 0,
+            },
+            libc::SYS_rt_sigaction => Self::SetSignalAction {
+                signal: first as i32,
+                action: second,
+            },
+            libc::SYS_exit | libc::SYS_exit_group | libc::SYS_clone | libc::SYS_clone3 => {
+                Self::Lifecycle
+            }
+            _ => Self::Other,
+        }
+    }
+
+    fn futex(address: u64, operation: i32, value: u32, has_limit: bool) -> Self {
+        let command = operation & !(libc::FUTEX_PRIVATE_FLAG | libc::FUTEX_CLOCK_REALTIME);
+        match command {
+            libc::FUTEX_WAIT | libc::FUTEX_WAIT_BITSET | libc::FUTEX_LOCK_PI => Self::FutexWait {
+                address,
+                value,
+                is_shared: operation & libc::FUTEX_PRIVATE_FLAG == 0,
+                has_limit,
+            },
+            _ => Self::Other,
+        }
+    }
+
+    fn poll(descriptors: u64, has_limit: bool) -> Self {
+        match (descriptors as u32, has_limit) {
+            (0, true) => Self::Sleep,
+            (0, false) => Self::Pause,
+            _ => Self::Poll { has_limit },
+        }
+    }
+}
+
+impl Registers {
+    /// The call that a thread is in, or has just left.
+    pub fn syscall(&self) -> Syscall {
+        Syscall::decode(self.0.orig_rax as i64, self.syscall_arguments())
+    }
+
+    pub(super) fn syscall_arguments(&self) -> [u64; 6] {
+        let all = &self.0;
+        [all.rdi, all.rsi, all.rdx, all.r10, all.r8, all.r9]
+    }
+
+    /// At a stop for a system call: its result, or `None` if it is only being entered.
+    pub fn syscall_result(&self) -> Option<i64> {
+        let result = self.0.rax as i64;
+        (result != -i64::from(libc::ENOSYS)).then_some(result)
+    }
+
+    /// A few calls fail with EINTR when a thread merely stops for its tracer. Makes such a call
+    /// start again unless a handler runs, as all others do, and says whether anything changed.
+    pub fn restart_interrupted_call(&mut self) -> bool {
+        const RESTART_UNLESS_HANDLED: i64 = -514;
+        const NEVER_RESTARTED: [i64; 12] = [
+            libc::SYS_epoll_wait,
+            libc::SYS_epoll_pwait,
+            libc::SYS_epoll_pwait2,
+            libc::SYS_rt_sigtimedwait,
+            libc::SYS_semop,
+            libc::SYS_semtimedop,
+            libc::SYS_io_getevents,
+            // These only on a socket with a time limit.
+            libc::SYS_read,
+            libc::SYS_recvfrom,
+            libc::SYS_recvmsg,
+            libc::SYS_accept,
+            libc::SYS_accept4,
+        ];
+        let was_interrupted = self.is_native()
+            && self.0.rax as i64 == -i64::from(libc::EINTR)
+            && NEVER_RESTARTED.contains(&(self.0.orig_rax as i64));
+        if was_interrupted {
+            self.0.rax = RESTART_UNLESS_HANDLED as u64;
+        }
+        was_interrupted
+    }
+
+    /// Where an [`Injection`] may keep its buffer: below the part of the stack that is in use.
+    pub fn spare_stack(&self) -> u64 {
+        const RED_ZONE: u64 = 128;
+        self.0.rsp.wrapping_sub(RED_ZONE + Injection::BUFFER as u64)
+    }
+}
+
+/// The kernel's `struct sigaction`: handler, flags, restorer and mask.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub struct SignalAction(pub [u8; Injection::BUFFER]);
+
+impl SignalAction {
+    fn word(&self, index: usize) -> u64 {
+        u64::from_ne_bytes(self.0.as_chunks().0[index])
+    }
+
+    pub fn is_default(&self) -> bool {
+        self.word(0) == libc::SIG_DFL as u64
+    }
+
+    /// Whether the kernel forgets it once the handler has been called.
+    pub fn is_one_shot(&self) -> bool {
+        self.word(1) as i32 & libc::SA_RESETHAND != 0
+    }
+}
+
+/// A system call that the supervisor makes in a thread of the trial, on one small buffer.
+#[derive(Debug, Clone, Copy)]
+pub enum Injection {
+    GetSignalAction(i32),
+    SetSignalAction(i32),
+    /// Gives the timer of `alarm` and `setitimer`, which is all zeroes if it is not running.
+    GetAlarm,
+}
+
+impl Injection {
+    pub const BUFFER: usize = 32;
+    pub const CODE: [u8; 2] = [0x0f, 0x05];
+
+    /// The registers with which [`Self::CODE`] at `scratch` makes the call.
+    pub fn registers(self, mut registers: Registers, scratch: u64) -> Registers {
+        const MASK_BYTES: u64 = 8;
+        let buffer = registers.spare_stack();
+        let (number, arguments) = match self {
+            Self::GetSignalAction(signal) => (libc::SYS_rt_sigaction, [signal as u64, 0, buffer]),
+            Self::SetSignalAction(signal) => (libc::SYS_rt_sigaction, [signal as u64, buffer, 0]),
+            Self::GetAlarm => (libc::SYS_getitimer, [libc::ITIMER_REAL as u64, buffer, 0]),
+        };
+        let all = &mut registers.0;
+        [all.rdi, all.rsi, all.rdx] = arguments;
+        all.r10 = MASK_BYTES;
+        all.rax = number as u64;
+        // Otherwise the kernel would first restart the call that the thread was in.
+        all.orig_rax = u64::MAX;
+        all.rip = scratch;
+        registers
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_poll_without_files_is_a_sleep_or_a_pause() {
+        let poll = |files: u64, timeout: i32| {
+            Syscall::decode(libc::SYS_poll, [0, files, timeout as u64, 0, 0, 0])
+        };
+        assert_eq!(poll(0, 100), Syscall::Sleep);
+        assert_eq!(poll(0, -1), Syscall::Pause);
+        assert_eq!(poll(1, 100), Syscall::Poll { has_limit: true });
+        assert_eq!(poll(1, -1), Syscall::Poll { has_limit: false });
+    }
+}

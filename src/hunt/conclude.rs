@@ -1,0 +1,147 @@
+//! Turns what the board has collected into the faults to report, the coverage and the notes.
+
+use anyhow::Result;
+use clap::ValueEnum;
+use itertools::Itertools;
+
+use super::board::Board;
+use super::ledger::{Entry, Standing};
+use super::{Baseline, Fault, Settings, Strategy, examine};
+use crate::finding::{Kind, Rate, Seen};
+use crate::interrupt;
+use crate::note::Note;
+use crate::report::Coverage;
+use crate::scenario::Subject;
+
+pub struct Conclusion {
+    /// Those that replay best come first.
+    pub faults: Vec<Fault>,
+    pub coverage: Coverage,
+    pub notes: Vec<Note>,
+}
+
+pub fn conclude(mut board: Board, baseline: &Baseline, settings: &Settings) -> Result<Conclusion> {
+    let coverage = coverage(&board, baseline, settings);
+    let mut notes = baseline.notes.clone();
+    let entries = std::mem::take(&mut board.ledger.entries);
+    let mut faults = Vec::new();
+    for entry in choose(entries, baseline, settings, &mut notes)? {
+        let rates = entry.seen.iter().map(|(&strategy, &count)| {
+            let trials = strategy.map_or(1, |strategy| board.accounts[&strategy].finished);
+            Seen {
+                strategy: strategy.map_or("one-thread".into(), |strategy| name(strategy, baseline)),
+                rate: Rate::new(count, trials),
+            }
+        });
+        faults.push(Fault {
+            rates: rates.collect(),
+            example: entry.best,
+        });
+    }
+    for (id, note) in std::mem::take(&mut board.ledger.dismissals) {
+        // What a survey brought about by accident, a hold may have forced properly.
+        let is_superseded = faults.iter().any(|fault| fault.example.finding.id == id);
+        if !is_superseded {
+            notes.push(note);
+        }
+    }
+    if let Some(hang) = faults
+        .iter()
+        .find(|fault| fault.example.outcome.fate.is_timeout())
+    {
+        notes.push(Note::HangShortened {
+            stall: hang.example.outcome.suspicious_stall(),
+        });
+    }
+    if !board.may_fork && baseline.profile.scenario.subject() == Subject::Race {
+        notes.push(Note::ForkBreaksLibraries);
+    }
+    Ok(Conclusion {
+        faults,
+        coverage,
+        notes,
+    })
+}
+
+/// Settles the doubtful entries, and measures those that no schedule forces.
+fn choose(
+    entries: Vec<Entry>,
+    baseline: &Baseline,
+    settings: &Settings,
+    notes: &mut Vec<Note>,
+) -> Result<Vec<Entry>> {
+    let (mut faults, mut doubts): (Vec<Entry>, Vec<Entry>) = entries
+        .into_iter()
+        .partition(|entry| entry.standing == Standing::Fault);
+    if !settings.keep_going {
+        // Later faults were kept only in case the first would not replay.
+        if faults.first().is_some_and(|first| first.best.is_reliable()) {
+            faults.truncate(1);
+        }
+        faults.sort_by(|a, b| b.best.quality().total_cmp(&a.best.quality()));
+        faults = faults
+            .into_iter()
+            .unique_by(|entry| entry.best.finding.kind)
+            .collect();
+        doubts.truncate(usize::from(faults.is_empty()));
+    }
+    let mut runner = baseline.runner()?;
+    for entry in faults.iter_mut().filter(|entry| entry.best.rate.is_none()) {
+        entry.best = examine::measure_luck(&mut runner, &entry.best)?;
+    }
+    for mut entry in doubts {
+        let summary = entry.best.finding.summary.clone();
+        if entry.standing == Standing::Unexamined {
+            // Only Ctrl-C leaves one, and the failure may be of our own making.
+            notes.push(Note::Unexamined { summary });
+            continue;
+        }
+        entry.best = examine::measure_luck(&mut runner, &entry.best)?;
+        // A crash that comes neither alone nor in company is rare, and no collision.
+        let is_rare_crash = entry.best.finding.kind == Kind::Crash
+            && !entry.best.is_confirmed()
+            && !interrupt::requested()
+            && !examine::recurs_in_company(baseline, &entry.best, settings.jobs)?;
+        if entry.best.is_confirmed() || is_rare_crash {
+            faults.push(entry);
+        } else {
+            notes.push(Note::TrialsCollide { summary });
+        }
+    }
+    faults.sort_by(|a, b| b.best.quality().total_cmp(&a.best.quality()));
+    // Measuring may have shown two entries to be one fault.
+    let distinct = faults
+        .into_iter()
+        .unique_by(|entry| entry.best.finding.id.clone());
+    Ok(distinct.collect())
+}
+
+fn name(strategy: Strategy, baseline: &Baseline) -> String {
+    match (
+        baseline.profile.scenario.subject(),
+        strategy.to_possible_value(),
+    ) {
+        (Subject::Race, Some(value)) => value.get_name().into(),
+        _ => "repeated".into(),
+    }
+}
+
+fn coverage(board: &Board, baseline: &Baseline, settings: &Settings) -> Coverage {
+    let ran = board
+        .accounts
+        .iter()
+        .filter(|(_, account)| account.finished > 0);
+    let has_held = board.accounts.contains_key(&Strategy::Hold);
+    Coverage {
+        trials: ran
+            .map(|(&strategy, account)| (name(strategy, baseline), account.finished))
+            .collect(),
+        seconds: baseline.started.elapsed().as_secs_f64(),
+        seed: settings.seed,
+        holds: match &board.planner {
+            Some(planner) if has_held => Some(planner.coverage()),
+            _ => None,
+        },
+        dropped_orders: baseline.dropped.clone(),
+    }
+}

@@ -1,0 +1,285 @@
+//! Examines a failing trial while nothing else runs: is the fault the library's, how small a
+//! schedule brings it about, and how well does that replay in new processes?
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+
+use super::ledger::{Example, Lead, Ruling};
+use super::{Baseline, shrink};
+use crate::checks::Fate;
+use crate::finding::{Kind, Rate};
+use crate::note::Note;
+use crate::scenario::Schedule;
+use crate::supervise::{Job, Manner, Outcome, Runner};
+use crate::{interrupt, workers};
+
+const REPLAYS: u64 = 20;
+/// How often a control must come out the same way before it is believed.
+const CONTROLS: usize = 3;
+
+pub struct Examiner<'a> {
+    pub runner: &'a mut Runner,
+    pub baseline: &'a Baseline,
+    /// Shrinking and measuring end then. Whether there is a fault at all is always settled.
+    pub deadline: Instant,
+}
+
+impl Examiner<'_> {
+    pub fn examine(&mut self, lead: Lead) -> Result<Ruling> {
+        if lead.was_forked && self.forking_breaks_it()? {
+            return Ok(Ruling::ForkingBreaksIt);
+        }
+        let first = &lead.example;
+        let Some(example) = self.repeat(first, &first.schedule, Manner::AsScheduled, CONTROLS)?
+        else {
+            return self.rule_on_unrepeated(&lead);
+        };
+        // Where a library has threads of its own, even the stop at a breakpoint can expose a race.
+        let is_timing_ruled_out = !example.outcome.has_helpers || lead.reads_own_code;
+        if is_timing_ruled_out && self.breakpoints_cause(&example)? {
+            return Ok(Ruling::Dismissed(Note::BreakpointsChangeBehaviour {
+                summary: example.finding.summary,
+            }));
+        }
+        // Most overruns show at once, which saves shrinking them.
+        if self.only_overruns(&example)? {
+            return Ok(overrun(&example));
+        }
+        let mut smallest = example.clone();
+        while let Some(smaller) = self.shrink(&smallest)? {
+            smallest = smaller;
+        }
+        if smallest.schedule != example.schedule && self.only_overruns(&smallest)? {
+            return Ok(overrun(&smallest));
+        }
+        if !smallest.is_forced() {
+            return Ok(Ruling::Repeated(smallest));
+        }
+        let best = self.measure(smallest)?;
+        if best.is_reliable() || example.schedule.turns.is_none() {
+            return Ok(Ruling::Repeated(best));
+        }
+        // Shrinking may have gone too far, or a thread's turn may have been cut short.
+        let mut patient = example;
+        if let Some(turns) = &mut patient.schedule.turns {
+            turns.patience *= 4;
+        }
+        let patient = self.measure(patient)?;
+        let is_better = patient.quality() > best.quality() && !self.only_overruns(&best)?;
+        Ok(Ruling::Repeated(if is_better { patient } else { best }))
+    }
+
+    fn rule_on_unrepeated(&mut self, lead: &Lead) -> Result<Ruling> {
+        let example = &lead.example;
+        if let Some(survey) = &lead.survey {
+            let again = self.runner.run(Job {
+                survey: Some(survey),
+                stall: example.outcome.stall_rules_after(),
+                ..Job::new(&example.schedule)
+            })?;
+            if !again.findings.is_empty() || example.outcome.fate.may_be_giving_up() {
+                return Ok(Ruling::Dismissed(Note::SurveyChangesBehaviour {
+                    summary: example.finding.summary.clone(),
+                }));
+            }
+        }
+        if lead.was_alone && example.may_be_overrun() {
+            return Ok(overrun(example));
+        }
+        Ok(Ruling::NotRepeated)
+    }
+
+    /// Whether the baseline fails in a forked trial, when it passed in a new process.
+    fn forking_breaks_it(&mut self) -> Result<bool> {
+        // Twice, because the first fork may leave something behind for the second.
+        for _ in 0..2 {
+            let job = Job {
+                fresh: false,
+                ..Job::new(&self.baseline.schedule)
+            };
+            if !self.runner.run(job)?.findings.is_empty() {
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    }
+
+    /// Whether it fails with the breakpoints alone, as code that reads itself does, and not without.
+    fn breakpoints_cause(&mut self, known: &Example) -> Result<bool> {
+        if known.schedule.holds().is_empty() {
+            return Ok(false);
+        }
+        for _ in 0..CONTROLS {
+            if self
+                .repeat(known, &known.schedule, Manner::Sham, 1)?
+                .is_none()
+            {
+                return Ok(false);
+            }
+        }
+        let unheld = known.schedule.without_holds();
+        Ok(self
+            .repeat(known, &unheld, Manner::AsScheduled, CONTROLS)?
+            .is_none())
+    }
+
+    /// A race needs the threads in some order. If it also needs one kept back for longer than the
+    /// others take over their calls, it is a time limit that we have overrun.
+    fn only_overruns(&mut self, known: &Example) -> Result<bool> {
+        if !known.may_be_overrun() {
+            return Ok(false);
+        }
+        let (mut failed, mut passed) = (0, 0);
+        while failed < CONTROLS && passed < CONTROLS {
+            match self.repeat(known, &known.schedule, Manner::Brisk, 1)? {
+                Some(_) => failed += 1,
+                None => passed += 1,
+            }
+        }
+        Ok(passed == CONTROLS)
+    }
+
+    fn run(&mut self, known: &Example, schedule: &Schedule, manner: Manner) -> Result<Outcome> {
+        self.runner.run(Job {
+            manner,
+            stall: known.outcome.stall_rules_after(),
+            ..Job::new(schedule)
+        })
+    }
+
+    /// The first of some tries in which the known fault comes back.
+    fn repeat(
+        &mut self,
+        known: &Example,
+        schedule: &Schedule,
+        manner: Manner,
+        tries: usize,
+    ) -> Result<Option<Example>> {
+        for _ in 0..tries {
+            if let Some(again) = known.again_in(schedule, self.run(known, schedule, manner)?) {
+                return Ok(Some(again));
+            }
+        }
+        Ok(None)
+    }
+
+    fn shrink(&mut self, known: &Example) -> Result<Option<Example>> {
+        let profile = &self.baseline.profile;
+        for schedule in shrink::simpler(profile, &known.schedule, self.runner.traced) {
+            if Instant::now() > self.deadline || interrupt::requested() {
+                break;
+            }
+            if self
+                .repeat(known, &schedule, Manner::AsScheduled, 1)?
+                .is_none()
+            {
+                continue;
+            }
+            // With calls taken away, it may fail for want of them.
+            if schedule.lanes != known.schedule.lanes && !schedule.holds().is_empty() {
+                let unheld = self.run(known, &schedule.without_holds(), Manner::AsScheduled)?;
+                if !unheld.findings.is_empty() {
+                    continue;
+                }
+            }
+            if let Some(smaller) = self.repeat(known, &schedule, Manner::AsScheduled, 1)? {
+                return Ok(Some(smaller));
+            }
+        }
+        Ok(None)
+    }
+
+    /// Gives up early on a schedule that plainly does not force the fault.
+    fn measure(&mut self, known: Example) -> Result<Example> {
+        let deadline = self.deadline;
+        let is_done = |rate: Rate| {
+            rate.trials >= REPLAYS || rate.trials - rate.failed > 2 || Instant::now() > deadline
+        };
+        replay(self.runner, known, &|_| interrupt::requested(), is_done)
+    }
+}
+
+fn overrun(example: &Example) -> Ruling {
+    Ruling::Dismissed(Note::TimeLimitOverrun {
+        summary: example.finding.summary.clone(),
+    })
+}
+
+/// Measures a schedule that no hold improved on. Even after Ctrl-C it gets a moment, so that
+/// what was found can be offered for replay.
+pub fn measure_luck(runner: &mut Runner, known: &Example) -> Result<Example> {
+    let started = Instant::now();
+    let is_late = || started.elapsed().as_secs() >= if interrupt::requested() { 1 } else { 3 };
+    let is_done = |rate: Rate| rate.trials >= REPLAYS && rate.failed > 0 || is_late();
+    replay(
+        runner,
+        known.clone(),
+        &|_| interrupt::requested() && is_late(),
+        is_done,
+    )
+}
+
+/// Whether a crash that never comes alone comes again when `jobs` trials run side by side.
+pub fn recurs_in_company(baseline: &Baseline, known: &Example, jobs: usize) -> Result<bool> {
+    const LONGEST: Duration = Duration::from_secs(2);
+    const MOST_RUNS: usize = 200;
+    let started = Instant::now();
+    let run = |runner: &mut Runner, &index: &usize| {
+        if index >= 2 * jobs && started.elapsed() > LONGEST {
+            return Ok(false);
+        }
+        let findings = runner.run(Job::new(&known.schedule))?.findings;
+        Ok(findings.iter().any(|finding| finding.kind == Kind::Crash))
+    };
+    let runs: Vec<usize> = (0..MOST_RUNS.max(2 * jobs)).collect();
+    Ok(workers::map(&runs, jobs, || baseline.runner(), run)?.contains(&true))
+}
+
+fn replay(
+    runner: &mut Runner,
+    mut known: Example,
+    cut_off: &dyn Fn(Duration) -> bool,
+    is_done: impl Fn(Rate) -> bool,
+) -> Result<Example> {
+    let mut rate = Rate::new(0, 0);
+    while rate.trials == 0 || !is_done(rate) {
+        let outcome = runner.run(Job {
+            cut_off,
+            stall: known.outcome.stall_rules_after(),
+            ..Job::new(&known.schedule)
+        })?;
+        if outcome.fate == Fate::CutOff {
+            break;
+        }
+        let again = known.again_in(&known.schedule, outcome);
+        rate = Rate::new(rate.failed + u64::from(again.is_some()), rate.trials + 1);
+        known = again.unwrap_or(known);
+    }
+    known.rate = (rate.trials > 0).then_some(rate);
+    Ok(known)
+}
+
+impl Example {
+    /// The same fault in another trial. Which threads get stuck, and where a damaged heap gives
+    /// way, can vary from run to run, so there the kind is enough.
+    fn again_in(&self, schedule: &Schedule, outcome: Outcome) -> Option<Self> {
+        let kind = self.finding.kind;
+        let may_vary = kind == Kind::Hang || kind == Kind::Crash && *schedule == self.schedule;
+        let alike = outcome
+            .findings
+            .iter()
+            .find(|other| may_vary && other.kind == kind);
+        Some(Self {
+            finding: outcome.finding(&self.finding.id).or(alike)?.clone(),
+            schedule: schedule.clone(),
+            outcome: Arc::new(outcome),
+            rate: None,
+        })
+    }
+
+    fn may_be_overrun(&self) -> bool {
+        self.outcome.let_time_pass && self.outcome.fate.may_be_giving_up()
+    }
+}

@@ -1,0 +1,108 @@
+//! The schedules that are one step simpler than a given one.
+
+use std::time::Duration;
+
+use super::Profile;
+use super::hold::turns;
+use crate::scenario::{Schedule, Turns};
+
+/// The boldest come first.
+pub fn simpler(profile: &Profile, schedule: &Schedule, can_take_turns: bool) -> Vec<Schedule> {
+    let lanes = &schedule.lanes;
+    let mut found = Vec::new();
+    if lanes.len() > 1 && profile.scenario.during.is_none() && !profile.needs_all_threads {
+        // If one thread can bring it about by making the calls of two, it is no race.
+        found.push(Schedule::solo(
+            [&lanes[0].groups[..], &lanes[1].groups].concat(),
+        ));
+    }
+    match &schedule.turns {
+        Some(current) => {
+            found.extend(with_a_hold_less(schedule, current));
+            if !profile.needs_all_threads {
+                found.extend(with_a_thread_less(profile, schedule, current));
+                found.extend(with_fewer_calls(profile, schedule));
+            }
+        }
+        None if lanes.len() > 1 && can_take_turns => {
+            let mut in_turn = schedule.clone();
+            in_turn.turns = Some(turns(profile, 0));
+            for lane in &mut in_turn.lanes {
+                lane.delay = Duration::ZERO;
+            }
+            found.push(in_turn);
+        }
+        None => {}
+    }
+    found
+}
+
+fn with_a_hold_less(schedule: &Schedule, current: &Turns) -> Vec<Schedule> {
+    let without = |index: usize| {
+        let mut holds = current.holds.clone();
+        holds.remove(index);
+        schedule.with_holds(holds)
+    };
+    (0..current.holds.len()).map(without).collect()
+}
+
+fn with_a_thread_less(profile: &Profile, schedule: &Schedule, current: &Turns) -> Option<Schedule> {
+    let last = schedule.lanes.len() - 1;
+    let is_held = current
+        .holds
+        .iter()
+        .any(|hold| hold.thread.racer() == Some(last));
+    if last < profile.fewest_threads || current.first == last || is_held {
+        return None;
+    }
+    let mut smaller = schedule.clone();
+    smaller.lanes.pop();
+    Some(smaller)
+}
+
+fn with_fewer_calls(profile: &Profile, schedule: &Schedule) -> Vec<Schedule> {
+    let lanes = &schedule.lanes;
+    let mut found = Vec::new();
+    // One group each, if the trouble is between groups that work as first calls too.
+    let works_first = |group: usize| profile.orders.iter().any(|order| order[0] == group);
+    for position in 1..lanes
+        .iter()
+        .map(|lane| lane.groups.len())
+        .min()
+        .unwrap_or(0)
+    {
+        if lanes.iter().all(|lane| works_first(lane.groups[position])) {
+            let mut smaller = schedule.clone();
+            for lane in &mut smaller.lanes {
+                lane.groups = vec![lane.groups[position]];
+            }
+            found.push(smaller);
+        }
+    }
+    // Otherwise only from the end: the start of an order that works, works too.
+    for thread in (0..lanes.len()).filter(|&thread| lanes[thread].groups.len() > 1) {
+        let mut smaller = schedule.clone();
+        smaller.lanes[thread].groups.pop();
+        found.push(smaller);
+    }
+    found
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn threads_and_calls_are_taken_away_only_where_the_scenario_works_without() {
+        let mut profile = Profile::example();
+        let mut schedule = Schedule::lockstep(&profile.scenario, 3);
+        schedule.turns = Some(turns(&profile, 0));
+        let threads = |profile: &Profile| -> Vec<usize> {
+            let found = simpler(profile, &schedule, true);
+            found.iter().map(|schedule| schedule.lanes.len()).collect()
+        };
+        assert_eq!(threads(&profile)[..3], [1, 2, 3]);
+        profile.needs_all_threads = true;
+        assert!(threads(&profile).is_empty());
+    }
+}

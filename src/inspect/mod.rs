@@ -1,0 +1,75 @@
+//! What `/proc` tells of a process, without disturbing it. None of this needs ptrace.
+
+mod effort;
+mod memory;
+mod outside;
+mod stall;
+mod wait;
+
+use std::fs;
+use std::time::Duration;
+
+use nix::time::ClockId;
+use nix::unistd::Pid;
+use procfs::FromRead;
+use procfs::process::Status;
+
+pub use effort::EffortMeter;
+pub use memory::Memory;
+pub use outside::Outside;
+pub use stall::{Effort, StallClock};
+pub use wait::{Blocker, Wait};
+
+pub fn status(tid: Pid) -> Option<Status> {
+    Status::from_file(format!("/proc/{tid}/task/{tid}/status")).ok()
+}
+
+/// How often the thread has been given a core, provided that it is asleep now.
+pub fn wake_ups(tid: Pid) -> Option<u64> {
+    let status = status(tid).filter(|status| status.state.starts_with(['S', 'Z']))?;
+    Some(status.voluntary_ctxt_switches? + status.nonvoluntary_ctxt_switches?)
+}
+
+/// Of all the process's threads, those that have ended included.
+pub fn cpu_time(process: Pid) -> Duration {
+    let time = ClockId::pid_cpu_clock_id(process).and_then(ClockId::now);
+    time.map_or(Duration::ZERO, Duration::from)
+}
+
+pub fn threads_of(process: Pid) -> Vec<Pid> {
+    let Ok(entries) = fs::read_dir(format!("/proc/{process}/task")) else {
+        return Vec::new();
+    };
+    entries
+        .filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok())
+        .map(Pid::from_raw)
+        .collect()
+}
+
+/// The process and whatever it has started, for when no tracer has seen them start.
+pub fn descendants(process: Pid) -> Vec<Pid> {
+    let everybody = procfs::process::all_processes().into_iter().flatten();
+    let parents: Vec<(i32, i32)> = everybody
+        .filter_map(|other| other.ok()?.stat().ok())
+        .map(|stat| (stat.pid, stat.ppid))
+        .collect();
+    let mut found = vec![process];
+    let mut next = 0;
+    while let Some(&parent) = found.get(next) {
+        let children = parents.iter().filter(|(_, of)| *of == parent.as_raw());
+        found.extend(children.map(|&(child, _)| Pid::from_raw(child)));
+        next += 1;
+    }
+    found
+}
+
+/// Whether the thread's process handles or ignores the signal.
+pub fn survives(tid: Pid, signal: i32) -> bool {
+    status(tid).is_some_and(|status| (status.sigcgt | status.sigign) & 1 << (signal - 1) != 0)
+}
+
+/// The bytes that the calling thread has read and written, as by looking at `/proc`.
+pub fn own_traffic() -> u64 {
+    let io = procfs::process::Io::from_file("/proc/thread-self/io");
+    io.map_or(0, |io| io.rchar + io.wchar)
+}

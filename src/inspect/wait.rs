@@ -1,0 +1,164 @@
+//! What a thread is waiting for.
+
+use std::fs;
+
+use nix::unistd::Pid;
+use procfs::FromRead;
+use procfs::process::Stat;
+
+use super::Memory;
+use crate::arch::Syscall;
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Wait {
+    /// On a core, or waiting for one.
+    Running,
+    /// A plain sleep.
+    Sleep,
+    /// For a lock, a file or a signal, but only so long.
+    Timed,
+    /// Only another thread can end it, or for a shared futex another process.
+    Futex {
+        address: u64,
+        value: u32,
+        is_shared: bool,
+        /// Where the thread goes on when it wakes.
+        resumes_at: u64,
+    },
+    /// For one file, or for any of several.
+    Input(Option<i32>),
+    Child,
+    /// For a signal handler to run.
+    Pause,
+    /// For a signal, as in `sigwait`.
+    Signal,
+    /// Something that ends by itself, or that we do not know.
+    Other,
+    Gone,
+}
+
+/// The thread that a futex wait is for.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Blocker {
+    MutexOwner(Pid),
+    Joined(Pid),
+}
+
+impl Blocker {
+    pub fn tid(self) -> Pid {
+        let (Self::MutexOwner(tid) | Self::Joined(tid)) = self;
+        tid
+    }
+}
+
+impl Wait {
+    pub fn of(tid: Pid) -> Self {
+        let text = fs::read_to_string(format!("/proc/{tid}/task/{tid}/syscall"));
+        Self::parse(&text.unwrap_or_default()).unwrap_or_else(|| {
+            match Stat::from_file(format!("/proc/{tid}/task/{tid}/stat")).map(|stat| stat.state) {
+                // A thread that has stopped for us will go on as soon as we have looked at it.
+                Ok('R' | 't' | 'D') => Self::Running,
+                Ok('Z' | 'X') | Err(_) => Self::Gone,
+                Ok(_) => Self::Other,
+            }
+        })
+    }
+
+    /// The kernel gives the call's number, its six arguments, the stack pointer and the pc.
+    fn parse(text: &str) -> Option<Self> {
+        let mut fields = text.split_whitespace();
+        let number = match fields.next()? {
+            "running" => return Some(Self::Running),
+            number => number.parse().ok()?,
+        };
+        let words: Vec<u64> = fields
+            .filter_map(|field| u64::from_str_radix(field.strip_prefix("0x")?, 16).ok())
+            .collect();
+        Some(match Syscall::decode(number, *words.first_chunk()?) {
+            Syscall::FutexWait {
+                address,
+                value,
+                is_shared,
+                has_limit: false,
+            } => Self::Futex {
+                address,
+                value,
+                is_shared,
+                resumes_at: *words.last()?,
+            },
+            Syscall::FutexWait { .. }
+            | Syscall::Poll { has_limit: true }
+            | Syscall::WaitForSignal { has_limit: true } => Self::Timed,
+            Syscall::Sleep | Syscall::Resumed => Self::Sleep,
+            Syscall::Read { descriptor } => Self::Input(Some(descriptor)),
+            Syscall::Poll { has_limit: false } => Self::Input(None),
+            Syscall::WaitForChild => Self::Child,
+            Syscall::Pause => Self::Pause,
+            Syscall::WaitForSignal { has_limit: false } => Self::Signal,
+            Syscall::Lifecycle | Syscall::Yield => Self::Running,
+            Syscall::SetSignalAction { .. } | Syscall::Other => Self::Other,
+        })
+    }
+
+    /// Whether time alone will not end the wait.
+    pub fn is_endless(self) -> bool {
+        !matches!(
+            self,
+            Self::Running | Self::Sleep | Self::Timed | Self::Other
+        )
+    }
+
+    /// Whom the thread waits for, if the futex looks like glibc's mutex or its join. The answer is
+    /// a guess until it turns out to be a thread of the process.
+    pub fn blocker(self, memory: &Memory) -> Option<Blocker> {
+        const CONTENDED: u32 = 2;
+        const HIGHEST_TID: u32 = 1 << 22;
+        let Self::Futex {
+            address,
+            value,
+            is_shared,
+            ..
+        } = self
+        else {
+            return None;
+        };
+        if is_shared && (CONTENDED + 1..=HIGHEST_TID).contains(&value) {
+            return Some(Blocker::Joined(Pid::from_raw(value as i32)));
+        }
+        let bytes: [u8; 16] = memory.read_array(address)?;
+        let word = |index: usize| u32::from_ne_bytes(bytes.as_chunks().0[index]);
+        let (lock, recursion, owner, users) = (word(0), word(1), word(2), word(3));
+        // A mutex that lends its priority keeps the owner in the lock word too.
+        let is_contended = lock == CONTENDED || lock == owner | libc::FUTEX_WAITERS;
+        let is_mutex = is_contended
+            && recursion < 4096
+            && (2..=HIGHEST_TID).contains(&owner)
+            && (1..4096).contains(&users);
+        is_mutex.then(|| Blocker::MutexOwner(Pid::from_raw(owner as i32)))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_futex_wait_is_endless_only_without_a_time_limit() {
+        let futex = |limit: &str| {
+            let text = format!(
+                "{} 0x10 0x80 0x2 {limit} 0x0 0x0 0x7ff0 0x4242",
+                libc::SYS_futex
+            );
+            Wait::parse(&text).unwrap()
+        };
+        let endless = Wait::Futex {
+            address: 0x10,
+            value: 2,
+            is_shared: false,
+            resumes_at: 0x4242,
+        };
+        assert_eq!((futex("0x0"), futex("0x7000")), (endless, Wait::Timed));
+        assert_eq!(Wait::parse("running"), Some(Wait::Running));
+        assert_eq!(Wait::parse("-1 0x7ff0 0x4242"), None);
+    }
+}

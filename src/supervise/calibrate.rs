@@ -1,0 +1,112 @@
+//! A command's first runs: does tracing change how it ends, and does it load what it was given?
+
+use anyhow::{Result, bail};
+
+use super::{Job, LoaderLog, Outcome, Runner};
+use crate::checks::{self, Fate};
+use crate::environment::Named;
+use crate::journal::Failure;
+use crate::note::Note;
+use crate::scenario::Schedule;
+
+/// A flaky command differs now and then; tracing is to blame only if it differs this often in a row.
+const ROUNDS: u32 = 15;
+const ROUNDS_OF_A_SLOW_COMMAND: u32 = 5;
+
+pub struct Calibration {
+    /// Every run that counts as a trial, in order. There is at least one.
+    pub runs: Vec<Outcome>,
+    pub note: Option<Note>,
+}
+
+impl Runner {
+    /// Stops tracing if that is what makes the command fail or pass, as under LeakSanitizer.
+    pub fn calibrate(&mut self) -> Result<Calibration> {
+        let schedule = Schedule::default();
+        let can_trace = self.traced;
+        let first = self.run(Job::new(&schedule))?;
+        let kind = |outcome: &Outcome| outcome.findings.first().map(|finding| finding.kind);
+        let rounds = if first.elapsed.as_millis() < 300 {
+            ROUNDS
+        } else {
+            ROUNDS_OF_A_SLOW_COMMAND
+        };
+        // Untraced, a child's crash goes unseen, so there is nothing to compare it with.
+        let is_beyond_doubt = match &first.fate {
+            Fate::Killed(_, scene) => scene.child.is_some(),
+            fate => *fate == Fate::CutOff,
+        };
+        let (traced_kind, stall) = (kind(&first), first.stall_rules_after());
+        let mut runs = vec![first];
+        if !can_trace || is_beyond_doubt {
+            return Ok(Calibration { runs, note: None });
+        }
+        for round in 0..rounds {
+            self.traced = round % 2 == 1;
+            let outcome = self.run(Job {
+                stall,
+                ..Job::new(&schedule)
+            })?;
+            let is_cut_off = outcome.fate == Fate::CutOff;
+            let follows_tracing = (kind(&outcome) == traced_kind) == self.traced;
+            if !is_cut_off {
+                runs.push(outcome);
+            }
+            if is_cut_off || !follows_tracing {
+                self.traced = true;
+                return Ok(Calibration { runs, note: None });
+            }
+        }
+        self.traced = false;
+        Ok(Calibration {
+            runs: runs.into_iter().skip(1).step_by(2).collect(),
+            note: Some(Note::TracingChangesCommand),
+        })
+    }
+
+    /// Runs the command once more if it was given a tool or preloads, and fails unless they load
+    /// or the run has a fault, which may have come first.
+    pub fn check_command_loads(&mut self) -> Result<Option<Outcome>> {
+        let scenario = self.scenario.clone();
+        let named = |variable: &str, entry: &String| Named {
+            variable: variable.into(),
+            entry: entry.clone(),
+        };
+        let preloads = scenario
+            .preload
+            .iter()
+            .map(|entry| named("--preload", entry));
+        let tool = scenario.tool.iter().map(|entry| named("--tool", entry));
+        let wanted: Vec<Named> = preloads.chain(tool).collect();
+        if wanted.is_empty() {
+            return Ok(None);
+        }
+        let schedule = Schedule::default();
+        let (outcome, missing);
+        if self.traced {
+            outcome = self.run(Job {
+                watch_loads: true,
+                ..Job::new(&schedule)
+            })?;
+            missing = checks::never_loaded(&wanted, |entry| outcome.has_loaded(entry));
+        } else {
+            let log;
+            (log, outcome) = LoaderLog::of(self, &scenario, &schedule, "files,libs")?;
+            missing = checks::never_loaded(&wanted, |entry| log.has_loaded(entry));
+        }
+        if let Some(Named { variable, entry }) = missing.first()
+            && outcome.findings.is_empty()
+            && outcome.fate != Fate::CutOff
+        {
+            bail!(Failure {
+                is_load_error: true,
+                message: format!(
+                    "{entry}, given with {variable}, never loaded in any process of the command, \
+                     so a pass would say nothing about it; a program that is linked statically or \
+                     runs with other privileges ignores it, and a tool loads only if a runtime asks"
+                ),
+            });
+        }
+        Ok(Some(outcome).filter(|outcome| outcome.fate != Fate::CutOff))
+    }
+}

@@ -1,0 +1,251 @@
+//! The processes and threads of one trial, and their address spaces.
+
+use std::collections::BTreeMap;
+
+use nix::unistd::Pid;
+
+use super::lineage::{Lineage, ThreadId};
+use crate::arch::SignalAction;
+use crate::inspect::Wait;
+use crate::space::AddressSpace;
+use crate::tracee::{Birth, Running, Stopped};
+
+pub struct Thread {
+    pub id: ThreadId,
+    pub process: Pid,
+    control: Control,
+    /// Its signal mask, if that blocks SIGTRAP.
+    pub trap_mask: Option<u64>,
+    /// It is to stop when it leaves its next system call.
+    pub stops_after_syscall: bool,
+    pub has_been_stepped: bool,
+}
+
+enum Control {
+    /// Its parent has told us of it, and it has yet to report.
+    Newborn,
+    Running(Running),
+    /// Somebody holds its [`Stopped`] for the moment, or it is not traced.
+    Elsewhere,
+    /// Stopped until further notice.
+    Parked(Stopped),
+}
+
+#[derive(Clone, Copy)]
+pub struct Process {
+    /// Itself, or until `exec` the parent of a `vfork`.
+    space_owner: Pid,
+    /// The first instruction of its program; `None` before `exec`, and in a 32-bit one.
+    pub scratch: Option<u64>,
+    /// What it does on SIGTRAP, unless that is the default.
+    pub trap_action: Option<SignalAction>,
+}
+
+pub struct Family {
+    /// The process whose end is the trial's end.
+    pub root: Pid,
+    pub lineage: Lineage,
+    pub threads: BTreeMap<Pid, Thread>,
+    pub processes: BTreeMap<Pid, Process>,
+    /// Opened only when they are needed, which in most trials they are not.
+    spaces: BTreeMap<Pid, AddressSpace>,
+}
+
+impl Thread {
+    fn new(id: ThreadId, process: Pid, control: Control) -> Self {
+        Self {
+            id,
+            process,
+            control,
+            trap_mask: None,
+            stops_after_syscall: false,
+            has_been_stepped: false,
+        }
+    }
+
+    pub fn is_parked(&self) -> bool {
+        matches!(self.control, Control::Parked(_))
+    }
+
+    pub fn parked(&self) -> Option<&Stopped> {
+        match &self.control {
+            Control::Parked(thread) => Some(thread),
+            _ => None,
+        }
+    }
+}
+
+impl Family {
+    /// `root` is traced already, or never will be.
+    pub fn new(root: Pid, lineage: Lineage, scratch: Option<u64>) -> Self {
+        let main = Thread::new(ThreadId::MAIN, root, Control::Newborn);
+        let process = Process {
+            space_owner: root,
+            scratch,
+            trap_action: None,
+        };
+        Self {
+            root,
+            lineage,
+            threads: BTreeMap::from([(root, main)]),
+            processes: BTreeMap::from([(root, process)]),
+            spaces: BTreeMap::new(),
+        }
+    }
+
+    /// The address space of a thread, or of a process by its id.
+    pub fn space(&mut self, tid: Pid) -> &mut AddressSpace {
+        let pid = self.threads.get(&tid).map_or(tid, |thread| thread.process);
+        let process = self.processes.get(&pid);
+        let scratch = process.and_then(|process| process.scratch).unwrap_or(0);
+        self.spaces
+            .entry(process.map_or(pid, |process| process.space_owner))
+            .or_insert_with(|| AddressSpace::new(tid, scratch))
+    }
+
+    /// A look at a thread's memory and libraries as they are now, of which no observer hears.
+    pub fn snapshot(&self, tid: Pid) -> AddressSpace {
+        let mut space = AddressSpace::new(tid, 0);
+        space.refresh(tid);
+        space
+    }
+
+    pub fn process_mut(&mut self, tid: Pid) -> Option<&mut Process> {
+        self.processes.get_mut(&self.threads.get(&tid)?.process)
+    }
+
+    /// Gives the child's process.
+    pub fn add_child(&mut self, parent: Pid, child: Pid, birth: Birth) -> Pid {
+        let Thread {
+            id,
+            process: home,
+            trap_mask,
+            ..
+        } = self.threads[&parent];
+        let is_thread = birth == Birth::Clone && is_thread_of(child, home);
+        let process = if is_thread { home } else { child };
+        if !is_thread {
+            let mut copy = self.processes[&home];
+            if birth != Birth::Vfork {
+                if let Some(space) = self.spaces.get(&copy.space_owner) {
+                    self.spaces.insert(child, space.fork(child));
+                }
+                copy.space_owner = child;
+            }
+            self.processes.insert(child, copy);
+        }
+        let id = self.lineage.add(id, process == self.root);
+        let mut thread = Thread::new(id, process, Control::Newborn);
+        thread.trap_mask = trap_mask;
+        self.threads.insert(child, thread);
+        process
+    }
+
+    /// The process is left with one thread, which has its leader's id, and a new address space.
+    pub fn note_exec(&mut self, leader: &Stopped, former: Pid) {
+        let pid = leader.tid();
+        if former != pid {
+            self.threads.remove(&former);
+        }
+        self.spaces.remove(&pid);
+        let registers = leader.registers().filter(|registers| registers.is_native());
+        let process = Process {
+            space_owner: pid,
+            scratch: registers.map(|registers| registers.pc()),
+            trap_action: None,
+        };
+        self.processes.insert(pid, process);
+    }
+
+    pub fn remove(&mut self, tid: Pid) {
+        self.threads.remove(&tid);
+        // A leader is the last of its process to be reaped.
+        self.processes.remove(&tid);
+        self.spaces.remove(&tid);
+    }
+
+    /// A stop has come for the thread, and its handler has the [`Stopped`].
+    pub fn note_stop(&mut self, tid: Pid) {
+        self.set_control(tid, Control::Elsewhere);
+    }
+
+    fn set_control(&mut self, tid: Pid, control: Control) {
+        if let Some(thread) = self.threads.get_mut(&tid) {
+            thread.control = control;
+        }
+    }
+
+    /// `signal` is the one that it stopped for, or 0.
+    pub fn resume(&mut self, thread: Stopped, signal: i32) {
+        let tid = thread.tid();
+        let running = match self.threads.get(&tid) {
+            Some(known) if known.stops_after_syscall => thread.resume_until_syscall(signal),
+            _ => thread.resume(signal),
+        };
+        self.set_control(tid, Control::Running(running));
+    }
+
+    pub fn step(&mut self, thread: Stopped) {
+        if let Some(known) = self.threads.get_mut(&thread.tid()) {
+            known.has_been_stepped = true;
+            known.control = Control::Running(thread.step());
+        }
+    }
+
+    pub fn leave_to_job_control(&mut self, thread: Stopped) {
+        self.set_control(thread.tid(), Control::Running(thread.await_continue()));
+    }
+
+    pub fn park(&mut self, thread: Stopped) {
+        self.set_control(thread.tid(), Control::Parked(thread));
+    }
+
+    pub fn take_parked(&mut self, tid: Pid) -> Option<Stopped> {
+        let thread = self.threads.get_mut(&tid)?;
+        match std::mem::replace(&mut thread.control, Control::Elsewhere) {
+            Control::Parked(stopped) => Some(stopped),
+            other => {
+                thread.control = other;
+                None
+            }
+        }
+    }
+
+    pub fn unpark(&mut self, tid: Pid) {
+        if let Some(thread) = self.take_parked(tid) {
+            self.resume(thread, 0);
+        }
+    }
+
+    pub fn interrupt(&self, tid: Pid) {
+        if let Some(Control::Running(thread)) = self.threads.get(&tid).map(|known| &known.control) {
+            thread.interrupt();
+        }
+    }
+
+    /// Each thread that we do not keep stopped.
+    pub fn moving(&self) -> impl Iterator<Item = (Pid, &Thread)> {
+        let threads = self.threads.iter().map(|(&tid, thread)| (tid, thread));
+        threads.filter(|(_, thread)| !thread.is_parked())
+    }
+
+    pub fn wait_of(&self, tid: Pid) -> Wait {
+        let Some(thread) = self.threads.get(&tid) else {
+            return Wait::of(tid);
+        };
+        let is_native =
+            (self.processes.get(&thread.process)).is_some_and(|process| process.scratch.is_some());
+        match (&thread.control, Wait::of(tid)) {
+            (Control::Newborn, _) => Wait::Running,
+            (_, wait @ (Wait::Running | Wait::Gone)) => wait,
+            // Its system calls have other numbers.
+            _ if !is_native => Wait::Other,
+            (_, wait) => wait,
+        }
+    }
+}
+
+fn is_thread_of(tid: Pid, process: Pid) -> bool {
+    // SAFETY: the call takes integers, and signal 0 only asks whether the thread exists.
+    unsafe { libc::syscall(libc::SYS_tgkill, process.as_raw(), tid.as_raw(), 0) == 0 }
+}

@@ -1,0 +1,108 @@
+//! Who started whom, which gives each thread a name that means the same in the next trial.
+
+use crate::scenario::Actor;
+
+/// A thread's place in the lineage. It outlasts the thread.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub struct ThreadId(usize);
+
+impl ThreadId {
+    pub const MAIN: Self = Self(0);
+}
+
+#[derive(Debug, Clone, Default)]
+struct Entry {
+    parent: Option<ThreadId>,
+    children: Vec<ThreadId>,
+    /// As it has said itself.
+    racer: Option<usize>,
+    is_in_first_process: bool,
+}
+
+#[derive(Debug, Clone)]
+pub struct Lineage(Vec<Entry>);
+
+impl Lineage {
+    pub fn new() -> Self {
+        Self(vec![Entry::default()])
+    }
+
+    pub fn add(&mut self, parent: ThreadId, is_in_first_process: bool) -> ThreadId {
+        let id = ThreadId(self.0.len());
+        self.0[parent.0].children.push(id);
+        self.0.push(Entry {
+            parent: Some(parent),
+            is_in_first_process,
+            ..Entry::default()
+        });
+        id
+    }
+
+    pub fn identify(&mut self, id: ThreadId, racer: usize) {
+        self.0[id.0].racer = Some(racer);
+    }
+
+    pub fn has_helpers(&self) -> bool {
+        self.0[1..].iter().any(|entry| entry.racer.is_none())
+    }
+
+    pub fn racer(&self, id: ThreadId) -> Option<usize> {
+        self.0[id.0].racer
+    }
+
+    /// Racers do not count among their parent's children, so their number changes no other name.
+    pub fn actor(&self, mut id: ThreadId) -> Actor {
+        if let Some(racer) = self.racer(id) {
+            return Actor::Racer(racer);
+        }
+        let mut births = Vec::new();
+        while let (None, Some(parent)) = (self.racer(id), self.0[id.0].parent) {
+            let elder = self.0[parent.0]
+                .children
+                .iter()
+                .take_while(|&&child| child != id);
+            births.push(1 + elder.filter(|&&child| self.racer(child).is_none()).count());
+            id = parent;
+        }
+        births.reverse();
+        Actor::Descendant {
+            of: self.racer(id),
+            births,
+        }
+    }
+
+    pub fn answers_to(&self, id: ThreadId, actor: &Actor) -> bool {
+        let Actor::Helper(number) = *actor else {
+            return self.actor(id) == *actor;
+        };
+        let is_helper =
+            |(_, entry): &(usize, &Entry)| entry.is_in_first_process && entry.racer.is_none();
+        let helper = self.0.iter().enumerate().filter(is_helper).nth(number);
+        helper.is_some_and(|(index, _)| index == id.0)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_thread_born_among_the_racers_is_none_of_them() {
+        let mut lineage = Lineage::new();
+        let [first, sampler, second] = [(); 3].map(|()| lineage.add(ThreadId::MAIN, true));
+        lineage.identify(first, 0);
+        lineage.identify(second, 1);
+        let process = lineage.add(second, false);
+        let worker = lineage.add(second, true);
+        let grandchild = lineage.add(worker, true);
+
+        let name = |id| lineage.actor(id).to_string();
+        assert_eq!(
+            [ThreadId::MAIN, sampler, second, process, grandchild].map(name),
+            ["main", "main.1", "thread-1", "thread-1.1", "thread-1.2.1"]
+        );
+        assert!(lineage.answers_to(sampler, &Actor::Helper(0)));
+        assert!(lineage.answers_to(worker, &Actor::Helper(1)));
+        assert!(!lineage.answers_to(first, &Actor::Helper(0)));
+    }
+}

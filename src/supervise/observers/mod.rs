@@ -1,0 +1,62 @@
+//! What watches a trial's stops. Each observer knows nothing of the others.
+
+mod holds;
+mod loads;
+mod survey;
+
+use nix::unistd::Pid;
+
+pub use holds::{HoldOutcome, Holds};
+pub use loads::{Load, Loads, Origin, ProcessLoads};
+pub use survey::{Survey, Surveyor, Visit};
+
+use super::family::Family;
+use super::lineage::ThreadId;
+use crate::arch::Registers;
+use crate::space::{Change, Owners};
+use crate::tracee::Stopped;
+
+/// A thread that is about to run the instruction under a breakpoint.
+pub struct Hit {
+    pub tid: Pid,
+    pub id: ThreadId,
+    pub process: Pid,
+    pub registers: Registers,
+    pub owners: Owners,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Reaction {
+    Pass,
+    /// The thread has got somewhere new, so the time that the stop took is not held against it.
+    News,
+    /// It is to stay stopped, and will hit the breakpoint again if that is still there.
+    Park(Option<Cue>),
+}
+
+/// A turning point in the schedule.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Cue {
+    /// Every racer is at its first gate.
+    Begin,
+    /// Every hold has caught its thread; with none, this follows `Begin` at once.
+    AllHeld,
+    /// A racer is about to run.
+    Turn(ThreadId),
+}
+
+#[expect(unused_variables, reason = "the names document the defaults")]
+pub trait Observer {
+    fn on_cue(&mut self, family: &mut Family, cue: Cue) {}
+
+    fn on_exec(&mut self, family: &mut Family, process: Pid) {}
+
+    fn on_fork(&mut self, parent: Pid, child: Pid) {}
+
+    /// `thread` is in the loader, or at the very start of its program.
+    fn on_libraries(&mut self, family: &mut Family, thread: &Stopped, change: &Change) {}
+
+    fn on_breakpoint(&mut self, family: &mut Family, hit: &Hit) -> Reaction {
+        Reaction::Pass
+    }
+}

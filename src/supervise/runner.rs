@@ -1,0 +1,278 @@
+//! Starts each trial, in a new process or as a fork of one that has loaded the libraries.
+
+use std::ffi::OsString;
+use std::fs::File;
+use std::os::fd::{AsFd, AsRawFd};
+use std::path::Path;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail, ensure};
+
+use super::family::Family;
+use super::lineage::Lineage;
+use super::outcome::Observed;
+use super::output::Capture;
+use super::session::{Ending, Race, Session, Setting};
+use super::{Job, Outcome};
+use crate::checks::{self, Evidence, Fate};
+use crate::cores::{Cores, THIS_THREAD};
+use crate::environment::Environment;
+use crate::journal::{Failure, Journal, Manifest};
+use crate::scenario::{Plan, Scenario, Subject};
+use crate::tracee::{Child, Event, Launch, Stop, Stopped, Tracer, tracing_refused};
+use crate::trial;
+
+/// Runs one trial at a time. It belongs to the thread that made it, as tracees and timers do.
+pub struct Runner {
+    pub traced: bool,
+    pub(super) scenario: Scenario,
+    environment: Environment,
+    journal: &'static Journal,
+    journal_file: File,
+    tracer: Tracer,
+    /// The core that this thread and its server keep to, if any.
+    home: Option<(Cores, usize)>,
+    server: Option<Server>,
+}
+
+/// A process that has loaded the libraries and forks the trials. Between them it is stopped.
+struct Server {
+    process: Started,
+    thread: Stopped,
+    manifest: Arc<Manifest>,
+    /// The threads that loading started, so that later ones are named as in a new process.
+    lineage: Lineage,
+    scratch: Option<u64>,
+}
+
+struct Started {
+    child: Child,
+    output: Capture,
+}
+
+impl Runner {
+    pub fn new(scenario: &Scenario) -> Result<Self> {
+        let (journal, journal_file) = Journal::create()?;
+        let mut runner = Self {
+            traced: tracing_refused().is_none(),
+            scenario: Scenario::default(),
+            environment: Environment::default(),
+            journal,
+            journal_file,
+            tracer: Tracer::new()?,
+            home: None,
+            server: None,
+        };
+        runner.switch_to(scenario)?;
+        Ok(runner)
+    }
+
+    /// Keeps this thread, and the process that forks its trials, on one of `cores`.
+    pub fn settle(&mut self, cores: Cores, position: usize) {
+        cores.confine(THIS_THREAD, position);
+        self.home = Some((cores, position));
+    }
+
+    pub fn switch_to(&mut self, scenario: &Scenario) -> Result<()> {
+        self.server = None;
+        self.environment = Environment::of(scenario)?;
+        self.scenario = scenario.clone();
+        self.journal.scenario.post(scenario)
+    }
+
+    /// Fails with a [`Failure`] if the trial could not load what it needs.
+    pub fn run(&mut self, job: Job) -> Result<Outcome> {
+        let outcome = self.run_despite_failure(job)?;
+        match outcome.failure.clone() {
+            Some(failure) => Err(failure.into()),
+            None => Ok(outcome),
+        }
+    }
+
+    pub fn run_despite_failure(&mut self, job: Job) -> Result<Outcome> {
+        let journal = self.journal;
+        let plan = Plan::new(&self.scenario, job.schedule);
+        journal.clear(&plan);
+        journal.schedule.post(job.schedule)?;
+        journal.traced.store(self.traced, Relaxed);
+        let cannot_trace_itself = self.traced || tracing_refused().is_some();
+        journal.skips_leak_check.store(cannot_trace_itself, Relaxed);
+        journal.inspect_exit.store(job.stop_at.is_some(), Relaxed);
+
+        let may_fork = self.traced && !job.fresh;
+        if let Some(server) = self.server.take_if(|_| may_fork) {
+            return self.run_forked(&job, &plan, server);
+        }
+        journal.may_fork.store(may_fork, Relaxed);
+        journal.manifest.clear();
+        let mut process = self.start(&job)?;
+        let family = Family::new(process.child.pid, Lineage::new(), None);
+        match self.follow(&job, &plan, family, None, &mut process.output)? {
+            Ending::Trial(observed) => self.conclude(&plan, process, *observed),
+            Ending::Server(thread, family) => {
+                if let Some((cores, position)) = &self.home {
+                    cores.confine(process.child.pid, *position);
+                }
+                let server = Server {
+                    process,
+                    thread,
+                    manifest: Arc::new(journal.manifest.read().unwrap_or_default()),
+                    scratch: family.processes[&family.root].scratch,
+                    lineage: family.lineage,
+                };
+                self.run_forked(&job, &plan, server)
+            }
+        }
+    }
+
+    fn start(&mut self, job: &Job) -> Result<Started> {
+        let (words, inherited) = match self.scenario.subject() {
+            Subject::Command(words) => (words.iter().map(OsString::from).collect(), None),
+            Subject::Race => {
+                let journal = self.journal_file.as_raw_fd().to_string();
+                let program = std::env::current_exe()?.into();
+                let words = vec![program, trial::child::ARGUMENT.into(), journal.into()];
+                (words, Some(self.journal_file.as_fd()))
+            }
+        };
+        let directory = self.scenario.directory.as_deref();
+        if let Some(directory) = directory {
+            ensure!(
+                Path::new(directory).is_dir(),
+                "the command's folder {directory} does not exist"
+            );
+        }
+        let (output, pipe) = Capture::new()?;
+        self.tracer.tick_every(Duration::ZERO);
+        // The child must not inherit the confinement.
+        if let Some((cores, _)) = &self.home {
+            cores.release();
+        }
+        let child = Child::start(&Launch {
+            words,
+            variables: &self.environment.variables,
+            directory,
+            output: pipe.as_fd(),
+            inherited,
+            traced: self.traced,
+            debuggable: job.stop_at.is_some(),
+        });
+        if let Some((cores, position)) = &self.home {
+            cores.confine(THIS_THREAD, *position);
+        }
+        Ok(Started {
+            child: child?,
+            output,
+        })
+    }
+
+    fn run_forked(&mut self, job: &Job, plan: &Plan, mut server: Server) -> Result<Outcome> {
+        let pid = server.process.child.pid;
+        server.thread.resume(0);
+        let mut first = None;
+        let root;
+        (server.thread, root) = loop {
+            match self.tracer.next_event().context("lost track of a trial")? {
+                Some(Event::Stopped(thread, Stop::Birth(child, _))) if thread.tid() == pid => {
+                    break (thread, child);
+                }
+                Some(Event::Stopped(thread, stop)) if thread.tid() == pid => {
+                    thread.resume(stop.signal());
+                }
+                Some(Event::Ended(tid, _)) if tid == pid => {
+                    server.process.child.is_ours = false;
+                    return Err(self.death_of_server());
+                }
+                // The new trial may report before its parent does.
+                Some(event @ Event::Stopped(..)) => first = Some(event),
+                // A handler of the libraries' may have locked the fork up.
+                None if crate::interrupt::requested() => bail!("interrupted while forking a trial"),
+                Some(Event::Ended(..)) | None => {}
+            }
+        };
+        let family = Family::new(root, server.lineage.clone(), server.scratch);
+        let output = &mut server.process.output;
+        let Ending::Trial(observed) = self.follow(job, plan, family, first, output)? else {
+            bail!("a forked trial offered to fork trials itself");
+        };
+        let outcome = self.judge(plan, server.manifest.clone(), output, *observed);
+        self.server = Some(server);
+        Ok(outcome)
+    }
+
+    fn death_of_server(&self) -> anyhow::Error {
+        match self.journal.failure.read::<Failure>() {
+            Some(failure) => failure.into(),
+            None => anyhow::anyhow!("the process that forks the trials has died"),
+        }
+    }
+
+    fn follow(
+        &mut self,
+        job: &Job,
+        plan: &Plan,
+        family: Family,
+        first: Option<Event>,
+        output: &mut Capture,
+    ) -> Result<Ending> {
+        let (scenario, journal) = (&self.scenario, self.journal);
+        let should_stop = |fate: &Fate| {
+            job.stop_at.is_some_and(|kind| {
+                let findings = checks::judge(Evidence {
+                    scenario,
+                    manifest: &journal.manifest.read().unwrap_or_default(),
+                    record: &journal.record(plan),
+                    fate,
+                });
+                findings.iter().any(|finding| finding.kind == kind)
+            })
+        };
+        let setting = Setting {
+            job,
+            race: (scenario.subject() == Subject::Race).then_some(Race { journal, plan }),
+            timeout: scenario.timeout,
+            traced: self.traced,
+            tracer: &mut self.tracer,
+            output,
+            should_stop: &should_stop,
+        };
+        Session::new(setting, family).run(first)
+    }
+
+    fn conclude(&self, plan: &Plan, mut process: Started, observed: Observed) -> Result<Outcome> {
+        // One that outlives SIGKILL is stuck in a driver, and waiting for it would stall us too.
+        process.child.is_ours = false;
+        if let Some(error) = process.child.failure_to_start() {
+            let program = self
+                .scenario
+                .command
+                .first()
+                .map_or("regtest", String::as_str);
+            return Err(error).with_context(|| format!("cannot run {program}"));
+        }
+        let manifest = Arc::new(self.journal.manifest.read().unwrap_or_default());
+        let outcome = self.judge(plan, manifest, &mut process.output, observed);
+        if outcome.stopped.is_some() {
+            // Under a debugger it may print again, and must not find the pipe closed.
+            std::mem::forget(process);
+        }
+        Ok(outcome)
+    }
+
+    fn judge(
+        &self,
+        plan: &Plan,
+        manifest: Arc<Manifest>,
+        output: &mut Capture,
+        observed: Observed,
+    ) -> Outcome {
+        let record = self.journal.record(plan);
+        let mut outcome = Outcome::new(&self.scenario, manifest, record, output.take(), observed);
+        if let Some(failure) = self.journal.failure.read() {
+            outcome.failure = Some(failure);
+        }
+        outcome
+    }
+}

@@ -1,0 +1,274 @@
+//! Follows one trial from its start to its fate: the loop over stops and clock ticks.
+
+mod ending;
+mod signals;
+mod stalls;
+mod stops;
+
+use std::collections::{BTreeMap, HashSet};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result};
+use nix::unistd::Pid;
+
+use super::family::Family;
+use super::hang::HangDetector;
+use super::observers::{Cue, Holds, Loads, Observer, Surveyor};
+use super::outcome::Observed;
+use super::output::Capture;
+use super::stacks::ThreadStack;
+use super::turns::{Director, Move};
+use super::{Job, Manner};
+use crate::checks::Fate;
+use crate::elf::Module;
+use crate::journal::{Journal, now};
+use crate::scenario::Plan;
+use crate::tracee::{Event, Stop, Stopped, Tracer};
+
+const TICK: Duration = Duration::from_millis(4);
+/// While the director waits to see a thread block, which no event announces.
+const QUICK_TICK: Duration = Duration::from_micros(200);
+/// How long calls may take before it is worth a closer look, where the schedule does not say.
+const UNHURRIED: Duration = Duration::from_millis(50);
+
+/// What a race has and a command lacks.
+#[derive(Clone, Copy)]
+pub struct Race<'a> {
+    pub journal: &'a Journal,
+    pub plan: &'a Plan,
+}
+
+/// What a session works with.
+pub struct Setting<'a> {
+    pub job: &'a Job<'a>,
+    pub race: Option<Race<'a>>,
+    pub timeout: Duration,
+    pub traced: bool,
+    pub tracer: &'a mut Tracer,
+    pub output: &'a mut Capture,
+    /// Whether a trial that meets this fate is to be left stopped for a debugger.
+    pub should_stop: &'a dyn Fn(&Fate) -> bool,
+}
+
+pub enum Ending {
+    Trial(Box<Observed>),
+    /// The process has loaded the libraries, and will fork the trials.
+    Server(Stopped, Family),
+}
+
+/// Why the loop ends.
+enum End {
+    Fate(Fate),
+    Ready(Stopped),
+}
+
+struct Observers<'a> {
+    holds: Holds<'a>,
+    director: Option<Director<'a>>,
+    surveyor: Option<Surveyor<'a>>,
+    loads: Option<Loads>,
+}
+
+pub struct Session<'a> {
+    setting: Setting<'a>,
+    family: Family,
+    observers: Observers<'a>,
+    detector: HangDetector,
+    has_begun: bool,
+    /// The last reading of whatever shows progress.
+    progress: u64,
+    /// Threads that reported before their parent announced them; `None` if they have ended.
+    early: BTreeMap<Pid, Option<(Stopped, Stop)>>,
+    /// What came while we waited for some threads to stop.
+    postponed: Vec<Event>,
+    /// The libraries that have been loaded at some time. Loading one again is no progress.
+    seen_libraries: HashSet<*const Module>,
+    incidents: signals::Incidents,
+    stacks: Vec<ThreadStack>,
+}
+
+impl Observers<'_> {
+    /// Those that may park a thread come first, since the others must not see it pass.
+    fn each(&mut self) -> impl Iterator<Item = &mut dyn Observer> {
+        let all: [Option<&mut dyn Observer>; 4] = [
+            Some(&mut self.holds),
+            self.director.as_mut().map(|observer| observer as _),
+            self.surveyor.as_mut().map(|observer| observer as _),
+            self.loads.as_mut().map(|observer| observer as _),
+        ];
+        all.into_iter().flatten()
+    }
+}
+
+impl<'a> Session<'a> {
+    pub fn new(setting: Setting<'a>, family: Family) -> Self {
+        let job = setting.job;
+        let turns = job.schedule.turns.as_ref().filter(|_| setting.traced);
+        let director = turns
+            .zip(setting.race)
+            .map(|(turns, race)| Director::new(turns, race.plan, &race.journal.gates, job.manner));
+        let usual = turns.map_or(UNHURRIED, |turns| turns.patience.saturating_mul(2));
+        let timeout = setting
+            .timeout
+            .min(job.stall.shortened.unwrap_or(Duration::MAX));
+        Self {
+            observers: Observers {
+                holds: Holds::new(job.schedule.holds(), job.manner == Manner::Sham),
+                director,
+                surveyor: job.survey.map(Surveyor::new),
+                loads: job.watch_loads.then(Loads::default),
+            },
+            detector: HangDetector::new(timeout, usual, setting.traced, job.stall.may_be_slow),
+            setting,
+            family,
+            has_begun: false,
+            progress: 0,
+            early: BTreeMap::new(),
+            postponed: Vec::new(),
+            seen_libraries: HashSet::new(),
+            incidents: signals::Incidents::default(),
+            stacks: Vec::new(),
+        }
+    }
+
+    /// `first` is the root's first stop, if that has come already.
+    pub fn run(mut self, first: Option<Event>) -> Result<Ending> {
+        let (started, clock) = (now(), Instant::now());
+        let end = self.follow(first);
+        self.setting.tracer.tick_every(TICK);
+        let fate = match end {
+            Ok(End::Ready(server)) => return Ok(Ending::Server(server, self.family)),
+            Ok(End::Fate(fate)) => Ok(self.final_fate(fate)),
+            Err(error) => Err(error),
+        };
+        let stopped = match &fate {
+            Ok(fate) if (self.setting.should_stop)(fate) => self.leave_for_debugger(),
+            _ => None,
+        };
+        if stopped.is_none() {
+            self.kill_all();
+        }
+        let Observers {
+            holds,
+            director,
+            surveyor,
+            loads,
+        } = self.observers;
+        let stalled = self.detector.quiet();
+        let reads_own_code = surveyor.as_ref().is_some_and(|found| found.reads_own_code);
+        Ok(Ending::Trial(Box::new(Observed {
+            fate: fate?,
+            stacks: self.stacks,
+            holds: holds.outcomes,
+            left_out_large: surveyor.as_ref().is_some_and(|found| found.left_out_large),
+            visits: surveyor.map(|found| found.visits).unwrap_or_default(),
+            loads: loads.unwrap_or_default().0,
+            let_time_pass: director.is_some_and(|director| director.let_time_pass),
+            has_helpers: self.family.lineage.has_helpers(),
+            reads_own_code,
+            probes: self.incidents.probes(),
+            stopped,
+            started,
+            elapsed: clock.elapsed(),
+            stalled,
+            longest_quiet: self.detector.longest_quiet.max(stalled),
+        })))
+    }
+
+    fn follow(&mut self, mut event: Option<Event>) -> Result<End> {
+        let mut next_tick = Instant::now() + TICK;
+        loop {
+            // After a thread was merely waved on, there is no point in asking whether it has blocked.
+            let mut may_have_settled = event.is_none();
+            if let Some(event) = event {
+                let (tid, is_arrival) = match &event {
+                    Event::Stopped(thread, stop) => {
+                        (thread.tid(), matches!(stop, Stop::Request(_)))
+                    }
+                    Event::Ended(tid, _) => (*tid, false),
+                };
+                if let Some(end) = self.on_event(event) {
+                    return Ok(end);
+                }
+                let thread = self.family.threads.get(&tid);
+                may_have_settled = is_arrival || thread.is_none_or(|thread| thread.is_parked());
+            }
+            let is_due = Instant::now() >= next_tick;
+            if is_due || may_have_settled {
+                self.make_move();
+            }
+            if is_due {
+                next_tick = Instant::now() + TICK / 2;
+                if let Some(fate) = self.on_tick() {
+                    return Ok(End::Fate(fate));
+                }
+            }
+            let tick = if self.next_move().is_some() {
+                QUICK_TICK
+            } else {
+                TICK
+            };
+            self.setting.tracer.tick_every(tick);
+            event = if self.postponed.is_empty() {
+                self.setting
+                    .tracer
+                    .next_event()
+                    .context("lost track of a trial")?
+            } else {
+                Some(self.postponed.remove(0))
+            };
+        }
+    }
+
+    fn next_move(&self) -> Option<Move> {
+        let director = self.observers.director.as_ref()?;
+        director.next_move(self.observers.holds.is_holding())
+    }
+
+    fn make_move(&mut self) -> Option<()> {
+        let next = self.next_move()?;
+        let is_holding = self.observers.holds.is_holding();
+        if !self.has_begun {
+            self.has_begun = true;
+            self.cue(Cue::Begin);
+            if self.setting.job.schedule.holds().is_empty() {
+                self.cue(Cue::AllHeld);
+            }
+        } else if !self
+            .observers
+            .director
+            .as_mut()?
+            .has_settled(&self.family, is_holding)
+        {
+            return None;
+        }
+        log::trace!("move: {next:?}");
+        if let Move::OpenGate(racer) | Move::Resume(racer) = next {
+            let tid = self.observers.director.as_ref()?.tid_of(racer);
+            self.cue(Cue::Turn(self.family.threads.get(&tid)?.id));
+        }
+        self.observers
+            .director
+            .as_mut()?
+            .make(&mut self.family, next);
+        if next == Move::Release {
+            self.observers.holds.release_next(&mut self.family);
+        }
+        self.detector.note_progress();
+        Some(())
+    }
+
+    fn cue(&mut self, cue: Cue) {
+        for observer in self.observers.each() {
+            observer.on_cue(&mut self.family, cue);
+        }
+    }
+
+    /// The trial has got somewhere new, at the price of a stop that is not its own doing.
+    fn note_news(&mut self) {
+        self.detector.note_progress();
+        if let Some(director) = &mut self.observers.director {
+            director.renew_patience();
+        }
+    }
+}

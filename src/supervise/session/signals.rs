@@ -1,0 +1,137 @@
+//! The trial's own signals, and which of them are crashes.
+
+use std::collections::BTreeMap;
+
+use nix::unistd::Pid;
+
+use super::Session;
+use crate::checks::{Fate, Scene, signal_name};
+use crate::elf::file_name;
+use crate::inspect;
+use crate::note::Note;
+use crate::supervise::stacks::{RawStack, ThreadStack};
+use crate::supervise::trap_guard;
+use crate::tracee::{SignalInfo, Stopped};
+use crate::trial::fatal;
+
+/// A child that tries an instruction or a system call, to see whether the machine has it.
+const PROBING: [i32; 2] = [libc::SIGILL, libc::SIGSYS];
+
+#[derive(Default)]
+pub struct Incidents {
+    /// The fault that each thread's handler was last given.
+    handled: BTreeMap<Pid, SignalInfo>,
+    /// The first child that died as a probe would. It is a crash only if the run fails too.
+    probe: Option<(i32, Scene, ThreadStack)>,
+    /// The first thread of the root that called `exit`.
+    exit: Option<ThreadStack>,
+}
+
+impl Incidents {
+    pub fn probes(&self) -> Option<Note> {
+        let (signal, ..) = self.probe.as_ref()?;
+        Some(Note::ChildProbed {
+            signal: signal_name(*signal),
+        })
+    }
+}
+
+impl Session<'_> {
+    pub(super) fn on_signal(&mut self, thread: Stopped, signal: SignalInfo) -> Option<Fate> {
+        // With the program's own SIGTRAP blocked and pending, a breakpoint of ours arrives as that.
+        if signal.number == libc::SIGTRAP
+            && trap_guard::lost_mask(&self.family, &thread).is_some()
+            && let Some((registers, owners)) = self.our_breakpoint(&thread)
+        {
+            let is_parked = self.on_hit(&thread, registers, owners);
+            thread.send(libc::SIGTRAP);
+            return self.after_hit(thread, is_parked);
+        }
+        self.on_own_signal(thread, signal)
+    }
+
+    pub(super) fn on_own_signal(&mut self, thread: Stopped, signal: SignalInfo) -> Option<Fate> {
+        let tid = thread.tid();
+        self.detector.stop_stepping();
+        thread.hide_interruption();
+        let mut number = signal.number;
+        if number == libc::SIGTRAP {
+            number = trap_guard::deliver_trap(&mut self.family, self.setting.tracer, &thread);
+        }
+        if fatal::SIGNALS.iter().any(|&fault| fault as i32 == number) {
+            if inspect::survives(tid, number) {
+                self.incidents.handled.insert(tid, signal);
+            } else if let Some(fate) = self.on_fatal_signal(&thread, signal) {
+                self.family.park(thread);
+                return Some(fate);
+            }
+        }
+        self.family.resume(thread, number);
+        None
+    }
+
+    /// A crash in any process ends the trial, whose parent might otherwise wait for it for ever.
+    fn on_fatal_signal(&mut self, thread: &Stopped, mut signal: SignalInfo) -> Option<Fate> {
+        let tid = thread.tid();
+        let process = self.family.threads[&tid].process;
+        let is_child = process != self.family.root;
+        if is_child && signal.sender.is_some_and(|sender| sender != process) {
+            return None;
+        }
+        let stack = self.take_stack(thread);
+        // A crash handler raises the signal again, and that says nothing of the address.
+        if stack.is_in_signal_handler()
+            && let Some(first) = self.incidents.handled.get(&tid)
+            && first.number == signal.number
+        {
+            signal.address = signal.address.or(first.address);
+        }
+        let mut state = signal_name(signal.number);
+        if let Some(address) = signal.address {
+            state += &format!(" at address {address:#x}");
+        }
+        let scene = Scene {
+            tid: tid.as_raw(),
+            function: stack.culprit_name(),
+            child: is_child.then(|| program_of(tid)),
+        };
+        let stack = self.label(tid, state, stack);
+        if is_child && PROBING.contains(&signal.number) && self.forked_child() != Some(process) {
+            self.incidents
+                .probe
+                .get_or_insert((signal.number, scene, stack));
+            return None;
+        }
+        self.stacks = vec![stack];
+        Some(Fate::Killed(signal.number, scene))
+    }
+
+    pub(super) fn note_exit(&mut self, thread: &Stopped, status: i32) {
+        if self.incidents.exit.is_none() {
+            let stack = self.take_stack(thread);
+            let state = format!("called exit({status})");
+            self.incidents.exit = Some(self.label(thread.tid(), state, stack));
+        }
+    }
+
+    /// The fate that is reported, with the stack that belongs to it.
+    pub(super) fn final_fate(&mut self, fate: Fate) -> Fate {
+        let has_failed = !matches!(fate, Fate::Exited(0) | Fate::CutOff | Fate::Killed(..));
+        if has_failed && let Some((signal, scene, stack)) = self.incidents.probe.take() {
+            self.stacks = vec![stack];
+            return Fate::Killed(signal, scene);
+        }
+        if matches!(fate, Fate::Exited(_)) {
+            self.stacks.extend(self.incidents.exit.take());
+        }
+        fate
+    }
+
+    fn take_stack(&mut self, thread: &Stopped) -> RawStack {
+        RawStack::take(thread, &self.family.snapshot(thread.tid()))
+    }
+}
+
+pub(super) fn program_of(tid: Pid) -> String {
+    file_name(std::fs::read_link(format!("/proc/{tid}/exe")).unwrap_or_default())
+}

@@ -1,0 +1,186 @@
+//! What a session does when the trial makes no progress.
+
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use itertools::Itertools;
+use nix::unistd::Pid;
+
+use super::{Race, Session, UNHURRIED};
+use crate::arch::Injection;
+use crate::checks::{Fate, Proof};
+use crate::inspect::{self, Blocker, Memory, Wait};
+use crate::supervise::hang::{Advice, Sample, Suspects};
+use crate::tracee::{Stopped, signal_bit};
+
+/// Untraced, we cannot ask a process whether it has set an alarm, and give one this long to ring.
+const UNSEEN_ALARM: Duration = Duration::from_secs(10);
+
+impl Session<'_> {
+    pub(super) fn on_tick(&mut self) -> Option<Fate> {
+        self.setting.output.drain();
+        if (self.setting.job.cut_off)(self.detector.quiet()) {
+            return Some(Fate::CutOff);
+        }
+        let printed = self.setting.output.bytes();
+        // A command keeps no journal, so its output is its sign of life.
+        let progress = match self.setting.race {
+            Some(race) => race.journal.progress(race.plan),
+            None => printed,
+        };
+        // A hang counts only if it lasts with everything released.
+        if progress != self.progress || self.next_move().is_some() {
+            self.progress = progress;
+            self.detector.note_progress();
+            return None;
+        }
+        if !self.detector.is_due() {
+            return None;
+        }
+        if let Some(Race { journal, plan }) = self.setting.race
+            && journal.ease_barrier(plan, self.detector.quiet(), UNHURRIED)
+        {
+            self.detector.note_progress();
+            return None;
+        }
+        let samples = self.sample();
+        match self.detector.look(&samples, self.forked_child(), printed) {
+            Advice::CarryOn => None,
+            Advice::Hung(suspects) => self.confirm_hang(suspects, samples),
+            Advice::Step(threads) => {
+                for tid in threads {
+                    self.family.interrupt(tid);
+                }
+                None
+            }
+        }
+    }
+
+    /// Lets a stopped thread go on: by one instruction if a spin check is following it.
+    pub(super) fn step_or_resume(&mut self, thread: Stopped) -> Option<Fate> {
+        let tid = thread.tid();
+        if !self.detector.is_stepping(tid) {
+            self.family.resume(thread, 0);
+            return None;
+        }
+        let process = self.family.threads[&tid].process;
+        match self
+            .detector
+            .on_step(&thread, process, self.family.space(tid))
+        {
+            Advice::CarryOn => self.family.resume(thread, 0),
+            Advice::Step(_) => self.family.step(thread),
+            Advice::Hung(suspects) => {
+                self.family.resume(thread, 0);
+                let samples = self.sample();
+                return self.confirm_hang(suspects, samples);
+            }
+        }
+        None
+    }
+
+    /// The child of `during = "fork"`.
+    pub(super) fn forked_child(&self) -> Option<Pid> {
+        let pid = self.setting.race?.journal.child_pid.load(Relaxed);
+        (pid != 0).then(|| Pid::from_raw(pid))
+    }
+
+    /// Whether the thread waits at one of our gates or barriers, and so for the other threads.
+    pub(super) fn waits_in_regtest(&self, tid: Pid) -> bool {
+        let Some(Race { journal, plan }) = self.setting.race else {
+            return false;
+        };
+        let director = self.observers.director.as_ref();
+        let racer = journal.racer(plan, tid.as_raw());
+        director.is_some_and(|director| director.is_at_gate(tid, self.family.root))
+            || racer.is_some_and(|racer| journal.gates.barrier_of(racer).is_some())
+    }
+
+    fn sample(&self) -> Vec<Sample> {
+        let mut threads: Vec<(Pid, Pid, Wait)> = Vec::new();
+        if self.setting.traced {
+            for (tid, thread) in self.family.moving() {
+                threads.push((tid, thread.process, self.family.wait_of(tid)));
+            }
+        } else {
+            for process in self.untraced_processes() {
+                let tids = inspect::threads_of(process).into_iter();
+                threads.extend(tids.map(|tid| (tid, process, Wait::of(tid))));
+            }
+        }
+        threads.retain(|&(tid, ..)| !self.waits_in_regtest(tid));
+        let blocker = |tid: Pid, wait: Wait| match wait {
+            Wait::Futex { .. } => wait.blocker(&Memory::of(tid)).map(Blocker::tid),
+            _ => None,
+        };
+        (threads.into_iter())
+            .map(|(tid, process, wait)| Sample {
+                tid,
+                process,
+                wait,
+                blocker: blocker(tid, wait),
+            })
+            .collect()
+    }
+
+    /// Looking for children means reading all of `/proc`, which a short stall is not worth.
+    fn untraced_processes(&self) -> Vec<Pid> {
+        if self.detector.quiet() < UNHURRIED {
+            return vec![self.family.root];
+        }
+        inspect::descendants(self.family.root)
+    }
+
+    /// Rules out what the detector cannot see, and then takes the stacks.
+    fn confirm_hang(&mut self, suspects: Suspects, samples: Vec<Sample>) -> Option<Fate> {
+        if let Some(Race { journal, plan }) = self.setting.race
+            && self.setting.job.stall.lifts_stages
+            && journal.lift_stage_barrier(plan)
+        {
+            self.detector.note_progress();
+            return None;
+        }
+        let yields_to_alarm = matches!(suspects.proof, Proof::AllBlocked | Proof::Spinning);
+        let is_untidy = self.early.values().any(Option::is_some);
+        if yields_to_alarm && is_untidy {
+            return None;
+        }
+        let alive = samples.iter().filter(|sample| sample.wait != Wait::Gone);
+        let members: Vec<Pid> = alive
+            .unique_by(|sample| sample.process)
+            .map(|sample| sample.tid)
+            .collect();
+        if yields_to_alarm && members.into_iter().any(|tid| self.may_have_alarm(tid)) {
+            self.detector.dismiss();
+            return None;
+        }
+        Some(Fate::Hung(self.describe_hang(&suspects, &samples)))
+    }
+
+    /// The timer of `alarm` and `setitimer` shows nowhere, so the process itself is asked.
+    fn may_have_alarm(&mut self, tid: Pid) -> bool {
+        if !self.setting.traced {
+            let handles_alarms = inspect::status(tid)
+                .is_some_and(|status| status.sigcgt & signal_bit(libc::SIGALRM) != 0);
+            return handles_alarms || self.detector.quiet() < UNSEEN_ALARM;
+        }
+        self.stop_threads(&[tid]);
+        let Some(thread) = self.family.take_parked(tid) else {
+            return true;
+        };
+        let mut workbench = self
+            .family
+            .space(tid)
+            .workbench(self.setting.tracer, &thread);
+        let timer = workbench.call(Injection::GetAlarm, Default::default());
+        self.family.park(thread);
+        let is_set = timer.is_none_or(|timer| timer.iter().any(|&byte| byte != 0));
+        if is_set {
+            // Those that were asked before must go on as well.
+            for tid in self.family.threads.keys().copied().collect_vec() {
+                self.family.unpark(tid);
+            }
+        }
+        is_set
+    }
+}

@@ -1,0 +1,131 @@
+//! Keeps a program's own use of SIGTRAP intact.
+//!
+//! When a breakpoint or a step strikes a thread that blocks or ignores SIGTRAP, the kernel unblocks
+//! it and throws its handler away. So we learn both beforehand, by stopping wherever libc changes
+//! them, and put them back after each trap of ours.
+
+use nix::unistd::Pid;
+
+use super::family::Family;
+use crate::arch::{Injection, Registers, SignalAction, Syscall};
+use crate::elf::Mapped;
+use crate::inspect;
+use crate::space::Owner;
+use crate::tracee::{Stopped, Tracer, signal_bit};
+
+const TRAP: u64 = signal_bit(libc::SIGTRAP);
+const SET_ACTION: &str = "sigaction";
+const SET_MASK: [&str; 2] = ["pthread_sigmask", "sigprocmask"];
+
+/// Learns how things stand, before the first trap. The thread must not have stopped for a signal.
+pub fn learn(family: &mut Family, tracer: &mut Tracer, thread: &Stopped) {
+    note_mask(family, thread);
+    if !has_action(thread.tid()) {
+        return;
+    }
+    let query = Injection::GetSignalAction(libc::SIGTRAP);
+    let space = family.space(thread.tid());
+    let answer = space
+        .workbench(tracer, thread)
+        .call(query, Default::default());
+    if let Some(action) = answer {
+        note_action(family, thread.tid(), SignalAction(action));
+    }
+}
+
+/// Has threads stop where they may change either, if `libraries` has libc in it.
+pub fn hook(family: &mut Family, tid: Pid, libraries: &[Mapped]) {
+    for library in libraries.iter().filter(|mapped| mapped.module.is_libc()) {
+        let names = SET_MASK.iter().chain([&SET_ACTION]);
+        let functions = names.filter_map(|name| library.export(name));
+        family.space(tid).set(Owner::Signals, functions);
+    }
+}
+
+/// A thread has entered one of those functions.
+pub fn on_hook(family: &mut Family, tid: Pid, registers: &Registers) {
+    let library = family.space(tid).module_at(registers.pc());
+    let sets_action = library.and_then(|libc| libc.export(SET_ACTION)) == Some(registers.pc());
+    let is_other_signal = sets_action && registers.argument(0) as i32 != libc::SIGTRAP;
+    let only_asks = registers.argument(1) == 0;
+    if let Some(thread) = family.threads.get_mut(&tid) {
+        thread.stops_after_syscall |= !is_other_signal && !only_asks;
+    }
+}
+
+/// The thread is entering or leaving the system call that the function makes.
+pub fn on_syscall(family: &mut Family, thread: &Stopped) -> Option<()> {
+    let registers = thread.registers()?;
+    let result = registers.syscall_result()?;
+    family.threads.get_mut(&thread.tid())?.stops_after_syscall = false;
+    note_mask(family, thread);
+    if let Syscall::SetSignalAction {
+        signal: libc::SIGTRAP,
+        action,
+    } = registers.syscall()
+        && result == 0
+    {
+        let action = family.space(thread.tid()).memory.read_array(action)?;
+        note_action(family, thread.tid(), SignalAction(action));
+    }
+    Some(())
+}
+
+/// Whether the thread has SIGTRAP unblocked only because a trap has just struck it.
+pub fn lost_mask(family: &Family, thread: &Stopped) -> Option<u64> {
+    let mask = family.threads.get(&thread.tid())?.trap_mask?;
+    // If anything else differs, the mask has changed where we could not see it.
+    (thread.signal_mask()? == mask & !TRAP).then_some(mask)
+}
+
+/// Undoes what a trap of ours has done.
+pub fn repair(family: &mut Family, tracer: &mut Tracer, thread: &Stopped) {
+    if let Some(mask) = lost_mask(family, thread) {
+        thread.set_signal_mask(mask);
+    }
+    restore_action(family, tracer, thread);
+}
+
+/// Gives the signal with which to resume a thread that has stopped for a SIGTRAP of its own.
+pub fn deliver_trap(family: &mut Family, tracer: &mut Tracer, thread: &Stopped) -> i32 {
+    // Another thread's trap, which we have yet to see, may have thrown the handler away.
+    if restore_action(family, tracer, thread) {
+        thread.send(libc::SIGTRAP);
+        return 0;
+    }
+    if let Some(process) = family.process_mut(thread.tid()) {
+        process.trap_action.take_if(|action| action.is_one_shot());
+    }
+    libc::SIGTRAP
+}
+
+fn restore_action(family: &mut Family, tracer: &mut Tracer, thread: &Stopped) -> bool {
+    let tid = thread.tid();
+    match family
+        .process_mut(tid)
+        .and_then(|process| process.trap_action)
+    {
+        Some(action) if !has_action(tid) => {
+            let mut workbench = family.space(tid).workbench(tracer, thread);
+            workbench.call(Injection::SetSignalAction(libc::SIGTRAP), action.0);
+            true
+        }
+        _ => false,
+    }
+}
+
+pub fn note_mask(family: &mut Family, thread: &Stopped) {
+    if let Some(known) = family.threads.get_mut(&thread.tid()) {
+        known.trap_mask = thread.signal_mask().filter(|mask| mask & TRAP != 0);
+    }
+}
+
+fn note_action(family: &mut Family, tid: Pid, action: SignalAction) {
+    if let Some(process) = family.process_mut(tid) {
+        process.trap_action = (!action.is_default()).then_some(action);
+    }
+}
+
+fn has_action(tid: Pid) -> bool {
+    inspect::survives(tid, libc::SIGTRAP)
+}

@@ -1,0 +1,87 @@
+//! The only code that calls ptrace.
+//!
+//! A [`Tracer`] starts children and yields their [`Event`]s. A thread that stops comes as a
+//! [`Stopped`], which alone has registers, and which turns into a [`Running`] when it is resumed.
+//!
+//! A thread can be killed at any moment. Then asking anything of it fails, and its end is the next
+//! event, so most methods here give an `Option` or nothing.
+
+mod child;
+mod event;
+mod excursion;
+mod thread;
+mod ticker;
+
+use std::collections::VecDeque;
+use std::sync::OnceLock;
+use std::time::Duration;
+
+use anyhow::Result;
+use nix::errno::Errno;
+use nix::sys::ptrace;
+use nix::sys::wait::{WaitStatus, waitpid};
+use nix::unistd::{ForkResult, Pid, fork};
+
+pub use child::{Child, Launch};
+pub use event::{Birth, Event, SignalInfo, Stop};
+pub use excursion::Workbench;
+pub use thread::{Running, Stopped, signal_bit};
+
+use ticker::Ticker;
+
+/// Why this machine does not let us trace our own children, if it does not.
+pub fn tracing_refused() -> Option<Errno> {
+    static REFUSAL: OnceLock<Option<Errno>> = OnceLock::new();
+    // SAFETY: the child makes two system calls and nothing else.
+    *REFUSAL.get_or_init(|| match unsafe { fork() } {
+        Ok(ForkResult::Child) => child::quit(ptrace::traceme().err()),
+        Ok(ForkResult::Parent { child }) => match waitpid(child, None) {
+            Ok(WaitStatus::Exited(_, 0)) => None,
+            Ok(WaitStatus::Exited(_, errno)) => Some(Errno::from_raw(errno)),
+            _ => Some(Errno::EPERM),
+        },
+        Err(errno) => Some(errno),
+    })
+}
+
+/// Waits for the children of the thread that made it, to which tracees and timers belong.
+pub struct Tracer {
+    ticker: Ticker,
+    /// The wait statuses that came while one thread was being waited for.
+    backlog: VecDeque<(Pid, i32)>,
+}
+
+impl Tracer {
+    pub fn new() -> Result<Self> {
+        Ok(Self {
+            ticker: Ticker::new()?,
+            backlog: VecDeque::new(),
+        })
+    }
+
+    /// Makes [`Self::next_event`] return at least this often; zero is never.
+    pub fn tick_every(&mut self, interval: Duration) {
+        self.ticker.every(interval);
+    }
+
+    /// `None` if a tick came first.
+    pub fn next_event(&mut self) -> nix::Result<Option<Event>> {
+        let next = match self.backlog.pop_front() {
+            Some(next) => Some(next),
+            None => wait_for_any()?,
+        };
+        Ok(next.and_then(|(tid, status)| Event::decode(tid, status)))
+    }
+}
+
+/// A thread and its wait status, or `None` if a signal came first.
+fn wait_for_any() -> nix::Result<Option<(Pid, i32)>> {
+    let mut status = 0;
+    // SAFETY: `status` is writable. nix's wrapper would lose events that carry real-time signals.
+    let tid = unsafe { libc::waitpid(-1, &mut status, libc::__WALL | libc::__WNOTHREAD) };
+    match Errno::result(tid) {
+        Ok(tid) => Ok(Some((Pid::from_raw(tid), status))),
+        Err(Errno::EINTR) => Ok(None),
+        Err(errno) => Err(errno),
+    }
+}
