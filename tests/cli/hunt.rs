@@ -70,9 +70,16 @@ fn a_crash_comes_with_its_stack_schedule_rate_and_command() {
     assert_has(&finding["output"], "std::out_of_range");
     assert_has(&finding["schedule"], "thread-0 held at `");
     assert_has(&finding["schedule"], "while thread-1 ran `rt_init`");
+    assert_eq!(finding["race"], true);
+    let rate = entry(&finding["rates"], "strategy", "hold");
+    let [failed, trials, low, high] =
+        ["failed", "trials", "low", "high"].map(|key| rate[key].as_f64().unwrap());
+    // The survey passes, so some trials fail and some do not.
+    assert!(1.0 <= failed && failed < trials, "{rate}");
+    let share = failed / trials;
     assert!(
-        finding["race"] == true
-            && finding["rates"][0]["low"].as_f64() < finding["rates"][0]["high"].as_f64()
+        0.0 < low && low < share && share < high && high < 1.0,
+        "{rate}"
     );
     bench
         .shell(&format!("cd /; {}", text(&finding["replay_command"])))
@@ -232,14 +239,16 @@ fn keep_going_collects_each_distinct_fault_once() {
 fn shards_split_the_holds_and_give_equal_faults_one_name() {
     let bench = Bench::new();
     bench.library("twin.so", "races/early-publish.c", "-DFIXED");
-    let trials = |shard: &str| {
+    let held = |shard: &str| {
         bench.clean(&format!(
             "hunt 2 --strategy hold {TIME} --call twin.so:rt_init --shard {shard}"
         ))["coverage"]["holds"]["singles_held"]
             .as_u64()
             .unwrap()
     };
-    assert_eq!(trials("0/2") + trials("1/2"), trials("0/1"));
+    let halves = [held("0/2"), held("1/2")];
+    assert!(halves.iter().all(|&half| half > 0), "{halves:?}");
+    assert_eq!(halves[0] + halves[1], held("0/1"));
 
     let replay = |shard: u32| {
         bench.finding(

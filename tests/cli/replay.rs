@@ -60,14 +60,19 @@ fn a_fault_that_does_not_come_back_exits_zero() {
             .unwrap(),
     );
     assert_eq!(bench.clean("replay r.toml --trials 3")["reproduced"], 0);
-    bench.write(
-        "r.toml",
-        original.replace("kind = \"crash\"", "kind = \"hang\""),
-    );
-    assert_has(
-        &bench.clean("replay r.toml --trials 3")["notes"],
-        "another kind",
-    );
+}
+
+#[test]
+fn a_fault_of_another_kind_is_not_clean() {
+    let (bench, file) = hunted();
+    let as_a_hang = bench
+        .read(&file)
+        .replace("kind = \"crash\"", "kind = \"hang\"");
+    bench.write("r.toml", as_a_hang);
+    let report = bench.json("replay r.toml --trials 3", 1);
+    assert_eq!(report["findings"][0]["kind"], "crash");
+    assert_eq!(report["reproduced"], 0);
+    assert_has(&report["notes"], "another kind");
 }
 
 #[test]
