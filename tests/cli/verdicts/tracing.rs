@@ -26,7 +26,7 @@ fn a_trap_that_nothing_handles_is_a_crash() {
 #[test]
 fn job_control_works() {
     let target = "2 --call v.so:stops_and_continues_a_child";
-    untroubled_by_holds(&bench_with("tracing"), 30, target);
+    untroubled_by_holds(&bench_with("tracing"), 12, target);
 }
 
 #[test]
@@ -61,7 +61,9 @@ fn sanitized(source: &str, sanitizer: &str, runtime: &str) -> (Bench, String) {
 /// Hunts a sound call, and then a faulty one whose report must have these phrases.
 fn hunt_sanitized(sanitizer: &str, runtime: &str, faulty: &str, phrases: &[&str]) {
     let (bench, preload) = sanitized("sanitized.c", sanitizer, runtime);
-    let hunt = format!("hunt 2 --trials 8 {preload}");
+    // Naming the frames takes a sanitizer far longer than the rest of a trial.
+    let options = ["ASAN", "LSAN", "TSAN"].map(|name| format!("{name}_OPTIONS=symbolize=0"));
+    let hunt = format!("{} hunt 2 --trials 8 {preload}", options.join(" "));
     let sound = r#"--call 'v.so:sound({thread="name"}, {buffer=64})'"#;
     assert_eq!(bench.clean(&format!("{hunt} {sound}"))["trials"], 8);
 

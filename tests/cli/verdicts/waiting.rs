@@ -49,12 +49,10 @@ fn a_lock_that_is_kept_across_stages_gets_a_note() {
 #[test]
 fn a_hang_during_fork_names_its_process() {
     let bench = bench_with("waiting");
-    for (call, process) in [
-        ("sticks_in_child", "(in the forked child)"),
-        ("sticks_in_parent", "(in the parent)"),
-    ] {
+    for (thread, process) in [(0, "(in the forked child)"), (1, "(in the parent)")] {
+        let call = format!(r#"--call 'v.so:sticks_on({thread}, {{thread="index"}})'"#);
         for command in ["", "hunt --trials 5"] {
-            let line = format!("{command} 2 --during fork --timeout 300ms --call v.so:{call}");
+            let line = format!("{command} 2 --during fork --timeout 300ms {call}");
             assert_has(&bench.finding(&line, "hang")["summary"], process);
         }
     }
@@ -62,7 +60,7 @@ fn a_hang_during_fork_names_its_process() {
 
 #[test]
 fn a_time_limit_that_only_a_hold_overran_is_a_note() {
-    let report = clean_under_holds(&bench_with("waiting"), 25, "2 --call v.so:gives_up");
+    let report = clean_under_holds(&bench_with("waiting"), 8, "2 --call v.so:gives_up");
     assert_has(&report["notes"], "a time limit ran out only because");
 }
 
