@@ -6,12 +6,13 @@ use itertools::Itertools;
 use crate::checks::Fate;
 use crate::doctor::diagnose;
 use crate::elf::file_name;
-use crate::finding::{Activity, Kind, Span};
+use crate::environment::Environment;
+use crate::finding::{Activity, Span};
 use crate::journal::Failure;
 use crate::note::{Note, TrialNote};
 use crate::report::{CommandName, Details, LibraryRow, Report};
 use crate::scenario::{Scenario, Schedule, Subject};
-use crate::supervise::{Job, Runner};
+use crate::supervise::{Job, Outcome, Runner};
 use crate::tracee::tracing_refused;
 
 pub fn run(scenario: &Scenario) -> Result<Report> {
@@ -21,10 +22,8 @@ pub fn run(scenario: &Scenario) -> Result<Report> {
         );
     }
     let schedule = Schedule::lockstep(scenario, scenario.threads);
-    let mut outcome = Runner::new(scenario)?.run_despite_failure(Job {
-        watch_loads: true,
-        ..Job::new(&schedule)
-    })?;
+    let mut notes = Vec::new();
+    let mut outcome = watch(scenario, &schedule, &mut notes)?;
     let missing_tool = outcome.missing_tool.clone().map(Failure::from);
     if let Some(failure) = outcome.failure.clone().or(missing_tool) {
         // The loads are worth seeing most when they fail.
@@ -74,14 +73,7 @@ pub fn run(scenario: &Scenario) -> Result<Report> {
         .iter()
         .map(|finding| outcome.illustrated(finding, &schedule))
         .collect();
-    if outcome
-        .output
-        .line_with(&["LeakSanitizer does not work under ptrace"])
-        .is_some()
-    {
-        report.findings.retain(|finding| finding.kind != Kind::Exit);
-        report.notes.push(Note::LeakSanitizerWatched);
-    }
+    report.notes.extend(notes);
     report.findings.extend(duplicates);
     report.notes.extend(outcome.probes.clone());
     if outcome.fate == Fate::CutOff {
@@ -103,4 +95,39 @@ pub fn run(scenario: &Scenario) -> Result<Report> {
     }
     report.details = Details::Doctor(diagnosis);
     Ok(report)
+}
+
+/// Runs the trial, and again where tracing it is what made it fail.
+fn watch(scenario: &Scenario, schedule: &Schedule, notes: &mut Vec<Note>) -> Result<Outcome> {
+    const LEAK_OPTIONS: &str = "LSAN_OPTIONS";
+    let job = Job {
+        watch_loads: true,
+        ..Job::new(schedule)
+    };
+    let mut runner = Runner::new(scenario)?;
+    let mut outcome = runner.run_despite_failure(job)?;
+    if outcome
+        .output
+        .line_with(&["LeakSanitizer does not work under ptrace"])
+        .is_some()
+    {
+        let mut without_leaks = scenario.clone();
+        let options = Environment::of(scenario)?
+            .get(LEAK_OPTIONS)
+            .unwrap_or_default();
+        without_leaks
+            .env
+            .insert(LEAK_OPTIONS.into(), format!("{options}:detect_leaks=0"));
+        runner.switch_to(&without_leaks)?;
+        notes.push(Note::LeakSanitizerWatched);
+        return runner.run_despite_failure(job);
+    }
+    if scenario.subject() == Subject::Race
+        && outcome.failure.is_none()
+        && runner.tracing_causes(schedule, &outcome)?
+    {
+        outcome.findings.clear();
+        notes.push(Note::TracingChangesOutcome);
+    }
+    Ok(outcome)
 }

@@ -8,6 +8,7 @@ mod plain;
 mod replay;
 
 use std::io::Write;
+use std::os::unix::fs::FileTypeExt;
 use std::path::PathBuf;
 use std::sync::OnceLock;
 
@@ -81,10 +82,19 @@ fn supervise(subject: &Subject, work: impl FnOnce(&Scenario) -> Result<Report>) 
         report_on(&subject.output, || {
             let mut report = work(&scenario)?;
             report.notes.extend(notes);
+            if report.runs_command && !report.findings.is_empty() && has_input() {
+                report.notes.push(Note::InputIgnored);
+            }
             Ok(report)
         })
     };
     with_scenario(&subject.target, &subject.command, &subject.output, run)
+}
+
+/// Whether stdin is a file or a pipe, which the user may have meant for the command.
+fn has_input() -> bool {
+    let kind = std::fs::metadata("/proc/self/fd/0").map(|input| input.file_type());
+    kind.is_ok_and(|kind| kind.is_file() || kind.is_fifo())
 }
 
 /// For the commands whose trials run in children.

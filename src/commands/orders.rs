@@ -51,7 +51,7 @@ pub fn run(scenario: &Scenario, options: &cli::Orders) -> Result<Report> {
         );
         experiments.push((lab, experiment));
     }
-    check_something_loaded(&experiments)?;
+    check_something_loaded(&experiments, &mut notes)?;
 
     let example = experiments
         .iter()
@@ -174,7 +174,7 @@ fn calibrate(
     Ok(runs.find_map(|run| Some(run.illustrated(run.findings.first()?, &Schedule::default()))))
 }
 
-fn check_something_loaded(experiments: &[(Lab, Experiment)]) -> Result<()> {
+fn check_something_loaded(experiments: &[(Lab, Experiment)], notes: &mut Vec<Note>) -> Result<()> {
     let labs = || experiments.iter().map(|(lab, _)| lab);
     if !labs().any(|lab| matches!(*lock(&lab.missing_tool), ToolSighting::Loaded)) {
         for lab in labs() {
@@ -208,7 +208,7 @@ fn check_something_loaded(experiments: &[(Lab, Experiment)]) -> Result<()> {
         .take(MOST_CHECKED)
     {
         runner.switch_to(&lab.setup.scenario_for(order, lab.via))?;
-        result = runner.check_command_loads().map(drop);
+        result = runner.check_command_loads(notes).map(drop);
         if result.is_ok() {
             break;
         }

@@ -43,7 +43,7 @@ pub fn run(options: &cli::Replay) -> Result<Report> {
         notes.extend(calibration.note);
         let mut runs = calibration.runs;
         if runs.iter().all(|run| run.findings.is_empty()) {
-            runs.extend(runner.check_command_loads()?);
+            runs.extend(runner.check_command_loads(&mut notes)?);
         }
         // A failure in any run counts, so those come first.
         runs.sort_by_key(|run| run.findings.is_empty());
@@ -151,6 +151,11 @@ impl<'a> Tally<'a> {
             .flatten()
             .next();
         let shown = shown.context("interrupted before the first trial ended")?;
+        ensure!(
+            !shown.findings.is_empty() || self.missed_holds < self.trials,
+            "no trial reached the holds, so the schedule never ran. That does not show that the \
+             fault is fixed; hunt again, with this file as --scenario"
+        );
         let mut report = Report::new(CommandName::Replay, scenario, &shown.manifest);
         report.observe(scenario, &shown.manifest, &shown.record);
         report.timeline = shown.timeline(schedule);

@@ -39,6 +39,10 @@ impl Baseline {
             Subject::Race => Self::of_race(scenario.clone(), &mut runner)?,
             Subject::Command(_) => Self::of_command(scenario.clone(), &mut runner)?,
         };
+        ensure!(
+            runner.traced || settings.strategies != [Strategy::Hold],
+            "--strategy hold needs ptrace, under which these libraries fail on one thread too"
+        );
         baseline.started = started;
         baseline.traced = runner.traced;
         baseline.notes.extend(baseline.outcome.probes.clone());
@@ -88,8 +92,9 @@ impl Baseline {
     fn of_command(scenario: Scenario, runner: &mut Runner) -> Result<Self> {
         let calibration = runner.calibrate()?;
         let mut runs = calibration.runs;
+        let mut notes = Vec::from_iter(calibration.note);
         if runs.iter().all(|run| run.findings.is_empty()) {
-            runs.extend(runner.check_command_loads()?);
+            runs.extend(runner.check_command_loads(&mut notes)?);
         }
         let runs: Vec<Arc<Outcome>> = runs.into_iter().map(Arc::new).collect();
         let mut baseline = Self::new(scenario, Schedule::default(), runs[0].clone())?;
@@ -97,13 +102,19 @@ impl Baseline {
             .into_iter()
             .map(|run| (Schedule::default(), run))
             .collect();
-        baseline.notes.extend(calibration.note);
+        baseline.notes = notes;
         Ok(baseline)
     }
 
     fn of_race(mut scenario: Scenario, runner: &mut Runner) -> Result<Self> {
         let mut schedule = Schedule::solo(scenario.given_order());
         let mut outcome = runner.run(Job::new(&schedule))?;
+        if runner.tracing_causes(&schedule, &outcome)? {
+            runner.traced = false;
+            let mut untraced = Self::of_race(scenario, runner)?;
+            untraced.notes.push(Note::TracingChangesOutcome);
+            return Ok(untraced);
+        }
         // Groups of absent libraries would only multiply the orders.
         let groups = scenario.groups.len();
         let mut bound = outcome.manifest.steps.iter();

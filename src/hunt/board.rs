@@ -1,6 +1,6 @@
 //! What the workers of a hunt share: who runs what next, and when to stop.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -37,6 +37,8 @@ pub enum Next {
     Run(Box<Task>),
     /// Nothing else runs until the ruling is in.
     Examine(Box<Lead>, Instant),
+    /// Let the process that forks the trials exit, since it may hold what a trial needs.
+    Unload,
     Wait,
     Stop,
 }
@@ -71,6 +73,8 @@ pub struct Board<'a> {
     /// Those of the running trials that count against `--trials`, as surveys do not.
     counting: u64,
     is_examining: bool,
+    /// The workers that keep a process with the libraries loaded.
+    loaded: BTreeSet<usize>,
     /// When the attempt to force the faults ends. Set as the search ends.
     forcing_until: Option<Instant>,
     pub may_fork: bool,
@@ -106,6 +110,7 @@ impl<'a> Board<'a> {
             running: 0,
             counting: 0,
             is_examining: false,
+            loaded: BTreeSet::new(),
             forcing_until: None,
             may_fork: is_race,
             jobs: settings.jobs,
@@ -178,14 +183,34 @@ impl<'a> Board<'a> {
         !self.wants_faults() || is_lively && self.overtime() > Some(suspicious)
     }
 
-    pub fn next(&mut self) -> Next {
+    /// `is_loaded` says whether the worker keeps a process with the libraries loaded.
+    pub fn next_for(&mut self, worker: usize, is_loaded: bool) -> Next {
+        let is_spare = worker >= self.jobs;
+        self.loaded.remove(&worker);
+        if is_loaded {
+            self.loaded.insert(worker);
+        }
+        let next = if is_spare { Next::Stop } else { self.next() };
+        let is_in_the_way = self.ledger.has_lead() || self.overtime().is_some();
+        match next {
+            Next::Wait if is_loaded && is_in_the_way => Next::Unload,
+            Next::Stop if is_loaded => Next::Unload,
+            Next::Run(task) => {
+                self.loaded.insert(worker);
+                Next::Run(task)
+            }
+            next => next,
+        }
+    }
+
+    fn next(&mut self) -> Next {
         if self.is_aborted || interrupt::requested() {
             return Next::Stop;
         }
         if self.is_examining || self.running >= self.jobs {
             return Next::Wait;
         }
-        if self.ledger.has_lead() && self.running > 0 {
+        if self.ledger.has_lead() && (self.running > 0 || !self.loaded.is_empty()) {
             return Next::Wait;
         }
         if let Some(lead) = self.ledger.next_lead() {
@@ -254,6 +279,8 @@ impl<'a> Board<'a> {
                 (schedule, Some(ticket))
             }
         };
+        // A fault may show only in the process that loaded the libraries.
+        let is_first = strategy == Strategy::Lockstep && account.issued == 0;
         account.issued += 1;
         let mut stall = self.baseline.stall_rules();
         if let Some(hang) = self
@@ -265,7 +292,7 @@ impl<'a> Board<'a> {
         }
         Some(self.start(Task {
             schedule,
-            fresh: !self.may_fork,
+            fresh: !self.may_fork || is_first,
             stall,
             strategy,
             ticket,

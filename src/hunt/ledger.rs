@@ -69,6 +69,10 @@ pub struct Lead {
 }
 
 /// What came of examining a lead.
+#[expect(
+    clippy::large_enum_variant,
+    reason = "there is only ever one at a time"
+)]
 pub enum Ruling {
     /// It came back alone.
     Repeated(Example),

@@ -135,7 +135,7 @@ pub fn hunt(
             if keeps_to_cores {
                 runner.settle(cores.clone(), worker);
             }
-            search(runner, &baseline, &board, &sender)
+            search(worker, runner, &baseline, &board, &sender)
         });
         if result.is_err() {
             workers::lock(&board).abort();
@@ -170,15 +170,17 @@ pub fn hunt(
 
 /// One worker's loop.
 fn search(
+    worker: usize,
     mut runner: Runner,
     baseline: &Baseline,
     board: &Mutex<Board>,
     confirmed: &Sender<Example>,
 ) -> Result<()> {
     loop {
-        let next = workers::lock(board).next();
+        let next = workers::lock(board).next_for(worker, runner.has_server());
         match next {
             Next::Stop => return Ok(()),
+            Next::Unload => runner.retire_server(),
             Next::Wait => std::thread::sleep(Duration::from_millis(1)),
             Next::Run(task) => {
                 let cut_off = |quiet: Duration| workers::lock(board).cuts_off(&task, quiet);

@@ -44,13 +44,6 @@ pub enum Blocker {
     Joined(Pid),
 }
 
-impl Blocker {
-    pub fn tid(self) -> Pid {
-        let (Self::MutexOwner(tid) | Self::Joined(tid)) = self;
-        tid
-    }
-}
-
 impl Wait {
     pub fn of(tid: Pid) -> Self {
         let text = fs::read_to_string(format!("/proc/{tid}/task/{tid}/syscall"));

@@ -41,7 +41,7 @@ pub struct Journal {
     /// Whether the barrier between two stages has had to give way.
     stage_lifted: AtomicBool,
     pub gates: Gates,
-    /// Whether the loaded process may fork its trials.
+    /// Whether the loaded process may fork its trials. Once that is taken back, it exits.
     pub may_fork: AtomicBool,
     /// Whether the supervisor wants to look at the process before even an orderly exit.
     pub inspect_exit: AtomicBool,

@@ -19,11 +19,13 @@ pub enum Note {
     Interrupted,
     InterruptedWhileLoading,
     TracingRefused { why: String },
-    TracingChangesCommand,
+    TracingChangesOutcome,
     LeakSanitizerWatched,
     OrdersUntried { count: usize },
     HangShortened { stall: Duration },
     NeedsAllThreads { threads: usize, alone: String },
+    PreloadsDropped { programs: Vec<String> },
+    InputIgnored,
     StagesMerged,
     StageLifted,
     TimeLimitOverrun { summary: String },
@@ -55,13 +57,14 @@ impl fmt::Display for Note {
                 f,
                 "holds and stacks are unavailable, because ptrace is refused here ({why})"
             ),
-            Note::TracingChangesCommand => write!(
+            Note::TracingChangesOutcome => write!(
                 f,
-                "tracing changes how the command ends, so it runs untraced and findings have no stacks"
+                "tracing changes how it ends, so verdicts come from untraced runs, \
+                 which have no holds or stacks and do not see a child process crash"
             ),
             Note::LeakSanitizerWatched => write!(
                 f,
-                "LeakSanitizer does not work while it is watched, so the exit status says nothing"
+                "LeakSanitizer does not work while it is watched, so this is a second run without it"
             ),
             Note::OrdersUntried { count } => write!(
                 f,
@@ -78,6 +81,16 @@ impl fmt::Display for Note {
                 f,
                 "the scenario passes with its {threads} threads but not with one ({alone}), \
                  so every trial had all {threads}"
+            ),
+            Note::PreloadsDropped { programs } => write!(
+                f,
+                "the preloads did not reach {}, so the run says nothing about them there",
+                programs.join(", ")
+            ),
+            Note::InputIgnored => write!(
+                f,
+                "the command's input is empty, whatever regtest's is; \
+                 to give it a file, run `sh -c 'PROGRAM < FILE'`"
             ),
             Note::StagesMerged => write!(
                 f,

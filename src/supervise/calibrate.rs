@@ -1,9 +1,11 @@
-//! A command's first runs: does tracing change how it ends, and does it load what it was given?
+//! The first runs: does tracing change how the subject ends, and does a command load what it was given?
 
 use anyhow::{Result, bail};
+use itertools::Itertools;
 
-use super::{Job, LoaderLog, Outcome, Runner};
+use super::{Job, LoaderLog, Outcome, ProcessLoads, Runner, StallRules};
 use crate::checks::{self, Fate};
+use crate::elf::file_name;
 use crate::environment::Named;
 use crate::journal::Failure;
 use crate::note::Note;
@@ -60,13 +62,39 @@ impl Runner {
         self.traced = false;
         Ok(Calibration {
             runs: runs.into_iter().skip(1).step_by(2).collect(),
-            note: Some(Note::TracingChangesCommand),
+            note: Some(Note::TracingChangesOutcome),
         })
+    }
+
+    /// Whether a race that has failed steadily passes untraced and fails traced, as a library
+    /// that uses ptrace itself does.
+    pub fn tracing_causes(&mut self, schedule: &Schedule, failed: &Outcome) -> Result<bool> {
+        let is_childs = matches!(&failed.fate, Fate::Killed(_, scene) if scene.child.is_some());
+        if !self.traced || failed.findings.is_empty() || is_childs {
+            return Ok(false);
+        }
+        let suspicious = Some(failed.suspicious_stall());
+        let stall = StallRules {
+            shortened: suspicious,
+            ..failed.stall_rules_after()
+        };
+        for round in 0..ROUNDS {
+            self.traced = round % 2 == 1;
+            let outcome = self.run(Job {
+                stall,
+                ..Job::new(schedule)
+            });
+            let has_traced = std::mem::replace(&mut self.traced, true);
+            if outcome?.findings.is_empty() == has_traced {
+                return Ok(false);
+            }
+        }
+        Ok(true)
     }
 
     /// Runs the command once more if it was given a tool or preloads, and fails unless they load
     /// or the run has a fault, which may have come first.
-    pub fn check_command_loads(&mut self) -> Result<Option<Outcome>> {
+    pub fn check_command_loads(&mut self, notes: &mut Vec<Note>) -> Result<Option<Outcome>> {
         let scenario = self.scenario.clone();
         let named = |variable: &str, entry: &String| Named {
             variable: variable.into(),
@@ -88,7 +116,26 @@ impl Runner {
                 watch_loads: true,
                 ..Job::new(&schedule)
             })?;
-            missing = checks::never_loaded(&wanted, |entry| outcome.has_loaded(entry));
+            let lacks_preloads = |image: &&ProcessLoads| {
+                !scenario.preload.iter().all(|entry| image.has_loaded(entry))
+            };
+            // A launcher may load them, and then replace itself with a program that does not.
+            let first = outcome.loads.first().map(|image| image.pid);
+            let last = outcome.loads.iter().rfind(|image| Some(image.pid) == first);
+            missing = checks::never_loaded(&wanted, |entry| match last {
+                Some(last) if scenario.preload.iter().any(|preload| preload == entry) => {
+                    last.has_loaded(entry)
+                }
+                _ => outcome.loads.iter().any(|image| image.has_loaded(entry)),
+            });
+            let others = outcome.loads.iter().filter(lacks_preloads);
+            let programs = others
+                .map(|image| file_name(&image.program))
+                .unique()
+                .collect_vec();
+            if !programs.is_empty() {
+                notes.push(Note::PreloadsDropped { programs });
+            }
         } else {
             let log;
             (log, outcome) = LoaderLog::of(self, &scenario, &schedule, "files,libs")?;
@@ -101,7 +148,7 @@ impl Runner {
             bail!(Failure {
                 is_load_error: true,
                 message: format!(
-                    "{entry}, given with {variable}, never loaded in any process of the command, \
+                    "{entry}, given with {variable}, never loaded in the command, \
                      so a pass would say nothing about it; a program that is linked statically or \
                      runs with other privileges ignores it, and a tool loads only if a runtime asks"
                 ),

@@ -25,6 +25,8 @@ enum Control {
     /// Its parent has told us of it, and it has yet to report.
     Newborn,
     Running(Running),
+    /// Its process is stopped until somebody sends it SIGCONT.
+    JobStopped(Running),
     /// Somebody holds its [`Stopped`] for the moment, or it is not traced.
     Elsewhere,
     /// Stopped until further notice.
@@ -193,7 +195,7 @@ impl Family {
     }
 
     pub fn leave_to_job_control(&mut self, thread: Stopped) {
-        self.set_control(thread.tid(), Control::Running(thread.await_continue()));
+        self.set_control(thread.tid(), Control::JobStopped(thread.await_continue()));
     }
 
     pub fn park(&mut self, thread: Stopped) {
@@ -218,7 +220,9 @@ impl Family {
     }
 
     pub fn interrupt(&self, tid: Pid) {
-        if let Some(Control::Running(thread)) = self.threads.get(&tid).map(|known| &known.control) {
+        if let Some(Control::Running(thread) | Control::JobStopped(thread)) =
+            self.threads.get(&tid).map(|known| &known.control)
+        {
             thread.interrupt();
         }
     }
@@ -237,6 +241,7 @@ impl Family {
             (self.processes.get(&thread.process)).is_some_and(|process| process.scratch.is_some());
         match (&thread.control, Wait::of(tid)) {
             (Control::Newborn, _) => Wait::Running,
+            (Control::JobStopped(_), _) => Wait::Signal,
             (_, wait @ (Wait::Running | Wait::Gone)) => wait,
             // Its system calls have other numbers.
             _ if !is_native => Wait::Other,

@@ -65,10 +65,12 @@ impl Outcome {
     pub(super) fn new(
         scenario: &Scenario,
         manifest: Arc<Manifest>,
-        record: Record,
+        mut record: Record,
         output: Output,
         observed: Observed,
     ) -> Self {
+        // A sanitizer in a child process or a command reaches us only through what it prints.
+        record.sanitizer = record.sanitizer.or_else(|| output.sanitizer_summary());
         let evidence = Evidence {
             scenario,
             manifest: &manifest,
@@ -96,12 +98,6 @@ impl Outcome {
 
     pub fn finding(&self, id: &str) -> Option<&Finding> {
         self.findings.iter().find(|finding| finding.id == id)
-    }
-
-    /// Whether any process loaded the library, in a trial that watched the loads.
-    pub fn has_loaded(&self, entry: &str) -> bool {
-        let mut loads = self.loads.iter().flat_map(|process| &process.loads);
-        loads.any(|load| load.module.answers_to(entry))
     }
 
     /// How long a trial like this one may stall before that is suspicious.

@@ -60,6 +60,18 @@ impl Output {
             .collect()
     }
 
+    /// The last line of a sanitizer's first report, without its label.
+    pub fn sanitizer_summary(&self) -> Option<String> {
+        let report = String::from_utf8_lossy(&self.report);
+        let mut summaries = report
+            .lines()
+            .skip(1)
+            .filter_map(|line| line.strip_prefix("SUMMARY: "));
+        summaries
+            .find(|line| line.contains(REPORT_MARKS[0]))
+            .map(str::to_owned)
+    }
+
     /// The first line kept that contains one of `phrases`.
     pub fn line_with(&self, phrases: &[&str]) -> Option<String> {
         let text = [&self.head, &self.tail].map(|bytes| String::from_utf8_lossy(bytes));

@@ -6,7 +6,7 @@ use std::os::fd::{AsFd, AsRawFd};
 use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
 
@@ -76,7 +76,7 @@ impl Runner {
     }
 
     pub fn switch_to(&mut self, scenario: &Scenario) -> Result<()> {
-        self.server = None;
+        self.retire_server();
         self.environment = Environment::of(scenario)?;
         self.scenario = scenario.clone();
         self.journal.scenario.post(scenario)
@@ -92,6 +92,9 @@ impl Runner {
     }
 
     pub fn run_despite_failure(&mut self, job: Job) -> Result<Outcome> {
+        if job.fresh {
+            self.retire_server();
+        }
         let journal = self.journal;
         let plan = Plan::new(&self.scenario, job.schedule);
         journal.clear(&plan);
@@ -202,6 +205,34 @@ impl Runner {
         Ok(outcome)
     }
 
+    pub fn has_server(&self) -> bool {
+        self.server.is_some()
+    }
+
+    /// Lets the server exit as any program would. Its libraries may have a lock file to remove.
+    pub fn retire_server(&mut self) {
+        const LONGEST: Duration = Duration::from_secs(2);
+        let Some(Server {
+            mut process,
+            thread,
+            ..
+        }) = self.server.take()
+        else {
+            return;
+        };
+        self.journal.may_fork.store(false, Relaxed);
+        thread.resume(0);
+        let give_up = Instant::now() + LONGEST;
+        while process.child.is_ours && Instant::now() < give_up {
+            match self.tracer.next_event() {
+                Ok(Some(Event::Stopped(thread, stop))) => _ = thread.resume(stop.signal()),
+                Ok(Some(Event::Ended(tid, _))) => process.child.is_ours = tid != process.child.pid,
+                Ok(None) => process.output.drain(),
+                Err(_) => break,
+            }
+        }
+    }
+
     fn death_of_server(&self) -> anyhow::Error {
         match self.journal.failure.read::<Failure>() {
             Some(failure) => failure.into(),
@@ -274,5 +305,11 @@ impl Runner {
             outcome.failure = Some(failure);
         }
         outcome
+    }
+}
+
+impl Drop for Runner {
+    fn drop(&mut self) {
+        self.retire_server();
     }
 }

@@ -57,7 +57,7 @@ pub fn main(descriptor: RawFd) -> Result<c_int> {
     };
     let (schedule, plan) = or_abandon(
         if is_forkable {
-            fork_trials(orders)
+            fork_trials(journal, orders)
         } else {
             orders()
         },
@@ -106,7 +106,7 @@ fn shared_state() -> Option<(usize, usize)> {
 
 /// Returns only in the children. The supervisor paces the loop, by keeping this process stopped
 /// in each fork until it wants another trial.
-fn fork_trials<T>(prepare: impl Fn() -> Result<T>) -> Result<T> {
+fn fork_trials<T>(journal: &Journal, prepare: impl Fn() -> Result<T>) -> Result<T> {
     // SAFETY: ignoring SIGCHLD has the kernel reap the trials, and each gets the old handler back.
     // The process has one thread, so a child may do anything.
     unsafe {
@@ -116,6 +116,10 @@ fn fork_trials<T>(prepare: impl Fn() -> Result<T>) -> Result<T> {
         signal(Signal::SIGCHLD, SigHandler::SigIgn)?;
         request(Request::Ready);
         loop {
+            if !journal.may_fork.load(Relaxed) {
+                libc::sigaction(libc::SIGCHLD, &theirs, std::ptr::null_mut());
+                super::finish(journal);
+            }
             // A fork must fault in every page of code that it runs, so what can be done before it is.
             let prepared = prepare()?;
             if fork().context("cannot fork a trial")?.is_child() {

@@ -31,8 +31,8 @@ impl Source {
             let through = |end: &str| rest.find(end).map_or(rest.len(), |at| at + end.len());
             let length = if rest.starts_with("//") {
                 through("\n")
-            } else if rest.starts_with("r#\"") {
-                3 + rest[3..].find("\"#").unwrap() + 2
+            } else if let Some(raw) = rest.strip_prefix("r#\"") {
+                3 + raw.find("\"#").unwrap() + 2
             } else if rest.starts_with("'\"'") || rest.starts_with("'\\\"'") {
                 through("\"'")
             } else if next == '"' {

@@ -9,6 +9,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Mutex, OnceLock};
 
 use anyhow::{Context, Result, ensure};
+use nix::sys::signal::{SigSet, SigmaskHow};
 
 use crate::embedded::abi::OPS;
 use crate::journal::Journal;
@@ -68,10 +69,13 @@ pub fn run(scenario: Scenario, notes: Vec<Note>, options: &cli::Race) -> Result<
 
     ending::watch();
     fatal::announce_signals(&run.scenario, &run.plan, journal);
-    std::thread::Builder::new()
+    // The watchdog inherits the mask, and must take no signal that a library is waiting for.
+    let mask = SigSet::all().thread_swap_mask(SigmaskHow::SIG_SETMASK)?;
+    let watchdog = std::thread::Builder::new()
         .name("watchdog".into())
-        .spawn(|| run.watch())
-        .context("cannot start the watchdog thread; raise ulimit -u or -v")?;
+        .spawn(|| run.watch());
+    mask.thread_set_mask()?;
+    watchdog.context("cannot start the watchdog thread; raise ulimit -u or -v")?;
     sigpipe::restore()?;
 
     let mut loaded = trial::load(&run.scenario, journal);

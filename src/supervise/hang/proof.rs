@@ -10,7 +10,7 @@ pub struct Sample {
     pub tid: Pid,
     pub process: Pid,
     pub wait: Wait,
-    /// The thread whose mutex or whose end it waits for.
+    /// The thread whose mutex it waits for.
     pub blocker: Option<Pid>,
 }
 

@@ -101,6 +101,10 @@ impl Observer for Loads {
 }
 
 impl ProcessLoads {
+    pub fn has_loaded(&self, entry: &str) -> bool {
+        self.loads.iter().any(|load| load.module.answers_to(entry))
+    }
+
     fn note_unloads(&mut self, removed: &[Mapped]) {
         let next = self.loads.len();
         for load in &mut self.loads {

@@ -109,9 +109,13 @@ impl Session<'_> {
             }
         }
         threads.retain(|&(tid, ..)| !self.waits_in_regtest(tid));
-        let blocker = |tid: Pid, wait: Wait| match wait {
-            Wait::Futex { .. } => wait.blocker(&Memory::of(tid)).map(Blocker::tid),
-            _ => None,
+        let blocker = |tid: Pid, wait: Wait| {
+            let is_futex = matches!(wait, Wait::Futex { .. });
+            match is_futex.then(|| wait.blocker(&Memory::of(tid)))?? {
+                Blocker::MutexOwner(owner) => Some(owner),
+                // Any thread that still runs may cancel a join.
+                Blocker::Joined(_) => None,
+            }
         };
         (threads.into_iter())
             .map(|(tid, process, wait)| Sample {

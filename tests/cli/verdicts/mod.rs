@@ -5,6 +5,7 @@ mod failures;
 mod findings;
 mod loading;
 mod stalls;
+mod surroundings;
 mod tracing;
 mod waiting;
 

@@ -26,7 +26,7 @@ fn a_trap_that_nothing_handles_is_a_crash() {
 #[test]
 fn job_control_works() {
     let target = "2 --call v.so:stops_and_continues_a_child";
-    untroubled_by_holds(&bench_with("tracing"), 12, target);
+    untroubled_by_holds(&bench_with("tracing"), 30, target);
 }
 
 #[test]
