@@ -32,6 +32,8 @@ pub struct Finding {
     pub id: String,
     pub kind: Kind,
     pub summary: String,
+    /// Which data or lock, who touched it where, and in what order. `None` if that is not known.
+    pub cause: Option<String>,
     /// False if it fails on one thread too.
     pub race: bool,
     pub replay: Option<PathBuf>,
@@ -54,6 +56,7 @@ impl Finding {
             id: format!("{kind}-{:08x}", stable_hash(signature.as_bytes()) as u32),
             kind,
             summary,
+            cause: None,
             race: true,
             replay: None,
             replay_command: None,
@@ -127,6 +130,9 @@ pub struct Frame {
     pub library: String,
     /// `file:line`, where there is debug information.
     pub source: Option<String>,
+    /// It is the C runtime's or the loader's.
+    #[serde(skip)]
+    pub is_runtime: bool,
 }
 
 /// Something that took time on one thread, in nanoseconds of the monotonic clock.
@@ -139,6 +145,8 @@ pub struct Span {
     /// `None` if the trial ended first.
     pub ended: Option<u64>,
     pub result: Option<i32>,
+    /// A call that returned what it should not have.
+    pub has_failed: bool,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Serialize)]
@@ -147,6 +155,8 @@ pub enum Activity {
     Call,
     Registration,
     Hold,
+    /// The `exit` or `fork` of `--during`.
+    Lifecycle,
     Phase,
     Load,
     Trial,

@@ -64,6 +64,47 @@ pub struct Access {
     pub via_frame: bool,
 }
 
+/// A fixed address in an instruction.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Reference {
+    Branch(u64),
+    /// It is read or written.
+    Data(u64),
+    /// It is only taken.
+    Address(u64),
+}
+
+impl Reference {
+    pub fn target(self) -> u64 {
+        let (Self::Branch(target) | Self::Data(target) | Self::Address(target)) = self;
+        target
+    }
+}
+
+/// What the next instruction of a stopped thread does that other threads could tell.
+#[derive(Debug, Default)]
+pub struct Operands {
+    pub memory: Vec<Operand>,
+    pub branch: Option<Branch>,
+}
+
+#[derive(Debug)]
+pub struct Operand {
+    pub address: u64,
+    pub length: u64,
+    pub reads: bool,
+    pub writes: bool,
+}
+
+#[derive(Debug, Clone, Copy)]
+pub struct Branch {
+    pub target: u64,
+    /// The fixed address from which it takes the target, if it does.
+    pub slot: Option<u64>,
+    /// `None` for a jump.
+    pub returns_to: Option<u64>,
+}
+
 /// What the next instruction of a stopped thread depends on.
 #[derive(Debug, PartialEq)]
 pub enum Inputs {

@@ -10,7 +10,7 @@ mod witness;
 
 pub use fate::{Fate, Hang, Proof, Scene, signal_name};
 pub use loaded::{ToolNeverLoaded, never_loaded, tools_never_loaded};
-pub use results::{no_device, results};
+pub use results::{failed_calls, no_device, results};
 pub use witness::{Witness, witnesses};
 
 use itertools::Itertools;

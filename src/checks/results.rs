@@ -30,6 +30,17 @@ pub fn results(scenario: &Scenario, manifest: &Manifest, record: &Record) -> Vec
         .collect()
 }
 
+/// The calls that returned something other than their step expects.
+pub fn failed_calls<'a>(
+    scenario: &'a Scenario,
+    record: &'a Record,
+) -> impl Iterator<Item = &'a CallRecord> {
+    let steps: Vec<&Step> = scenario.steps().collect();
+    record
+        .finished_calls()
+        .filter(move |call| !steps[call.call.step].expected().allows(call.result))
+}
+
 /// Whether the results of a step say, with one voice, that there is no GPU.
 pub fn no_device(step: &Step, results: impl IntoIterator<Item = i32>) -> bool {
     let mut results = results.into_iter().peekable();

@@ -25,7 +25,8 @@ Examples:
   regtest 8 --crossed --fault refused-overlap  see a lost registration on any machine
   regtest 8 --stack cuda --phase all           then run GPU work in the same process
 
-Exit status: 0 no fault, 1 a fault, 2 bad usage or regtest failed, 77 skipped for lack of a GPU";
+Exit status: 0 no fault, 1 a fault, 2 bad usage or regtest failed, 3 an incomplete hunt --complete,
+77 skipped for lack of a GPU";
 
 /// Reproduces and explains start-up races and load-order faults in GPU runtimes and their profilers.
 ///
@@ -88,6 +89,9 @@ pub struct Hunt {
     /// Use the whole budget, and collect every distinct fault
     #[arg(long)]
     pub keep_going: bool,
+    /// Stop once every conflict has been forced, and exit 3 if the budget ends first
+    #[arg(long)]
+    pub complete: bool,
     /// Where replay files go
     #[arg(long, value_name = "DIR", default_value = "regtest-findings")]
     pub out: PathBuf,

@@ -91,6 +91,7 @@ pub fn run(scenario: &Scenario) -> Result<Report> {
             started: load.at,
             ended: Some(load.at),
             result: None,
+            has_failed: false,
         }));
     }
     report.details = Details::Doctor(diagnosis);

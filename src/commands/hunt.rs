@@ -44,6 +44,7 @@ pub fn run(scenario: &Scenario, options: &cli::Hunt) -> Result<Report> {
             .filter(|strategy| options.strategy.is_empty() || options.strategy.contains(strategy))
             .collect(),
         keep_going: options.keep_going,
+        until_complete: options.complete,
         shard: options.work.shard,
     };
     let folder = std::path::absolute(&options.out)?;
@@ -93,10 +94,12 @@ pub fn run(scenario: &Scenario, options: &cli::Hunt) -> Result<Report> {
             super::circumstances(scenario)
         ),
     };
-    report.conclusion = format!(
-        "no fault in {}, which does not prove that there is no race",
-        counted(trials, "trial")
-    );
+    let trials = counted(trials, "trial");
+    report.conclusion = format!("no fault in {trials}; {}", hunted.coverage.worth());
+    if !hunted.coverage.complete {
+        report.conclusion += "; that does not prove that there is no race";
+    }
+    report.must_be_complete = options.complete;
     report.notes.extend(hunted.notes);
     if interrupt::requested() {
         report.notes.push(Note::Interrupted);
@@ -136,16 +139,26 @@ fn finding(fault: &Fault, replay: Option<PathBuf>) -> Finding {
             path.display().to_string(),
         ])
     };
+    let shown = example
+        .outcome
+        .illustrated(&example.finding, &example.schedule);
+    let causes = example
+        .cause
+        .iter()
+        .map(|cause| &cause.text)
+        .chain(&shown.cause);
     Finding {
+        id: example.id(),
+        cause: causes
+            .cloned()
+            .reduce(|first, second| format!("{first} Then {second}")),
         race: is_race(example),
         replay_command: replay.as_ref().map(command),
         replay,
         replay_rate: example.rate,
         rates: fault.rates.clone(),
         schedule: schedule_in_words(&example.schedule, &example.outcome),
-        ..example
-            .outcome
-            .illustrated(&example.finding, &example.schedule)
+        ..shown
     }
 }
 
@@ -155,11 +168,7 @@ fn save(scenario: &Scenario, example: &Example, folder: &Path) -> Result<Option<
         return Ok(None);
     };
     let mut file = with_inherited_variables(scenario);
-    let path = folder.join(format!(
-        "{}-{:04x}.toml",
-        example.finding.id,
-        target_hash(&file)?
-    ));
+    let path = folder.join(format!("{}-{:04x}.toml", example.id(), target_hash(&file)?));
     file.replay = Some(Replay {
         kind: example.finding.kind,
         summary: example.finding.summary.clone(),

@@ -1,5 +1,8 @@
 //! Reads what regtest needs from library files, without loading them.
 
+mod functions;
+mod links;
+mod maps;
 mod module;
 mod symbols;
 
@@ -7,11 +10,12 @@ use std::fs::File;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use memmap2::Mmap;
-use object::read::elf::{ElfFile64, FileHeader};
-use object::{Endianness, Object, ObjectSegment, ObjectSymbol};
+use memmap2::{Mmap, MmapMut};
+use object::read::elf::{ElfFile64, FileHeader, ProgramHeader};
+use object::{Endianness, Object, ObjectSection, ObjectSegment, ObjectSymbol};
 
-pub use module::{Mapped, Module, mapped};
+pub use maps::mapped;
+pub use module::{Mapped, Module};
 pub use symbols::demangle;
 
 pub struct Elf {
@@ -46,6 +50,42 @@ impl Elf {
             })
         };
         check().with_context(|| format!("cannot use {}", path.display()))
+    }
+
+    /// A library as it was copied out of a process, which has not loaded its section headers.
+    fn from_image(path: &Path, image: &[u8]) -> Result<Self> {
+        let mut bytes = MmapMut::map_anon(image.len())?;
+        bytes.copy_from_slice(image);
+        let header = object::from_bytes_mut::<object::elf::FileHeader64<Endianness>>(&mut bytes);
+        let (header, _) = header.ok().context("it is no ELF library")?;
+        header.e_shoff = Default::default();
+        ElfFile64::<Endianness>::parse(&*bytes)?;
+        Ok(Self {
+            path: path.to_owned(),
+            bytes: bytes.make_read_only()?,
+        })
+    }
+
+    /// The address and contents of the segment of this type.
+    fn segment(&self, kind: object::elf::ProgramType) -> Option<(u64, &[u8])> {
+        let object = self.object();
+        let endian = object.endian();
+        let mut headers = object.elf_program_headers().iter();
+        let header = headers.find(|header| header.p_type(endian) == kind)?;
+        Some((
+            header.p_vaddr(endian),
+            header.data(endian, &*self.bytes).ok()?,
+        ))
+    }
+
+    /// Where the PLT's sections start; `None` without section headers.
+    fn plt_sections(&self) -> Option<Vec<u64>> {
+        let object = self.object();
+        object.sections().next()?;
+        let stubs = object
+            .sections()
+            .filter(|section| section.name().is_ok_and(|name| name.starts_with(".plt")));
+        Some(stubs.map(|section| section.address()).collect())
     }
 
     fn object(&self) -> ElfFile64<'_> {

@@ -19,20 +19,56 @@ pub struct Symbol {
     name: String,
 }
 
-fn symbols_of(elf: &Elf) -> Vec<Symbol> {
+/// In address order. Of several names for one thing, the exported and plainest one stays.
+fn symbols_of(elf: &Elf, kind: SymbolKind) -> Vec<Symbol> {
     let object = elf.object();
-    let functions = object
-        .dynamic_symbols()
-        .chain(object.symbols())
-        .filter(|symbol| symbol.kind() == SymbolKind::Text && symbol.size() > 0);
-    functions
-        .filter_map(|symbol| {
-            Some(Symbol {
+    let mut symbols = Vec::new();
+    for symbol in object.dynamic_symbols().chain(object.symbols()) {
+        if let Ok(name) = symbol.name()
+            && symbol.kind() == kind
+            && !symbol.is_undefined()
+        {
+            symbols.push(Symbol {
                 extent: symbol.address()..symbol.address() + symbol.size(),
-                name: symbol.name().ok()?.into(),
-            })
-        })
-        .collect()
+                name: name.into(),
+            });
+        }
+    }
+    symbols.sort_by_key(|symbol| {
+        (
+            symbol.extent.start,
+            symbol.extent.is_empty(),
+            symbol.name.starts_with("__"),
+        )
+    });
+    symbols.dedup_by_key(|symbol| symbol.extent.start);
+    symbols
+}
+
+/// Only a symbol that spans the address counts: in a stripped file the nearest is often another.
+fn spanning(symbols: &[Symbol], offset: u64) -> Option<&Symbol> {
+    let before = &symbols[..symbols.partition_point(|symbol| symbol.extent.start <= offset)];
+    before
+        .last()
+        .filter(|symbol| symbol.extent.contains(&offset))
+}
+
+/// Whether a function is the standard library's, by its name or its header.
+fn is_standard(function: Option<&str>, path: Option<&str>) -> bool {
+    const NAMESPACES: [&str; 4] = ["core::", "std::", "__gnu_cxx::", "__gthread_"];
+    let name = function.unwrap_or_default().trim_start_matches('<');
+    NAMESPACES.iter().any(|prefix| name.starts_with(prefix))
+        || path
+            .is_some_and(|path| path.contains("/include/c++/") || path.starts_with("/usr/include/"))
+}
+
+/// A function that is inlined at an address, or that holds them all.
+#[derive(Default)]
+struct DebugFrame {
+    function: Option<String>,
+    /// `file:line`
+    source: Option<String>,
+    is_standard: bool,
 }
 
 pub fn demangle(name: &str) -> String {
@@ -68,22 +104,46 @@ fn shorten(name: &str) -> String {
 }
 
 impl Module {
-    /// In address order. Of several names for one function, the exported and plainest one stays.
     pub(super) fn symbols(&self) -> &[Symbol] {
-        self.symbols.get_or_init(|| {
-            let mut symbols = symbols_of(&self.elf);
-            symbols.sort_by_key(|symbol| (symbol.extent.start, symbol.name.starts_with("__")));
-            symbols.dedup_by_key(|symbol| symbol.extent.start);
-            symbols
-        })
+        self.symbols
+            .get_or_init(|| symbols_of(&self.elf, SymbolKind::Text))
     }
 
-    /// Only a symbol that spans the address counts: in a stripped file the nearest is often another function.
     fn symbol_at(&self, offset: u64) -> Option<&Symbol> {
-        let symbols = self.symbols();
-        symbols[..symbols.partition_point(|symbol| symbol.extent.start <= offset)]
-            .last()
-            .filter(|symbol| symbol.extent.contains(&offset))
+        spanning(self.symbols(), offset)
+    }
+
+    /// The data at `offset`, by its symbol in backticks or else by its place.
+    pub fn variable_name(&self, offset: u64) -> String {
+        let variables = self
+            .variables
+            .get_or_init(|| symbols_of(&self.elf, SymbolKind::Data));
+        let Some(symbol) = spanning(variables, offset) else {
+            return format!("{}+{offset:#x}", self.name());
+        };
+        // GCC numbers the statics of a C function.
+        let name = demangle(symbol.name.split('.').next().unwrap_or_default());
+        match offset - symbol.extent.start {
+            0 => format!("`{name}`"),
+            within => format!("`{name}`+{within}"),
+        }
+    }
+
+    /// `start_runtime, hip.c:12`, or without debug information `start_runtime, libhip.so+0x112c`.
+    pub fn origin(&self, offset: u64) -> String {
+        let own = self.own_frame(offset).unwrap_or_default();
+        let place = own
+            .source
+            .unwrap_or_else(|| format!("{}+{offset:#x}", self.name()));
+        let symbol = self.symbol_at(offset).map(|symbol| demangle(&symbol.name));
+        match if self.is_infrastructure() {
+            symbol
+        } else {
+            own.function.or(symbol)
+        } {
+            Some(function) => format!("{function}, {place}"),
+            None => place,
+        }
     }
 
     /// The function around `offset`, by name or else by where it starts.
@@ -93,7 +153,7 @@ impl Module {
                 "{}+{:#x}",
                 self.name(),
                 self.function_at(offset)
-                    .map_or(offset, |function| function.start)
+                    .map_or(offset, |function| function.extent.start)
             )
         };
         self.symbol_at(offset)
@@ -114,35 +174,41 @@ impl Module {
 
     /// The frames at one address: first the functions inlined there, then the one that holds them.
     pub fn frames(&self, offset: u64) -> Vec<Frame> {
-        let frame = |(function, source): (Option<String>, Option<String>)| Frame {
-            function: function.unwrap_or_else(|| self.place(offset)),
-            library: self.name(),
-            source,
-        };
-        let mut found = self.debug_frames(offset).unwrap_or_default();
-        // The symbol table has the fuller name of the outermost function, with its C++ scope.
-        let (outer, source) = found.pop().unwrap_or_default();
+        let mut inlined = self.debug_frames(offset).unwrap_or_default();
+        let mut outer = inlined.pop().unwrap_or_default();
+        if self.symbol_at(offset).is_some() {
+            // The symbol table has the fuller name, with its C++ scope.
+            outer.function = None;
+        }
         if self.is_infrastructure() {
             // The insides of libc's locks are the same in every hang.
-            found.clear();
+            inlined.clear();
         }
-        found.push((outer.filter(|_| self.symbol_at(offset).is_none()), source));
-        found.into_iter().map(frame).collect()
+        let frame = |found: DebugFrame| Frame {
+            function: found.function.unwrap_or_else(|| self.place(offset)),
+            library: self.name(),
+            source: found.source,
+            is_runtime: self.is_infrastructure(),
+        };
+        inlined.into_iter().chain([outer]).map(frame).collect()
     }
 
-    /// The line of the library's own source that `offset` belongs to, looking through Rust's inlined `core`.
+    /// The line of the library's own source that `offset` belongs to.
     pub fn source_line(&self, offset: u64) -> Option<String> {
-        let mut frames = self.debug_frames(offset)?.into_iter();
-        frames
-            .find(|(function, _)| {
-                !function
-                    .as_deref()
-                    .is_some_and(|name| name.trim_start_matches('<').starts_with("core::"))
-            })?
-            .1
+        self.own_frame(offset)?.source
     }
 
-    fn debug_frames(&self, offset: u64) -> Option<Vec<(Option<String>, Option<String>)>> {
+    /// Looks through what is inlined from the standard library.
+    fn own_frame(&self, offset: u64) -> Option<DebugFrame> {
+        let mut frames = self.debug_frames(offset)?;
+        let outer = frames.pop();
+        frames
+            .into_iter()
+            .find(|frame| !frame.is_standard)
+            .or(outer)
+    }
+
+    fn debug_frames(&self, offset: u64) -> Option<Vec<DebugFrame>> {
         thread_local! {
             static LOADERS: RefCell<HashMap<String, Option<Loader>>> = RefCell::default();
         }
@@ -156,12 +222,15 @@ impl Module {
                 let function = frame
                     .function
                     .and_then(|function| Some(demangle(&function.raw_name().ok()?)));
-                (
+                let path = frame.location.as_ref().and_then(|location| location.file);
+                let line = frame.location.as_ref().and_then(|location| location.line);
+                DebugFrame {
+                    is_standard: is_standard(function.as_deref(), path),
                     function,
-                    frame.location.and_then(|location| {
-                        Some(format!("{}:{}", file_name(location.file?), location.line?))
-                    }),
-                )
+                    source: path
+                        .zip(line)
+                        .map(|(path, line)| format!("{}:{line}", file_name(path))),
+                }
             });
             Some(described.collect_vec())
         })

@@ -17,6 +17,9 @@ use crate::supervise::{Outcome, StallRules, Survey};
 const GRACE: Duration = Duration::from_secs(2);
 /// Holds get this many times the time of each other strategy, since they find what luck cannot.
 const HOLD_SHARE: u32 = 6;
+/// Where a trial is slow, luck gets too few of them to be worth even that.
+const HOLD_SHARE_IF_SLOW: u32 = 30;
+const SLOW_TRIAL: Duration = Duration::from_millis(50);
 
 pub struct Task {
     pub schedule: Schedule,
@@ -52,8 +55,9 @@ pub struct Progress {
     pub is_forcing: bool,
 }
 
-#[derive(Default)]
+#[derive(Default, Clone, Copy)]
 pub struct Account {
+    running: u32,
     issued: u64,
     pub finished: u64,
     spent: Duration,
@@ -70,8 +74,6 @@ pub struct Board<'a> {
     /// Trials that stalled as no known hang does, and must be run again at full length.
     retries: VecDeque<Task>,
     running: usize,
-    /// Those of the running trials that count against `--trials`, as surveys do not.
-    counting: u64,
     is_examining: bool,
     /// The workers that keep a process with the libraries loaded.
     loaded: BTreeSet<usize>,
@@ -85,12 +87,16 @@ pub struct Board<'a> {
     pub sample: Option<Vec<Span>>,
 }
 
+fn planner(baseline: &Baseline, settings: &Settings) -> Option<Planner> {
+    let can_hold = baseline.traced && baseline.profile.scenario.subject() == Subject::Race;
+    let manifest = &baseline.outcome.manifest;
+    can_hold.then(|| Planner::new(&baseline.profile, manifest, settings.seed, settings.shard))
+}
+
 impl<'a> Board<'a> {
     pub fn new(baseline: &'a Baseline, settings: &'a Settings) -> Self {
         let is_race = baseline.profile.scenario.subject() == Subject::Race;
-        let manifest = &baseline.outcome.manifest;
-        let planner = (baseline.traced && is_race)
-            .then(|| Planner::new(&baseline.profile, manifest, settings.seed, settings.shard));
+        let planner = planner(baseline, settings);
         let mut strategies = settings.strategies.clone();
         if planner.is_none() {
             strategies.retain(|&strategy| strategy != Strategy::Hold);
@@ -108,7 +114,6 @@ impl<'a> Board<'a> {
             ledger: Ledger::new(settings.keep_going),
             retries: VecDeque::new(),
             running: 0,
-            counting: 0,
             is_examining: false,
             loaded: BTreeSet::new(),
             forcing_until: None,
@@ -159,7 +164,13 @@ impl<'a> Board<'a> {
 
     /// At least one trial always finishes.
     fn is_searching(&self) -> bool {
-        self.wants_faults() && (self.overtime().is_none() || self.finished() == 0)
+        let is_done = self.settings.until_complete
+            && self
+                .planner
+                .as_ref()
+                .is_some_and(Planner::has_done_its_duty);
+        let goes_on = self.overtime().is_none() && !is_done;
+        self.wants_faults() && (goes_on || self.finished() == 0)
     }
 
     fn wants_holds(&self) -> bool {
@@ -224,10 +235,10 @@ impl<'a> Board<'a> {
             .planner
             .as_ref()
             .is_some_and(|planner| !planner.is_spent());
-        let trials = self.finished() + self.counting;
+        let trials = self.finished() + self.running as u64;
         let has_trials = self.settings.trials.is_none_or(|limit| trials < limit);
         let has_work = has_holds || self.strategies != [Strategy::Hold];
-        let is_last_running = self.overtime().is_some() && self.counting > 0;
+        let is_last_running = self.overtime().is_some() && self.running > 0;
         if self.is_searching() && has_trials && has_work && !is_last_running {
             return self.next_of_search();
         }
@@ -249,14 +260,19 @@ impl<'a> Board<'a> {
 
     /// Time is shared out, not trials.
     fn next_of_search(&mut self) -> Next {
+        let usual = self.baseline.outcome.elapsed;
+        let hold_share = if usual > SLOW_TRIAL {
+            HOLD_SHARE_IF_SLOW
+        } else {
+            HOLD_SHARE
+        };
         let mut strategies = self.strategies.clone();
         strategies.sort_by_key(|strategy| {
-            let spent = self
-                .accounts
-                .get(strategy)
-                .map_or(Duration::ZERO, |account| account.spent);
+            let account = self.accounts.get(strategy).copied().unwrap_or_default();
+            // The trials that are under way, and the next one, are charged in advance.
+            let spent = account.spent + usual * (1 + account.running);
             if *strategy == Strategy::Hold {
-                spent / HOLD_SHARE
+                spent / hold_share
             } else {
                 spent
             }
@@ -303,14 +319,14 @@ impl<'a> Board<'a> {
     fn start(&mut self, mut task: Task) -> Next {
         task.is_alone = self.jobs == 1;
         self.running += 1;
-        self.counting += u64::from(task.survey().is_none());
+        self.accounts.entry(task.strategy).or_default().running += 1;
         Next::Run(Box::new(task))
     }
 
     pub fn record(&mut self, mut task: Task, outcome: Outcome) {
         let is_survey = task.survey().is_some();
         self.running -= 1;
-        self.counting -= u64::from(!is_survey);
+        self.accounts.entry(task.strategy).or_default().running -= 1;
         let is_known = outcome
             .findings
             .iter()
@@ -320,22 +336,21 @@ impl<'a> Board<'a> {
         }
         let account = self.accounts.entry(task.strategy).or_default();
         account.spent += outcome.elapsed;
-        if let (Some(planner), Some(ticket)) = (&mut self.planner, &task.ticket) {
-            planner.record(ticket, &task.schedule, &outcome);
+        if let (Some(planner), Some(ticket)) = (&mut self.planner, task.ticket.clone()) {
+            planner.record(ticket, &outcome);
         }
-        self.ledger.reads_own_code |= outcome.reads_own_code;
+        self.ledger.reads_own_code |= outcome.trace.reads_own_code;
         if outcome.fate == Fate::CutOff {
             return;
         }
+        account.finished += 1;
         if outcome.findings.is_empty() {
             if !is_survey {
-                account.finished += 1;
                 self.sample
                     .get_or_insert_with(|| outcome.timeline(&task.schedule));
             }
             return;
         }
-        account.finished += 1;
         let how = Circumstances {
             strategy: Some(task.strategy),
             was_forked: !task.fresh,
@@ -370,9 +385,7 @@ impl<'a> Board<'a> {
         for account in self.accounts.values_mut() {
             account.finished = 0;
         }
-        if let Some(planner) = &mut self.planner {
-            planner.start_over();
-        }
+        self.planner = planner(self.baseline, self.settings);
     }
 
     pub fn abort(&mut self) {
@@ -430,6 +443,7 @@ mod tests {
             jobs: 2,
             strategies: vec![Strategy::Lockstep],
             keep_going: false,
+            until_complete: false,
             shard: Shard::WHOLE,
         }
     }

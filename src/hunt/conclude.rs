@@ -5,6 +5,7 @@ use clap::ValueEnum;
 use itertools::Itertools;
 
 use super::board::Board;
+use super::hold::Planner;
 use super::ledger::{Entry, Standing};
 use super::{Baseline, Fault, Settings, Strategy, examine};
 use crate::finding::{Kind, Rate, Seen};
@@ -21,7 +22,10 @@ pub struct Conclusion {
 }
 
 pub fn conclude(mut board: Board, baseline: &Baseline, settings: &Settings) -> Result<Conclusion> {
-    let coverage = coverage(&board, baseline, settings);
+    let mut coverage = coverage(&board, baseline, settings);
+    // A hold that only brought about a failure of our own making has tested nothing.
+    let is_artefact = |note: &Note| matches!(note, Note::BreakpointsChangeBehaviour { .. });
+    coverage.complete &= !board.ledger.dismissals.values().any(is_artefact);
     let mut notes = baseline.notes.clone();
     let entries = std::mem::take(&mut board.ledger.entries);
     let mut faults = Vec::new();
@@ -52,6 +56,9 @@ pub fn conclude(mut board: Board, baseline: &Baseline, settings: &Settings) -> R
         notes.push(Note::HangShortened {
             stall: hang.example.outcome.suspicious_stall(),
         });
+    }
+    if let Some(planner) = board.planner.as_ref().filter(|_| faults.is_empty()) {
+        notes.extend(planner.notes());
     }
     if !board.may_fork && baseline.profile.scenario.subject() == Subject::Race {
         notes.push(Note::ForkBreaksLibraries);
@@ -110,9 +117,7 @@ fn choose(
     }
     faults.sort_by(|a, b| b.best.quality().total_cmp(&a.best.quality()));
     // Measuring may have shown two entries to be one fault.
-    let distinct = faults
-        .into_iter()
-        .unique_by(|entry| entry.best.finding.id.clone());
+    let distinct = faults.into_iter().unique_by(|entry| entry.best.id());
     Ok(distinct.collect())
 }
 
@@ -131,17 +136,26 @@ fn coverage(board: &Board, baseline: &Baseline, settings: &Settings) -> Coverage
         .accounts
         .iter()
         .filter(|(_, account)| account.finished > 0);
-    let has_held = board.accounts.contains_key(&Strategy::Hold);
+    let planner = board
+        .planner
+        .as_ref()
+        .filter(|_| board.accounts.contains_key(&Strategy::Hold));
+    let has_all_orders = !baseline
+        .notes
+        .iter()
+        .any(|note| matches!(note, Note::OrdersUntried { .. }));
     Coverage {
         trials: ran
             .map(|(&strategy, account)| (name(strategy, baseline), account.finished))
             .collect(),
         seconds: baseline.started.elapsed().as_secs_f64(),
         seed: settings.seed,
-        holds: match &board.planner {
-            Some(planner) if has_held => Some(planner.coverage()),
-            _ => None,
-        },
+        holds: planner.map(Planner::holds),
+        complete: has_all_orders && planner.is_some_and(Planner::is_complete),
+        libraries: planner.map(Planner::libraries).unwrap_or_default(),
+        time_left: planner
+            .and_then(Planner::time_left)
+            .map(|time| time / board.jobs as u32),
         dropped_orders: baseline.dropped.clone(),
     }
 }

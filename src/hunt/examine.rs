@@ -12,7 +12,7 @@ use crate::checks::Fate;
 use crate::finding::{Kind, Rate};
 use crate::note::Note;
 use crate::scenario::Schedule;
-use crate::supervise::{Job, Manner, Outcome, Runner};
+use crate::supervise::{Job, Manner, Outcome, Runner, Survey};
 use crate::{interrupt, workers};
 
 const REPLAYS: u64 = 20;
@@ -24,6 +24,7 @@ pub struct Examiner<'a> {
     pub baseline: &'a Baseline,
     /// Shrinking and measuring end then. Whether there is a fault at all is always settled.
     pub deadline: Instant,
+    pub survey: Survey,
 }
 
 impl Examiner<'_> {
@@ -57,12 +58,25 @@ impl Examiner<'_> {
         if !smallest.is_forced() {
             return Ok(Ruling::Repeated(smallest));
         }
-        let best = self.measure(smallest)?;
+        let explained = self.find_cause(&smallest)?;
+        let has_moved = explained.schedule != smallest.schedule;
+        smallest.cause = explained.cause.clone();
+        let mut best = self.measure(explained)?;
+        if has_moved && !best.is_reliable() {
+            // The very edge of a window may be the less steady place.
+            let unmoved = self.measure(smallest)?;
+            best = if unmoved.quality() > best.quality() {
+                unmoved
+            } else {
+                best
+            };
+        }
         if best.is_reliable() || example.schedule.turns.is_none() {
             return Ok(Ruling::Repeated(best));
         }
         // Shrinking may have gone too far, or a thread's turn may have been cut short.
         let mut patient = example;
+        patient.cause = best.cause.clone();
         if let Some(turns) = &mut patient.schedule.turns {
             turns.patience *= 4;
         }
@@ -141,7 +155,12 @@ impl Examiner<'_> {
         Ok(passed == CONTROLS)
     }
 
-    fn run(&mut self, known: &Example, schedule: &Schedule, manner: Manner) -> Result<Outcome> {
+    pub(super) fn run(
+        &mut self,
+        known: &Example,
+        schedule: &Schedule,
+        manner: Manner,
+    ) -> Result<Outcome> {
         self.runner.run(Job {
             manner,
             stall: known.outcome.stall_rules_after(),
@@ -165,10 +184,14 @@ impl Examiner<'_> {
         Ok(None)
     }
 
+    pub(super) fn is_late(&self) -> bool {
+        Instant::now() > self.deadline || interrupt::requested()
+    }
+
     fn shrink(&mut self, known: &Example) -> Result<Option<Example>> {
         let profile = &self.baseline.profile;
         for schedule in shrink::simpler(profile, &known.schedule, self.runner.traced) {
-            if Instant::now() > self.deadline || interrupt::requested() {
+            if self.is_late() {
                 break;
             }
             if self
@@ -264,7 +287,7 @@ fn replay(
 impl Example {
     /// The same fault in another trial. Which threads get stuck, and where a damaged heap gives
     /// way, can vary from run to run, so there the kind is enough.
-    fn again_in(&self, schedule: &Schedule, outcome: Outcome) -> Option<Self> {
+    pub(super) fn again_in(&self, schedule: &Schedule, outcome: Outcome) -> Option<Self> {
         let kind = self.finding.kind;
         let may_vary = kind == Kind::Hang || kind == Kind::Crash && *schedule == self.schedule;
         let alike = outcome
@@ -276,6 +299,7 @@ impl Example {
             schedule: schedule.clone(),
             outcome: Arc::new(outcome),
             rate: None,
+            cause: self.cause.clone(),
         })
     }
 

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 
 use super::Strategy;
+use super::cause::Cause;
 use crate::finding::{Finding, Rate};
 use crate::note::Note;
 use crate::scenario::Schedule;
@@ -22,9 +23,22 @@ pub struct Example {
     pub outcome: Arc<Outcome>,
     /// How often new processes repeated it; `None` until that has been measured.
     pub rate: Option<Rate>,
+    pub cause: Option<Cause>,
 }
 
 impl Example {
+    /// One writer of the environment has many victims, which are all one fault.
+    pub fn id(&self) -> String {
+        match self
+            .cause
+            .as_ref()
+            .and_then(|cause| cause.signature.as_ref())
+        {
+            Some(signature) => Finding::new(self.finding.kind, signature, String::new()).id,
+            None => self.finding.id.clone(),
+        }
+    }
+
     pub fn is_confirmed(&self) -> bool {
         self.rate.is_some_and(|rate| rate.failed > 0)
     }
@@ -165,6 +179,7 @@ impl Ledger {
                 schedule: schedule.clone(),
                 outcome: outcome.clone(),
                 rate: None,
+                cause: None,
             };
             if !self.knows(&finding.id) && (is_news || self.keep_going) && self.has_room(schedule) {
                 is_news = false;

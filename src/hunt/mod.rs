@@ -2,6 +2,7 @@
 
 mod baseline;
 mod board;
+mod cause;
 mod conclude;
 mod crossed;
 mod examine;
@@ -57,6 +58,8 @@ pub struct Settings {
     pub jobs: usize,
     pub strategies: Vec<Strategy>,
     pub keep_going: bool,
+    /// Stop as soon as the search is complete.
+    pub until_complete: bool,
     pub shard: Shard,
 }
 
@@ -200,6 +203,7 @@ fn search(
                     runner: &mut runner,
                     baseline,
                     deadline,
+                    survey: hold::survey(&baseline.outcome.manifest),
                 };
                 let ruling = examiner.examine(*lead)?;
                 // After Ctrl-C, trials are cut off, and a ruling against the lead means nothing.

@@ -53,6 +53,8 @@ pub struct Journal {
     pub stayed_loaded: AtomicU64,
     /// The first thread that called `exit`.
     pub exit_tid: AtomicI32,
+    /// When thread-0 called `exit` or `fork`, under `during`.
+    pub during_at: AtomicU64,
     /// The child of `during = "fork"`, and its wait status.
     pub child_pid: AtomicI32,
     pub child_status: AtomicI32,
@@ -164,6 +166,7 @@ impl Journal {
         self.stage_lifted.store(false, Relaxed);
         self.stayed_loaded.store(0, Relaxed);
         self.exit_tid.store(0, Relaxed);
+        self.during_at.store(0, Relaxed);
         self.child_pid.store(0, Relaxed);
         self.child_status.store(0, Relaxed);
         self.hooks_ceded.store(0, Relaxed);

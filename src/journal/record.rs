@@ -24,6 +24,7 @@ pub struct Record {
     pub stage_lifted: bool,
     pub stayed_loaded: u64,
     pub exit_tid: i32,
+    pub during_at: u64,
     pub child_pid: i32,
     pub child_status: i32,
     pub tools: ToolsSeen,
@@ -81,6 +82,7 @@ impl Journal {
                 .each_ref()
                 .map(|count| count.load(Relaxed)),
             joined_sdk: self.counts.joined_sdk.load(Relaxed),
+            during_at: self.during_at.load(Relaxed),
             races: self.races.load(Relaxed),
             stage_lifted: self.stage_lifted.load(Relaxed),
             stayed_loaded: self.stayed_loaded.load(Relaxed),
@@ -158,6 +160,7 @@ impl Record {
                 started: record.started,
                 ended: record.ended,
                 result: has_result.then_some(record.result),
+                has_failed: false,
             });
         }
         // The probe records only the first race.
@@ -176,6 +179,7 @@ impl Record {
                 started: registration.started,
                 ended: Some(registration.ended),
                 result: None,
+                has_failed: false,
             });
         }
         spans

@@ -26,6 +26,7 @@ pub enum Note {
     NeedsAllThreads { threads: usize, alone: String },
     PreloadsDropped { programs: Vec<String> },
     InputIgnored,
+    DoubleInit { variable: String, place: String },
     StagesMerged,
     StageLifted,
     TimeLimitOverrun { summary: String },
@@ -91,6 +92,11 @@ impl fmt::Display for Note {
                 f,
                 "the command's input is empty, whatever regtest's is; \
                  to give it a file, run `sh -c 'PROGRAM < FILE'`"
+            ),
+            Note::DoubleInit { variable, place } => write!(
+                f,
+                "two threads can both run the first-time store to {variable} ({place}); \
+                 nothing failed, but the second may undo the first"
             ),
             Note::StagesMerged => write!(
                 f,

@@ -218,6 +218,7 @@ fn finish(phase: Phase, started: u64, result: gpu::Result<Measured>) -> anyhow::
             started,
             ended: Some(now()),
             result: None,
+            has_failed: false,
         },
     })
 }

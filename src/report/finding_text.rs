@@ -4,11 +4,14 @@ use itertools::Itertools;
 
 use super::page::{BAD, PLAIN, Page};
 use super::timeline_text;
-use crate::finding::{Finding, Rate, Stack};
+use crate::finding::{Finding, Frame, Rate, Stack};
 
 pub fn render(page: &mut Page, finding: &Finding) {
     page.section(BAD, &format!("{}: {}", finding.kind, finding.summary));
     let mut facts = Vec::new();
+    if let Some(cause) = &finding.cause {
+        facts.push(vec!["cause".into(), cause.clone()]);
+    }
     for seen in &finding.rates {
         let noun = format!("{} trials", seen.strategy);
         facts.push(vec!["seen".into(), rate(seen.rate, &noun)]);
@@ -70,18 +73,33 @@ fn stack(page: &mut Page, alike: &[Stack]) {
         names += &format!(" and {} more", alike.len() - THREADS);
     }
     page.section(PLAIN, &format!("  {names}: {state}"));
-    for frame in frames.iter().take(FRAMES) {
-        let mut place = frame.function.clone();
-        if let Some(source) = &frame.source {
-            place += &format!(" at {source}");
+    let mut lines = Vec::new();
+    for run in frames.chunk_by(|inner, outer| inner.is_runtime && outer.is_runtime) {
+        // A call of `dlopen` is a dozen frames deep, and only the first and last of them tell anything.
+        if let [first, folded @ .., last] = run
+            && folded.len() > 1
+        {
+            let gap = format!("({} frames of the loader and the C runtime)", folded.len());
+            lines.extend([frame(first), gap, frame(last)]);
+        } else {
+            lines.extend(run.iter().map(frame));
         }
-        page.line(PLAIN, &format!("    {place} [{}]", frame.library));
     }
-    if frames.len() > FRAMES {
-        let more = frames.len() - FRAMES;
+    for line in lines.iter().take(FRAMES) {
+        page.line(PLAIN, &format!("    {line}"));
+    }
+    if lines.len() > FRAMES {
+        let more = lines.len() - FRAMES;
         page.line(
             PLAIN,
             &format!("    and {more} more frames (--json has them)"),
         );
+    }
+}
+
+fn frame(frame: &Frame) -> String {
+    match &frame.source {
+        Some(source) => format!("{} at {source} [{}]", frame.function, frame.library),
+        None => format!("{} [{}]", frame.function, frame.library),
     }
 }

@@ -31,6 +31,9 @@ pub fn render(report: &Report) -> anyhow::Result<String> {
 
     if report.findings.is_empty() {
         add(&report.command.to_string(), TestCaseStatus::success());
+        if let Some(coverage) = report.partial_search() {
+            add("complete search", skipped(&coverage.worth()));
+        }
     }
     for finding in &report.findings {
         let mut page = Page::default();
@@ -52,7 +55,7 @@ pub fn render(report: &Report) -> anyhow::Result<String> {
     }
     for phase in &report.phases {
         match phase.verdict {
-            Verdict::Skipped => add(&phase.name, skipped(&phase.summary)),
+            Verdict::Skipped | Verdict::Inconclusive => add(&phase.name, skipped(&phase.summary)),
             Verdict::Clean | Verdict::Observed => add(&phase.name, TestCaseStatus::success()),
             // Its finding is the case.
             Verdict::Fault => {}

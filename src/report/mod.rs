@@ -32,6 +32,8 @@ pub enum Verdict {
     Clean,
     Fault,
     Skipped,
+    /// Of `hunt --complete`: no fault was found, but not all was searched.
+    Inconclusive,
     /// Of a phase: it ran, and nothing was expected of it.
     Observed,
 }
@@ -59,6 +61,7 @@ pub mod status {
     pub const CLEAN: i32 = 0;
     pub const FAULT: i32 = 1;
     pub const FAILED: i32 = 2;
+    pub const INCONCLUSIVE: i32 = 3;
     /// What CTest and Automake take for a skip.
     pub const SKIPPED: i32 = 77;
 }
@@ -84,6 +87,8 @@ pub struct Report {
     /// Whether a program ran in place of a race, so that there is no stack to name.
     #[serde(skip)]
     pub runs_command: bool,
+    #[serde(skip)]
+    pub must_be_complete: bool,
     /// What ran, for the first line: "8 threads in lockstep".
     #[serde(skip)]
     pub headline: String,
@@ -210,9 +215,19 @@ impl Report {
         self.start_spread_ns = start_spread(record);
     }
 
+    /// The coverage of a hunt that did not search everything.
+    fn partial_search(&self) -> Option<&Coverage> {
+        match &self.details {
+            Details::Hunt { coverage } if !coverage.complete => Some(coverage),
+            _ => None,
+        }
+    }
+
     pub fn verdict(&self) -> Verdict {
         if !self.findings.is_empty() {
             Verdict::Fault
+        } else if self.must_be_complete && self.partial_search().is_some() {
+            Verdict::Inconclusive
         } else if !self.phases.is_empty()
             && self
                 .phases
@@ -228,6 +243,7 @@ impl Report {
     pub fn status(&self) -> i32 {
         match self.verdict() {
             Verdict::Fault => status::FAULT,
+            Verdict::Inconclusive => status::INCONCLUSIVE,
             Verdict::Skipped => status::SKIPPED,
             Verdict::Clean | Verdict::Observed => status::CLEAN,
         }

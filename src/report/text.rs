@@ -73,6 +73,7 @@ fn word(verdict: Verdict) -> &'static str {
         Verdict::Clean => "clean",
         Verdict::Fault => "FAULT",
         Verdict::Skipped => "SKIPPED",
+        Verdict::Inconclusive => "INCONCLUSIVE",
         Verdict::Observed => "observed",
     }
 }
@@ -153,6 +154,7 @@ fn verdict(page: &mut Page, report: &Report) {
             CAUTION,
             "the race was clean, but no GPU work could run".into(),
         ),
+        Verdict::Inconclusive => (CAUTION, report.conclusion.clone()),
         Verdict::Clean | Verdict::Observed => (GOOD, report.conclusion.clone()),
     };
     let mut skipped: Vec<&str> = report

@@ -14,6 +14,8 @@ struct Event {
     time: u64,
     lane: usize,
     text: String,
+    /// It is shown however many rows there are.
+    is_key: bool,
 }
 
 pub fn render(page: &mut Page, spans: &[Span]) {
@@ -39,23 +41,30 @@ pub fn render(page: &mut Page, spans: &[Span]) {
     let mut heading = vec![String::new()];
     heading.extend(lanes.iter().map(|name| name.to_string()));
     let mut rows = vec![heading];
-    for event in events.iter().skip(skipped).take(ROWS) {
+    let mut keys = 0;
+    for (position, event) in events.iter().enumerate() {
+        let is_in_focus = (skipped..skipped + ROWS).contains(&position);
+        keys += usize::from(event.is_key && !is_in_focus);
+        if !is_in_focus && (!event.is_key || keys > LANES) {
+            continue;
+        }
         let mut row = vec![String::new(); lanes.len() + 1];
         row[0] = format!("{:>8}", elapsed(event.time - events[0].time));
         row[event.lane + 1] = event.text.clone();
         rows.push(row);
     }
     page.line(PLAIN, "");
+    let more = events.len() - (rows.len() - 1);
     page.table(2, rows);
-    if events.len() > ROWS {
-        let more = events.len() - ROWS;
+    if more > 0 {
         page.line(PLAIN, &format!("  ({more} more events are in --trace)"));
     }
 }
 
-/// Threads that were held, registered or never returned are the ones worth a column.
+/// Threads that were held, registered, failed or never returned are the ones worth a column.
 fn lanes(spans: &[Span]) -> Vec<&str> {
-    let is_ordinary = |span: &Span| span.activity == Activity::Call && span.ended.is_some();
+    let is_ordinary =
+        |span: &Span| span.activity == Activity::Call && span.ended.is_some() && !span.has_failed;
     spans
         .iter()
         .sorted_by_key(|span| (is_ordinary(span), span.started))
@@ -79,14 +88,22 @@ fn events(spans: &[Span], lanes: &[&str]) -> Vec<Event> {
             let is_interrupted = shown
                 .iter()
                 .any(|other| inside(other.started) || other.ended.is_some_and(inside));
+            let is_key =
+                span.has_failed || span.ended.is_none() || span.activity == Activity::Lifecycle;
             let (opening, closing) = words(span, is_interrupted);
             events.push(Event {
                 time: span.started,
                 lane,
                 text: opening,
+                is_key,
             });
             if let (Some(time), Some(text)) = (span.ended, closing) {
-                events.push(Event { time, lane, text });
+                events.push(Event {
+                    time,
+                    lane,
+                    text,
+                    is_key,
+                });
             }
         }
     }

@@ -19,7 +19,7 @@ use serde::{Deserialize, Serialize};
 
 pub use file::locate;
 pub use plan::{Call, Plan};
-pub use schedule::{Actor, Hold, Schedule, Turns};
+pub use schedule::{Actor, Hold, Release, Schedule, Turns};
 pub use step::{Argument, Expect, Range, Returns, Step, ThreadFact};
 pub use validate::{MAX_CALLS, MAX_LIBRARIES, MAX_RACES, MAX_THREADS};
 

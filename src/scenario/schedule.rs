@@ -38,9 +38,20 @@ pub struct Turns {
     /// How long a thread may spin or sleep before the next has its turn.
     #[serde(with = "humantime_serde")]
     pub patience: Duration,
-    /// Each is set when the one before has caught its thread. They are released in the same order.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub release: Release,
+    /// Each is set when the one before has caught its thread.
     #[serde(rename = "hold", default, skip_serializing_if = "Vec::is_empty")]
     pub holds: Vec<Hold>,
+}
+
+/// Which of several held threads goes on first.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Release {
+    #[default]
+    Oldest,
+    Newest,
 }
 
 /// Parks a thread just before an instruction.
@@ -80,6 +91,10 @@ impl Actor {
             Actor::Descendant { of, .. } => of,
             Actor::Helper(_) => None,
         }
+    }
+
+    pub fn is_main(&self) -> bool {
+        matches!(self, Actor::Descendant { of: None, births } if births.is_empty())
     }
 
     fn parse(name: &str) -> Option<Self> {

@@ -16,6 +16,8 @@ pub enum Owner {
     Waking,
     FunctionEntry,
     Site,
+    /// Where an allocator returns to.
+    Return,
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq)]

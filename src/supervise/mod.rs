@@ -9,20 +9,24 @@ mod hang;
 mod lineage;
 mod loader_log;
 mod observers;
+mod obstacles;
 mod outcome;
 mod output;
 mod runner;
 mod session;
 mod stacks;
+mod touches;
+mod trace;
 mod trap_guard;
 mod turns;
 
 use std::time::Duration;
 
 pub use loader_log::LoaderLog;
-pub use observers::{HoldOutcome, Load, Origin, ProcessLoads, Survey, Visit};
+pub use observers::{HoldOutcome, Load, Origin, ProcessLoads, Survey};
 pub use outcome::Outcome;
 pub use runner::Runner;
+pub use trace::{Deed, Home, Omission, Site, Touch, Trace, Visit};
 
 use crate::finding::Kind;
 use crate::scenario::Schedule;

@@ -7,29 +7,29 @@ use nix::unistd::Pid;
 
 use super::output::Output;
 use super::stacks::ThreadStack;
-use super::{HoldOutcome, ProcessLoads, StallRules, Visit};
+use super::{HoldOutcome, ProcessLoads, StallRules, Trace};
 use crate::checks::{self, Evidence, Fate, ToolNeverLoaded};
 use crate::elf::file_name;
 use crate::finding::{Activity, Finding, Frame, Kind, Span, Stack};
 use crate::journal::{Failure, Manifest, Record, Stage};
 use crate::note::Note;
-use crate::scenario::{Scenario, Schedule, Subject};
+use crate::scenario::{Actor, During, Scenario, Schedule, Subject};
 
 /// What the supervisor saw from outside.
 pub struct Observed {
     pub fate: Fate,
     pub(super) stacks: Vec<ThreadStack>,
     pub holds: Vec<HoldOutcome>,
-    pub visits: Vec<Visit>,
-    /// Whether the survey passed over a large library.
-    pub left_out_large: bool,
+    pub trace: Trace,
+    /// The thread that crashed, and the address at which it did.
+    pub victim: Option<(Actor, Option<u64>)>,
+    /// Who waits for whom in a hang, as far as that is known.
+    pub hang_cause: Option<String>,
     pub loads: Vec<ProcessLoads>,
     /// A thread slept, spun or waited with a time limit while we kept another back.
     pub let_time_pass: bool,
     /// Whether any thread or process ran besides the racers and the main thread.
     pub has_helpers: bool,
-    /// The survey saw a library read code.
-    pub reads_own_code: bool,
     /// On a child whose death was taken for a test of the machine.
     pub probes: Option<Note>,
     /// The process that was left stopped for a debugger.
@@ -50,6 +50,9 @@ pub struct Outcome {
     pub manifest: Arc<Manifest>,
     pub record: Record,
     pub output: Output,
+    during: Option<During>,
+    /// When each call began that returned what it should not have.
+    failed_calls: Vec<u64>,
     observed: Observed,
 }
 
@@ -85,10 +88,18 @@ impl Outcome {
                 findings.extend(missing_tool.as_ref().and_then(ToolNeverLoaded::as_finding));
             }
         }
+        let mut failed_calls = Vec::new();
+        if !findings.is_empty() {
+            failed_calls = checks::failed_calls(scenario, &record)
+                .map(|call| call.started)
+                .collect();
+        }
         Self {
             findings,
             failure: loader_failure(evidence, &output),
             missing_tool,
+            during: scenario.during,
+            failed_calls,
             manifest,
             record,
             output,
@@ -123,6 +134,10 @@ impl Outcome {
     /// The calls, registrations and holds. A command shows as one span.
     pub fn timeline(&self, schedule: &Schedule) -> Vec<Span> {
         let mut spans = self.record.timeline(&self.manifest);
+        for span in spans.iter_mut().filter(|span| span.result.is_some()) {
+            span.has_failed = self.failed_calls.contains(&span.started);
+        }
+        spans.extend(self.lifecycle_span());
         for (hold, outcome) in schedule.holds().iter().zip(&self.holds) {
             if let HoldOutcome::Caught {
                 module,
@@ -137,6 +152,7 @@ impl Outcome {
                     started: at,
                     ended: released,
                     result: None,
+                    has_failed: false,
                 });
             }
         }
@@ -148,9 +164,28 @@ impl Outcome {
                 started: self.started,
                 ended: Some(self.started + self.elapsed.as_nanos() as u64),
                 result: None,
+                has_failed: false,
             });
         }
         spans
+    }
+
+    fn lifecycle_span(&self) -> Option<Span> {
+        let name = match self.during? {
+            During::Exit => "calls exit",
+            During::Fork => "forks",
+            During::Constructor => "enters a constructor",
+        };
+        let at = self.record.during_at;
+        (at > 0).then(|| Span {
+            thread: Actor::Racer(0).to_string(),
+            activity: Activity::Lifecycle,
+            name: name.into(),
+            started: at,
+            ended: Some(at),
+            result: None,
+            has_failed: false,
+        })
     }
 
     /// A tail call leaves no frame of the step's function, so the journal supplies it.
@@ -168,6 +203,7 @@ impl Outcome {
                 function: format!("{} (no frame left)", step.symbol),
                 library: file_name(&step.file),
                 source: None,
+                is_runtime: false,
             });
         }
         stack
@@ -182,6 +218,9 @@ impl Outcome {
                 .iter()
                 .map(|stack| self.symbolise(stack))
                 .collect();
+        }
+        if finding.kind == Kind::Hang {
+            finding.cause = self.hang_cause.clone();
         }
         finding.output = self.output.excerpt();
         finding.timeline = self.timeline(schedule);
@@ -214,18 +253,38 @@ fn loader_failure(evidence: Evidence, output: &Output) -> Option<Failure> {
 
 #[cfg(test)]
 impl Outcome {
+    /// A trial that never ran, in which the first `caught` of some holds caught their threads.
+    pub fn example_of_holds(visits: Vec<super::Visit>, holds: usize, caught: usize) -> Self {
+        let mut outcome = Self::example(None);
+        let module = super::Visit::example(0, 0, super::Deed::Read, 0)
+            .site
+            .module;
+        let hold = HoldOutcome::Caught {
+            module,
+            at: 0,
+            released: None,
+        };
+        outcome.observed.holds = vec![hold; caught];
+        outcome
+            .observed
+            .holds
+            .resize(holds, HoldOutcome::NotReached);
+        outcome.observed.trace.visits = visits;
+        outcome
+    }
+
     /// A trial that never ran, with a finding of this kind.
     pub fn example(kind: Option<Kind>) -> Self {
         let observed = Observed {
             fate: Fate::Exited(0),
             stacks: Vec::new(),
             holds: Vec::new(),
-            visits: Vec::new(),
-            left_out_large: false,
+            trace: Trace::default(),
+            victim: None,
+            hang_cause: None,
             loads: Vec::new(),
             let_time_pass: false,
             has_helpers: false,
-            reads_own_code: false,
             probes: None,
             stopped: None,
             started: 0,
@@ -237,6 +296,8 @@ impl Outcome {
             findings: Vec::from_iter(kind.map(|kind| Finding::new(kind, "", String::new()))),
             failure: None,
             missing_tool: None,
+            during: None,
+            failed_calls: Vec::new(),
             manifest: Arc::default(),
             record: Record::default(),
             output: Output::default(),

@@ -1,11 +1,8 @@
 //! Takes the stacks of stopped threads. Naming the frames is slow, and waits until one is reported.
 
-use nix::unistd::Pid;
-
 use crate::arch;
 use crate::elf::{Mapped, Module};
 use crate::finding::{Frame, Stack};
-use crate::inspect::{Blocker, Wait};
 use crate::space::AddressSpace;
 use crate::tracee::Stopped;
 
@@ -31,6 +28,13 @@ pub struct ThreadStack {
     pub racer: Option<usize>,
     pub state: String,
     pub stack: RawStack,
+}
+
+impl RawFrame {
+    fn if_tested(&self) -> Option<(&'static Module, u64)> {
+        let module = self.module.filter(|module| !module.is_infrastructure())?;
+        Some((module, self.offset))
+    }
 }
 
 impl RawStack {
@@ -72,10 +76,15 @@ impl RawStack {
     /// The innermost frame that is under test. A crash handler is not to blame for its crash.
     pub fn culprit(&self) -> Option<(&'static Module, u64)> {
         let (handler, interrupted) = self.frames.split_at(self.interrupted);
-        interrupted.iter().chain(handler).find_map(|frame| {
-            let module = frame.module.filter(|module| !module.is_infrastructure())?;
-            Some((module, frame.offset))
-        })
+        interrupted
+            .iter()
+            .chain(handler)
+            .find_map(RawFrame::if_tested)
+    }
+
+    /// Those of the libraries under test, innermost first.
+    pub fn tested_frames(&self) -> impl Iterator<Item = (&'static Module, u64)> {
+        self.frames.iter().filter_map(RawFrame::if_tested)
     }
 
     pub fn culprit_name(&self) -> Option<String> {
@@ -94,6 +103,7 @@ impl ThreadStack {
                     function: format!("{offset:#x}"),
                     library: "no library".into(),
                     source: None,
+                    is_runtime: false,
                 }),
             }
         }
@@ -102,34 +112,5 @@ impl ThreadStack {
             state: self.state.clone(),
             frames,
         }
-    }
-}
-
-/// What a thread waits for, in words. `name` gives another thread's name, if it is in the trial.
-pub fn describe(wait: Wait, space: &AddressSpace, name: impl Fn(Pid) -> Option<String>) -> String {
-    match (wait, wait.blocker(&space.memory)) {
-        (Wait::Futex { address, .. }, Some(Blocker::MutexOwner(owner))) => {
-            let lock = match space.module_at(address) {
-                Some(mapped) if mapped.loader_hook().is_some() => "the loader lock".into(),
-                Some(Mapped { module, bias }) => {
-                    format!("the mutex at {}+{:#x}", module.name(), address - bias)
-                }
-                None => format!("the mutex at {address:#x}"),
-            };
-            let owner = name(owner).unwrap_or_else(|| "a thread that has ended".into());
-            format!("waits for {lock}, held by {owner}")
-        }
-        (_, Some(Blocker::Joined(other))) if let Some(other) = name(other) => {
-            format!("waits for {other} to end")
-        }
-        (Wait::Futex { .. }, _) => "waits to be woken".into(),
-        (Wait::Running, _) => "running".into(),
-        (Wait::Sleep, _) => "sleeping".into(),
-        (Wait::Timed, _) => "waits with a time limit".into(),
-        (Wait::Input(_), _) => "waits for input".into(),
-        (Wait::Child, _) => "waits for a child".into(),
-        (Wait::Pause | Wait::Signal, _) => "waits for a signal".into(),
-        (Wait::Other, _) => "in a system call".into(),
-        (Wait::Gone, _) => "has ended".into(),
     }
 }

@@ -26,6 +26,7 @@ pub fn run(
     loaded: &Loaded,
     journal: &Journal,
 ) -> Result<()> {
+    journal.during_at.store(crate::journal::now(), Relaxed);
     match during {
         During::Constructor => {
             let plugin = loaded.plugin.as_deref().context("no plugin")?;

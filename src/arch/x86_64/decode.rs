@@ -1,12 +1,11 @@
 //! What instructions touch.
 
-use iced_x86::{
-    Decoder, DecoderOptions, FlowControl, Instruction, InstructionInfoFactory, Mnemonic, OpAccess,
-    Register, UsedMemory,
-};
+use iced_x86::{Decoder, DecoderOptions, FlowControl, InstructionInfoFactory, Mnemonic, OpAccess};
 
 use super::Registers;
-use crate::arch::{Access, Inputs, Syscall};
+use super::detour::branch_target;
+use super::explore::{is_private, only_reads};
+use crate::arch::{Branch, Inputs, Operand, Operands, Syscall};
 
 impl Registers {
     /// What the instruction at the start of `code` reads or writes.
@@ -38,72 +37,49 @@ impl Registers {
         }
         Inputs::Memory(places)
     }
-}
 
-/// The instructions of a function that other threads can observe or affect. A hold anywhere else
-/// is the same as a hold at the next of these.
-pub fn accesses(code: &[u8], address: u64) -> Vec<Access> {
-    let body = address..address + code.len() as u64;
-    let mut factory = InstructionInfoFactory::new();
-    let is_private =
-        |place: &&UsedMemory| place.base() == Register::RSP || place.segment() == Register::FS;
-    let classify = |instruction: Instruction| {
-        let leaves = match instruction.flow_control() {
-            FlowControl::Call | FlowControl::IndirectCall | FlowControl::IndirectBranch => true,
-            FlowControl::UnconditionalBranch => !body.contains(&instruction.near_branch_target()),
-            _ => false,
-        };
-        let shared: Vec<&UsedMemory> = factory
-            .info(&instruction)
-            .used_memory()
-            .iter()
-            .filter(|place| !is_private(place))
-            .collect();
-        (leaves || !shared.is_empty()).then(|| Access {
-            address: instruction.ip(),
-            changes_things: leaves
-                || shared
-                    .iter()
-                    .any(|place| !matches!(place.access(), OpAccess::Read | OpAccess::CondRead)),
-            via_frame: !leaves && shared.iter().all(|place| place.base() == Register::RBP),
-        })
-    };
-    // What follows an invalid instruction is data, which must not be patched.
-    Decoder::with_ip(64, code, address, DecoderOptions::NONE)
-        .into_iter()
-        .take_while(|instruction| !instruction.is_invalid())
-        .filter_map(classify)
-        .collect()
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn only_instructions_that_other_threads_can_tell_are_sites() {
-        let code = [
-            &[0x55][..],                     // 0: push rbp
-            &[0x8b, 0x07],                   // 1: mov eax, [rdi]
-            &[0x83, 0xc0, 0x01],             // 3: add eax, 1
-            &[0x89, 0x04, 0x24],             // 6: mov [rsp], eax
-            &[0x89, 0x07],                   // 9: mov [rdi], eax
-            &[0x89, 0x45, 0xfc],             // 11: mov [rbp-4], eax
-            &[0xe8, 0x00, 0x10, 0x00, 0x00], // 14: call
-            &[0xc3],                         // 19: ret
-        ];
-        let found: Vec<_> = accesses(&code.concat(), 0)
-            .iter()
-            .map(|site| (site.address, site.changes_things, site.via_frame))
-            .collect();
-        assert_eq!(
-            found,
-            [
-                (1, false, false),
-                (9, true, false),
-                (11, true, true),
-                (14, true, false)
-            ]
+    /// The memory that other threads may share, of all that the instruction at the start of `code`
+    /// touches, and where it branches to. `read` gives a word of the thread's memory.
+    pub fn operands(&self, code: &[u8], read: impl Fn(u64) -> Option<u64>) -> Operands {
+        let instruction = Decoder::with_ip(64, code, self.pc(), DecoderOptions::NONE).decode();
+        let mut factory = InstructionInfoFactory::new();
+        let mut operands = Operands::default();
+        for place in factory.info(&instruction).used_memory() {
+            let address = place.virtual_address(0, |register, _, _| self.value(register));
+            let Some(address) = address.filter(|_| !is_private(place)) else {
+                continue;
+            };
+            let repeats = if instruction.is_string_instruction() && instruction.has_rep_prefix() {
+                self.0.rcx
+            } else {
+                1
+            };
+            let size = place
+                .memory_size()
+                .size()
+                .max(instruction.memory_size().size())
+                .max(1);
+            operands.memory.push(Operand {
+                address,
+                length: repeats.saturating_mul(size as u64),
+                reads: !matches!(place.access(), OpAccess::Write | OpAccess::CondWrite),
+                writes: !only_reads(place),
+            });
+        }
+        let is_call = matches!(
+            instruction.flow_control(),
+            FlowControl::Call | FlowControl::IndirectCall
         );
+        if instruction.flow_control() != FlowControl::Next
+            && let Some(target) = branch_target(&instruction, self, read)
+        {
+            operands.branch = Some(Branch {
+                target,
+                slot: (instruction.is_ip_rel_memory_operand())
+                    .then(|| instruction.ip_rel_memory_address()),
+                returns_to: is_call.then(|| instruction.next_ip()),
+            });
+        }
+        operands
     }
 }

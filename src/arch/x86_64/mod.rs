@@ -3,6 +3,7 @@
 mod calling;
 mod decode;
 mod detour;
+mod explore;
 pub mod forward;
 pub mod nvtx;
 mod registers;
@@ -10,8 +11,8 @@ mod syscalls;
 mod unwind;
 
 pub use calling::{request, without_catching};
-pub use decode::accesses;
 pub use detour::{Detour, Excursion};
+pub use explore::{Body, first_reference, stub_slot};
 pub use registers::Registers;
 pub use syscalls::{Injection, SignalAction};
 pub use unwind::{Frame, unwind};

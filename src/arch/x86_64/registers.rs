@@ -28,6 +28,11 @@ impl Registers {
         [all.rdi, all.rsi, all.rdx, all.rcx, all.r8, all.r9][index]
     }
 
+    /// What the function that has just returned gave.
+    pub fn result(&self) -> u64 {
+        self.0.rax
+    }
+
     /// False in a 32-bit program, whose code and system calls are another processor's.
     pub fn is_native(&self) -> bool {
         const LONG_MODE_SEGMENT: u64 = 0x33;

@@ -1,352 +1,491 @@
-//! Parks a thread at an instruction inside the libraries while others run, then releases it.
+//! Plans holds: parks a thread at an instruction while others run, where the threads meet.
 //!
-//! A barrier cannot hit a window that is a few instructions wide; a hold opens it for as long as
-//! it takes. For each *shape* (who calls what, and who starts) the planner first surveys the sites
-//! that are reached, then holds at each in turn. For a second hold it *scouts*: it repeats the
-//! survey while the first hold is in force, because only then do the other threads take the paths
-//! on which they wait, or fail to.
+//! For each *shape* (who calls what, and who starts) the planner surveys what the threads touch,
+//! and forces each conflict both ways. It then *scouts*: it repeats the survey under each of those
+//! holds, because only then do the other threads take the paths on which they wait, or fail to.
+//! New conflicts get a further hold, until none appears. Sites with no known conflict come last.
 
+mod conflicts;
 mod ranking;
 mod shapes;
+mod tally;
 
-use std::collections::HashSet;
+use std::collections::{BTreeMap, HashSet};
+use std::sync::Arc;
 use std::time::Duration;
 
 pub use shapes::turns;
 
 use super::Profile;
+use crate::checks::Fate;
 use crate::finding::stable_hash;
 use crate::journal::Manifest;
-use crate::report::HoldCoverage;
-use crate::scenario::Schedule;
-use crate::supervise::{HoldOutcome, Outcome, Survey, Visit};
+use crate::note::Note;
+use crate::report::{HoldCoverage, LibraryCoverage};
+use crate::scenario::{Actor, Hold, Release, Schedule};
+use crate::supervise::{HoldOutcome, Outcome, Site, Survey, Trace, Visit};
 use crate::workers::Shard;
+use ranking::{Candidate, Conflict};
+use tally::Tally;
 
-/// Says what a planned trial was for, when it comes back.
+const MOST_HOLDS: usize = 4;
+/// With no more conflicting visits than this, a complete search also tries every two together.
+const FEW_CONFLICTS: usize = 24;
+/// A thread may take another path than in the survey, so a hold that it misses is tried again.
+const ATTEMPTS: u32 = 3;
+/// These keep memory flat in a large library, where no budget would reach the rest anyway.
+const MOST_EXTRA_PARTNERS: usize = 256;
+const MOST_EXTRAS: usize = 20_000;
+
+/// One place to hold a thread, as small as it can be kept.
+#[derive(Clone)]
+struct Stop {
+    thread: Actor,
+    site: Site,
+    occurrence: u32,
+}
+
+/// A trial that is yet to be run, and says what it was for when it comes back.
+#[derive(Clone)]
 pub struct Ticket {
     pub survey: Option<Survey>,
-    branch: usize,
-    queue: Queue,
-    /// Of a scout: the rank of the first hold.
-    first: Option<usize>,
-    generation: u32,
+    shape: usize,
+    stops: Vec<Stop>,
+    release: Release,
+    /// The conflicts that the last hold forces.
+    forces: Arc<[Conflict]>,
+    /// The variable that the held store sets up for the first time.
+    initialises: Option<Site>,
+    /// A complete search includes it.
+    is_required: bool,
+    /// Whether its holds are worth a survey under them.
+    wants_scout: bool,
+    /// The cheapest goes first.
+    cost: f64,
+    attempts: u32,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq)]
-enum Queue {
-    Singles,
-    Pairs,
-}
-
-#[derive(Debug, Clone, Copy, Default, PartialEq)]
-enum Stage {
-    #[default]
-    New,
-    /// The threads have taken turns with no hold, and a survey is next.
-    Tried,
-    Surveying,
-    Surveyed,
-}
-
-/// The second holds that remain to be tried with one first hold.
-struct Partners {
-    first: usize,
-    tried: usize,
-    /// The next is last.
-    remaining: Vec<Visit>,
-}
-
-/// The search in one shape.
-#[derive(Default)]
-struct Branch {
-    shape: Schedule,
+struct Shape {
+    schedule: Schedule,
+    /// Its share of the attention, up to 1.
     weight: f64,
-    /// It searches only the large libraries, which the others leave out.
-    is_for_large: bool,
-    stage: Stage,
-    /// The sites, most promising first.
-    sites: Vec<Visit>,
-    singles_issued: usize,
-    scouts_issued: usize,
-    partners: Vec<Partners>,
-    spent: [Duration; 2],
+    has_few_conflicts: bool,
 }
 
 pub struct Planner {
-    branches: Vec<Branch>,
-    named: Vec<String>,
+    shapes: Vec<Shape>,
+    survey: Survey,
     seed: u64,
     shard: Shard,
-    surveys_running: usize,
-    /// What the next survey is likely to cost, so that they do not all come first.
-    survey_cost: Duration,
-    generation: u32,
-    /// Sites, as build id and offset.
-    reached: HashSet<(&'static str, u64)>,
-    held: HashSet<(&'static str, u64)>,
-    /// The trials in which one hold, and two, caught their threads.
-    singles: u64,
-    pairs: u64,
+    /// By whether a ticket is an extra, its cost in thousandths, and its number.
+    queue: BTreeMap<(bool, u64, u64), Ticket>,
+    queued: u64,
+    /// The required tickets that are queued or running, and all that are running.
+    required: usize,
+    running: usize,
+    has_dropped_extras: bool,
+    /// The conflicts that some required ticket forces, for each number of threads.
+    claimed: HashSet<(usize, Conflict)>,
+    tally: Tally,
+    /// The trials that have come back, and the time that they took.
+    done: (u32, Duration),
+    double_inits: Vec<(Site, Site)>,
 }
 
-impl Planner {
-    pub fn new(profile: &Profile, manifest: &Manifest, seed: u64, shard: Shard) -> Self {
-        let branches = shapes::all(profile)
-            .into_iter()
-            .map(|(shape, weight)| Branch {
-                shape,
-                weight,
-                ..Branch::default()
-            })
-            .collect();
-        let named = manifest
+impl Stop {
+    fn of(visit: &Visit) -> Self {
+        Self {
+            thread: visit.thread.clone(),
+            site: visit.site,
+            occurrence: visit.occurrence,
+        }
+    }
+
+    fn hold(&self) -> Hold {
+        self.site.hold(self.thread.clone(), self.occurrence)
+    }
+}
+
+/// A survey of the libraries that a trial with this manifest has.
+pub fn survey(manifest: &Manifest) -> Survey {
+    Survey {
+        named: manifest
             .steps
             .iter()
             .flatten()
             .map(|step| step.file.clone())
-            .collect();
-        let (reached, held, survey_cost) = Default::default();
-        Self {
-            branches,
-            named,
+            .collect(),
+        ..Survey::default()
+    }
+}
+
+impl Planner {
+    pub fn new(profile: &Profile, manifest: &Manifest, seed: u64, shard: Shard) -> Self {
+        let shape = |(schedule, weight)| Shape {
+            schedule,
+            weight,
+            has_few_conflicts: false,
+        };
+        let mut planner = Self {
+            shapes: shapes::all(profile).into_iter().map(shape).collect(),
+            survey: survey(manifest),
             seed,
             shard,
-            surveys_running: 0,
-            survey_cost,
-            generation: 0,
-            reached,
-            held,
-            singles: 0,
-            pairs: 0,
-        }
-    }
-
-    /// Forgets all that the trials so far have shown.
-    pub fn start_over(&mut self) {
-        self.branches.retain(|branch| !branch.is_for_large);
-        for branch in &mut self.branches {
-            *branch = Branch {
-                shape: branch.shape.clone(),
-                weight: branch.weight,
-                ..Branch::default()
-            };
-        }
-        (
-            self.reached,
-            self.held,
-            self.singles,
-            self.pairs,
-            self.surveys_running,
-        ) = Default::default();
-        self.generation += 1;
-    }
-
-    /// Whether every schedule of one or two holds has been handed out.
-    pub fn is_spent(&self) -> bool {
-        self.surveys_running == 0 && self.open_queues().next().is_none()
-    }
-
-    fn open_queues(&self) -> impl Iterator<Item = (usize, Queue)> {
-        let queues = (0..self.branches.len())
-            .flat_map(|index| [(index, Queue::Singles), (index, Queue::Pairs)]);
-        queues.filter(|&(index, queue)| self.branches[index].has_work(queue))
-    }
-
-    /// The next trial, from the queue that has had least of its share of the time.
-    pub fn next(&mut self) -> Option<(Schedule, Ticket)> {
-        let debt = |&(index, queue): &(usize, Queue)| {
-            let branch = &self.branches[index];
-            let ahead = if branch.stage == Stage::Surveyed {
-                Duration::ZERO
-            } else {
-                self.survey_cost
-            };
-            (branch.spent[queue as usize] + ahead).as_secs_f64() / branch.weight
-                * if queue == Queue::Pairs { 2.0 } else { 1.0 }
+            queue: BTreeMap::new(),
+            queued: 0,
+            required: 0,
+            running: 0,
+            has_dropped_extras: false,
+            claimed: HashSet::new(),
+            tally: Tally::default(),
+            done: (0, Duration::ZERO),
+            double_inits: Vec::new(),
         };
-        let (index, queue) = self
-            .open_queues()
-            .min_by(|a, b| debt(a).total_cmp(&debt(b)))?;
-        let branch = &mut self.branches[index];
-        let (holds, is_survey, first) = branch.take(queue);
-        let mut schedule = branch.shape.clone();
-        schedule.turns.as_mut()?.holds = holds.iter().map(Visit::hold).collect();
-        let survey = is_survey.then(|| Survey {
-            named: self.named.clone(),
-            include_large: branch.is_for_large,
-            follow_loops: holds.is_empty(),
-        });
-        if holds.is_empty() && !is_survey && !self.shard.owns(index as u64) {
-            return self.next();
+        for shape in 0..planner.shapes.len() {
+            // Shapes of equal weight take turns with the holds of those before them.
+            let cost = (1.0 + shape as f64) / planner.shapes[shape].weight;
+            let mut ticket = Ticket {
+                survey: None,
+                shape,
+                stops: Vec::new(),
+                release: Release::Oldest,
+                forces: Arc::new([]),
+                initialises: None,
+                is_required: true,
+                wants_scout: false,
+                cost,
+                attempts: 0,
+            };
+            if shard.owns(shape as u64) {
+                planner.push(ticket.clone());
+            }
+            ticket.survey = Some(planner.survey(true));
+            planner.push(ticket);
         }
-        self.surveys_running += usize::from(is_survey);
-        Some((
-            schedule,
-            Ticket {
-                survey,
-                branch: index,
-                queue,
-                first,
-                generation: self.generation,
-            },
-        ))
+        planner
     }
 
-    pub fn record(&mut self, ticket: &Ticket, schedule: &Schedule, outcome: &Outcome) {
-        if ticket.generation != self.generation {
+    fn survey(&self, follow_loops: bool) -> Survey {
+        Survey {
+            follow_loops,
+            ..self.survey.clone()
+        }
+    }
+
+    fn push(&mut self, ticket: Ticket) {
+        self.required += usize::from(ticket.is_required);
+        self.queued += 1;
+        let key = (
+            !ticket.is_required,
+            (ticket.cost * 1000.0) as u64,
+            self.queued,
+        );
+        self.queue.insert(key, ticket);
+        if self.queue.len() > self.required + MOST_EXTRAS {
+            self.queue.pop_last();
+            self.has_dropped_extras = true;
+        }
+    }
+
+    /// Whether every schedule has been run.
+    pub fn is_spent(&self) -> bool {
+        self.running == 0 && self.queue.is_empty()
+    }
+
+    /// Whether every trial that a complete search needs has been run.
+    pub fn has_done_its_duty(&self) -> bool {
+        self.required == 0
+    }
+
+    pub fn is_complete(&self) -> bool {
+        self.has_done_its_duty() && !self.tally.has_gaps()
+    }
+
+    /// How long one worker would need for the required trials that are known so far.
+    pub fn time_left(&self) -> Option<Duration> {
+        let (trials, spent) = self.done;
+        let required = self.queue.values().filter(|ticket| ticket.is_required);
+        let left: u32 = required
+            .map(|ticket| 1 + u32::from(ticket.wants_scout))
+            .sum();
+        Some(spent.checked_div(trials)? * left)
+    }
+
+    pub fn next(&mut self) -> Option<(Schedule, Ticket)> {
+        let (_, ticket) = self.queue.pop_first()?;
+        self.running += 1;
+        let holds = ticket.stops.iter().map(Stop::hold).collect();
+        let mut schedule = self.shapes[ticket.shape].schedule.with_holds(holds);
+        schedule.turns.as_mut()?.release = ticket.release;
+        Some((schedule, ticket))
+    }
+
+    pub fn record(&mut self, ticket: Ticket, outcome: &Outcome) {
+        self.running -= 1;
+        self.required -= usize::from(ticket.is_required);
+        self.done = (self.done.0 + 1, self.done.1 + outcome.elapsed);
+        self.tally.note_trace(&outcome.trace);
+        if outcome.fate == Fate::CutOff {
+            return self.push(ticket);
+        }
+        let is_caught = |hold: &HoldOutcome| matches!(hold, HoldOutcome::Caught { .. });
+        if !outcome.holds.iter().all(is_caught) {
+            if ticket.is_required && ticket.attempts + 1 < ATTEMPTS {
+                self.push(Ticket {
+                    attempts: ticket.attempts + 1,
+                    ..ticket
+                });
+            }
             return;
         }
-        let branch = &mut self.branches[ticket.branch];
-        branch.spent[ticket.queue as usize] += outcome.elapsed;
-        self.reached.extend(
-            outcome
-                .visits
-                .iter()
-                .map(|visit| (visit.module.build_id(), visit.offset)),
-        );
-        if ticket.survey.is_none() {
-            let finished = schedule
-                .holds()
-                .iter()
-                .zip(&outcome.holds)
-                .filter(|_| outcome.fate != crate::checks::Fate::CutOff);
-            let caught: Vec<_> = finished
-                .filter_map(|(hold, outcome)| {
-                    if let HoldOutcome::Caught { module, .. } = outcome {
-                        Some((module.build_id(), hold.offset))
-                    } else {
-                        None
-                    }
-                })
-                .collect();
-            self.singles += u64::from(caught.len() == 1 && schedule.holds().len() == 1);
-            self.pairs += u64::from(caught.len() == 2);
-            return self.held.extend(caught);
+        if ticket.survey.is_some() {
+            self.tally.has_partial_survey |= ticket.is_required && !outcome.findings.is_empty();
+            self.expand(&ticket, &outcome.trace);
+        } else {
+            self.note_held(ticket);
         }
-        self.surveys_running -= 1;
-        let mut random = super::randomness(
-            self.seed,
-            (ticket.branch << 32 | ticket.first.map_or(0, |first| first + 1)) as u64,
-        );
-        if let Some(first) = ticket.first {
-            let remaining = ranking::second_holds(
-                &outcome.visits,
-                branch.sites[first].thread.clone(),
-                &branch.sites,
-                &mut random,
-            );
-            return branch
-                .partners
-                .extend((!remaining.is_empty()).then_some(Partners {
-                    first,
-                    tried: 0,
-                    remaining,
-                }));
-        }
-        let leader = branch.shape.turns.as_ref().map_or(0, |turns| turns.first);
-        branch.sites = ranking::first_holds(&outcome.visits, leader, &mut random);
-        let identity = |site: &Visit| {
-            format!(
-                "{} {} {} {} {}",
-                ticket.branch,
-                site.thread,
-                site.module.build_id(),
-                site.offset,
-                site.occurrence
-            )
-        };
-        branch.sites.retain(|site| {
-            (!branch.is_for_large || site.module.is_large())
-                && self
-                    .shard
-                    .owns(stable_hash(identity(site).as_bytes()) >> 16)
-        });
-        // Pairs start later than singles, and must not be owed all the time before that.
-        (branch.stage, branch.spent[Queue::Pairs as usize]) = (Stage::Surveyed, outcome.elapsed);
-        if !branch.is_for_large {
-            self.survey_cost = outcome.elapsed;
-        }
-        if outcome.left_out_large && ticket.branch == 0 {
-            let shape = branch.shape.clone();
-            self.branches.push(Branch {
-                shape,
-                weight: 0.01,
-                is_for_large: true,
-                stage: Stage::Tried,
-                ..Branch::default()
+    }
+
+    fn note_held(&mut self, ticket: Ticket) {
+        self.tally
+            .held
+            .extend(ticket.stops.iter().map(|stop| stop.site));
+        self.tally.singles += u64::from(ticket.stops.len() == 1);
+        self.tally.pairs += u64::from(ticket.stops.len() > 1);
+        self.tally.note_conflicts(&ticket.forces, true);
+        if ticket.wants_scout {
+            self.push(Ticket {
+                survey: Some(self.survey(false)),
+                wants_scout: false,
+                cost: ticket.cost * 1.5,
+                attempts: 0,
+                ..ticket
             });
         }
     }
 
-    pub fn coverage(&self) -> HoldCoverage {
-        HoldCoverage {
-            sites_reached: self.reached.len(),
-            sites_held: self.held.len(),
-            singles_held: self.singles,
-            pairs_held: self.pairs,
-            exhausted: self.is_spent(),
+    /// Queues a further hold for each visit of a survey.
+    fn expand(&mut self, parent: &Ticket, trace: &Trace) {
+        let depth = parent.stops.len();
+        let is_double_init = self.note_double_init(parent, trace);
+        if depth == MOST_HOLDS {
+            return;
         }
+        let identity = parent.stops.iter().fold(parent.shape as u64, |sum, stop| {
+            sum << 16 ^ stop.site.offset
+        });
+        let candidates =
+            ranking::candidates(&trace.visits, &mut super::randomness(self.seed, identity));
+        let shape = &mut self.shapes[parent.shape];
+        if depth == 0 {
+            let conflicting = candidates.iter().filter(|found| !found.is_after);
+            shape.has_few_conflicts = conflicting.count() <= FEW_CONFLICTS;
+        }
+        let (threads, has_few) = (shape.schedule.lanes.len(), shape.has_few_conflicts);
+        // Where two threads are seen to set one thing up, the rest of that schedule is promising.
+        let step = if depth == 0 {
+            1.0
+        } else if is_double_init {
+            0.5
+        } else {
+            3.0
+        } / shape.weight;
+        let mut extras = 0;
+        for (rank, candidate) in candidates.into_iter().enumerate() {
+            let mut is_new = false;
+            for &conflict in &candidate.forces {
+                is_new |= self.claimed.insert((threads, conflict));
+            }
+            let is_close_look = depth < 2 && (has_few || is_double_init) && !candidate.is_after;
+            let is_required = parent.is_required && (is_new || is_close_look);
+            extras += usize::from(!is_required);
+            let is_wanted =
+                is_required || depth == 0 || depth == 1 && extras <= MOST_EXTRA_PARTNERS;
+            if !is_wanted || depth == 0 && !self.shard.owns(share_of(candidate.visit)) {
+                continue;
+            }
+            let cost = if is_required {
+                parent.cost + step * rank as f64
+            } else {
+                parent.cost * (1 + depth * extras) as f64 + step * rank as f64
+            };
+            let wants_scout = depth == 0 || is_new && !candidate.is_after;
+            self.push_hold(
+                parent,
+                candidate,
+                trace,
+                Priority {
+                    is_required,
+                    wants_scout,
+                    cost,
+                },
+            );
+        }
+    }
+
+    fn push_hold(
+        &mut self,
+        parent: &Ticket,
+        candidate: Candidate,
+        trace: &Trace,
+        priority: Priority,
+    ) {
+        let mut stops = parent.stops.clone();
+        stops.push(Stop::of(candidate.visit));
+        if priority.is_required {
+            self.tally.note_conflicts(&candidate.forces, false);
+        }
+        let is_first_conflict = stops.len() == 1 && !candidate.is_after;
+        let ticket = Ticket {
+            survey: None,
+            shape: parent.shape,
+            release: Release::Oldest,
+            initialises: is_first_conflict
+                .then(|| ranking::initialises(candidate.visit, &trace.visits))
+                .flatten(),
+            forces: if priority.is_required {
+                candidate.forces.into()
+            } else {
+                Arc::new([])
+            },
+            is_required: priority.is_required,
+            wants_scout: priority.wants_scout,
+            cost: priority.cost,
+            attempts: 0,
+            stops,
+        };
+        // With a third thread in between, it also matters which of two held threads goes on first.
+        let has_third = self.shapes[parent.shape].schedule.lanes.len() > 2;
+        if ticket.is_required && ticket.stops.len() > 1 && has_third {
+            self.push(Ticket {
+                release: Release::Newest,
+                is_required: false,
+                wants_scout: false,
+                ..ticket.clone()
+            });
+        }
+        self.push(ticket);
+    }
+
+    /// Whether another thread ran the very store that the held one was about to run.
+    fn note_double_init(&mut self, scout: &Ticket, trace: &Trace) -> bool {
+        let (Some(variable), [held]) = (scout.initialises, &scout.stops[..]) else {
+            return false;
+        };
+        let mut meanwhile = trace
+            .visits
+            .iter()
+            .take_while(|visit| visit.thread != held.thread);
+        let is_double = meanwhile.any(|visit| visit.site == held.site && visit.writes(variable));
+        if is_double
+            && self
+                .double_inits
+                .iter()
+                .all(|&(known, _)| known != variable)
+        {
+            self.double_inits.push((variable, held.site));
+        }
+        is_double
+    }
+
+    pub fn notes(&self) -> impl Iterator<Item = Note> {
+        const MOST: usize = 4;
+        self.double_inits
+            .iter()
+            .take(MOST)
+            .map(|(variable, store)| Note::DoubleInit {
+                variable: variable.module.variable_name(variable.offset),
+                place: store.module.origin(store.offset),
+            })
+    }
+
+    pub fn holds(&self) -> HoldCoverage {
+        self.tally
+            .holds(self.is_spent() && !self.has_dropped_extras)
+    }
+
+    pub fn libraries(&self) -> Vec<LibraryCoverage> {
+        self.tally.libraries()
     }
 }
 
-impl Branch {
-    fn has_work(&self, queue: Queue) -> bool {
-        match (queue, self.stage) {
-            (Queue::Singles, Stage::New | Stage::Tried) => true,
-            (Queue::Singles, _) => self.singles_issued < self.sites.len(),
-            // A site is paired only once it has been held alone.
-            (Queue::Pairs, _) => {
-                self.scouts_issued < self.singles_issued || !self.partners.is_empty()
-            }
+struct Priority {
+    is_required: bool,
+    wants_scout: bool,
+    cost: f64,
+}
+
+/// The same in every shard, whichever shape's survey came first there.
+fn share_of(visit: &Visit) -> u64 {
+    let Site { module, offset } = visit.site;
+    let identity = format!("{} {offset} {}", module.build_id(), visit.occurrence);
+    stable_hash(identity.as_bytes()) >> 16
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::supervise::Deed::{Read, Write};
+
+    /// Runs a planner on two threads and one lazily set variable. Gives each trial's holds, up to
+    /// the one that completes the search.
+    fn search(reaches_holds: bool) -> (Planner, Vec<Vec<u64>>) {
+        let mut profile = Profile::example();
+        profile.scenario.groups.truncate(1);
+        profile.scenario.threads = 2;
+        profile.orders = vec![vec![0]];
+        let mut planner = Planner::new(&profile, &Manifest::default(), 1, Shard::WHOLE);
+        let [check, private, store] = [(1, Read, 0x100), (2, Write, 0x200), (3, Write, 0x100)];
+        let visit = |thread, (site, deed, address)| Visit::example(thread, site, deed, address);
+        let mut trials = Vec::new();
+        while !planner.has_done_its_duty() {
+            let (schedule, ticket) = planner.next().unwrap();
+            let holds: Vec<u64> = schedule.holds().iter().map(|hold| hold.offset).collect();
+            let visits = match (&ticket.survey, &holds[..]) {
+                (Some(_), []) => vec![
+                    visit(0, check),
+                    visit(0, private),
+                    visit(0, store),
+                    visit(1, check),
+                ],
+                (Some(_), [3]) => vec![visit(1, check), visit(1, store), visit(0, store)],
+                _ => Vec::new(),
+            };
+            let caught = if reaches_holds { holds.len() } else { 0 };
+            planner.record(
+                ticket,
+                &Outcome::example_of_holds(visits, holds.len(), caught),
+            );
+            trials.push(holds);
         }
+        (planner, trials)
     }
 
-    /// The holds of the next trial, whether it is a survey, and the first hold's rank if it is a scout.
-    fn take(&mut self, queue: Queue) -> (Vec<Visit>, bool, Option<usize>) {
-        if let Stage::New | Stage::Tried = self.stage {
-            self.stage = if self.stage == Stage::New {
-                Stage::Tried
-            } else {
-                Stage::Surveying
-            };
-            return (Vec::new(), self.stage == Stage::Surveying, None);
-        }
-        if queue == Queue::Singles {
-            self.singles_issued += 1;
-            return (
-                vec![self.sites[self.singles_issued - 1].clone()],
-                false,
-                None,
-            );
-        }
-        // Pairs go in order of rank times tries: promising first holds get many partners, and all get some.
-        const SCOUT_COST: usize = 4;
-        let cost = |partners: &Partners| (partners.first + 1) * (partners.tried + 1);
-        let scout_cost = (self.scouts_issued < self.singles_issued)
-            .then_some((self.scouts_issued + 1) * SCOUT_COST);
-        let cheapest = self
-            .partners
-            .iter()
-            .enumerate()
-            .min_by_key(|(_, partners)| cost(partners));
-        let Some((index, _)) = cheapest
-            .filter(|(_, partners)| scout_cost.is_none_or(|scouting| cost(partners) <= scouting))
-        else {
-            self.scouts_issued += 1;
-            return (
-                vec![self.sites[self.scouts_issued - 1].clone()],
-                true,
-                Some(self.scouts_issued - 1),
-            );
-        };
-        let partners = &mut self.partners[index];
-        partners.tried += 1;
-        let holds = std::iter::once(self.sites[partners.first].clone())
-            .chain(partners.remaining.pop())
-            .collect();
-        if partners.remaining.is_empty() {
-            self.partners.swap_remove(index);
-        }
-        (holds, false, None)
+    #[test]
+    fn a_search_is_complete_once_every_conflict_is_forced_those_under_a_hold_too() {
+        let (mut planner, trials) = search(true);
+        assert!(
+            trials.contains(&vec![3]) && trials.contains(&vec![3, 3]),
+            "{trials:?}"
+        );
+        assert!(!trials.contains(&vec![2]) && planner.is_complete());
+        assert_eq!(planner.notes().count(), 1);
+        let extras: Vec<_> = std::iter::from_fn(|| planner.next()).collect();
+        assert!(
+            extras
+                .iter()
+                .any(|(schedule, _)| schedule.holds()[0].offset == 2)
+        );
+    }
+
+    #[test]
+    fn a_conflict_whose_hold_is_never_reached_leaves_it_incomplete() {
+        let (planner, _) = search(false);
+        assert!(!planner.is_complete() && planner.notes().count() == 0);
+        let library = &planner.libraries()[0];
+        assert_eq!(
+            (library.sites, library.conflicts, library.forced),
+            (3, 1, 0)
+        );
     }
 }

@@ -1,82 +1,107 @@
-//! The order in which sites are tried.
+//! Which visits of a trace are worth a hold, and in what order.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 
 use itertools::Itertools;
 use rand::Rng;
 use rand::seq::SliceRandom;
 
-use crate::elf::Module;
-use crate::scenario::Actor;
-use crate::supervise::Visit;
+use super::conflicts;
+use crate::supervise::{Deed, Home, Site, Visit};
 
-/// Keeps memory flat in a large library, where no budget would reach the rest anyway.
-const MOST_PARTNERS: usize = 512;
+/// Of a loop, these many rounds and the last are held.
+const FIRST_ROUNDS: u32 = 3;
 
-fn site(visit: &Visit) -> (*const Module, u64) {
-    (visit.module, visit.offset)
+/// Two sites at which threads meet, in the order in which a hold has them run.
+pub type Conflict = (Site, Site);
+
+pub struct Candidate<'a> {
+    pub visit: &'a Visit,
+    /// The conflicts that a hold there forces; none for a site at which no threads were seen to meet.
+    pub forces: Vec<Conflict>,
+    /// It only comes just after a conflicting visit, and forces the order that the trace had.
+    pub is_after: bool,
 }
 
-/// Best first. Start-up races live in the code that a first call reaches and a second does not,
-/// and next to stores, atomics and calls.
-pub fn first_holds(visits: &[Visit], leader: usize, random: &mut impl Rng) -> Vec<Visit> {
-    let is_follower =
-        |visit: &Visit| matches!(visit.thread, Actor::Racer(thread) if thread != leader);
-    let reached_again: HashSet<_> = visits
-        .iter()
-        .filter(|visit| is_follower(visit))
-        .map(site)
-        .collect();
-    let tier = |visit: &Visit| {
+/// Best first: those that conflict, those just after them, and then the rest.
+pub fn candidates<'a>(visits: &'a [Visit], random: &mut impl Rng) -> Vec<Candidate<'a>> {
+    let partners = conflicts::partners(visits);
+    let mut threads_at: HashMap<Site, HashSet<_>> = HashMap::new();
+    let mut last_round = HashMap::new();
+    for visit in visits {
+        threads_at
+            .entry(visit.site)
+            .or_default()
+            .insert(&visit.thread);
+        last_round.insert((&visit.thread, visit.site), visit.occurrence);
+    }
+    let mut previous = HashMap::new();
+    let mut ranked: Vec<(u32, Candidate)> = Vec::new();
+    for (index, visit) in visits.iter().enumerate() {
+        let before = previous.insert(&visit.thread, index);
+        let is_mid_loop = visit.occurrence > FIRST_ROUNDS
+            && visit.occurrence != last_round[&(&visit.thread, visit.site)];
+        if is_mid_loop && (visit.call.is_none() || partners[index].is_empty()) {
+            continue;
+        }
+        let others = |index: usize| {
+            partners[index]
+                .iter()
+                .map(|&other| visits[other].site)
+                .unique()
+        };
+        let mut forces: Vec<Conflict> = others(index).map(|other| (other, visit.site)).collect();
+        let is_after = forces.is_empty();
+        if let Some(before) = before {
+            forces.extend(others(before).map(|other| (visits[before].site, other)));
+        }
+        let is_first_time_only = threads_at[&visit.site].len() == 1;
         let flaws = [
-            (1, !visit.changes_things),
-            (2, reached_again.contains(&site(visit))),
-            (3, visit.module.label.contains("libstdc++")),
+            (100, forces.is_empty()),
+            (20, is_after),
+            (4, !is_first_time_only),
             (4, visit.occurrence > 1),
-            (5, is_follower(visit)),
+            (3, visit.site.module.label.contains("libstdc++")),
+            (
+                2,
+                !is_after
+                    && visit
+                        .touches
+                        .iter()
+                        .all(|touch| touch.home == Home::Elsewhere),
+            ),
+            (
+                2,
+                !is_after && visit.touches.iter().all(|touch| touch.deed == Deed::Pass),
+            ),
+            (1, !visit.changes_things),
         ];
-        flaws
+        let tier = flaws
             .iter()
             .filter(|(_, applies)| *applies)
             .map(|(cost, _)| cost)
-            .sum::<u32>()
-    };
-    let tiers = visits
-        .iter()
-        .cloned()
-        .into_group_map_by(tier)
+            .sum();
+        ranked.push((
+            tier,
+            Candidate {
+                visit,
+                forces,
+                is_after,
+            },
+        ));
+    }
+    let mut ordered = Vec::new();
+    for (_, tier) in ranked
         .into_iter()
-        .sorted_by_key(|&(tier, _)| tier);
-    tiers
-        .flat_map(|(_, visits)| {
-            spread(visits.len(), random)
-                .into_iter()
-                .map(move |index| visits[index].clone())
-        })
-        .collect()
-}
-
-/// Best last. A site that the thread reaches only while another is held is the most telling.
-pub fn second_holds(
-    visits: &[Visit],
-    held: Actor,
-    usual: &[Visit],
-    random: &mut impl Rng,
-) -> Vec<Visit> {
-    let usual: HashSet<_> = usual
-        .iter()
-        .map(|visit| (visit.thread.clone(), site(visit)))
-        .collect();
-    let mut visits = visits.to_vec();
-    visits.shuffle(random);
-    visits.sort_by_key(|visit| {
-        (
-            visit.thread == held,
-            visit.occurrence > 1,
-            usual.contains(&(visit.thread.clone(), site(visit))),
-        )
-    });
-    visits.into_iter().take(MOST_PARTNERS).rev().collect()
+        .into_group_map()
+        .into_iter()
+        .sorted_by_key(|&(tier, _)| tier)
+    {
+        let order = spread(tier.len(), random);
+        let mut tier: Vec<Option<Candidate>> = tier.into_iter().map(Some).collect();
+        ordered.extend(order.into_iter().filter_map(|index| tier[index].take()));
+    }
+    ordered
 }
 
 /// Positions in a trace, taken in turn from its start, from its end and at random. Narrow windows
@@ -84,25 +109,63 @@ pub fn second_holds(
 fn spread(count: usize, random: &mut impl Rng) -> Vec<usize> {
     let mut shuffled: Vec<usize> = (0..count).collect();
     shuffled.shuffle(random);
-    shuffled
-        .into_iter()
-        .enumerate()
+    let turns = shuffled.into_iter().enumerate();
+    turns
         .flat_map(|(index, anywhere)| [index, count - 1 - index, anywhere])
         .unique()
         .collect()
 }
 
+/// The variable that a visit sets up, if only the first caller ever runs that store.
+pub fn initialises(visit: &Visit, trace: &[Visit]) -> Option<Site> {
+    let touch = visit
+        .touches
+        .iter()
+        .find(|touch| touch.deed == Deed::Write)?;
+    let Home::Global(variable) = touch.home else {
+        return None;
+    };
+    let is_once = trace
+        .iter()
+        .all(|other| other.site != visit.site || other.thread == visit.thread);
+    is_once.then_some(variable)
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::hunt::randomness;
 
     #[test]
     fn every_position_comes_once_and_the_ends_come_first() {
-        let order = spread(100, &mut crate::hunt::randomness(1, 0));
+        let order = spread(100, &mut randomness(1, 0));
         assert_eq!(order[..2], [0, 99]);
         assert_eq!(
             order.into_iter().sorted().collect_vec(),
             (0..100).collect_vec()
         );
+    }
+
+    #[test]
+    fn a_conflict_is_forced_both_ways_before_any_other_site_is_held() {
+        let visits = [
+            Visit::example(0, 1, Deed::Write, 0x100),
+            Visit::example(0, 2, Deed::Write, 0x200),
+            Visit::example(0, 3, Deed::Write, 0x300),
+            Visit::example(1, 4, Deed::Read, 0x200),
+        ];
+        let found = candidates(&visits, &mut randomness(1, 0));
+        let forces = |rank: usize| {
+            let offsets = found[rank]
+                .forces
+                .iter()
+                .map(|(first, second)| (first.offset, second.offset));
+            (found[rank].visit.site.offset, offsets.collect_vec())
+        };
+        assert_eq!(
+            [forces(0), forces(1)],
+            [(2, vec![(4, 2)]), (3, vec![(2, 4)])]
+        );
+        assert!(found.len() == 4 && found[2..].iter().all(|rest| rest.forces.is_empty()));
     }
 }

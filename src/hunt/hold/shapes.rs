@@ -5,7 +5,7 @@ use std::time::Duration;
 use itertools::{Itertools, iproduct};
 
 use crate::hunt::Profile;
-use crate::scenario::{Plan, Schedule, Turns};
+use crate::scenario::{Plan, Release, Schedule, Turns};
 
 /// More threads than this add nothing to a schedule in which only one runs at a time.
 const MOST_THREADS: usize = 8;
@@ -17,6 +17,7 @@ pub fn turns(profile: &Profile, first: usize) -> Turns {
     Turns {
         first,
         patience,
+        release: Release::Oldest,
         holds: Vec::new(),
     }
 }

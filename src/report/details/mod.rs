@@ -7,7 +7,7 @@ mod orders;
 use serde::Serialize;
 
 pub use doctor::{Diagnosis, LoadRow, ProcessRow};
-pub use hunt::{Coverage, DroppedOrder, HoldCoverage};
+pub use hunt::{Coverage, DroppedOrder, HoldCoverage, LibraryCoverage};
 pub use orders::{Cause, OrderRow, Orders, RuleRow, Via, ViaRow};
 
 use super::page::Page;

@@ -7,7 +7,7 @@ use nix::unistd::Pid;
 use super::{Cue, Hit, Observer, Reaction};
 use crate::elf::Module;
 use crate::journal::now;
-use crate::scenario::Hold;
+use crate::scenario::{Hold, Release};
 use crate::space::{Change, Owner};
 use crate::supervise::family::Family;
 use crate::tracee::Stopped;
@@ -60,14 +60,16 @@ impl<'a> Holds<'a> {
         !self.parked.is_empty()
     }
 
-    pub fn release_next(&mut self, family: &mut Family) {
-        let Some((tid, index)) = self.parked.pop_front() else {
-            return;
+    /// Gives the thread that is to go on.
+    pub fn release(&mut self, order: Release) -> Option<Pid> {
+        let (tid, index) = match order {
+            Release::Oldest => self.parked.pop_front()?,
+            Release::Newest => self.parked.pop_back()?,
         };
         if let HoldOutcome::Caught { released, .. } = &mut self.outcomes[index] {
             *released = Some(now());
         }
-        family.unpark(tid);
+        Some(tid)
     }
 
     pub fn forget(&mut self, tid: Pid) {
@@ -155,6 +157,8 @@ impl Observer for Holds<'_> {
         log::trace!("hold {index} catches {}", hold.thread);
         self.parked.push_back((hit.tid, index));
         self.await_hold(family, index + 1);
-        Reaction::Park(self.awaited.is_none().then_some(Cue::AllHeld))
+        Reaction::Hold {
+            is_last: self.awaited.is_none(),
+        }
     }
 }

@@ -8,7 +8,7 @@ use nix::unistd::Pid;
 
 pub use holds::{HoldOutcome, Holds};
 pub use loads::{Load, Loads, Origin, ProcessLoads};
-pub use survey::{Survey, Surveyor, Visit};
+pub use survey::{Survey, Surveyor};
 
 use super::family::Family;
 use super::lineage::ThreadId;
@@ -31,7 +31,11 @@ pub enum Reaction {
     /// The thread has got somewhere new, so the time that the stop took is not held against it.
     News,
     /// It is to stay stopped, and will hit the breakpoint again if that is still there.
-    Park(Option<Cue>),
+    Park,
+    /// The same, for one of the schedule's holds.
+    Hold {
+        is_last: bool,
+    },
 }
 
 /// A turning point in the schedule.
@@ -41,13 +45,15 @@ pub enum Cue {
     Begin,
     /// Every hold has caught its thread; with none, this follows `Begin` at once.
     AllHeld,
-    /// A racer is about to run.
+    /// A racer, or a thread that was held, is about to run.
     Turn(ThreadId),
 }
 
 #[expect(unused_variables, reason = "the names document the defaults")]
 pub trait Observer {
     fn on_cue(&mut self, family: &mut Family, cue: Cue) {}
+
+    fn on_held(&mut self, family: &mut Family, hit: &Hit) {}
 
     fn on_exec(&mut self, family: &mut Family, process: Pid) {}
 

@@ -1,6 +1,5 @@
-//! How a trial ends: the last stacks, and leaving nothing behind.
+//! How a trial ends: stopping its threads, and leaving nothing behind.
 
-use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use itertools::Itertools;
@@ -8,13 +7,8 @@ use nix::sys::signal::{Signal, kill, killpg};
 use nix::unistd::Pid;
 
 use super::Session;
-use super::signals::program_of;
-use crate::checks::{Hang, Proof};
 use crate::inspect::{self, Wait};
-use crate::journal::Stage;
 use crate::space::Owners;
-use crate::supervise::hang::{Sample, Suspects};
-use crate::supervise::stacks::{self, RawStack, ThreadStack};
 use crate::supervise::trap_guard;
 use crate::tracee::{Event, Stop, Stopped, signal_bit};
 
@@ -22,118 +16,6 @@ use crate::tracee::{Event, Stop, Stopped, signal_bit};
 const LONGEST_WAIT: Duration = Duration::from_secs(2);
 
 impl Session<'_> {
-    /// Which racer a thread is, as it has told the director or the journal.
-    fn racer(&self, tid: Pid) -> Option<usize> {
-        let race = self.setting.race?;
-        race.journal.racer(race.plan, tid.as_raw())
-    }
-
-    pub(super) fn name_of(&self, tid: Pid) -> String {
-        if Some(tid) == self.forked_child() {
-            return "thread-0 (the forked child)".into();
-        }
-        let mut lineage = self.family.lineage.clone();
-        for (&other, thread) in &self.family.threads {
-            if let Some(racer) = self
-                .racer(other)
-                .filter(|_| thread.process == self.family.root)
-            {
-                lineage.identify(thread.id, racer);
-            }
-        }
-        match (self.family.threads.get(&tid), self.racer(tid)) {
-            (Some(thread), _) if thread.process == self.family.root => {
-                lineage.actor(thread.id).to_string()
-            }
-            (Some(thread), _) => format!(
-                "{} (in process {}, {})",
-                lineage.actor(thread.id),
-                thread.process,
-                program_of(tid)
-            ),
-            (None, Some(racer)) => format!("thread-{racer}, which has ended"),
-            (None, None) => "a thread that has ended".into(),
-        }
-    }
-
-    pub(super) fn label(&self, tid: Pid, state: String, stack: RawStack) -> ThreadStack {
-        ThreadStack {
-            thread: self.name_of(tid),
-            racer: self.racer(tid),
-            state,
-            stack,
-        }
-    }
-
-    /// Stops every thread and takes its stack.
-    pub(super) fn describe_hang(&mut self, suspects: &Suspects, samples: &[Sample]) -> Hang {
-        let mut places = Vec::new();
-        if self.setting.traced {
-            self.stop_threads(&self.family.threads.keys().copied().collect_vec());
-            let mut stacks = self.take_all_stacks(samples);
-            let is_blocked = |tid: &Pid| {
-                let mut waits = samples.iter().filter(|sample| sample.tid == *tid);
-                waits.any(|sample| sample.wait.is_endless())
-            };
-            // Idle helpers come and go, and a thread that runs is somewhere else each time.
-            let tells_it_apart = |tid: &Pid| {
-                is_blocked(tid) && (suspects.proof == Proof::Cycle || self.is_at_work(*tid))
-            };
-            for tid in suspects.threads.iter().filter(|tid| tells_it_apart(tid)) {
-                places.extend(stacks.get(tid).and_then(|found| found.stack.culprit_name()));
-            }
-            let mut order = stacks.keys().copied().collect_vec();
-            order
-                .sort_by_key(|&tid| (!self.is_at_work(tid), self.racer(tid).unwrap_or(usize::MAX)));
-            self.stacks = order.iter().filter_map(|tid| stacks.remove(tid)).collect();
-        }
-        Hang {
-            proof: suspects.proof,
-            places: places.into_iter().sorted().dedup().collect(),
-        }
-    }
-
-    /// Whether the trial is waiting for this thread, as it is not for a library's helper.
-    fn is_at_work(&self, tid: Pid) -> bool {
-        let Some(race) = self.setting.race else {
-            return true;
-        };
-        let record = race.journal.record(race.plan);
-        match self.racer(tid) {
-            Some(racer) => record
-                .unfinished_calls()
-                .any(|open| open.call.thread == racer),
-            None => tid == self.family.root && record.stage != Stage::Racing,
-        }
-    }
-
-    fn take_all_stacks(&self, samples: &[Sample]) -> BTreeMap<Pid, ThreadStack> {
-        let mut spaces = BTreeMap::new();
-        let mut stacks = BTreeMap::new();
-        for (&tid, thread) in &self.family.threads {
-            let Some(stopped) = thread.parked() else {
-                continue;
-            };
-            let space = spaces
-                .entry(thread.process)
-                .or_insert_with(|| self.family.snapshot(tid));
-            let name = |other: Pid| match other {
-                _ if other == tid => Some("itself".into()),
-                _ if self.family.threads.contains_key(&other) || self.racer(other).is_some() => {
-                    Some(self.name_of(other))
-                }
-                _ => None,
-            };
-            let joins_racers = tid == self.family.root && !self.is_at_work(tid);
-            let state = match samples.iter().find(|sample| sample.tid == tid) {
-                Some(sample) if !joins_racers => stacks::describe(sample.wait, space, name),
-                _ => "waits in regtest for the other threads".into(),
-            };
-            stacks.insert(tid, self.label(tid, state, RawStack::take(stopped, space)));
-        }
-        stacks
-    }
-
     /// Parks the threads, each in a state from which it can go on without us.
     pub(super) fn stop_threads(&mut self, tids: &[Pid]) {
         let mut awaited = tids.to_vec();

@@ -1,5 +1,6 @@
 //! Follows one trial from its start to its fate: the loop over stops and clock ticks.
 
+mod describe;
 mod ending;
 mod signals;
 mod stalls;
@@ -85,6 +86,7 @@ pub struct Session<'a> {
     seen_libraries: HashSet<*const Module>,
     incidents: signals::Incidents,
     stacks: Vec<ThreadStack>,
+    hang_cause: Option<String>,
 }
 
 impl Observers<'_> {
@@ -128,6 +130,7 @@ impl<'a> Session<'a> {
             seen_libraries: HashSet::new(),
             incidents: signals::Incidents::default(),
             stacks: Vec::new(),
+            hang_cause: None,
         }
     }
 
@@ -155,17 +158,16 @@ impl<'a> Session<'a> {
             loads,
         } = self.observers;
         let stalled = self.detector.quiet();
-        let reads_own_code = surveyor.as_ref().is_some_and(|found| found.reads_own_code);
         Ok(Ending::Trial(Box::new(Observed {
             fate: fate?,
             stacks: self.stacks,
             holds: holds.outcomes,
-            left_out_large: surveyor.as_ref().is_some_and(|found| found.left_out_large),
-            visits: surveyor.map(|found| found.visits).unwrap_or_default(),
+            trace: surveyor.map(|found| found.trace).unwrap_or_default(),
             loads: loads.unwrap_or_default().0,
             let_time_pass: director.is_some_and(|director| director.let_time_pass),
             has_helpers: self.family.lineage.has_helpers(),
-            reads_own_code,
+            victim: self.incidents.victim.take(),
+            hang_cause: self.hang_cause,
             probes: self.incidents.probes(),
             stopped,
             started,
@@ -252,7 +254,10 @@ impl<'a> Session<'a> {
             .as_mut()?
             .make(&mut self.family, next);
         if next == Move::Release {
-            self.observers.holds.release_next(&mut self.family);
+            let order = self.setting.job.schedule.turns.as_ref()?.release;
+            let tid = self.observers.holds.release(order)?;
+            self.cue(Cue::Turn(self.family.threads.get(&tid)?.id));
+            self.family.unpark(tid);
         }
         self.detector.note_progress();
         Some(())

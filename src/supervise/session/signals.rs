@@ -9,6 +9,7 @@ use crate::checks::{Fate, Scene, signal_name};
 use crate::elf::file_name;
 use crate::inspect;
 use crate::note::Note;
+use crate::scenario::Actor;
 use crate::supervise::stacks::{RawStack, ThreadStack};
 use crate::supervise::trap_guard;
 use crate::tracee::{SignalInfo, Stopped};
@@ -25,6 +26,8 @@ pub struct Incidents {
     probe: Option<(i32, Scene, ThreadStack)>,
     /// The first thread of the root that called `exit`.
     exit: Option<ThreadStack>,
+    /// The thread that crashed, and the address at which it did.
+    pub victim: Option<(Actor, Option<u64>)>,
 }
 
 impl Incidents {
@@ -102,6 +105,8 @@ impl Session<'_> {
                 .get_or_insert((signal.number, scene, stack));
             return None;
         }
+        let victim = self.family.lineage.actor(self.family.threads[&tid].id);
+        self.incidents.victim = Some((victim, signal.address));
         self.stacks = vec![stack];
         Some(Fate::Killed(signal.number, scene))
     }

@@ -7,7 +7,7 @@ use crate::arch::{Registers, Request};
 use crate::checks::Fate;
 use crate::journal::Gate;
 use crate::space::{Owner, Owners};
-use crate::supervise::observers::{Hit, Reaction};
+use crate::supervise::observers::{Cue, Hit, Reaction};
 use crate::supervise::trap_guard;
 use crate::tracee::{Birth, Event, SignalInfo, Stop, Stopped};
 
@@ -227,13 +227,18 @@ impl Session<'_> {
             owners,
         };
         let reaction = self.show(&hit);
-        if let Reaction::Park(Some(cue)) = reaction {
-            self.cue(cue);
+        if let Reaction::Hold { is_last } = reaction {
+            for observer in self.observers.each() {
+                observer.on_held(&mut self.family, &hit);
+            }
+            if is_last {
+                self.cue(Cue::AllHeld);
+            }
         }
         if reaction != Reaction::Pass {
             self.note_news();
         }
-        let is_parked = matches!(reaction, Reaction::Park(_));
+        let is_parked = matches!(reaction, Reaction::Park | Reaction::Hold { .. });
         if is_parked {
             thread.set_registers(registers);
         } else {
@@ -256,7 +261,7 @@ impl Session<'_> {
         let mut strongest = Reaction::Pass;
         for observer in self.observers.each() {
             match observer.on_breakpoint(&mut self.family, hit) {
-                park @ Reaction::Park(_) => return park,
+                park @ (Reaction::Park | Reaction::Hold { .. }) => return park,
                 Reaction::News => strongest = Reaction::News,
                 Reaction::Pass => {}
             }

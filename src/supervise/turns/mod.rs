@@ -258,7 +258,7 @@ impl Observer for Director<'_> {
             family.space(hit.tid).clear(Owner::Waking, pc);
         }
         if is_set_aside {
-            Reaction::Park(None)
+            Reaction::Park
         } else {
             Reaction::Pass
         }

@@ -1,0 +1,225 @@
+//! Finds the instructions of a function, and tells them from data that lies among them.
+
+use std::collections::BTreeMap;
+
+use iced_x86::{
+    Decoder, DecoderOptions, FlowControl, Instruction, InstructionInfoFactory, Mnemonic, OpAccess,
+    OpKind, Register, UsedMemory,
+};
+
+use crate::arch::{Access, Reference};
+
+/// One function's instructions, by address.
+pub struct Body {
+    instructions: BTreeMap<u64, Instruction>,
+    extent: std::ops::Range<u64>,
+    /// Control flow ran into something that is no instruction.
+    pub is_broken: bool,
+}
+
+impl Body {
+    /// What control flow reaches from the start of `code`. With `is_delimited`, the code is known
+    /// to be one function's, and the parts that only a jump table or an exception reaches count too.
+    pub fn explore(code: &[u8], address: u64, is_delimited: bool) -> Self {
+        let mut body = Self::reachable(code, address);
+        let has_hidden_parts = body.instructions.values().any(|instruction| {
+            use FlowControl::{Call, IndirectBranch, IndirectCall};
+            matches!(
+                instruction.flow_control(),
+                Call | IndirectCall | IndirectBranch
+            )
+        });
+        let has_data = body.references().any(|reference| match reference {
+            Reference::Address(target) | Reference::Data(target) => {
+                body.extent.contains(&target) && !body.instructions.contains_key(&target)
+            }
+            Reference::Branch(_) => false,
+        });
+        if is_delimited && has_hidden_parts && !has_data {
+            let swept = Self::sweep(code, address);
+            if body
+                .instructions
+                .keys()
+                .all(|start| swept.instructions.contains_key(start))
+            {
+                body.instructions = swept.instructions;
+            }
+        }
+        body
+    }
+
+    /// Every instruction up to the first invalid one, whether anything leads there or not.
+    pub fn sweep(code: &[u8], address: u64) -> Self {
+        let decoded = Decoder::with_ip(64, code, address, DecoderOptions::NONE).into_iter();
+        Self {
+            instructions: (decoded.take_while(|instruction| !instruction.is_invalid()))
+                .map(|instruction| (instruction.ip(), instruction))
+                .collect(),
+            extent: address..address + code.len() as u64,
+            is_broken: false,
+        }
+    }
+
+    fn reachable(code: &[u8], address: u64) -> Self {
+        let mut body = Self {
+            instructions: BTreeMap::new(),
+            extent: address..address + code.len() as u64,
+            is_broken: false,
+        };
+        let mut pending = vec![address];
+        while let Some(start) = pending.pop() {
+            if !body.extent.contains(&start) {
+                continue;
+            }
+            let rest = &code[(start - address) as usize..];
+            for instruction in Decoder::with_ip(64, rest, start, DecoderOptions::NONE) {
+                body.is_broken |= instruction.is_invalid();
+                if instruction.is_invalid()
+                    || body
+                        .instructions
+                        .insert(instruction.ip(), instruction)
+                        .is_some()
+                {
+                    break;
+                }
+                match instruction.flow_control() {
+                    FlowControl::ConditionalBranch => {
+                        pending.push(instruction.near_branch_target())
+                    }
+                    FlowControl::UnconditionalBranch => {
+                        pending.push(instruction.near_branch_target());
+                        break;
+                    }
+                    FlowControl::Return | FlowControl::IndirectBranch | FlowControl::Exception => {
+                        break;
+                    }
+                    _ => {}
+                }
+            }
+        }
+        body
+    }
+
+    pub fn contains(&self, address: u64) -> bool {
+        self.instructions.contains_key(&address)
+    }
+
+    /// The fixed addresses that its instructions name.
+    pub fn references(&self) -> impl Iterator<Item = Reference> {
+        self.instructions.values().filter_map(|instruction| {
+            let reference = reference(instruction)?;
+            let stays_inside = instruction.flow_control() != FlowControl::Call
+                && matches!(reference, Reference::Branch(target) if self.extent.contains(&target));
+            (!stays_inside).then_some(reference)
+        })
+    }
+
+    /// The instructions that other threads can observe or affect. A hold anywhere else is the same
+    /// as a hold at the next of these.
+    pub fn accesses(&self) -> Vec<Access> {
+        let mut factory = InstructionInfoFactory::new();
+        let mut accesses = Vec::new();
+        for instruction in self.instructions.values() {
+            let leaves = match instruction.flow_control() {
+                FlowControl::Call | FlowControl::IndirectCall | FlowControl::IndirectBranch => true,
+                FlowControl::UnconditionalBranch => {
+                    !self.extent.contains(&instruction.near_branch_target())
+                }
+                _ => false,
+            };
+            let places = factory.info(instruction).used_memory().iter();
+            let shared: Vec<&UsedMemory> = places.filter(|place| !is_private(place)).collect();
+            if leaves || !shared.is_empty() {
+                accesses.push(Access {
+                    address: instruction.ip(),
+                    changes_things: leaves || shared.iter().any(|place| !only_reads(place)),
+                    via_frame: !leaves && shared.iter().all(|place| place.base() == Register::RBP),
+                });
+            }
+        }
+        accesses
+    }
+}
+
+pub(super) fn is_private(place: &UsedMemory) -> bool {
+    place.base() == Register::RSP || place.segment() == Register::FS
+}
+
+pub(super) fn only_reads(place: &UsedMemory) -> bool {
+    matches!(place.access(), OpAccess::Read | OpAccess::CondRead)
+}
+
+fn reference(instruction: &Instruction) -> Option<Reference> {
+    if instruction.op0_kind() == OpKind::NearBranch64 {
+        return Some(Reference::Branch(instruction.near_branch_target()));
+    }
+    if !instruction.is_ip_rel_memory_operand() {
+        return None;
+    }
+    let target = instruction.ip_rel_memory_address();
+    Some(match instruction.mnemonic() {
+        Mnemonic::Lea => Reference::Address(target),
+        _ => Reference::Data(target),
+    })
+}
+
+/// The fixed address that the first instruction of `code` names.
+pub fn first_reference(code: &[u8], address: u64) -> Option<Reference> {
+    reference(&Decoder::with_ip(64, code, address, DecoderOptions::NONE).decode())
+}
+
+/// If `code` is a stub that only jumps through a fixed slot, as in the PLT: that slot.
+pub fn stub_slot(code: &[u8], address: u64) -> Option<u64> {
+    let mut decoded = Decoder::with_ip(64, code, address, DecoderOptions::NONE).into_iter();
+    let first = decoded.find(|instruction| instruction.mnemonic() != Mnemonic::Endbr64)?;
+    let is_stub =
+        first.flow_control() == FlowControl::IndirectBranch && first.is_ip_rel_memory_operand();
+    is_stub.then(|| first.ip_rel_memory_address())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn sites(code: &[&[u8]]) -> Vec<(u64, bool, bool)> {
+        let accesses = Body::explore(&code.concat(), 0, true).accesses();
+        (accesses
+            .iter()
+            .map(|site| (site.address, site.changes_things, site.via_frame)))
+        .collect()
+    }
+
+    #[test]
+    fn only_instructions_that_other_threads_can_tell_are_sites() {
+        let code = [
+            &[0x55][..],                     // 0: push rbp
+            &[0x8b, 0x07],                   // 1: mov eax, [rdi]
+            &[0x83, 0xc0, 0x01],             // 3: add eax, 1
+            &[0x89, 0x04, 0x24],             // 6: mov [rsp], eax
+            &[0x89, 0x07],                   // 9: mov [rdi], eax
+            &[0x89, 0x45, 0xfc],             // 11: mov [rbp-4], eax
+            &[0xe8, 0x00, 0x10, 0x00, 0x00], // 14: call
+            &[0xc3],                         // 19: ret
+            &[0x89, 0x07],                   // 20: mov [rdi], eax, which an exception reaches
+        ];
+        let expected = [
+            (1, false, false),
+            (9, true, false),
+            (11, true, true),
+            (14, true, false),
+            (20, true, false),
+        ];
+        assert_eq!(sites(&code), expected);
+    }
+
+    #[test]
+    fn a_table_inside_a_function_has_no_sites() {
+        let code = [
+            &[0x48, 0x8d, 0x05, 0x06, 0, 0, 0][..], // 0: lea rax, [13]
+            &[0xe8, 0x00, 0x10, 0x00, 0x00],        // 7: call
+            &[0xc3],                                // 12: ret
+            &[0x89, 0x07, 0x89, 0x07],              // 13: data that looks like stores
+        ];
+        assert_eq!(sites(&code), [(7, true, false)]);
+    }
+}

@@ -1,0 +1,88 @@
+//! A library's relocations, read through its dynamic segment, which needs no section headers.
+
+use std::collections::HashMap;
+
+use object::elf::{
+    DT_JMPREL, DT_PLTRELSZ, DT_RELA, DT_RELASZ, DT_STRTAB, DT_SYMTAB, Dyn64, DynamicTag,
+    PT_DYNAMIC, Rela64, Sym64,
+};
+use object::{LittleEndian, Pod};
+
+use super::Module;
+
+#[derive(Default)]
+pub struct Links {
+    /// The symbol whose address the loader puts into each slot.
+    pub imports: HashMap<u64, String>,
+    /// The addresses of code that the library's data points to.
+    pub code_pointers: Vec<u64>,
+    plt: Option<Vec<u64>>,
+}
+
+fn table<T: Pod>(bytes: &[u8]) -> &[T] {
+    let parsed = object::slice_from_bytes(bytes, bytes.len() / size_of::<T>());
+    parsed.map_or(&[], |(entries, _)| entries)
+}
+
+impl Module {
+    pub fn links(&self) -> &Links {
+        self.links
+            .get_or_init(|| self.read_links().unwrap_or_default())
+    }
+
+    fn read_links(&self) -> Option<Links> {
+        let dynamic: &[Dyn64<LittleEndian>] = table(self.elf.segment(PT_DYNAMIC)?.1);
+        let value = |tag: DynamicTag| {
+            let entry = dynamic
+                .iter()
+                .find(|entry| entry.d_tag.get(LittleEndian) == tag)?;
+            Some(entry.d_val.get(LittleEndian))
+        };
+        // In a copy taken from memory, the loader has added its bias.
+        let bytes = |tag: DynamicTag| {
+            let address = value(tag)?;
+            Some(self.bytes_at(address.checked_sub(self.copied_at).unwrap_or(address)))
+        };
+        let symbols: &[Sym64<LittleEndian>] = table(bytes(DT_SYMTAB)?);
+        let strings = bytes(DT_STRTAB)?;
+        let mut links = Links {
+            plt: self.elf.plt_sections(),
+            ..Links::default()
+        };
+        for (start, size) in [(DT_RELA, DT_RELASZ), (DT_JMPREL, DT_PLTRELSZ)] {
+            let part = bytes(start)
+                .zip(value(size))
+                .and_then(|(all, size)| all.get(..size as usize));
+            for relocation in table::<Rela64<LittleEndian>>(part.unwrap_or_default()) {
+                let target = relocation.r_addend.get(LittleEndian) as u64;
+                match relocation.r_sym(LittleEndian, false) {
+                    0 if !self.code_at(target).is_empty() => links.code_pointers.push(target),
+                    0 => {}
+                    index => {
+                        let name = symbols.get(index as usize)?.st_name.get(LittleEndian);
+                        let name =
+                            std::ffi::CStr::from_bytes_until_nul(strings.get(name as usize..)?);
+                        let slot = relocation.r_offset.get(LittleEndian);
+                        links
+                            .imports
+                            .insert(slot, name.ok()?.to_string_lossy().into_owned());
+                    }
+                }
+            }
+        }
+        Some(links)
+    }
+
+    /// Whether the stubs that lead to imported functions start at `offset`.
+    pub fn is_plt(&self, offset: u64) -> bool {
+        const HEADER: u64 = 16;
+        let is_stub = |address: u64| {
+            let slot = crate::arch::stub_slot(self.code_at(address), address);
+            slot.is_some_and(|slot| self.links().imports.contains_key(&slot))
+        };
+        match &self.links().plt {
+            Some(sections) => sections.contains(&offset),
+            None => is_stub(offset) || is_stub(offset + HEADER),
+        }
+    }
+}

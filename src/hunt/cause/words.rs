@@ -1,0 +1,234 @@
+//! Tells a cause from the trace of a failing trial. It says only what the trace shows.
+
+use itertools::Itertools;
+
+use super::{Cause, Window};
+use crate::scenario::{Actor, During, Scenario};
+use crate::supervise::{Deed, Home, Outcome, Site, Touch, Trace, Visit};
+
+const MOST_SENTENCES: usize = 3;
+/// How far back from a crash to look for the use of released memory.
+const LAST_VISITS: usize = 12;
+
+/// A visit of the held thread, and one of another thread that conflicts with it.
+struct Meeting<'a> {
+    own: (&'a Visit, &'a Touch),
+    other: (&'a Visit, &'a Touch),
+}
+
+pub(super) fn cause(scenario: &Scenario, outcome: &Outcome, windows: &[Window]) -> Option<Cause> {
+    let trace = &outcome.trace;
+    let held = trace.visits.iter().positions(|visit| visit.is_held);
+    let mut sentences: Vec<String> = (held.zip(windows))
+        .filter_map(|(position, window)| window_in_words(trace, position, window))
+        .collect();
+    let release = outcome
+        .victim
+        .as_ref()
+        .and_then(|(thread, address)| release_before(trace, thread, *address));
+    sentences.truncate(MOST_SENTENCES - usize::from(release.is_some()));
+    let mut signature = None;
+    if let Some((victim, releaser, touch)) = release {
+        if touch.home == Home::Environment {
+            let writer = releaser.site.module.function_name(releaser.site.offset);
+            signature = Some(format!("environment {writer}"));
+        }
+        sentences.push(release_in_words(scenario, victim, releaser, touch));
+    }
+    (!sentences.is_empty()).then(|| Cause {
+        text: sentences.join(" "),
+        signature,
+    })
+}
+
+fn window_in_words(trace: &Trace, position: usize, window: &Window) -> Option<String> {
+    let (before, held) = (&trace.visits[..position], &trace.visits[position]);
+    let after = &trace.visits[position + 1..];
+    let meanwhile = &after[..after
+        .iter()
+        .take_while(|visit| visit.thread != held.thread)
+        .count()];
+    let opener = (before.iter())
+        .rfind(|visit| visit.thread == held.thread && Some(visit.site) == window.opening);
+    let opening = opener.and_then(|visit| meeting(visit, meanwhile));
+    let closing = meeting(held, meanwhile).filter(|_| window.is_closed);
+    let thread = &held.thread;
+    let theirs = |meeting: &Meeting| {
+        let (visit, touch) = meeting.other;
+        act(visit, touch, &data(trace, shared(meeting)))
+    };
+    let ours = |meeting: &Meeting| act(meeting.own.0, meeting.own.1, "it");
+    Some(match (&opening, &closing) {
+        (Some(opening), Some(closing)) => {
+            let (first, second) = (&opening.other.0.thread, &closing.other.0.thread);
+            let again = if std::ptr::eq(opening.other.0, closing.other.0) {
+                String::new()
+            } else if first == second {
+                format!("{} ", theirs(closing))
+            } else {
+                format!("{second} {} ", theirs(closing))
+            };
+            format!(
+                "{first} {} after {thread} {}, and {again}before {thread} {}.",
+                theirs(opening),
+                ours(opening),
+                ours(closing)
+            )
+        }
+        (None, Some(closing)) => {
+            let other = &closing.other.0.thread;
+            let since = opener.map_or(String::new(), |visit| {
+                format!(", once {thread} had passed {}", place(visit.site))
+            });
+            format!(
+                "{other} {} before {thread} {}{since}.",
+                theirs(closing),
+                ours(closing)
+            )
+        }
+        (Some(opening), None) => format!(
+            "{} {} after {thread} {}, and before {thread} got past {}.",
+            opening.other.0.thread,
+            theirs(opening),
+            ours(opening),
+            place(held.site)
+        ),
+        (None, None) if window.is_closed => format!(
+            "It takes another thread to run while {thread} is between {} and {}.",
+            place(opener?.site),
+            place(held.site)
+        ),
+        (None, None) => return None,
+    })
+}
+
+/// A change by another thread tells more than a look.
+fn meeting<'a>(own: &'a Visit, meanwhile: &'a [Visit]) -> Option<Meeting<'a>> {
+    let others = meanwhile.iter().filter(|other| !other.is_held);
+    let meetings = others.filter_map(|other| {
+        let (own_touch, other_touch) = own.conflict_with(other)?;
+        Some(Meeting {
+            own: (own, own_touch),
+            other: (other, other_touch),
+        })
+    });
+    meetings.min_by_key(|meeting| meeting.other.1.deed == Deed::Read)
+}
+
+/// The touch that says most about the data.
+fn shared<'a>(meeting: &Meeting<'a>) -> &'a Touch {
+    match meeting.other.1.home {
+        Home::Elsewhere => meeting.own.1,
+        _ => meeting.other.1,
+    }
+}
+
+fn place(site: Site) -> String {
+    site.module.origin(site.offset)
+}
+
+/// "wrote `ready` (start, hip.c:12)"
+fn act(visit: &Visit, touch: &Touch, object: &str) -> String {
+    let verb = match (visit.call, touch.deed) {
+        (Some("munmap"), _) => "unmapped".into(),
+        (Some(_), Deed::Release) if touch.home != Home::Environment => "freed".into(),
+        (Some(function), _) => format!("called {function} on"),
+        (None, Deed::Read) => "read".into(),
+        (None, Deed::Write) => "wrote".into(),
+        (None, _) => "updated".into(),
+    };
+    format!("{verb} {object} ({})", place(visit.site))
+}
+
+fn data(trace: &Trace, touch: &Touch) -> String {
+    let address = touch.addresses.start;
+    match touch.home {
+        Home::Global(Site { module, offset }) => module.variable_name(offset),
+        Home::Environment => "the environment".into(),
+        Home::Loader => "the loader's list of libraries".into(),
+        Home::Elsewhere => {
+            let mut blocks = trace.allocations.iter();
+            match blocks.rfind(|block| block.addresses.contains(&address)) {
+                Some(block) => format!(
+                    "byte {} of the block that {} allocated in {}",
+                    address - block.addresses.start,
+                    block.thread,
+                    block.site.module.function_name(block.site.offset)
+                ),
+                None => "memory outside any library".into(),
+            }
+        }
+    }
+}
+
+/// The latest release of the memory at which `victim` crashed, or that it had just used.
+fn release_before<'a>(
+    trace: &'a Trace,
+    victim: &'a Actor,
+    fault: Option<u64>,
+) -> Option<(&'a Actor, &'a Visit, &'a Touch)> {
+    let visits = &trace.visits;
+    let latest = |end: usize, address: u64| {
+        let releases = visits[..end].iter().rev().filter(|visit| !visit.is_held);
+        let mut touches =
+            releases.flat_map(|visit| visit.touches.iter().map(move |touch| (visit, touch)));
+        touches.find(|(_, touch)| touch.deed == Deed::Release && touch.addresses.contains(&address))
+    };
+    let at_fault = fault.and_then(|address| latest(visits.len(), address));
+    let used = visits
+        .iter()
+        .enumerate()
+        .rev()
+        .filter(|(_, visit)| visit.thread == *victim);
+    let mut uses = used.take(LAST_VISITS).flat_map(|(index, visit)| {
+        visit
+            .touches
+            .iter()
+            .map(move |touch| (index, touch.addresses.start))
+    });
+    let (releaser, touch) = at_fault.or_else(|| {
+        uses.find_map(|(index, address)| {
+            // A block may have been handed out again, unless the victim had no time to ask for it.
+            let (releaser, touch) = latest(index, address)?;
+            let is_reused = touch.home != Home::Environment
+                && trace
+                    .allocations
+                    .iter()
+                    .filter(|block| block.addresses.contains(&address))
+                    .count()
+                    > 1;
+            (releaser.thread != *victim && !is_reused).then_some((releaser, touch))
+        })
+    })?;
+    Some((victim, releaser, touch))
+}
+
+fn release_in_words(
+    scenario: &Scenario,
+    victim: &Actor,
+    releaser: &Visit,
+    touch: &Touch,
+) -> String {
+    let (thread, origin) = (&releaser.thread, place(releaser.site));
+    if touch.home == Home::Environment {
+        let function = releaser.call.unwrap_or_default();
+        return format!(
+            "{victim} then walked the old list of variables, which {thread} had changed with {function} ({origin})."
+        );
+    }
+    let is_exiting = match scenario.during {
+        Some(During::Exit) => *thread == Actor::Racer(0),
+        _ => thread.racer().is_none() && thread.is_main() && scenario.reload.is_none(),
+    };
+    let verb = if releaser.call == Some("munmap") {
+        "unmapped"
+    } else {
+        "freed"
+    };
+    let when = if is_exiting {
+        " at exit, in a destructor or handler"
+    } else {
+        ""
+    };
+    format!("{victim} then used memory that {thread} had {verb}{when} ({origin}).")
+}

@@ -1,0 +1,80 @@
+//! Finds where the threads of a trace meet.
+
+use std::collections::BTreeMap;
+
+use crate::supervise::{Touch, Visit};
+
+/// Touches up to this long are found by their start. The few longer ones are all compared.
+const SHORT: u64 = 64;
+
+/// For each visit, the later visits of other threads that conflict with it. Holding the thread at
+/// the visit lets those come first. Of one site's visits to the same data, only the earliest counts.
+pub fn partners(visits: &[Visit]) -> Vec<Vec<usize>> {
+    let mut short: BTreeMap<u64, Vec<(usize, &Touch)>> = BTreeMap::new();
+    let mut long: Vec<(usize, &Touch)> = Vec::new();
+    let mut partners = vec![Vec::new(); visits.len()];
+    for (index, visit) in visits.iter().enumerate().rev() {
+        for touch in &visit.touches {
+            let near = touch.addresses.start.saturating_sub(SHORT)..touch.addresses.end;
+            for &(later, other) in short.range(near).flat_map(|(_, list)| list).chain(&long) {
+                if visits[later].thread != visit.thread && touch.conflicts_with(other) {
+                    partners[index].push(later);
+                }
+            }
+        }
+        partners[index].sort_unstable();
+        partners[index].dedup();
+        for touch in &visit.touches {
+            let list = if touch.addresses.end - touch.addresses.start > SHORT {
+                &mut long
+            } else {
+                short.entry(touch.addresses.start).or_default()
+            };
+            list.retain(|&(later, other)| {
+                let later = &visits[later];
+                later.site != visit.site || later.thread != visit.thread || other != touch
+            });
+            list.push((index, touch));
+        }
+    }
+    partners
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::supervise::Deed::*;
+
+    #[test]
+    fn two_threads_meet_on_a_word_that_one_of_them_changes() {
+        let visits = [
+            Visit::example(0, 1, Read, 0x100),
+            Visit::example(0, 2, Write, 0x100),
+            Visit::example(0, 3, Write, 0x200),
+            Visit::example(0, 4, Synchronise, 0x300),
+            Visit::example(1, 1, Read, 0x100),
+            Visit::example(1, 5, Write, 0x208),
+            Visit::example(1, 4, Synchronise, 0x300),
+        ];
+        let none = Vec::new;
+        assert_eq!(
+            partners(&visits),
+            [none(), vec![4], none(), vec![6], none(), none(), none()]
+        );
+    }
+
+    #[test]
+    fn freeing_a_block_conflicts_with_any_use_of_it() {
+        let mut free = Visit::example(1, 2, Release, 0x1000);
+        free.touches[0].addresses.end = 0x2000;
+        let (inside, outside) = (
+            Visit::example(0, 1, Read, 0x1800),
+            Visit::example(0, 3, Read, 0x2000),
+        );
+        assert_eq!(
+            partners(&[inside.clone(), outside, free.clone()])[..2],
+            [vec![2], vec![]]
+        );
+        assert_eq!(partners(&[free, inside])[0], [1]);
+    }
+}

@@ -1,0 +1,136 @@
+//! Says what a blocked thread waits for, and who has it.
+
+use nix::unistd::Pid;
+
+use super::stacks::RawStack;
+use crate::elf::{Mapped, Module};
+use crate::inspect::{Blocker, Wait};
+use crate::space::AddressSpace;
+
+const GUARD_CALL: &str = "__cxa_guard_acquire";
+const ONCE_CALL: &str = "pthread_once";
+
+/// A stopped thread of a hung trial.
+pub struct Waiter<'a> {
+    pub tid: Pid,
+    pub wait: Wait,
+    pub space: &'a AddressSpace,
+    pub stack: &'a RawStack,
+}
+
+pub struct Obstacle {
+    /// "waits for the mutex `lock`, held by thread-1"
+    pub text: String,
+    /// Whether the text names a lock or a thread, and so can be part of a cause.
+    pub is_named: bool,
+    pub holder: Option<Pid>,
+}
+
+impl Waiter<'_> {
+    /// `others` are the stacks of its process, and `name` gives a thread's name if it is in the trial.
+    pub fn obstacle(
+        &self,
+        others: &[(Pid, &RawStack)],
+        name: impl Fn(Pid) -> Option<String>,
+    ) -> Obstacle {
+        let name = |tid: Pid| {
+            if tid == self.tid {
+                Some("itself".into())
+            } else {
+                name(tid)
+            }
+        };
+        let named = |text: String, holder: Option<Pid>| Obstacle {
+            text,
+            is_named: true,
+            holder,
+        };
+        let Wait::Futex { address, .. } = self.wait else {
+            return plain(self.wait);
+        };
+        let library = self.space.module_at(address);
+        let variable = library.map(|Mapped { module, bias }| module.variable_name(address - bias));
+        match self.wait.blocker(&self.space.memory) {
+            Some(Blocker::MutexOwner(owner)) => {
+                let lock = match variable {
+                    _ if library.is_some_and(|mapped| mapped.module.is_loader()) => {
+                        "the loader lock".into()
+                    }
+                    Some(variable) => format!("the mutex {variable}"),
+                    None => format!("the mutex at {address:#x}"),
+                };
+                let holder = name(owner).unwrap_or_else(|| "a thread that has ended".into());
+                return named(format!("waits for {lock}, held by {holder}"), Some(owner));
+            }
+            Some(Blocker::Joined(other)) if let Some(name) = name(other) => {
+                return named(format!("waits for {name} to end"), Some(other));
+            }
+            _ => {}
+        }
+        let kind = match self.stack.tested_frames().find_map(import_called) {
+            Some(GUARD_CALL) => "the guard of a C++ static",
+            Some(ONCE_CALL) => "a pthread_once",
+            _ => return plain(self.wait),
+        };
+        let holder =
+            library.and_then(|mapped| initialiser(mapped.module, address - mapped.bias, others));
+        let mut text = format!("waits for {kind}");
+        if let Some(variable) = variable {
+            text += &format!(", {variable}");
+        }
+        if let Some(holder) = holder.and_then(name) {
+            text += &format!(", held by {holder}");
+        }
+        named(text, holder)
+    }
+}
+
+fn import_called((module, offset): (&'static Module, u64)) -> Option<&'static str> {
+    module.import_called_at(offset)
+}
+
+/// Such a guard does not say who holds it. That is the one thread that is in a function which uses
+/// the guard, and is not just waiting for it there.
+fn initialiser(owner: &Module, guard: u64, stacks: &[(Pid, &RawStack)]) -> Option<Pid> {
+    let is_inside = |stack: &RawStack| {
+        stack
+            .tested_frames()
+            .enumerate()
+            .any(|(depth, (module, offset))| {
+                let is_waiting = match module.import_called_at(offset) {
+                    Some(GUARD_CALL) => true,
+                    Some(ONCE_CALL) => depth == 0,
+                    _ => false,
+                };
+                module == owner && !is_waiting && module.function_mentions(offset, guard)
+            })
+    };
+    let inside: Vec<Pid> = stacks
+        .iter()
+        .filter(|(_, stack)| is_inside(stack))
+        .map(|&(tid, _)| tid)
+        .collect();
+    match inside[..] {
+        [only] => Some(only),
+        _ => None,
+    }
+}
+
+fn plain(wait: Wait) -> Obstacle {
+    let text = match wait {
+        Wait::Futex { .. } => "waits to be woken",
+        Wait::Running => "running",
+        Wait::Sleep => "sleeping",
+        Wait::Timed => "waits with a time limit",
+        Wait::Input(_) => "waits for input",
+        Wait::Child => "waits for a child",
+        Wait::Pause | Wait::Signal => "waits for a signal",
+        Wait::Other => "in a system call",
+        Wait::Gone => "has ended",
+    };
+    Obstacle {
+        text: text.into(),
+        is_named: false,
+        holder: None,
+    }
+}

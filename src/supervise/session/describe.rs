@@ -1,0 +1,200 @@
+//! Names a trial's threads, and says where each is stuck.
+
+use std::collections::BTreeMap;
+
+use itertools::Itertools;
+use nix::unistd::Pid;
+
+use super::Session;
+use super::signals::program_of;
+use crate::checks::{Hang, Proof};
+use crate::journal::Stage;
+use crate::supervise::hang::{Sample, Suspects};
+use crate::supervise::obstacles::{Obstacle, Waiter};
+use crate::supervise::stacks::{RawStack, ThreadStack};
+
+/// With many threads, most wait behind the same few.
+const MOST_LINKS: usize = 5;
+
+struct Stuck {
+    tid: Pid,
+    stack: RawStack,
+    /// `None` for one that waits in regtest.
+    obstacle: Option<Obstacle>,
+    is_blocked: bool,
+}
+
+impl Session<'_> {
+    /// Which racer a thread is, as it has told the director or the journal.
+    fn racer(&self, tid: Pid) -> Option<usize> {
+        let race = self.setting.race?;
+        race.journal.racer(race.plan, tid.as_raw())
+    }
+
+    pub(super) fn name_of(&self, tid: Pid) -> String {
+        if Some(tid) == self.forked_child() {
+            return "thread-0 (the forked child)".into();
+        }
+        let mut lineage = self.family.lineage.clone();
+        for (&other, thread) in &self.family.threads {
+            if let Some(racer) = self
+                .racer(other)
+                .filter(|_| thread.process == self.family.root)
+            {
+                lineage.identify(thread.id, racer);
+            }
+        }
+        match (self.family.threads.get(&tid), self.racer(tid)) {
+            (Some(thread), _) if thread.process == self.family.root => {
+                lineage.actor(thread.id).to_string()
+            }
+            (Some(thread), _) => format!(
+                "{} (in process {}, {})",
+                lineage.actor(thread.id),
+                thread.process,
+                program_of(tid)
+            ),
+            (None, Some(racer)) => format!("thread-{racer}, which has ended"),
+            (None, None) => "a thread that has ended".into(),
+        }
+    }
+
+    pub(super) fn label(&self, tid: Pid, state: String, stack: RawStack) -> ThreadStack {
+        ThreadStack {
+            thread: self.name_of(tid),
+            racer: self.racer(tid),
+            state,
+            stack,
+        }
+    }
+
+    /// Stops every thread and takes its stack.
+    pub(super) fn describe_hang(&mut self, suspects: &Suspects, samples: &[Sample]) -> Hang {
+        let mut threads = Vec::new();
+        if self.setting.traced {
+            self.stop_threads(&self.family.threads.keys().copied().collect_vec());
+            threads = self.take_all_stacks(samples);
+        }
+        threads.sort_by_key(|stuck| {
+            (
+                !self.is_at_work(stuck.tid),
+                self.racer(stuck.tid).unwrap_or(usize::MAX),
+            )
+        });
+        // Idle helpers come and go, and a thread that runs is somewhere else each time.
+        let is_telling = |stuck: &&Stuck| {
+            stuck.is_blocked
+                && suspects.threads.contains(&stuck.tid)
+                && (suspects.proof == Proof::Cycle || self.is_at_work(stuck.tid))
+        };
+        let telling: Vec<&Stuck> = threads.iter().filter(is_telling).collect();
+        let places = telling
+            .iter()
+            .filter_map(|stuck| stuck.stack.culprit_name());
+        let hang = Hang {
+            proof: suspects.proof,
+            places: places.sorted().dedup().collect(),
+        };
+        self.hang_cause = self.chain_in_words(telling, &threads);
+        for Stuck {
+            tid,
+            stack,
+            obstacle,
+            ..
+        } in threads
+        {
+            let state = obstacle.map_or("waits in regtest for the other threads".into(), |found| {
+                found.text
+            });
+            self.stacks.push(self.label(tid, state, stack));
+        }
+        hang
+    }
+
+    /// Who waits for whom, from the threads in `chain` to wherever that leads.
+    fn chain_in_words<'t>(
+        &self,
+        mut chain: Vec<&'t Stuck>,
+        threads: &'t [Stuck],
+    ) -> Option<String> {
+        chain.retain(|stuck| stuck.obstacle.as_ref().is_some_and(|found| found.is_named));
+        let mut links = Vec::new();
+        while let Some(&stuck) = chain.get(links.len()).filter(|_| links.len() < MOST_LINKS) {
+            let mut link = self.name_of(stuck.tid);
+            if let Some((module, offset)) = stuck.stack.culprit() {
+                link += &format!(" ({})", module.origin(offset));
+            }
+            let obstacle = stuck.obstacle.as_ref();
+            links.push(format!(
+                "{link} {}",
+                obstacle.map_or("has returned", |found| &found.text)
+            ));
+            let holder = obstacle.and_then(|found| found.holder);
+            if chain.iter().all(|known| Some(known.tid) != holder) {
+                let next = threads.iter().find(|other| Some(other.tid) == holder);
+                chain.splice(links.len()..links.len(), next);
+            }
+        }
+        (!links.is_empty()).then(|| links.join("; ") + ".")
+    }
+
+    /// Whether the trial is waiting for this thread, as it is not for a library's helper.
+    fn is_at_work(&self, tid: Pid) -> bool {
+        let Some(race) = self.setting.race else {
+            return true;
+        };
+        let record = race.journal.record(race.plan);
+        match self.racer(tid) {
+            Some(racer) => record
+                .unfinished_calls()
+                .any(|open| open.call.thread == racer),
+            None => tid == self.family.root && record.stage != Stage::Racing,
+        }
+    }
+
+    fn take_all_stacks(&self, samples: &[Sample]) -> Vec<Stuck> {
+        let mut by_process: BTreeMap<Pid, Vec<_>> = BTreeMap::new();
+        for thread in self.family.threads.values() {
+            by_process
+                .entry(thread.process)
+                .or_default()
+                .extend(thread.parked());
+        }
+        let name = |tid: Pid| {
+            let is_known = self.family.threads.contains_key(&tid) || self.racer(tid).is_some();
+            is_known.then(|| self.name_of(tid))
+        };
+        let mut found = Vec::new();
+        for threads in by_process.values().filter(|threads| !threads.is_empty()) {
+            let space = self.family.snapshot(threads[0].tid());
+            let stacks = threads
+                .iter()
+                .map(|thread| RawStack::take(thread, &space))
+                .collect_vec();
+            let all = threads
+                .iter()
+                .map(|thread| thread.tid())
+                .zip(&stacks)
+                .collect_vec();
+            for &(tid, stack) in &all {
+                let joins_racers = tid == self.family.root && !self.is_at_work(tid);
+                let sample = samples
+                    .iter()
+                    .find(|sample| sample.tid == tid && !joins_racers);
+                let waiter = sample.map(|sample| Waiter {
+                    tid,
+                    wait: sample.wait,
+                    space: &space,
+                    stack,
+                });
+                found.push(Stuck {
+                    tid,
+                    stack: stack.clone(),
+                    is_blocked: sample.is_some_and(|sample| sample.wait.is_endless()),
+                    obstacle: waiter.map(|waiter| waiter.obstacle(&all, name)),
+                });
+            }
+        }
+        found
+    }
+}

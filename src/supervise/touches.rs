@@ -1,0 +1,308 @@
+//! Works out what the instruction at a site is about to touch. The C runtime is not surveyed, so
+//! for a call into it that comes from the function's name and its arguments.
+
+use crate::arch::{self, Registers};
+use crate::elf::Mapped;
+use crate::space::AddressSpace;
+use crate::supervise::trace::{Deed, Home, Omission, Site, Touch};
+
+/// No pointer is this small, so such an argument is a number.
+const LOWEST_ADDRESS: u64 = 1 << 16;
+const WORD: u64 = 8;
+
+/// What a function of the C runtime does with its arguments.
+#[derive(Debug, Clone, Copy, PartialEq)]
+enum Effect {
+    Nothing,
+    /// Does this to what its first argument points at.
+    First(Deed),
+    /// Also uses the mutex in its second argument.
+    WaitOnCondition,
+    Copy,
+    Fill,
+    Compare,
+    Allocate,
+    Free,
+    Unmap,
+    ChangeEnvironment,
+    UseLoader,
+}
+
+fn effect_of(name: &str) -> Option<Effect> {
+    const LOCKS: [&str; 9] = [
+        "pthread_mutex_",
+        "pthread_rwlock_",
+        "pthread_spin_",
+        "pthread_cond_",
+        "pthread_barrier_",
+        "sem_",
+        "mtx_",
+        "cnd_",
+        "__cxa_guard_",
+    ];
+    let name = name
+        .strip_prefix("__")
+        .and_then(|name| name.strip_suffix("_chk"))
+        .unwrap_or(name);
+    let is_lock = LOCKS.iter().any(|family| name.starts_with(family));
+    Some(match name {
+        _ if is_lock && (name.ends_with("_init") || name.ends_with("_destroy")) => {
+            Effect::First(Deed::Write)
+        }
+        _ if name.starts_with("pthread_cond_") && name.ends_with("wait") => Effect::WaitOnCondition,
+        _ if is_lock => Effect::First(Deed::Synchronise),
+        "pthread_once" | "call_once" => Effect::First(Deed::Synchronise),
+        "memcpy" | "memmove" | "mempcpy" | "strncpy" => Effect::Copy,
+        "memset" => Effect::Fill,
+        "memcmp" | "bcmp" | "strcmp" | "strncmp" | "strcasecmp" | "strstr" => Effect::Compare,
+        "strlen" | "strnlen" | "strchr" | "strrchr" | "memchr" | "strdup" | "atoi" | "strtol"
+        | "strtoul" | "open" | "open64" | "fopen" | "fopen64" | "stat" | "stat64" | "access"
+        | "opendir" | "puts" | "printf" => Effect::First(Deed::Read),
+        "malloc" | "calloc" | "_Znwm" | "_Znam" | "mmap" | "mmap64" => Effect::Allocate,
+        "free" | "realloc" | "_ZdlPv" | "_ZdlPvm" | "_ZdaPv" | "_ZdaPvm" => Effect::Free,
+        "munmap" => Effect::Unmap,
+        "setenv" | "putenv" | "unsetenv" | "clearenv" => Effect::ChangeEnvironment,
+        "dlopen" | "dlmopen" | "dlclose" | "dlsym" | "dlvsym" | "dladdr" => Effect::UseLoader,
+        // The survey looks into `getenv` itself, and the others have no pointer to shared data.
+        "getenv"
+        | "secure_getenv"
+        | "__errno_location"
+        | "__tls_get_addr"
+        | "pthread_self"
+        | "getpid"
+        | "gettid"
+        | "sched_yield"
+        | "geteuid"
+        | "getuid"
+        | "dlerror"
+        | "abort"
+        | "__ctype_b_loc"
+        | "__ctype_tolower_loc"
+        | "__ctype_toupper_loc" => Effect::Nothing,
+        _ => return None,
+    })
+}
+
+#[derive(Default)]
+pub struct Sighting {
+    pub call: Option<&'static str>,
+    pub touches: Vec<Touch>,
+    /// The size of the block that the call will return, and where it will return to.
+    pub allocates: Option<(u64, u64)>,
+    pub reads_code: bool,
+    pub omission: Option<(Mapped, Omission)>,
+}
+
+struct Look<'a> {
+    space: &'a AddressSpace,
+    registers: &'a Registers,
+    sighting: Sighting,
+}
+
+/// `library` has the instruction at the thread's pc.
+pub fn look(space: &AddressSpace, library: Mapped, registers: &Registers) -> Sighting {
+    let mut look = Look {
+        space,
+        registers,
+        sighting: Sighting::default(),
+    };
+    let code = library.module.code_at(registers.pc() - library.bias);
+    let operands = registers.operands(code, |address| space.memory.word(address));
+    for operand in operands.memory {
+        let deed = match (operand.reads, operand.writes) {
+            (true, true) => Deed::Update,
+            (false, true) => Deed::Write,
+            (_, false) => Deed::Read,
+        };
+        look.touch(operand.address, operand.length, deed);
+    }
+    if let Some(branch) = operands.branch {
+        look.follow(library, branch);
+    }
+    look.sighting
+}
+
+impl Look<'_> {
+    fn touch(&mut self, address: u64, length: u64, deed: Deed) {
+        if address < LOWEST_ADDRESS || length == 0 {
+            return;
+        }
+        let home = match self.space.module_at(address) {
+            None => Home::Elsewhere,
+            Some(_) if Some(address) == self.environment() => Home::Environment,
+            Some(Mapped { module, bias }) if module.is_writable(address - bias) => {
+                Home::Global(Site {
+                    module,
+                    offset: address - bias,
+                })
+            }
+            Some(Mapped { module, bias }) => {
+                let is_code = !module.code_at(address - bias).is_empty();
+                self.sighting.reads_code |= is_code && deed == Deed::Read;
+                return;
+            }
+        };
+        self.push(address, length, deed, home);
+    }
+
+    fn push(&mut self, address: u64, length: u64, deed: Deed, home: Home) {
+        self.sighting.touches.push(Touch {
+            addresses: address..address.saturating_add(length),
+            deed,
+            home,
+        });
+    }
+
+    fn libc(&self) -> Option<&Mapped> {
+        self.space
+            .modules()
+            .iter()
+            .find(|mapped| mapped.module.is_libc())
+    }
+
+    /// Where `environ` is. A program that uses it has the one copy that counts.
+    fn environment(&self) -> Option<u64> {
+        let owners = self
+            .space
+            .modules()
+            .iter()
+            .filter(|mapped| mapped.module.is_regtest);
+        owners
+            .chain(self.libc())
+            .find_map(|mapped| mapped.export("environ"))
+    }
+
+    fn follow(&mut self, library: Mapped, branch: arch::Branch) {
+        let target = branch.target;
+        let own = target.wrapping_sub(library.bias);
+        let slot = arch::stub_slot(library.module.code_at(own), own)
+            .or(branch.slot.map(|slot| slot.wrapping_sub(library.bias)));
+        let import = slot.and_then(|slot| library.module.links().imports.get(&slot));
+        match (import, self.space.module_at(target)) {
+            (Some(name), _) => self.call(name, branch.returns_to),
+            (None, None) => self.sighting.omission = Some((library, Omission::GeneratedCode)),
+            (None, Some(callee)) if callee.module.is_infrastructure() => {}
+            (None, Some(callee)) => {
+                let offset = target - callee.bias;
+                let is_listed = callee.module.function_at(offset).is_some_and(|function| {
+                    function.is_delimited
+                        || callee
+                            .module
+                            .body_around(offset)
+                            .is_some_and(|body| body.contains(offset))
+                });
+                if !is_listed && slot.is_none() {
+                    self.sighting.omission = Some((callee, Omission::UnlistedCode));
+                }
+            }
+        }
+    }
+
+    fn call(&mut self, name: &'static str, returns_to: Option<u64>) {
+        let is_in_libc = || self.libc().is_some_and(|libc| libc.export(name).is_some());
+        let effect = match effect_of(name) {
+            Some(effect) => effect,
+            None if is_in_libc() => Effect::First(Deed::Pass),
+            None => return,
+        };
+        self.sighting.call = Some(name);
+        let [first, second, third] = [0, 1, 2].map(|index| self.registers.argument(index));
+        match effect {
+            Effect::Nothing => {}
+            Effect::First(deed) => self.touch(first, 1, deed),
+            Effect::WaitOnCondition => {
+                self.touch(first, 1, Deed::Synchronise);
+                self.touch(second, 1, Deed::Synchronise);
+            }
+            Effect::Copy => {
+                self.touch(first, third, Deed::Write);
+                self.touch(second, third, Deed::Read);
+            }
+            Effect::Fill => self.touch(first, third, Deed::Write),
+            Effect::Compare => {
+                self.touch(first, 1, Deed::Read);
+                self.touch(second, 1, Deed::Read);
+            }
+            Effect::Allocate => {
+                let size = match name {
+                    "calloc" => first.saturating_mul(second),
+                    "mmap" | "mmap64" => second,
+                    _ => first,
+                };
+                self.sighting.allocates = returns_to.map(|address| (size, address));
+            }
+            Effect::Free => self.touch(first, self.block_size(first), Deed::Release),
+            Effect::Unmap => self.touch(first, second, Deed::Release),
+            Effect::ChangeEnvironment => self.change_environment(),
+            Effect::UseLoader => {
+                let state = self.space.modules().iter().find_map(Mapped::loader_state);
+                self.push(state.unwrap_or(0), 1, Deed::Synchronise, Home::Loader);
+            }
+        }
+    }
+
+    /// glibc keeps a block's size in the word before it. Of another allocator's, only the start counts.
+    fn block_size(&self, block: u64) -> u64 {
+        const FLAGS: u64 = 7;
+        let header = self
+            .space
+            .memory
+            .word(block.wrapping_sub(WORD))
+            .unwrap_or(0)
+            & !FLAGS;
+        if (4 * WORD..1 << 30).contains(&header) {
+            header - WORD
+        } else {
+            WORD
+        }
+    }
+
+    /// It changes the list of variables, and may move it and free the old one.
+    fn change_environment(&mut self) {
+        const MOST_VARIABLES: usize = 4096;
+        let Some(variable) = self.environment() else {
+            return;
+        };
+        self.push(variable, WORD, Deed::Write, Home::Environment);
+        let list = self.space.memory.word(variable).unwrap_or(0);
+        let bytes = self
+            .space
+            .memory
+            .read(list, MOST_VARIABLES * WORD as usize)
+            .unwrap_or_default();
+        let entries = bytes
+            .as_chunks::<8>()
+            .0
+            .iter()
+            .take_while(|entry| **entry != [0; 8]);
+        self.push(
+            list,
+            (entries.count() as u64 + 1) * WORD,
+            Deed::Release,
+            Home::Environment,
+        );
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn setting_a_lock_up_is_a_write_and_using_it_is_not() {
+        assert_eq!(
+            effect_of("pthread_mutex_init"),
+            Some(Effect::First(Deed::Write))
+        );
+        assert_eq!(
+            effect_of("pthread_mutex_lock"),
+            Some(Effect::First(Deed::Synchronise))
+        );
+        assert_eq!(
+            effect_of("pthread_cond_timedwait"),
+            Some(Effect::WaitOnCondition)
+        );
+        assert_eq!(effect_of("__memcpy_chk"), Some(Effect::Copy));
+        assert_eq!(effect_of("hipInit"), None);
+    }
+}

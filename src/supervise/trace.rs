@@ -1,0 +1,152 @@
+//! What a survey records: who reached which site, and what that touched.
+
+use std::ops::Range;
+
+use crate::elf::Module;
+use crate::scenario::{Actor, Hold};
+
+/// An instruction of a library.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub struct Site {
+    pub module: &'static Module,
+    pub offset: u64,
+}
+
+impl Site {
+    pub fn hold(self, thread: Actor, occurrence: u32) -> Hold {
+        Hold {
+            thread,
+            file: self.module.name(),
+            build_id: self.module.build_id().into(),
+            offset: self.offset,
+            occurrence,
+        }
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub enum Deed {
+    Read,
+    Write,
+    /// Reads and writes in one instruction.
+    Update,
+    /// Uses a lock, a once-guard or the like.
+    Synchronise,
+    /// Frees or unmaps.
+    Release,
+    /// Hands it to a function of the C runtime, which may do anything with it.
+    Pass,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub enum Home {
+    /// A variable of a library, at this offset.
+    Global(Site),
+    Environment,
+    /// The lock under which libraries are opened and searched.
+    Loader,
+    Elsewhere,
+}
+
+#[derive(Clone, PartialEq)]
+pub struct Touch {
+    pub addresses: Range<u64>,
+    pub deed: Deed,
+    pub home: Home,
+}
+
+impl Touch {
+    /// Whether it matters which of the two comes first.
+    pub fn conflicts_with(&self, other: &Self) -> bool {
+        let (own, theirs) = (&self.addresses, &other.addresses);
+        let only_read = self.deed == Deed::Read && other.deed == Deed::Read;
+        own.start < theirs.end && theirs.start < own.end && !only_read
+    }
+}
+
+/// A thread reached a site.
+#[derive(Clone)]
+pub struct Visit {
+    pub thread: Actor,
+    pub site: Site,
+    /// Counted from 1 since the last hold caught its thread.
+    pub occurrence: u32,
+    pub changes_things: bool,
+    /// The function of the C runtime that it calls.
+    pub call: Option<&'static str>,
+    pub touches: Vec<Touch>,
+    /// The thread was held here, so the instruction did not run yet.
+    pub is_held: bool,
+}
+
+impl Visit {
+    pub fn hold(&self) -> Hold {
+        self.site.hold(self.thread.clone(), self.occurrence)
+    }
+
+    pub fn writes(&self, variable: Site) -> bool {
+        let mut touches = self.touches.iter();
+        touches.any(|touch| touch.deed == Deed::Write && touch.home == Home::Global(variable))
+    }
+
+    pub fn is_at(&self, hold: &Hold) -> bool {
+        self.thread == hold.thread
+            && (self.site.offset, self.occurrence) == (hold.offset, hold.occurrence)
+            && self.site.module.build_id() == hold.build_id
+    }
+
+    /// The first of its touches that conflicts with one of `other`'s, and that one.
+    pub fn conflict_with<'a>(&'a self, other: &'a Self) -> Option<(&'a Touch, &'a Touch)> {
+        let mut pairs = itertools::iproduct!(&self.touches, &other.touches);
+        pairs.find(|(own, theirs)| own.conflicts_with(theirs))
+    }
+}
+
+pub struct Allocation {
+    pub addresses: Range<u64>,
+    pub thread: Actor,
+    pub site: Site,
+}
+
+/// Why some code that ran was not searched.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, thiserror::Error)]
+pub enum Omission {
+    #[error("it calls code that is in no library file, such as generated code")]
+    GeneratedCode,
+    #[error("some of its code ran that no symbol, unwind entry or direct call leads to")]
+    UnlistedCode,
+}
+
+#[derive(Default)]
+pub struct Trace {
+    /// In the order in which they happened.
+    pub visits: Vec<Visit>,
+    /// Only of a survey that watches the whole trial.
+    pub allocations: Vec<Allocation>,
+    pub omissions: Vec<(&'static Module, Omission)>,
+    pub reads_own_code: bool,
+}
+
+#[cfg(test)]
+impl Visit {
+    /// A racer's first visit to a site of this very program, where it does one thing to one word.
+    pub fn example(racer: usize, offset: u64, deed: Deed, address: u64) -> Self {
+        let module = crate::elf::mapped(nix::unistd::getpid())[0].module;
+        Self {
+            thread: Actor::Racer(racer),
+            site: Site { module, offset },
+            occurrence: 1,
+            changes_things: deed != Deed::Read,
+            call: None,
+            touches: vec![Touch {
+                addresses: address..address + 8,
+                deed,
+                home: Home::Global(Site {
+                    module,
+                    offset: address,
+                }),
+            }],
+            is_held: false,
+        }
+    }
+}
