@@ -1,10 +1,13 @@
 //! Turns what the board has collected into the faults to report, the coverage and the notes.
 
+use std::time::Instant;
+
 use anyhow::Result;
 use clap::ValueEnum;
 use itertools::Itertools;
 
 use super::board::Board;
+use super::examine::Examiner;
 use super::hold::Planner;
 use super::ledger::{Entry, Standing};
 use super::{Baseline, Fault, Settings, Strategy, examine};
@@ -93,9 +96,14 @@ fn choose(
         doubts.truncate(usize::from(faults.is_empty()));
     }
     let mut runner = baseline.runner()?;
-    for entry in faults.iter_mut().filter(|entry| entry.best.rate.is_none()) {
-        entry.best = examine::measure_luck(&mut runner, &entry.best)?;
+    let mut examiner = Examiner::new(&mut runner, baseline, Instant::now() + settings.extra_time);
+    let mut measured = Vec::new();
+    for mut entry in faults {
+        if entry.best.rate.is_some() || measure(&mut examiner, &mut entry, notes)? {
+            measured.push(entry);
+        }
     }
+    let mut faults = measured;
     for mut entry in doubts {
         let summary = entry.best.finding.summary.clone();
         if entry.standing == Standing::Unexamined {
@@ -103,7 +111,9 @@ fn choose(
             notes.push(Note::Unexamined { summary });
             continue;
         }
-        entry.best = examine::measure_luck(&mut runner, &entry.best)?;
+        if !measure(&mut examiner, &mut entry, notes)? {
+            continue;
+        }
         // A crash that comes neither alone nor in company is rare, and no collision.
         let is_rare_crash = entry.best.finding.kind == Kind::Crash
             && !entry.best.is_confirmed()
@@ -119,6 +129,20 @@ fn choose(
     // Measuring may have shown two entries to be one fault.
     let distinct = faults.into_iter().unique_by(|entry| entry.best.id());
     Ok(distinct.collect())
+}
+
+/// Gives the entry its rate. False if it turns out to be of our own making.
+fn measure(examiner: &mut Examiner, entry: &mut Entry, notes: &mut Vec<Note>) -> Result<bool> {
+    entry.best = examine::measure_luck(examiner.runner, &entry.best)?;
+    // A schedule that did not come back when it was examined has been through no control.
+    if entry.best.is_confirmed()
+        && !interrupt::requested()
+        && let Some(note) = examiner.dismissal(&entry.best, false)?
+    {
+        notes.push(note);
+        return Ok(false);
+    }
+    Ok(true)
 }
 
 fn name(strategy: Strategy, baseline: &Baseline) -> String {

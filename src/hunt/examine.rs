@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 
 use super::ledger::{Example, Lead, Ruling};
-use super::{Baseline, shrink};
+use super::{Baseline, hold, shrink};
 use crate::checks::Fate;
 use crate::finding::{Kind, Rate};
 use crate::note::Note;
@@ -23,11 +23,20 @@ pub struct Examiner<'a> {
     pub runner: &'a mut Runner,
     pub baseline: &'a Baseline,
     /// Shrinking and measuring end then. Whether there is a fault at all is always settled.
-    pub deadline: Instant,
+    deadline: Instant,
     pub survey: Survey,
 }
 
-impl Examiner<'_> {
+impl<'a> Examiner<'a> {
+    pub fn new(runner: &'a mut Runner, baseline: &'a Baseline, deadline: Instant) -> Self {
+        Self {
+            runner,
+            baseline,
+            deadline,
+            survey: hold::survey(&baseline.outcome.manifest),
+        }
+    }
+
     pub fn examine(&mut self, lead: Lead) -> Result<Ruling> {
         if lead.was_forked && self.forking_breaks_it()? {
             return Ok(Ruling::ForkingBreaksIt);
@@ -37,23 +46,17 @@ impl Examiner<'_> {
         else {
             return self.rule_on_unrepeated(&lead);
         };
-        // Where a library has threads of its own, even the stop at a breakpoint can expose a race.
-        let is_timing_ruled_out = !example.outcome.has_helpers || lead.reads_own_code;
-        if is_timing_ruled_out && self.breakpoints_cause(&example)? {
-            return Ok(Ruling::Dismissed(Note::BreakpointsChangeBehaviour {
-                summary: example.finding.summary,
-            }));
-        }
-        // Most overruns show at once, which saves shrinking them.
-        if self.only_overruns(&example)? {
-            return Ok(overrun(&example));
+        if let Some(note) = self.dismissal(&example, lead.reads_own_code)? {
+            return Ok(Ruling::Dismissed(note));
         }
         let mut smallest = example.clone();
         while let Some(smaller) = self.shrink(&smallest)? {
             smallest = smaller;
         }
-        if smallest.schedule != example.schedule && self.only_overruns(&smallest)? {
-            return Ok(overrun(&smallest));
+        if smallest.schedule != example.schedule
+            && let Some(note) = self.dismissal(&smallest, lead.reads_own_code)?
+        {
+            return Ok(Ruling::Dismissed(note));
         }
         if !smallest.is_forced() {
             return Ok(Ruling::Repeated(smallest));
@@ -85,6 +88,17 @@ impl Examiner<'_> {
         Ok(Ruling::Repeated(if is_better { patient } else { best }))
     }
 
+    /// Why a failure that comes back is of our own making, if it is.
+    pub fn dismissal(&mut self, example: &Example, reads_own_code: bool) -> Result<Option<Note>> {
+        // Where a library has threads of its own, even the stop at a breakpoint can expose a race.
+        let is_timing_ruled_out = !example.outcome.has_helpers || reads_own_code;
+        if is_timing_ruled_out && self.breakpoints_cause(example)? {
+            let summary = example.finding.summary.clone();
+            return Ok(Some(Note::BreakpointsChangeBehaviour { summary }));
+        }
+        Ok(self.only_overruns(example)?.then(|| overrun(example)))
+    }
+
     fn rule_on_unrepeated(&mut self, lead: &Lead) -> Result<Ruling> {
         let example = &lead.example;
         if let Some(survey) = &lead.survey {
@@ -100,7 +114,7 @@ impl Examiner<'_> {
             }
         }
         if lead.was_alone && example.may_be_overrun() {
-            return Ok(overrun(example));
+            return Ok(Ruling::Dismissed(overrun(example)));
         }
         Ok(Ruling::NotRepeated)
     }
@@ -224,10 +238,10 @@ impl Examiner<'_> {
     }
 }
 
-fn overrun(example: &Example) -> Ruling {
-    Ruling::Dismissed(Note::TimeLimitOverrun {
+fn overrun(example: &Example) -> Note {
+    Note::TimeLimitOverrun {
         summary: example.finding.summary.clone(),
-    })
+    }
 }
 
 /// Measures a schedule that no hold improved on. Even after Ctrl-C it gets a moment, so that

@@ -199,12 +199,7 @@ fn search(
             Next::Examine(lead, deadline) => {
                 let (id, was_alone) = (lead.example.finding.id.clone(), lead.was_alone);
                 log::debug!("examining {}", lead.example.finding.summary);
-                let mut examiner = Examiner {
-                    runner: &mut runner,
-                    baseline,
-                    deadline,
-                    survey: hold::survey(&baseline.outcome.manifest),
-                };
+                let mut examiner = Examiner::new(&mut runner, baseline, deadline);
                 let ruling = examiner.examine(*lead)?;
                 // After Ctrl-C, trials are cut off, and a ruling against the lead means nothing.
                 if interrupt::requested() && !matches!(ruling, Ruling::Repeated(_)) {

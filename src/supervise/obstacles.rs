@@ -67,7 +67,9 @@ impl Waiter<'_> {
             }
             _ => {}
         }
-        let kind = match self.stack.tested_frames().find_map(import_called) {
+        // The guard's own function is in libstdc++, one frame further in.
+        let mut calls = self.stack.tested_frames().take(2).filter_map(import_called);
+        let kind = match calls.find(|call| [GUARD_CALL, ONCE_CALL].contains(call)) {
             Some(GUARD_CALL) => "the guard of a C++ static",
             Some(ONCE_CALL) => "a pthread_once",
             _ => return plain(self.wait),

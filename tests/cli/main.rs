@@ -5,6 +5,7 @@
 
 mod bad_input;
 mod buffers;
+mod causes;
 mod doctor;
 mod endings;
 mod hooks;

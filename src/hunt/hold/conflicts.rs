@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use crate::scenario::Actor;
 use crate::supervise::{Touch, Visit};
 
 /// Touches up to this long are found by their start. The few longer ones are all compared.
@@ -17,7 +18,8 @@ pub fn partners(visits: &[Visit]) -> Vec<Vec<usize>> {
         for touch in &visit.touches {
             let near = touch.addresses.start.saturating_sub(SHORT)..touch.addresses.end;
             for &(later, other) in short.range(near).flat_map(|(_, list)| list).chain(&long) {
-                if visits[later].thread != visit.thread && touch.conflicts_with(other) {
+                if can_overtake(&visits[later].thread, &visit.thread) && touch.conflicts_with(other)
+                {
                     partners[index].push(later);
                 }
             }
@@ -38,6 +40,11 @@ pub fn partners(visits: &[Visit]) -> Vec<Vec<usize>> {
         }
     }
     partners
+}
+
+/// The main thread runs a library's code only after it has joined the racers.
+fn can_overtake(later: &Actor, held: &Actor) -> bool {
+    later != held && !(later.is_main() && matches!(held, Actor::Racer(_)))
 }
 
 #[cfg(test)]

@@ -104,7 +104,9 @@ impl Coverage {
         if let Some(holds) = &self.holds {
             rows.push(vec!["holds".into(), holds.in_words()]);
         }
-        for library in &self.libraries {
+        let is_notable =
+            |library: &&LibraryCoverage| library.conflicts > 0 || library.left_out.is_some();
+        for library in self.libraries.iter().filter(is_notable) {
             let mut words = format!(
                 "{} of {} forced, at {}",
                 library.forced,

@@ -149,8 +149,11 @@ impl<'a> Surveyor<'a> {
             .omissions
             .extend(omission.map(|(library, why)| (library.module, why)));
         if let Some((size, returns_to)) = allocates.filter(|_| self.survey.is_whole) {
-            space.set(Owner::Return, [returns_to]);
-            self.allocating.insert(hit.id, (returns_to, size, site));
+            // `operator new` calls `malloc`, and it is the first caller who matters.
+            self.allocating.entry(hit.id).or_insert_with(|| {
+                space.set(Owner::Return, [returns_to]);
+                (returns_to, size, site)
+            });
         }
         self.trace.visits.push(Visit {
             thread: family.lineage.actor(hit.id),

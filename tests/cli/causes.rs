@@ -1,0 +1,169 @@
+//! The search by conflict: what it names, what it finds its way into, and when it is complete.
+
+use serde_json::Value;
+
+use crate::support::*;
+
+const HUNT: &str = "hunt --strategy hold --time 2min";
+
+fn bench_with(fixture: &str, flags: &str) -> Bench {
+    let bench = Bench::new();
+    bench.library("c.so", &format!("causes/{fixture}"), flags);
+    bench
+}
+
+#[track_caller]
+fn assert_cause(finding: &Value, phrases: &[&str]) {
+    for phrase in phrases {
+        assert_has(text(&finding["cause"]), phrase);
+    }
+}
+
+#[test]
+fn a_cause_names_the_data_both_accesses_and_their_order() {
+    let finding =
+        bench_with("lazy.c", "-g").finding(&format!("{HUNT} --call c.so:look_up"), "crash");
+    assert_eq!(
+        finding["cause"],
+        "thread-1 read `announced` (look_up, lazy.c:22) after thread-0 wrote it (build_table, lazy.c:13), \
+         and read `table` (look_up, lazy.c:23) before thread-0 wrote it (build_table, lazy.c:15)."
+    );
+}
+
+#[test]
+fn a_fault_that_is_no_race_has_no_cause_made_up() {
+    let finding = Bench::with_behaviours().finding("hunt --call b.so:crash", "crash");
+    assert_eq!(finding["cause"], Value::Null);
+}
+
+#[test]
+fn a_crash_on_released_memory_names_the_destructor() {
+    let line = format!("{HUNT} 2 --during exit --call c.so:read_page");
+    let finding = bench_with("released.c", "-g").finding(&line, "crash");
+    assert_cause(&finding, &["thread-0 had unmapped at exit", "drop_page"]);
+}
+
+#[test]
+fn a_crash_in_the_environment_names_the_writer() {
+    let bench = bench_with("released.c", "-g");
+    let finding = bench.finding(&format!("{HUNT} 2 --call c.so:configure"), "crash");
+    assert_cause(&finding, &["setenv", "export_settings", "getenv"]);
+    bench.assert_replays(&finding);
+}
+
+#[test]
+fn a_hang_names_its_cycle_through_a_static_guard_and_a_once() {
+    let line = format!("{HUNT} 2 --call c.so:first_half --call c.so:second_half");
+    let finding = bench_with("guards.cpp", "-g").finding(&line, "hang");
+    let phrases = [
+        "first_state",
+        "`second_once`",
+        "held by thread-0",
+        "held by thread-1",
+    ];
+    assert_cause(&finding, &phrases);
+}
+
+#[test]
+fn a_silent_double_initialisation_is_a_note() {
+    let notes = |flags: &str| {
+        let line = format!("{HUNT} 2 --complete --call c.so:open_session");
+        bench_with("lazy.c", flags).clean(&line)["notes"].to_string()
+    };
+    assert_has(&notes(""), "`session`");
+    assert_eq!(notes("-DFIXED"), "[]");
+}
+
+#[test]
+fn a_complete_search_ends_by_itself_and_a_partial_one_is_no_pass() {
+    let bench = bench_with("lazy.c", "-DFIXED");
+    let hunt = "hunt 2 --call c.so:look_up --junit r.xml";
+    let coverage = &bench.clean(&format!("{hunt} --complete --time 1h"))["coverage"];
+    let library = entry(
+        &coverage["libraries"],
+        "path",
+        bench.path("c.so").to_str().unwrap(),
+    );
+    assert!(coverage["complete"] == true && library["conflicts"].as_u64() > Some(0));
+    assert_eq!(library["forced"], library["conflicts"]);
+    assert!(!bench.read("r.xml").contains("<skipped"));
+
+    let report = bench.json(&format!("{hunt} --complete --trials 3"), 3);
+    assert!(report["verdict"] == "inconclusive" && report["coverage"]["complete"] == false);
+    bench
+        .run(&format!("{hunt} --trials 3"))
+        .exits(0)
+        .prints("the search is partial");
+    assert_has(&bench.read("r.xml"), "<skipped");
+}
+
+#[test]
+fn code_is_searched_without_unwind_tables_or_section_headers() {
+    let hunt = format!("{HUNT} --call c.so:look_up");
+    let bench = bench_with("lazy.c", "-s -fno-asynchronous-unwind-tables");
+    bench.assert_replays(&bench.finding(&hunt, "crash"));
+
+    let bench = bench_with("lazy.c", "-s");
+    let mut file = std::fs::read(bench.path("c.so")).unwrap();
+    // e_shoff, and then e_shnum with e_shstrndx.
+    file[40..48].fill(0);
+    file[60..64].fill(0);
+    bench.write("c.so", file);
+    assert_cause(&bench.finding(&hunt, "crash"), &["thread-1 read c.so+0x"]);
+}
+
+#[test]
+fn code_is_searched_whatever_became_of_its_file() {
+    let bench = bench_with("hiding.c", "");
+    bench.library("back.so", "causes/lazy.c", "");
+    bench.assert_replays(&bench.finding(&format!("{HUNT} --call c.so:call_back_end"), "crash"));
+}
+
+#[test]
+fn code_that_cannot_be_searched_is_named() {
+    let line = format!("{HUNT} 2 --complete --call c.so:run_generated_code");
+    let report = bench_with("hiding.c", "").json(&line, 3);
+    assert_has(&report["coverage"]["libraries"], "generated code");
+}
+
+#[test]
+#[ignore = "needs conda-forge's Level Zero"]
+fn conda_level_zero_enters_one_init_from_two_calls() {
+    let folder = package("level-zero/lib");
+    let bench = bench_with(
+        "level_zero.c",
+        &format!("{folder}/libze_loader.so.1 -Wl,-rpath,{folder}"),
+    );
+    let report = bench.json(
+        &format!("{HUNT} 2 --call c.so:init=any --call c.so:init_drivers=any"),
+        1,
+    );
+    assert_cause(&report["findings"][0], &["libze_loader"]);
+}
+
+#[test]
+#[ignore = "needs CUPTI from PyPI"]
+fn pypi_cupti_129_initialises_a_mutex_that_has_a_waiter() {
+    let (bench, cupti) = (
+        Bench::new(),
+        package("cupti-12.9.79/nvidia/cuda_cupti/lib/libcupti.so.12"),
+    );
+    let line = format!("{HUNT} 3 --call '{cupti}:cuptiGetTimestamp({{ buffer = 8 }})=any'");
+    let finding = bench.finding(&line, "hang");
+    assert_cause(&finding, &["pthread_mutex_init"]);
+    bench.assert_replays(&finding);
+}
+
+#[test]
+#[ignore = "needs Debian's comgr"]
+fn debian_comgr_52_starts_llvm_behind_an_unguarded_flag() {
+    let bench = bench_with("comgr.c", "-l:libamd_comgr.so.2");
+    let report = bench.json(
+        "hunt 2 --strategy hold --time 5min --call c.so:disassemble",
+        1,
+    );
+    assert_has(
+        &report["findings"][0]["cause"].to_string().to_lowercase(),
+        "llvm",
+    );
+}
