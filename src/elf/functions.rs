@@ -14,6 +14,8 @@ const SMALL_LIBRARY: u64 = 1 << 20;
 const USUAL_BARE_BYTES: u64 = 1024;
 /// What alignment leaves between two functions.
 const PADDING: u64 = 64;
+/// How much of a possible function is decoded to tell it from a table.
+const GLANCE: u64 = 4096;
 
 #[derive(Debug, Clone)]
 pub struct Function {
@@ -82,13 +84,28 @@ impl Module {
             .iter()
             .map(|symbol| symbol.extent.start)
             .collect();
-        pending.extend(&self.links().code_pointers);
+        // Without section headers, what lies beyond the known functions may be constants.
+        let known = delimited
+            .first()
+            .zip(delimited.last())
+            .map(|(first, last)| first.start..last.end);
+        let is_surely_text = |address: u64| {
+            !self.text.is_empty() || known.as_ref().is_some_and(|known| known.contains(&address))
+        };
+        pending.extend(
+            self.links()
+                .code_pointers
+                .iter()
+                .filter(|&&target| is_surely_text(target)),
+        );
         let follow = |body: &Body, pending: &mut Vec<u64>| {
             for reference in body.references() {
                 match reference {
                     Reference::Branch(target) if is_bare(target) => pending.push(target),
                     Reference::Address(target)
-                        if is_bare(target) && self.looks_like_entry(target) =>
+                        if is_bare(target)
+                            && is_surely_text(target)
+                            && self.looks_like_entry(target) =>
                     {
                         pending.push(target);
                     }
@@ -128,9 +145,9 @@ impl Module {
         entries
     }
 
-    /// An address that is only taken may be a table's. Code ends in a return or a jump before long.
+    /// An address that is only taken may be a table's. Code decodes cleanly, and names places in its library.
     fn looks_like_entry(&self, address: u64) -> bool {
-        let body = Body::explore(self.code_at(address), address, false);
+        let body = Body::explore(self.code_in(&(address..address + GLANCE)), address, false);
         !body.is_broken
             && body.references().next().is_some()
             && body

@@ -7,7 +7,7 @@ use std::sync::OnceLock;
 
 use object::elf::{PF_W, PF_X};
 use object::read::elf::ProgramHeader;
-use object::{Object, ObjectSegment, ObjectSymbol};
+use object::{Object, ObjectSection, ObjectSegment, ObjectSymbol, SectionKind};
 
 use super::functions::Function;
 use super::links::Links;
@@ -42,6 +42,8 @@ pub struct Module {
     runtime: Option<&'static str>,
     segments: Vec<Segment>,
     extent: Range<u64>,
+    /// The sections of code, if there are section headers. Their segment may hold constants too.
+    pub(super) text: Vec<Range<u64>>,
     /// Where it was in the process that it was copied from; 0 for a file.
     pub(super) copied_at: u64,
     build_id: OnceLock<String>,
@@ -102,7 +104,13 @@ impl Module {
                 is_writable: flags.contains(PF_W),
             });
         }
+        let code = object
+            .sections()
+            .filter(|section| section.kind() == SectionKind::Text);
         Some(Self {
+            text: code
+                .map(|section| section.address()..section.address() + section.size())
+                .collect(),
             is_regtest: std::env::current_exe().is_ok_and(|exe| exe == elf.path),
             runtime: runtime_named(&file_name(&label)),
             extent: segments.first()?.addresses.start..segments.last()?.addresses.end,
@@ -159,7 +167,7 @@ impl Module {
                 _ => {
                     let parts = self
                         .code()
-                        .map(|segment| self.code_at(segment.addresses.start));
+                        .map(|segment| self.bytes_at(segment.addresses.start));
                     format!(
                         "code-{:016x}",
                         parts.fold(0, |hash, code| hash ^ stable_hash(code))
@@ -217,8 +225,9 @@ impl Module {
 
     /// The instruction at `offset` and what follows; nothing if there is no code there.
     pub fn code_at(&self, offset: u64) -> &[u8] {
+        let is_text = self.text.is_empty() || self.text.iter().any(|text| text.contains(&offset));
         match self.segment_at(offset) {
-            Some(segment) if segment.is_code => self.bytes_at(offset),
+            Some(segment) if segment.is_code && is_text => self.bytes_at(offset),
             _ => &[],
         }
     }

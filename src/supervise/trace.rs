@@ -84,6 +84,11 @@ impl Visit {
         self.site.hold(self.thread.clone(), self.occurrence)
     }
 
+    pub fn sets_up_lock(&self) -> bool {
+        let is_init = self.call.is_some_and(|name| name.ends_with("_init"));
+        is_init && self.touches.iter().any(|touch| touch.deed == Deed::Write)
+    }
+
     pub fn writes(&self, variable: Site) -> bool {
         let mut touches = self.touches.iter();
         touches.any(|touch| touch.deed == Deed::Write && touch.home == Home::Global(variable))

@@ -274,8 +274,11 @@ impl Planner {
         let identity = parent.stops.iter().fold(parent.shape as u64, |sum, stop| {
             sum << 16 ^ stop.site.offset
         });
-        let candidates =
-            ranking::candidates(&trace.visits, &mut super::randomness(self.seed, identity));
+        let candidates = ranking::candidates(
+            &trace.visits,
+            parent.initialises,
+            &mut super::randomness(self.seed, identity),
+        );
         let shape = &mut self.shapes[parent.shape];
         if depth == 0 {
             let conflicting = candidates.iter().filter(|found| !found.is_after);
@@ -283,20 +286,20 @@ impl Planner {
         }
         let (threads, has_few) = (shape.schedule.lanes.len(), shape.has_few_conflicts);
         // Where two threads are seen to set one thing up, the rest of that schedule is promising.
-        let step = if depth == 0 {
-            1.0
-        } else if is_double_init {
-            0.5
-        } else {
-            3.0
-        } / shape.weight;
+        let pace = match (depth, is_double_init) {
+            (0, _) => 1.0,
+            (_, true) => 0.5,
+            (_, false) => 3.0,
+        };
+        let step = pace / shape.weight;
         let mut extras = 0;
         for (rank, candidate) in candidates.into_iter().enumerate() {
             let mut is_new = false;
             for &conflict in &candidate.forces {
                 is_new |= self.claimed.insert((threads, conflict));
             }
-            let is_close_look = depth < 2 && (has_few || is_double_init) && !candidate.is_after;
+            let is_promising = has_few || is_double_init && rank < FEW_CONFLICTS;
+            let is_close_look = depth < 2 && is_promising && !candidate.is_after;
             let is_required = parent.is_required && (is_new || is_close_look);
             extras += usize::from(!is_required);
             let is_wanted =

@@ -7,7 +7,7 @@ use rand::Rng;
 use rand::seq::SliceRandom;
 
 use super::conflicts;
-use crate::supervise::{Deed, Home, Site, Visit};
+use crate::supervise::{Deed, Home, Site, Touch, Visit};
 
 /// Of a loop, these many rounds and the last are held.
 const FIRST_ROUNDS: u32 = 3;
@@ -23,8 +23,13 @@ pub struct Candidate<'a> {
     pub is_after: bool,
 }
 
-/// Best first: those that conflict, those just after them, and then the rest.
-pub fn candidates<'a>(visits: &'a [Visit], random: &mut impl Rng) -> Vec<Candidate<'a>> {
+/// Best first: those that conflict, those just after them, and then the rest. `focus` is a variable
+/// that a held thread is about to set up, and whose other users come before all.
+pub fn candidates<'a>(
+    visits: &'a [Visit],
+    focus: Option<Site>,
+    random: &mut impl Rng,
+) -> Vec<Candidate<'a>> {
     let partners = conflicts::partners(visits);
     let mut threads_at: HashMap<Site, HashSet<_>> = HashMap::new();
     let mut last_round = HashMap::new();
@@ -35,6 +40,7 @@ pub fn candidates<'a>(visits: &'a [Visit], random: &mut impl Rng) -> Vec<Candida
             .insert(&visit.thread);
         last_round.insert((&visit.thread, visit.site), visit.occurrence);
     }
+    let is_in_focus = |touch: &Touch| focus.map(Home::Global) == Some(touch.home);
     let mut previous = HashMap::new();
     let mut ranked: Vec<(u32, Candidate)> = Vec::new();
     for (index, visit) in visits.iter().enumerate() {
@@ -59,6 +65,12 @@ pub fn candidates<'a>(visits: &'a [Visit], random: &mut impl Rng) -> Vec<Candida
         let flaws = [
             (100, forces.is_empty()),
             (20, is_after),
+            (
+                10,
+                focus.is_some() && !visit.touches.iter().any(is_in_focus),
+            ),
+            // Setting a lock up twice is never harmless.
+            (2, !visit.sets_up_lock()),
             (4, !is_first_time_only),
             (4, visit.occurrence > 1),
             (3, visit.site.module.label.contains("libstdc++")),
@@ -154,7 +166,7 @@ mod tests {
             Visit::example(0, 3, Deed::Write, 0x300),
             Visit::example(1, 4, Deed::Read, 0x200),
         ];
-        let found = candidates(&visits, &mut randomness(1, 0));
+        let found = candidates(&visits, None, &mut randomness(1, 0));
         let forces = |rank: usize| {
             let offsets = found[rank]
                 .forces

@@ -179,7 +179,7 @@ impl<'a> Surveyor<'a> {
             true => FIRST_VISITS,
             false => 1,
         };
-        if is_guard {
+        if is_guard || visit.sets_up_lock() {
             wanted.max(LOCK_VISITS)
         } else {
             wanted
