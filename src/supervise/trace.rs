@@ -89,9 +89,17 @@ impl Visit {
         is_init && self.touches.iter().any(|touch| touch.deed == Deed::Write)
     }
 
+    /// The global variables that it touches, which are the same in the next trial.
+    pub fn variables(&self) -> impl Iterator<Item = (Site, Deed)> {
+        self.touches.iter().filter_map(|touch| match touch.home {
+            Home::Global(variable) => Some((variable, touch.deed)),
+            _ => None,
+        })
+    }
+
     pub fn writes(&self, variable: Site) -> bool {
-        let mut touches = self.touches.iter();
-        touches.any(|touch| touch.deed == Deed::Write && touch.home == Home::Global(variable))
+        self.variables()
+            .any(|touched| touched == (variable, Deed::Write))
     }
 
     pub fn is_at(&self, hold: &Hold) -> bool {

@@ -6,6 +6,7 @@
 //! New conflicts get a further hold, until none appears. Sites with no known conflict come last.
 
 mod conflicts;
+mod expand;
 mod ranking;
 mod shapes;
 mod tally;
@@ -18,23 +19,18 @@ pub use shapes::turns;
 
 use super::Profile;
 use crate::checks::Fate;
-use crate::finding::stable_hash;
 use crate::journal::Manifest;
 use crate::note::Note;
 use crate::report::{HoldCoverage, LibraryCoverage};
 use crate::scenario::{Actor, Hold, Release, Schedule};
-use crate::supervise::{HoldOutcome, Outcome, Site, Survey, Trace, Visit};
+use crate::supervise::{HoldOutcome, Outcome, Site, Survey, Visit};
 use crate::workers::Shard;
-use ranking::{Candidate, Conflict};
+use ranking::Conflict;
 use tally::Tally;
 
-const MOST_HOLDS: usize = 4;
-/// With no more conflicting visits than this, a complete search also tries every two together.
-const FEW_CONFLICTS: usize = 24;
 /// A thread may take another path than in the survey, so a hold that it misses is tried again.
 const ATTEMPTS: u32 = 3;
-/// These keep memory flat in a large library, where no budget would reach the rest anyway.
-const MOST_EXTRA_PARTNERS: usize = 256;
+/// Keeps memory flat in a large library, where no budget would reach the rest anyway.
 const MOST_EXTRAS: usize = 20_000;
 
 /// One place to hold a thread, as small as it can be kept.
@@ -56,6 +52,8 @@ pub struct Ticket {
     forces: Arc<[Conflict]>,
     /// The variable that the held store sets up for the first time.
     initialises: Option<Site>,
+    /// A lock that more than one thread initialises, at which all the holds are.
+    lock: Option<Site>,
     /// A complete search includes it.
     is_required: bool,
     /// Whether its holds are worth a survey under them.
@@ -70,6 +68,8 @@ struct Shape {
     /// Its share of the attention, up to 1.
     weight: f64,
     has_few_conflicts: bool,
+    /// The visits to global variables in its survey without holds.
+    first_visits: Arc<[Visit]>,
 }
 
 pub struct Planner {
@@ -125,6 +125,7 @@ impl Planner {
             schedule,
             weight,
             has_few_conflicts: false,
+            first_visits: Arc::new([]),
         };
         let mut planner = Self {
             shapes: shapes::all(profile).into_iter().map(shape).collect(),
@@ -151,6 +152,7 @@ impl Planner {
                 release: Release::Oldest,
                 forces: Arc::new([]),
                 initialises: None,
+                lock: None,
                 is_required: true,
                 wants_scout: false,
                 cost,
@@ -264,133 +266,6 @@ impl Planner {
         }
     }
 
-    /// Queues a further hold for each visit of a survey.
-    fn expand(&mut self, parent: &Ticket, trace: &Trace) {
-        let depth = parent.stops.len();
-        let is_double_init = self.note_double_init(parent, trace);
-        if depth == MOST_HOLDS {
-            return;
-        }
-        let identity = parent.stops.iter().fold(parent.shape as u64, |sum, stop| {
-            sum << 16 ^ stop.site.offset
-        });
-        let candidates = ranking::candidates(
-            &trace.visits,
-            parent.initialises,
-            &mut super::randomness(self.seed, identity),
-        );
-        let shape = &mut self.shapes[parent.shape];
-        if depth == 0 {
-            let conflicting = candidates.iter().filter(|found| !found.is_after);
-            shape.has_few_conflicts = conflicting.count() <= FEW_CONFLICTS;
-        }
-        let (threads, has_few) = (shape.schedule.lanes.len(), shape.has_few_conflicts);
-        // Where two threads are seen to set one thing up, the rest of that schedule is promising.
-        let pace = match (depth, is_double_init) {
-            (0, _) => 1.0,
-            (_, true) => 0.5,
-            (_, false) => 3.0,
-        };
-        let step = pace / shape.weight;
-        let mut extras = 0;
-        for (rank, candidate) in candidates.into_iter().enumerate() {
-            let mut is_new = false;
-            for &conflict in &candidate.forces {
-                is_new |= self.claimed.insert((threads, conflict));
-            }
-            let is_promising = has_few || is_double_init && rank < FEW_CONFLICTS;
-            let is_close_look = depth < 2 && is_promising && !candidate.is_after;
-            let is_required = parent.is_required && (is_new || is_close_look);
-            extras += usize::from(!is_required);
-            let is_wanted =
-                is_required || depth == 0 || depth == 1 && extras <= MOST_EXTRA_PARTNERS;
-            if !is_wanted || depth == 0 && !self.shard.owns(share_of(candidate.visit)) {
-                continue;
-            }
-            let cost = if is_required {
-                parent.cost + step * rank as f64
-            } else {
-                parent.cost * (1 + depth * extras) as f64 + step * rank as f64
-            };
-            let wants_scout = depth == 0 || is_new && !candidate.is_after;
-            self.push_hold(
-                parent,
-                candidate,
-                trace,
-                Priority {
-                    is_required,
-                    wants_scout,
-                    cost,
-                },
-            );
-        }
-    }
-
-    fn push_hold(
-        &mut self,
-        parent: &Ticket,
-        candidate: Candidate,
-        trace: &Trace,
-        priority: Priority,
-    ) {
-        let mut stops = parent.stops.clone();
-        stops.push(Stop::of(candidate.visit));
-        if priority.is_required {
-            self.tally.note_conflicts(&candidate.forces, false);
-        }
-        let is_first_conflict = stops.len() == 1 && !candidate.is_after;
-        let ticket = Ticket {
-            survey: None,
-            shape: parent.shape,
-            release: Release::Oldest,
-            initialises: is_first_conflict
-                .then(|| ranking::initialises(candidate.visit, &trace.visits))
-                .flatten(),
-            forces: if priority.is_required {
-                candidate.forces.into()
-            } else {
-                Arc::new([])
-            },
-            is_required: priority.is_required,
-            wants_scout: priority.wants_scout,
-            cost: priority.cost,
-            attempts: 0,
-            stops,
-        };
-        // With a third thread in between, it also matters which of two held threads goes on first.
-        let has_third = self.shapes[parent.shape].schedule.lanes.len() > 2;
-        if ticket.is_required && ticket.stops.len() > 1 && has_third {
-            self.push(Ticket {
-                release: Release::Newest,
-                is_required: false,
-                wants_scout: false,
-                ..ticket.clone()
-            });
-        }
-        self.push(ticket);
-    }
-
-    /// Whether another thread ran the very store that the held one was about to run.
-    fn note_double_init(&mut self, scout: &Ticket, trace: &Trace) -> bool {
-        let (Some(variable), [held]) = (scout.initialises, &scout.stops[..]) else {
-            return false;
-        };
-        let mut meanwhile = trace
-            .visits
-            .iter()
-            .take_while(|visit| visit.thread != held.thread);
-        let is_double = meanwhile.any(|visit| visit.site == held.site && visit.writes(variable));
-        if is_double
-            && self
-                .double_inits
-                .iter()
-                .all(|&(known, _)| known != variable)
-        {
-            self.double_inits.push((variable, held.site));
-        }
-        is_double
-    }
-
     pub fn notes(&self) -> impl Iterator<Item = Note> {
         const MOST: usize = 4;
         self.double_inits
@@ -410,19 +285,6 @@ impl Planner {
     pub fn libraries(&self) -> Vec<LibraryCoverage> {
         self.tally.libraries()
     }
-}
-
-struct Priority {
-    is_required: bool,
-    wants_scout: bool,
-    cost: f64,
-}
-
-/// The same in every shard, whichever shape's survey came first there.
-fn share_of(visit: &Visit) -> u64 {
-    let Site { module, offset } = visit.site;
-    let identity = format!("{} {offset} {}", module.build_id(), visit.occurrence);
-    stable_hash(identity.as_bytes()) >> 16
 }
 
 #[cfg(test)]

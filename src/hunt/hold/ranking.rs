@@ -128,6 +128,57 @@ fn spread(count: usize, random: &mut impl Rng) -> Vec<usize> {
         .collect()
 }
 
+/// The visits of the first survey that conflict with what other threads did `meanwhile`, under a
+/// hold. The held thread may have made them before that second survey began. Locks come first.
+pub fn earlier_candidates<'a>(first: &'a [Visit], meanwhile: &[Visit]) -> Vec<Candidate<'a>> {
+    let mut users: HashMap<Site, Vec<(Site, Deed)>> = HashMap::new();
+    for visit in meanwhile {
+        for (variable, deed) in visit.variables() {
+            users.entry(variable).or_default().push((visit.site, deed));
+        }
+    }
+    let mut found = Vec::new();
+    for visit in first {
+        let mut forces = Vec::new();
+        for (variable, own) in visit.variables() {
+            let others = users.get(&variable).into_iter().flatten();
+            let conflicting = others.filter(|(_, deed)| (own, *deed) != (Deed::Read, Deed::Read));
+            forces.extend(conflicting.map(|&(other, _)| (other, visit.site)).unique());
+        }
+        if !forces.is_empty() {
+            found.push(Candidate {
+                visit,
+                forces,
+                is_after: false,
+            });
+        }
+    }
+    let locks = locks_set_up(meanwhile);
+    found.sort_by_key(|found| {
+        (
+            lock_of(found.visit, &locks).is_none(),
+            !found.visit.changes_things,
+        )
+    });
+    found
+}
+
+/// The global locks that the visits initialise.
+pub fn locks_set_up(visits: &[Visit]) -> Vec<Site> {
+    let set_ups = visits.iter().filter(|visit| visit.sets_up_lock());
+    set_ups
+        .flat_map(Visit::variables)
+        .map(|(lock, _)| lock)
+        .collect()
+}
+
+pub fn lock_of(visit: &Visit, locks: &[Site]) -> Option<Site> {
+    visit
+        .variables()
+        .map(|(variable, _)| variable)
+        .find(|variable| locks.contains(variable))
+}
+
 /// The variable that a visit sets up, if only the first caller ever runs that store.
 pub fn initialises(visit: &Visit, trace: &[Visit]) -> Option<Site> {
     let touch = visit
@@ -155,6 +206,26 @@ mod tests {
         assert_eq!(
             order.into_iter().sorted().collect_vec(),
             (0..100).collect_vec()
+        );
+    }
+
+    #[test]
+    fn what_a_second_thread_does_under_a_hold_may_conflict_with_what_came_before() {
+        let first = [
+            Visit::example(0, 1, Deed::Read, 0x100),
+            Visit::example(0, 2, Deed::Read, 0x200),
+        ];
+        let meanwhile = [
+            Visit::example(1, 3, Deed::Write, 0x100),
+            Visit::example(1, 2, Deed::Read, 0x200),
+        ];
+        let found = earlier_candidates(&first, &meanwhile);
+        assert_eq!(
+            found
+                .iter()
+                .map(|found| found.visit.site.offset)
+                .collect_vec(),
+            [1]
         );
     }
 
