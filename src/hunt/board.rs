@@ -17,8 +17,8 @@ use crate::supervise::{Outcome, StallRules, Survey};
 const GRACE: Duration = Duration::from_secs(2);
 /// Holds get this many times the time of each other strategy, since they find what luck cannot.
 const HOLD_SHARE: u32 = 6;
-/// Where a trial is slow, luck gets too few of them to be worth even that.
-const HOLD_SHARE_IF_SLOW: u32 = 30;
+/// Where a trial is slow, luck gets too few to be worth even that. Nor does it complete a search.
+const LARGE_HOLD_SHARE: u32 = 30;
 const SLOW_TRIAL: Duration = Duration::from_millis(50);
 
 pub struct Task {
@@ -261,8 +261,8 @@ impl<'a> Board<'a> {
     /// Time is shared out, not trials.
     fn next_of_search(&mut self) -> Next {
         let usual = self.baseline.outcome.elapsed;
-        let hold_share = if usual > SLOW_TRIAL {
-            HOLD_SHARE_IF_SLOW
+        let hold_share = if usual > SLOW_TRIAL || self.settings.until_complete {
+            LARGE_HOLD_SHARE
         } else {
             HOLD_SHARE
         };

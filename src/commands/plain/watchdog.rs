@@ -2,6 +2,7 @@
 
 use std::time::{Duration, Instant};
 
+use nix::sys::signal::SigSet;
 use nix::unistd::{Pid, getpid, gettid};
 
 use super::Run;
@@ -43,6 +44,23 @@ impl Stall {
     }
 }
 
+/// The watchdog blocks every signal, so as to take none that was sent to the whole process. One
+/// that was sent to this very thread, as by a collector that stops them all, needs its answer.
+fn answer_own_signals() {
+    let pending = inspect::status(gettid()).map_or(0, |status| status.sigpnd);
+    if pending == 0 {
+        return;
+    }
+    let mut own = *SigSet::empty().as_ref();
+    for number in (1..=64).filter(|number| pending >> (number - 1) & 1 == 1) {
+        // SAFETY: the set is initialised. `SigSet::add` has no names for real-time signals.
+        unsafe { libc::sigaddset(&mut own, number) };
+    }
+    // SAFETY: the set began as an empty `SigSet`.
+    let own = unsafe { SigSet::from_sigset_t_unchecked(own) };
+    let _ = own.thread_unblock().and_then(|()| own.thread_block());
+}
+
 impl Run {
     pub(super) fn watch(&self) {
         let (journal, plan, timeout) = (self.journal, &self.plan, self.scenario.timeout);
@@ -55,6 +73,7 @@ impl Run {
             if progress != seen || journal.ease_barrier(plan, stall.since.elapsed(), patience) {
                 (seen, stall) = (progress, Stall::new());
             } else if stall.last_look.elapsed() >= interval {
+                answer_own_signals();
                 stall.look(interval);
             }
             if stall.clock.stalled >= timeout {

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use crate::scenario::Actor;
-use crate::supervise::{Touch, Visit};
+use crate::supervise::{Deed, Home, Touch, Visit};
 
 /// Touches up to this long are found by their start. The few longer ones are all compared.
 const SHORT: u64 = 64;
@@ -16,6 +16,13 @@ pub fn partners(visits: &[Visit]) -> Vec<Vec<usize>> {
     let mut partners = vec![Vec::new(); visits.len()];
     for (index, visit) in visits.iter().enumerate().rev() {
         for touch in &visit.touches {
+            if touch.deed == Deed::Release && touch.home == Home::Elsewhere {
+                // Whatever is at these addresses from here on belongs to another block.
+                short
+                    .extract_if(touch.addresses.clone(), |_, _| true)
+                    .for_each(drop);
+                long.retain(|(_, later)| !touch.addresses.contains(&later.addresses.start));
+            }
             let near = touch.addresses.start.saturating_sub(SHORT)..touch.addresses.end;
             for &(later, other) in short.range(near).flat_map(|(_, list)| list).chain(&long) {
                 if can_overtake(&visits[later].thread, &visit.thread) && touch.conflicts_with(other)
@@ -70,18 +77,27 @@ mod tests {
         );
     }
 
-    #[test]
-    fn freeing_a_block_conflicts_with_any_use_of_it() {
-        let mut free = Visit::example(1, 2, Release, 0x1000);
+    fn free(thread: usize) -> Visit {
+        let mut free = Visit::example(thread, 2, Release, 0x1000);
         free.touches[0].addresses.end = 0x2000;
-        let (inside, outside) = (
-            Visit::example(0, 1, Read, 0x1800),
-            Visit::example(0, 3, Read, 0x2000),
-        );
+        free.touches[0].home = Home::Elsewhere;
+        free
+    }
+
+    #[test]
+    fn freeing_a_block_conflicts_with_any_earlier_use_of_it() {
+        let inside = Visit::example(0, 1, Read, 0x1800);
+        let outside = Visit::example(0, 3, Read, 0x2000);
         assert_eq!(
-            partners(&[inside.clone(), outside, free.clone()])[..2],
+            partners(&[inside, outside, free(1)])[..2],
             [vec![2], vec![]]
         );
-        assert_eq!(partners(&[free, inside])[0], [1]);
+    }
+
+    #[test]
+    fn two_blocks_that_follow_each_other_at_one_address_do_not_conflict() {
+        let fill = |thread| Visit::example(thread, 1, Write, 0x1800);
+        let found = partners(&[fill(0), free(0), fill(1), free(1)]);
+        assert!(found.iter().all(Vec::is_empty), "{found:?}");
     }
 }
