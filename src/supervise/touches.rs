@@ -9,6 +9,7 @@ use crate::supervise::trace::{Deed, Home, Omission, Site, Touch};
 /// No pointer is this small, so such an argument is a number.
 const LOWEST_ADDRESS: u64 = 1 << 16;
 const WORD: u64 = 8;
+const REGISTER_ARGUMENTS: usize = 6;
 
 /// What a function of the C runtime does with its arguments.
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -26,6 +27,10 @@ enum Effect {
     Unmap,
     ChangeEnvironment,
     UseLoader,
+    /// Keeps state of its own between calls, or returns a pointer to some.
+    KeepState,
+    /// May do anything with what its arguments point at.
+    Unknown,
 }
 
 fn effect_of(name: &str) -> Option<Effect> {
@@ -63,6 +68,12 @@ fn effect_of(name: &str) -> Option<Effect> {
         "munmap" => Effect::Unmap,
         "setenv" | "putenv" | "unsetenv" | "clearenv" => Effect::ChangeEnvironment,
         "dlopen" | "dlmopen" | "dlclose" | "dlsym" | "dlvsym" | "dladdr" => Effect::UseLoader,
+        "strtok" | "gmtime" | "localtime" | "ctime" | "asctime" | "getpwnam" | "getpwuid"
+        | "getgrnam" | "getgrgid" | "getlogin" | "gethostbyname" | "gethostbyaddr"
+        | "setlocale" | "localeconv" | "getopt" | "getopt_long" | "ttyname" | "tmpnam"
+        | "getmntent" | "hsearch" | "srand" | "rand" | "srand48" | "drand48" | "lrand48" => {
+            Effect::KeepState
+        }
         // The survey looks into `getenv` itself, and the others have no pointer to shared data.
         "getenv"
         | "secure_getenv"
@@ -202,7 +213,7 @@ impl Look<'_> {
         let is_in_libc = || self.libc().is_some_and(|libc| libc.export(name).is_some());
         let effect = match effect_of(name) {
             Some(effect) => effect,
-            None if is_in_libc() => Effect::First(Deed::Pass),
+            None if is_in_libc() => Effect::Unknown,
             None => return,
         };
         self.sighting.call = Some(name);
@@ -238,6 +249,22 @@ impl Look<'_> {
                 let state = self.space.modules().iter().find_map(Mapped::loader_state);
                 self.push(state.unwrap_or(0), 1, Deed::Synchronise, Home::Loader);
             }
+            Effect::KeepState => {
+                // The function's own address stands for its state.
+                if let Some(function) = self.libc().and_then(|libc| libc.export(name)) {
+                    self.push(function, 1, Deed::MayPass, Home::Elsewhere);
+                }
+                self.pass_arguments();
+            }
+            Effect::Unknown => self.pass_arguments(),
+        }
+    }
+
+    /// How many there are is not known, so a register that is left over may count too.
+    fn pass_arguments(&mut self) {
+        self.touch(self.registers.argument(0), 1, Deed::Pass);
+        for index in 1..REGISTER_ARGUMENTS {
+            self.touch(self.registers.argument(index), 1, Deed::MayPass);
         }
     }
 

@@ -36,6 +36,8 @@ pub enum Deed {
     Release,
     /// Hands it to a function of the C runtime, which may do anything with it.
     Pass,
+    /// A call of the C runtime may use it. That is worth a hold, but too unsure to name as a cause.
+    MayPass,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -67,6 +69,8 @@ impl Touch {
 /// A thread reached a site.
 #[derive(Clone)]
 pub struct Visit {
+    /// Its place among the visits of its trace.
+    pub position: usize,
     pub thread: Actor,
     pub site: Site,
     /// Counted from 1 since the last hold caught its thread.
@@ -108,10 +112,12 @@ impl Visit {
             && self.site.module.build_id() == hold.build_id
     }
 
-    /// The first of its touches that conflicts with one of `other`'s, and that one.
+    /// The first of its touches that surely conflicts with one of `other`'s, and that one.
     pub fn conflict_with<'a>(&'a self, other: &'a Self) -> Option<(&'a Touch, &'a Touch)> {
         let mut pairs = itertools::iproduct!(&self.touches, &other.touches);
-        pairs.find(|(own, theirs)| own.conflicts_with(theirs))
+        pairs.find(|(own, theirs)| {
+            own.conflicts_with(theirs) && ![own.deed, theirs.deed].contains(&Deed::MayPass)
+        })
     }
 }
 
@@ -146,6 +152,7 @@ impl Visit {
     pub fn example(racer: usize, offset: u64, deed: Deed, address: u64) -> Self {
         let module = crate::elf::mapped(nix::unistd::getpid())[0].module;
         Self {
+            position: 0,
             thread: Actor::Racer(racer),
             site: Site { module, offset },
             occurrence: 1,

@@ -167,3 +167,15 @@ fn debian_comgr_52_starts_llvm_behind_an_unguarded_flag() {
         "llvm",
     );
 }
+
+#[test]
+fn a_complete_search_covers_what_the_c_library_touches() {
+    let bench = Bench::new();
+    bench.library("racy.so", "causes/through_libc.c", "");
+    bench.library("sound.so", "causes/through_libc.c", "-DFIXED");
+    for call in ["scans", "splits"] {
+        let hunt = "hunt 2 --strategy hold --complete --time 60s";
+        bench.finding(&format!("{hunt} --call racy.so:{call}"), "wrong-result");
+        bench.clean(&format!("{hunt} --call sound.so:{call}"));
+    }
+}

@@ -1,5 +1,6 @@
 //! Turns a survey into the holds that are to follow it.
 
+use std::collections::HashSet;
 use std::sync::Arc;
 
 use super::ranking::{self, Candidate};
@@ -33,7 +34,7 @@ impl Planner {
         let meanwhile = &visits[..visits.iter().position(is_held).unwrap_or(visits.len())];
         let is_double_init = self.note_double_init(parent, meanwhile);
         if depth == 1 {
-            self.look_back(parent, meanwhile);
+            self.look_back(parent, visits, meanwhile);
         }
         if depth == MOST_HOLDS {
             return;
@@ -94,13 +95,21 @@ impl Planner {
     }
 
     /// Queues first holds at the sites that turn out to conflict only now.
-    fn look_back(&mut self, scout: &Ticket, meanwhile: &[Visit]) {
+    fn look_back(&mut self, scout: &Ticket, visits: &[Visit], meanwhile: &[Visit]) {
         let shape = &self.shapes[scout.shape];
         let (first_visits, step) = (shape.first_visits.clone(), 1.0 / shape.weight);
         let locks = ranking::locks_set_up(meanwhile);
+        let held = &scout.stops[0];
+        let own = visits.iter().filter(|visit| visit.thread == held.thread);
+        let afterwards: HashSet<Site> = own.map(|visit| visit.site).collect();
+        // If the other thread has only taken over the held one's work, the two never meet in it.
+        let was_made = |visit: &Visit| {
+            visit.thread == held.thread
+                && (visit.position < held.position || afterwards.contains(&visit.site))
+        };
         let mut cost = scout.cost;
         for candidate in ranking::earlier_candidates(&first_visits, meanwhile) {
-            if candidate.visit.thread == scout.stops[0].thread && self.claim(scout, &candidate) {
+            if was_made(candidate.visit) && self.claim(scout, &candidate) {
                 let lock = ranking::lock_of(candidate.visit, &locks);
                 if lock.is_none() {
                     cost += step;

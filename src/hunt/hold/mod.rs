@@ -39,6 +39,8 @@ struct Stop {
     thread: Actor,
     site: Site,
     occurrence: u32,
+    /// Where it came in the survey that found it.
+    position: usize,
 }
 
 /// A trial that is yet to be run, and says what it was for when it comes back.
@@ -98,6 +100,7 @@ impl Stop {
             thread: visit.thread.clone(),
             site: visit.site,
             occurrence: visit.occurrence,
+            position: visit.position,
         }
     }
 

@@ -84,7 +84,11 @@ pub fn candidates<'a>(
             ),
             (
                 2,
-                !is_after && visit.touches.iter().all(|touch| touch.deed == Deed::Pass),
+                !is_after
+                    && visit
+                        .touches
+                        .iter()
+                        .all(|touch| matches!(touch.deed, Deed::Pass | Deed::MayPass)),
             ),
             (1, !visit.changes_things),
         ];

@@ -156,6 +156,7 @@ impl<'a> Surveyor<'a> {
             });
         }
         self.trace.visits.push(Visit {
+            position: self.trace.visits.len(),
             thread: family.lineage.actor(hit.id),
             site,
             occurrence,
