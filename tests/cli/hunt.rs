@@ -219,7 +219,7 @@ fn slow_or_odd_but_sound_libraries_raise_no_alarm() {
 fn keep_going_collects_each_distinct_fault_once() {
     let bench = Bench::new();
     let report = bench.json(
-        "hunt --fault early-publish --keep-going --strategy hold --trials 600",
+        "hunt --fault early-publish --keep-going --strategy hold --trials 2000",
         1,
     );
     let findings = report["findings"].as_array().unwrap();
