@@ -33,9 +33,24 @@ mod tracee;
 mod trial;
 mod workers;
 
-use std::ffi::c_int;
+use std::ffi::{CStr, c_char, c_int};
 use std::fs::File;
 use std::os::fd::AsRawFd;
+
+/// Runs before the constructors of preloaded libraries.
+#[cfg_attr(not(test), unsafe(link_section = ".preinit_array"))]
+#[used]
+static BEFORE_PRELOADS: extern "C" fn(c_int, *const *const c_char) = {
+    extern "C" fn start(count: c_int, arguments: *const *const c_char) {
+        // SAFETY: glibc passes `main`'s arguments.
+        let first = (count > 1).then(|| unsafe { CStr::from_ptr(*arguments.add(1)) }.to_bytes());
+        // A supervisor sees for itself how its trial ends.
+        if first != Some(trial::child::ARGUMENT.as_bytes()) {
+            trial::exits::watch_before_main(commands::fail_before_main);
+        }
+    }
+    start
+};
 
 #[cfg_attr(not(test), unsafe(no_mangle))]
 extern "C" fn main() -> c_int {

@@ -69,7 +69,7 @@ pub struct Target {
 
     /// Your profiler tool; it is an error if it never loads
     #[arg(long, value_name = "LIB", help_heading = "Process")]
-    tool: Option<String>,
+    tool: Vec<String>,
     /// Add a library to LD_PRELOAD; for `orders`, one of the libraries to permute
     #[arg(long, value_name = "LIB", help_heading = "Process")]
     pub preload: Vec<String>,
@@ -117,6 +117,10 @@ impl Target {
             self.during.iter().all_equal(),
             "thread-0 can do only one thing while the others race; run once for each --during"
         );
+        ensure!(
+            self.tool.iter().all_equal(),
+            "a run takes one --tool; run once for each, or name the others with --env"
+        );
         let mut scenario = match &self.scenario {
             _ if !command.is_empty() => self.command_scenario(command)?,
             Some(file) => self.file_scenario(file)?,
@@ -129,7 +133,7 @@ impl Target {
         scenario.fault = self.fault.or(scenario.fault);
         scenario.during = self.during.first().copied().or(scenario.during);
         scenario.reload = self.reload.or(scenario.reload);
-        if let Some(tool) = &self.tool {
+        if let Some(tool) = self.tool.first() {
             scenario.tool = Some(here(tool)?);
         }
         scenario.env.extend(self.env.clone());

@@ -7,12 +7,14 @@ mod orders;
 mod plain;
 mod replay;
 
+use std::ffi::OsStr;
 use std::io::Write;
+use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::FileTypeExt;
 use std::path::PathBuf;
 use std::sync::OnceLock;
 
-use anyhow::Result;
+use anyhow::{Result, anyhow};
 use clap::Parser;
 use nix::sys::signal::{SigHandler, Signal, signal};
 
@@ -122,6 +124,20 @@ pub fn status_of(result: Result<i32>) -> i32 {
         save_error(&message);
         status::FAILED
     })
+}
+
+/// The exit status for a run whose preload has exited with this one.
+pub fn fail_before_main(status: i32) -> i32 {
+    // The standard library has not been given the arguments yet.
+    let line = std::fs::read("/proc/self/cmdline").unwrap_or_default();
+    let words = line.split(|&byte| byte == 0);
+    if let Some(path) = cli::junit_path(words.map(|word| OsStr::from_bytes(word).into())) {
+        JUNIT.get_or_init(|| path);
+    }
+    status_of(Err(anyhow!(
+        "a preloaded library exited with status {status} before main; \
+         `regtest hunt --preload` shows where"
+    )))
 }
 
 fn save_error(message: &str) {

@@ -7,19 +7,21 @@ use nix::unistd::Pid;
 
 use crate::checks::Fate;
 use crate::elf::file_name;
+use crate::embedded::Embedded;
 use crate::finding::{Finding, Kind, Rate};
-use crate::hunt::schedule_in_words;
+use crate::hunt::{self, Settings, Strategy, schedule_in_words};
 use crate::note::Note;
 use crate::report::{CommandName, Details, Report, counted};
-use crate::scenario::{Replay, Scenario, Subject};
+use crate::scenario::{Replay, Scenario, Schedule, Subject};
 use crate::supervise::{HoldOutcome, Job, Outcome, Runner, StallRules};
 use crate::tracee::tracing_refused;
+use crate::workers::Shard;
 use crate::{cli, interrupt};
 
 pub fn run(options: &cli::Replay) -> Result<Report> {
     let name = options.file.display();
     let mut scenario = Scenario::read(&options.file)?;
-    let replay = scenario.replay.take().with_context(|| {
+    let mut replay = scenario.replay.take().with_context(|| {
         format!("{name} is a scenario with no schedule; run it with --scenario, or hunt in it")
     })?;
     for (library, path) in &options.lib {
@@ -35,8 +37,12 @@ pub fn run(options: &cli::Replay) -> Result<Report> {
     }
 
     let mut runner = Runner::new(&scenario)?;
-    let mut tally = Tally::new(&replay);
     let mut notes = Vec::new();
+    if let Some(schedule) = schedule_for_our_stand_ins(&scenario, &replay, &mut runner)? {
+        replay.schedule = schedule;
+        notes.push(Note::StandInsRebuilt);
+    }
+    let mut tally = Tally::new(&replay);
     let wanted = options.trials.unwrap_or_else(|| trials_needed(&replay));
     if scenario.subject() != Subject::Race && !options.stop {
         let calibration = runner.calibrate()?;
@@ -65,6 +71,40 @@ pub fn run(options: &cli::Replay) -> Result<Report> {
     let mut report = tally.report(&scenario, options)?;
     report.notes.extend(notes);
     Ok(report)
+}
+
+/// The stand-ins' addresses change with each build of regtest. Their faults do not, so the holds of
+/// a file that another build wrote are found again.
+fn schedule_for_our_stand_ins(
+    scenario: &Scenario,
+    replay: &Replay,
+    runner: &mut Runner,
+) -> Result<Option<Schedule>> {
+    const LONGEST: Duration = Duration::from_secs(60);
+    let holds = replay.schedule.holds();
+    let is_all_builtin = scenario.libraries.iter().all(|library| library.builtin);
+    if !is_all_builtin || !holds.iter().any(|hold| Embedded::is_stand_in(&hold.file)) {
+        return Ok(None);
+    }
+    let outcome = runner.run(Job::new(&replay.schedule))?;
+    if check_build(replay, &outcome).is_ok() {
+        return Ok(None);
+    }
+    let settings = Settings {
+        time: Some(LONGEST),
+        trials: None,
+        extra_time: LONGEST,
+        seed: 1,
+        jobs: 1,
+        strategies: vec![Strategy::Hold],
+        keep_going: true,
+        until_complete: true,
+        shard: Shard::WHOLE,
+    };
+    let faults = hunt::hunt(scenario, &settings, |_| {})?.faults.into_iter();
+    let mut examples = faults.map(|fault| fault.example);
+    let same = examples.find(|example| example.finding.kind == replay.kind);
+    Ok(same.map(|example| example.schedule))
 }
 
 /// Enough that a fault which is still there at the recorded rate escapes once in a hundred times.

@@ -56,6 +56,10 @@ impl Embedded {
             .find(|library| library.name == name)
     }
 
+    pub fn is_stand_in(label: &str) -> bool {
+        STAND_INS.iter().any(|library| library.label() == label)
+    }
+
     /// What reports call it, in place of a path.
     pub fn label(self) -> String {
         format!("builtin:{}", self.name)

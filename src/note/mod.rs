@@ -40,6 +40,7 @@ pub enum Note {
     NotReproduced { id: String },
     OtherFault { recorded: Kind },
     HoldsMissed { trials: u64 },
+    StandInsRebuilt,
     LeftStopped { pid: i32 },
     EndedBeforeStop,
     CauseNotSought { error: String },
@@ -157,6 +158,11 @@ impl fmt::Display for Note {
             Note::HoldsMissed { trials } => {
                 write!(f, "in {trials} trials, a thread never reached its hold")
             }
+            Note::StandInsRebuilt => write!(
+                f,
+                "another build of regtest wrote this file, \
+                 so its holds were found again in this one's stand-ins"
+            ),
             Note::LeftStopped { pid } => write!(
                 f,
                 "process {pid} is stopped: attach with `gdb -p {pid}`, and end both with Ctrl-C here"

@@ -66,21 +66,13 @@ pub fn quit(status: c_int) -> ! {
 
 /// Our own id, from before the first preloaded constructor until `main`.
 static PID_BEFORE_MAIN: AtomicU32 = AtomicU32::new(0);
+static EARLY_WATCHER: OnceLock<fn(c_int) -> c_int> = OnceLock::new();
 
-#[cfg(not(test))]
-#[used]
-#[unsafe(link_section = ".preinit_array")]
-static NOTE_START: extern "C" fn(c_int, *const *const std::ffi::c_char) = {
-    extern "C" fn note_start(count: c_int, arguments: *const *const std::ffi::c_char) {
-        // SAFETY: glibc passes `main`'s arguments.
-        let first = (count > 1).then(|| unsafe { CStr::from_ptr(*arguments.add(1)) }.to_bytes());
-        // A supervisor sees for itself how its trial ends.
-        if first != Some(super::child::ARGUMENT.as_bytes()) {
-            PID_BEFORE_MAIN.store(std::process::id(), Relaxed);
-        }
-    }
-    note_start
-};
+/// Tells `watcher` if a preload exits before `main`. It gives the status to exit with.
+pub fn watch_before_main(watcher: fn(c_int) -> c_int) {
+    EARLY_WATCHER.get_or_init(|| watcher);
+    PID_BEFORE_MAIN.store(std::process::id(), Relaxed);
+}
 
 pub fn note_main_reached() {
     PID_BEFORE_MAIN.store(0, Relaxed);
@@ -92,13 +84,10 @@ pub fn is_watched() -> bool {
 }
 
 pub(super) fn notify(moment: Moment, status: c_int) {
-    if PID_BEFORE_MAIN.load(Relaxed) == std::process::id() {
-        let message = format!(
-            "regtest: error: a preloaded library exited with status {status} before main; \
-             `regtest hunt --preload` shows where\n"
-        );
-        let _ = nix::unistd::write(std::io::stderr(), message.as_bytes());
-        quit(2);
+    if PID_BEFORE_MAIN.load(Relaxed) == std::process::id()
+        && let Some(watcher) = EARLY_WATCHER.get()
+    {
+        quit(watcher(status));
     }
     if is_watched()
         && let Some(watcher) = WATCHER.get()

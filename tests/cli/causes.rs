@@ -173,7 +173,7 @@ fn a_complete_search_covers_what_the_c_library_touches() {
     let bench = Bench::new();
     bench.library("racy.so", "causes/through_libc.c", "");
     bench.library("sound.so", "causes/through_libc.c", "-DFIXED");
-    for call in ["scans", "splits"] {
+    for call in ["scans", "splits", "tells_time"] {
         let hunt = "hunt 2 --strategy hold --complete --time 60s";
         bench.finding(&format!("{hunt} --call racy.so:{call}"), "wrong-result");
         bench.clean(&format!("{hunt} --call sound.so:{call}"));

@@ -131,6 +131,11 @@ fn a_library_that_exits_is_a_fault_even_with_status_zero() {
         &bench.finding("--call quitter.so:f", "exit")["summary"],
         "while loading",
     );
+    bench.run("--stack builtin --junit r.xml").exits(0);
+    bench
+        .run("LD_PRELOAD=./quitter.so --stack builtin --junit r.xml")
+        .refuses("before main");
+    assert_has(&bench.read("r.xml"), "before main");
     bench
         .run("--stack builtin --preload quitter.so")
         .refuses("before main");

@@ -104,3 +104,17 @@ fn stop_leaves_the_process_for_a_debugger_until_regtest_ends() {
         });
     }
 }
+
+#[test]
+fn a_file_for_another_releases_stand_ins_still_replays() {
+    let bench = Bench::new();
+    let line = format!("replay {ROOT}/tests/compat/replay-builtin-1.toml --trials 5");
+    let report = bench.json(&line, 1);
+    assert_eq!(report["reproduced"], 5);
+    assert_has(&report["notes"], "found again");
+
+    let hunt = "hunt --strategy hold --time 60s --fault double-registration";
+    let own = bench.finding(hunt, "double-registration");
+    let report = bench.json(&format!("replay '{}'", text(&own["replay"])), 1);
+    assert_eq!(report["notes"].to_string().find("found again"), None);
+}

@@ -94,10 +94,7 @@ impl Examiner<'_> {
         let (first, is_opened) = self.find_edge(&mut example.clone(), index, &earlier)?;
         let (_, is_closed) = self.find_edge(example, index, &path[start..])?;
         Ok(Window {
-            opening: earlier
-                .get(first + 1)
-                .filter(|_| is_opened)
-                .map(|visit| visit.site),
+            opening: opener(&earlier[first + 1..]).filter(|_| is_opened),
             is_closed,
         })
     }
@@ -143,4 +140,12 @@ impl Examiner<'_> {
             _ => Probe::Unclear,
         })
     }
+}
+
+/// The first of these visits, which go back in time. If that is in a `getenv` that libc called for
+/// itself, as `gmtime` does, it is the library's own call that opens the window.
+fn opener(earlier: &[&Visit]) -> Option<Site> {
+    let caller = earlier.iter().find(|visit| !visit.site.module.is_libc());
+    let calls_other = |visit: &&&Visit| visit.call.is_some_and(|name| !name.ends_with("getenv"));
+    Some(caller.filter(calls_other).or(earlier.first())?.site)
 }

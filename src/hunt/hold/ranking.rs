@@ -44,7 +44,12 @@ pub fn candidates<'a>(
     let mut previous = HashMap::new();
     let mut ranked: Vec<(u32, Candidate)> = Vec::new();
     for (index, visit) in visits.iter().enumerate() {
-        let before = previous.insert(&visit.thread, index);
+        // A visit inside libc comes in the middle of the library's call, and not after it.
+        let is_in_libc = visit.site.module.is_libc();
+        let mut before = Vec::from_iter(previous.insert((&visit.thread, is_in_libc), index));
+        if !is_in_libc {
+            before.extend(previous.remove(&(&visit.thread, true)));
+        }
         let is_mid_loop = visit.occurrence > FIRST_ROUNDS
             && visit.occurrence != last_round[&(&visit.thread, visit.site)];
         if is_mid_loop && (visit.call.is_none() || partners[index].is_empty()) {
@@ -58,7 +63,7 @@ pub fn candidates<'a>(
         };
         let mut forces: Vec<Conflict> = others(index).map(|other| (other, visit.site)).collect();
         let is_after = forces.is_empty();
-        if let Some(before) = before {
+        for before in before {
             forces.extend(others(before).map(|other| (visits[before].site, other)));
         }
         let is_first_time_only = threads_at[&visit.site].len() == 1;

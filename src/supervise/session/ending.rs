@@ -20,6 +20,16 @@ impl Session<'_> {
     pub(super) fn stop_threads(&mut self, tids: &[Pid]) {
         let mut awaited = tids.to_vec();
         awaited.retain(|&tid| Wait::of(tid) != Wait::Gone);
+        // One may have stopped already, while we waited for another.
+        let is_awaited = |event: &mut Event| match event {
+            Event::Stopped(thread, _) => awaited.contains(&thread.tid()),
+            Event::Ended(..) => false,
+        };
+        for event in self.postponed.extract_if(.., is_awaited).collect_vec() {
+            if let Event::Stopped(thread, stop) = event {
+                self.settle(thread, stop);
+            }
+        }
         for &tid in &awaited {
             self.family.interrupt(tid);
         }

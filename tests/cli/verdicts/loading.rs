@@ -92,3 +92,10 @@ fn holds_that_were_asked_for_need_ptrace() {
     hunt("hold").refuses("--strategy hold needs ptrace");
     hunt("crossed").exits(0);
 }
+
+#[test]
+fn a_second_tool_is_not_dropped_in_silence() {
+    Bench::new()
+        .run("--stack builtin --tool ./first.so --tool ./second.so")
+        .refuses("one --tool");
+}
