@@ -24,7 +24,7 @@ pub struct Segment {
     pub is_writable: bool,
 }
 
-/// The decoder builds its tables when it is first used, which is too slow for the middle of a race.
+/// The decoder takes 2 ms to build its tables, which forked trials need not each spend.
 pub fn prepare() {
     let _ = Decoder::new(64, &[0x90], DecoderOptions::NONE).decode();
 }

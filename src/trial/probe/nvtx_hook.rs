@@ -6,6 +6,7 @@
 
 use std::ffi::{c_int, c_void};
 use std::sync::OnceLock;
+use std::sync::atomic::Ordering::Relaxed;
 
 use anyhow::Result;
 use regtest_fwd::{Library, Role};
@@ -18,7 +19,9 @@ static JOURNAL: OnceLock<&'static Journal> = OnceLock::new();
 pub fn give_way_to_own_hooks(probe: &Library, journal: &'static Journal) -> Result<()> {
     type Finder = extern "C" fn(usize) -> usize;
     JOURNAL.get_or_init(|| journal);
-    nvtx::prepare();
+    if journal.may_fork.load(Relaxed) {
+        nvtx::prepare();
+    }
     let set_finder = probe.function("regtest_probe_set_nvtx_hook_finder")?;
     // SAFETY: the probe declares it so.
     unsafe { set_finder.cast::<extern "C" fn(Finder)>()(own_hook) };
