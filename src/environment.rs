@@ -18,6 +18,8 @@ pub const ROCP_TOOLS: &str = "ROCP_TOOL_LIBRARIES";
 pub const REGISTER_LIBRARY: &str = "ROCPROFILER_REGISTER_LIBRARY";
 pub const CUDA_INJECTION: &str = "CUDA_INJECTION64_PATH";
 pub const NVTX_INJECTION: &str = "NVTX_INJECTION64_PATH";
+/// Names the folder that a trial has to itself.
+pub const TRIAL_FOLDER: &str = "REGTEST_TRIAL_DIR";
 
 /// Each tool variable, with the entry point that a library named in it must export.
 pub const TOOL_VARIABLES: [(&str, &str); 3] = [

@@ -155,7 +155,7 @@ pub enum Activity {
     Call,
     Registration,
     Hold,
-    /// The `exit` or `fork` of `--during`.
+    /// A moment, such as the `exit` or `fork` of `--during`.
     Lifecycle,
     Phase,
     Load,

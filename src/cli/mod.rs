@@ -47,7 +47,8 @@ pub enum Command {
     #[command(after_help = "Examples:
   regtest hunt --fault early-publish
   regtest hunt --call ./libfoo.so:foo_init --time 1min
-  regtest hunt -- python -c 'import torch'")]
+  regtest hunt --time 5min -- python train.py
+  regtest hunt --check-command 'test -s $REGTEST_TRIAL_DIR/trace' -- ./run.sh")]
     Hunt(Hunt),
     /// Run the schedule that a hunt saved; exits 1 if the fault comes back
     #[command(after_help = "Examples:
@@ -92,6 +93,9 @@ pub struct Hunt {
     /// Stop once every conflict has been forced, and exit 3 if the budget ends first
     #[arg(long)]
     pub complete: bool,
+    /// In a command, search only this library or program, even an interpreter's core; repeatable
+    #[arg(long = "in", value_name = "LIB", value_parser = clap::builder::NonEmptyStringValueParser::new())]
+    pub within: Vec<String>,
     /// Where replay files go
     #[arg(long, value_name = "DIR", default_value = "regtest-findings")]
     pub out: PathBuf,

@@ -90,6 +90,10 @@ pub struct Target {
     #[arg(long, value_name = "TIME", help_heading = "Process")]
     #[arg(value_parser = crate::scenario::parse_duration)]
     timeout: Option<Duration>,
+    /// Run this shell command after each trial, which fails unless it exits 0. Both have a folder
+    /// to themselves in $REGTEST_TRIAL_DIR
+    #[arg(long, value_name = "SHELL", help_heading = "Process")]
+    check_command: Vec<String>,
     /// Run without the probe, which witnesses registrations and calls
     #[arg(long, help_heading = "Process")]
     no_probe: bool,
@@ -121,6 +125,10 @@ impl Target {
             self.tool.iter().all_equal(),
             "a run takes one --tool; run once for each, or name the others with --env"
         );
+        ensure!(
+            self.check_command.iter().all_equal(),
+            "a run takes one --check-command; join several with &&"
+        );
         let mut scenario = match &self.scenario {
             _ if !command.is_empty() => self.command_scenario(command)?,
             Some(file) => self.file_scenario(file)?,
@@ -135,6 +143,9 @@ impl Target {
         scenario.reload = self.reload.or(scenario.reload);
         if let Some(tool) = self.tool.first() {
             scenario.tool = Some(here(tool)?);
+        }
+        if let Some(check) = self.check_command.first() {
+            scenario.check_command = Some(check.clone());
         }
         scenario.env.extend(self.env.clone());
         for library in &self.preload {

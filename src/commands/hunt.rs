@@ -5,29 +5,38 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use clap::ValueEnum;
-use itertools::Itertools;
 
 use crate::environment::matters;
 use crate::finding::{Finding, stable_hash};
-use crate::hunt::{self, Example, Fault, News, Settings, Strategy, schedule_in_words};
+use crate::hunt::{self, Baseline, Example, Fault, News, Settings, Strategy, schedule_in_words};
 use crate::note::Note;
 use crate::report::{Bar, CommandName, Details, Report, counted};
-use crate::scenario::{Replay, Scenario, Subject, locate};
+use crate::scenario::{Replay, Scenario, Subject};
 use crate::tracee::tracing_refused;
 use crate::{cli, interrupt};
 
 const DEFAULT_TIME: Duration = Duration::from_secs(10);
 
 pub fn run(scenario: &Scenario, options: &cli::Hunt) -> Result<Report> {
+    let is_command = scenario.subject() != Subject::Race;
     ensure!(
-        scenario.subject() == Subject::Race || options.strategy.is_empty(),
-        "a command is only repeated; --strategy is for a race"
+        !is_command
+            || options
+                .strategy
+                .iter()
+                .all(|&chosen| chosen == Strategy::Hold),
+        "a command starts its own threads, so its only --strategy is hold"
+    );
+    ensure!(
+        is_command || options.within.is_empty(),
+        "--in is for a command; in a race, every library that the calls enter is searched"
     );
     if let Some(why) = tracing_refused()
-        && options.strategy.contains(&Strategy::Hold)
+        && (options.strategy.contains(&Strategy::Hold) || !options.within.is_empty())
     {
         bail!(
-            "--strategy hold needs ptrace, which is refused here ({why}); in a container, allow SYS_PTRACE"
+            "--strategy hold needs ptrace, as does --in, and that is refused here ({why}); \
+             in a container, allow SYS_PTRACE"
         );
     }
     let settings = Settings {
@@ -46,6 +55,7 @@ pub fn run(scenario: &Scenario, options: &cli::Hunt) -> Result<Report> {
         keep_going: options.keep_going,
         until_complete: options.complete,
         shard: options.work.shard,
+        only: options.within.clone(),
     };
     let folder = std::path::absolute(&options.out)?;
     let nearest = folder
@@ -62,7 +72,7 @@ pub fn run(scenario: &Scenario, options: &cli::Hunt) -> Result<Report> {
     let bar = Bar::new();
     let hunted = hunt::hunt(scenario, &settings, |news| match news {
         // The final attempt to save it says what went wrong.
-        News::Confirmed(scenario, example) => _ = save(scenario, example, &folder),
+        News::Confirmed(baseline, example) => _ = save(baseline, example, &folder),
         News::Progress(progress) => {
             let trials = counted(progress.trials, "trial");
             let mut message = format!("{trials}, {}", counted(progress.faults, "fault"));
@@ -105,7 +115,7 @@ pub fn run(scenario: &Scenario, options: &cli::Hunt) -> Result<Report> {
         report.notes.push(Note::Interrupted);
     }
     for fault in &hunted.faults {
-        let replay = save(scenario, &fault.example, &folder).unwrap_or_else(|error| {
+        let replay = save(&hunted.baseline, &fault.example, &folder).unwrap_or_else(|error| {
             let error = format!("{error:#}");
             report.notes.push(Note::NotSaved { error });
             None
@@ -124,8 +134,10 @@ pub fn run(scenario: &Scenario, options: &cli::Hunt) -> Result<Report> {
 
 fn is_race(example: &Example) -> bool {
     match example.schedule.lanes.len() {
-        // Of a command, all that we know is whether it always fails.
-        0 => example.rate.is_none_or(|rate| rate.failed < rate.trials),
+        // Of a command with no hold, all that we know is whether it always fails.
+        0 if example.schedule.holds().is_empty() => {
+            example.rate.is_none_or(|rate| rate.failed < rate.trials)
+        }
         threads => threads > 1 || !example.schedule.holds().is_empty(),
     }
 }
@@ -163,18 +175,20 @@ fn finding(fault: &Fault, replay: Option<PathBuf>) -> Finding {
 }
 
 /// Writes the replay file of a fault that has come back in a new process, and gives its path.
-fn save(scenario: &Scenario, example: &Example, folder: &Path) -> Result<Option<PathBuf>> {
+fn save(baseline: &Baseline, example: &Example, folder: &Path) -> Result<Option<PathBuf>> {
     let Some(rate) = example.rate.filter(|rate| rate.failed > 0) else {
         return Ok(None);
     };
-    let mut file = with_inherited_variables(scenario);
-    let path = folder.join(format!("{}-{:04x}.toml", example.id(), target_hash(&file)?));
+    let (mut file, withheld) = baseline.scenario_to_save();
+    let hash = target_hash(&file, &baseline.profile.scenario)?;
+    let path = folder.join(format!("{}-{hash:04x}.toml", example.id()));
     file.replay = Some(Replay {
         kind: example.finding.kind,
         summary: example.finding.summary.clone(),
         race: is_race(example),
         reproduced: rate.failed,
         trials: rate.trials,
+        withheld,
         schedule: example.schedule.clone(),
     });
     file.write(&path)?;
@@ -182,34 +196,17 @@ fn save(scenario: &Scenario, example: &Example, folder: &Path) -> Result<Option<
 }
 
 /// Equal faults of one target get one name, in any shard; another target's do not overwrite them.
-fn target_hash(scenario: &Scenario) -> Result<u64> {
+fn target_hash(scenario: &Scenario, given: &Scenario) -> Result<u64> {
     let defaults = Scenario::default();
-    let target = Scenario {
+    let mut target = Scenario {
         threads: defaults.threads,
         timeout: defaults.timeout,
         ..scenario.clone()
     };
+    // The machines that shards run on differ in the rest.
+    target
+        .env
+        .retain(|name, _| matters(name) || given.env.contains_key(name));
     let hash = stable_hash(target.to_toml()?.as_bytes());
     Ok((hash ^ hash >> 16 ^ hash >> 32 ^ hash >> 48) & 0xffff)
-}
-
-/// The user's own preloads and tools were part of the trial, so they go with it.
-fn with_inherited_variables(scenario: &Scenario) -> Scenario {
-    let absolute = |entry: &str| {
-        let is_file = entry.contains('/') && Path::new(entry).exists();
-        match locate(entry, Path::new(".")) {
-            Ok(path) if is_file => path,
-            _ => entry.to_owned(),
-        }
-    };
-    let mut scenario = scenario.clone();
-    for (name, value) in std::env::vars_os() {
-        if let (Some(name), Some(value)) = (name.to_str(), value.to_str())
-            && matters(name)
-        {
-            let value = value.split(':').map(absolute).join(":");
-            scenario.env.entry(name.into()).or_insert(value);
-        }
-    }
-    scenario
 }

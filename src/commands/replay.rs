@@ -8,6 +8,7 @@ use nix::unistd::Pid;
 use crate::checks::Fate;
 use crate::elf::file_name;
 use crate::embedded::Embedded;
+use crate::environment::variable;
 use crate::finding::{Finding, Kind, Rate};
 use crate::hunt::{self, Settings, Strategy, schedule_in_words};
 use crate::note::Note;
@@ -44,7 +45,14 @@ pub fn run(options: &cli::Replay) -> Result<Report> {
     }
     let mut tally = Tally::new(&replay);
     let wanted = options.trials.unwrap_or_else(|| trials_needed(&replay));
-    if scenario.subject() != Subject::Race && !options.stop {
+    let unset = |name: &&String| variable(name).is_none();
+    let names: Vec<String> = replay.withheld.iter().filter(unset).cloned().collect();
+    if !names.is_empty() {
+        notes.push(Note::SecretsUnset { names });
+    }
+    // The hunt that found the holds has seen the command run under tracing, with its preloads.
+    let is_unheld = replay.schedule.holds().is_empty();
+    if scenario.subject() != Subject::Race && is_unheld && !options.stop {
         let calibration = runner.calibrate()?;
         notes.extend(calibration.note);
         let mut runs = calibration.runs;
@@ -100,6 +108,7 @@ fn schedule_for_our_stand_ins(
         keep_going: true,
         until_complete: true,
         shard: Shard::WHOLE,
+        only: Vec::new(),
     };
     let faults = hunt::hunt(scenario, &settings, |_| {})?.faults.into_iter();
     let mut examples = faults.map(|fault| fault.example);
@@ -151,9 +160,8 @@ impl<'a> Tally<'a> {
             return Err(missing.into());
         }
         check_build(self.replay, &outcome)?;
-        let is_caught = |hold: &HoldOutcome| matches!(hold, HoldOutcome::Caught { .. });
         self.trials += 1;
-        self.missed_holds += u64::from(!outcome.holds.iter().all(is_caught));
+        self.missed_holds += u64::from(!outcome.holds.iter().all(HoldOutcome::is_caught));
         if outcome.findings.iter().any(|finding| finding.kind == kind) {
             self.reproduced += 1;
             self.recorded = Some(outcome);

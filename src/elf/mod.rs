@@ -4,6 +4,7 @@ mod functions;
 mod links;
 mod maps;
 mod module;
+mod purpose;
 mod symbols;
 
 use std::fs::File;
@@ -16,6 +17,7 @@ use object::{Endianness, Object, ObjectSection, ObjectSegment, ObjectSymbol};
 
 pub use maps::mapped;
 pub use module::{Mapped, Module};
+pub use purpose::Purpose;
 pub use symbols::demangle;
 
 pub struct Elf {

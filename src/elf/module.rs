@@ -12,7 +12,7 @@ use object::{Object, ObjectSection, ObjectSegment, ObjectSymbol, SectionKind};
 use super::functions::Function;
 use super::links::Links;
 use super::symbols::Symbol;
-use super::{Elf, file_name};
+use super::{Elf, Purpose, file_name};
 use crate::arch::PAGE;
 use crate::embedded::{PLUGIN, PROBE};
 use crate::finding::stable_hash;
@@ -38,15 +38,19 @@ pub struct Module {
     pub label: String,
     pub elf: Elf,
     pub is_regtest: bool,
+    is_runnable: bool,
     /// The name of the runtime library that it is, if it is one.
     runtime: Option<&'static str>,
     segments: Vec<Segment>,
     extent: Range<u64>,
+    /// What only the loader writes, such as tables of virtual functions.
+    relocated_constants: Range<u64>,
     /// The sections of code, if there are section headers. Their segment may hold constants too.
     pub(super) text: Vec<Range<u64>>,
     /// Where it was in the process that it was copied from; 0 for a file.
     pub(super) copied_at: u64,
     build_id: OnceLock<String>,
+    pub(super) purpose: OnceLock<Purpose>,
     exports: OnceLock<HashMap<String, u64>>,
     pub(super) functions: OnceLock<Vec<Function>>,
     pub(super) links: OnceLock<Links>,
@@ -107,10 +111,15 @@ impl Module {
         let code = object
             .sections()
             .filter(|section| section.kind() == SectionKind::Text);
+        let constants = elf.segment(object::elf::PT_GNU_RELRO);
         Some(Self {
+            relocated_constants: constants
+                .map_or(0..0, |(start, bytes)| start..start + bytes.len() as u64),
             text: code
                 .map(|section| section.address()..section.address() + section.size())
                 .collect(),
+            is_runnable: elf.segment(object::elf::PT_INTERP).is_some()
+                || elf.segment(object::elf::PT_DYNAMIC).is_none(),
             is_regtest: std::env::current_exe().is_ok_and(|exe| exe == elf.path),
             runtime: runtime_named(&file_name(&label)),
             extent: segments.first()?.addresses.start..segments.last()?.addresses.end,
@@ -119,6 +128,7 @@ impl Module {
             copied_at,
             elf,
             build_id: OnceLock::new(),
+            purpose: OnceLock::new(),
             exports: OnceLock::new(),
             functions: OnceLock::new(),
             links: OnceLock::new(),
@@ -159,6 +169,11 @@ impl Module {
             || self.elf.soname().as_deref() == Some(entry)
     }
 
+    /// Whether a person might call it so: as the loader does, or by its name without `lib`.
+    pub fn is_meant_by(&self, entry: &str) -> bool {
+        self.answers_to(entry) || !entry.contains('/') && self.answers_to(&format!("lib{entry}"))
+    }
+
     /// The linker's build id, or for want of one a hash of the code.
     pub fn build_id(&self) -> &str {
         self.build_id
@@ -185,6 +200,25 @@ impl Module {
                 .any(|ours| ours.label() == self.label)
     }
 
+    /// Whether it is a program, and not a library that one loads. libc can be run, and is none.
+    pub fn is_program(&self) -> bool {
+        self.is_runnable && self.runtime.is_none()
+    }
+
+    /// The offset of a symbol that it exports.
+    pub fn export(&self, name: &str) -> Option<u64> {
+        let exports = self.exports.get_or_init(|| {
+            let object = self.elf.object();
+            let defined = object
+                .dynamic_symbols()
+                .filter(|symbol| !symbol.is_undefined());
+            defined
+                .filter_map(|symbol| Some((symbol.name().ok()?.to_owned(), symbol.address())))
+                .collect()
+        });
+        exports.get(name).copied()
+    }
+
     pub fn is_libc(&self) -> bool {
         self.runtime == Some("libc")
     }
@@ -206,6 +240,7 @@ impl Module {
     pub fn is_writable(&self, offset: u64) -> bool {
         self.segment_at(offset)
             .is_some_and(|segment| segment.is_writable)
+            && !self.relocated_constants.contains(&offset)
     }
 
     /// What the file has for `offset` and the rest of its segment.
@@ -237,7 +272,7 @@ impl Module {
         &code[..code.len().min((range.end - range.start) as usize)]
     }
 
-    pub(super) fn code_size(&self) -> u64 {
+    pub fn code_size(&self) -> u64 {
         self.code()
             .map(|segment| segment.file.end - segment.file.start)
             .sum()
@@ -265,16 +300,7 @@ impl Mapped {
 
     /// The address of a symbol that the library exports.
     pub fn export(&self, name: &str) -> Option<u64> {
-        let exports = self.module.exports.get_or_init(|| {
-            let object = self.module.elf.object();
-            let defined = object
-                .dynamic_symbols()
-                .filter(|symbol| !symbol.is_undefined());
-            defined
-                .filter_map(|symbol| Some((symbol.name().ok()?.to_owned(), symbol.address())))
-                .collect()
-        });
-        Some(exports.get(name)? + self.bias)
+        Some(self.module.export(name)? + self.bias)
     }
 
     pub fn unwind_tables(&self) -> framehop::Module<&'static [u8]> {

@@ -113,12 +113,21 @@ impl Module {
         spanning(self.symbols(), offset)
     }
 
-    /// The data at `offset`, by its symbol in backticks or else by its place.
-    pub fn variable_name(&self, offset: u64) -> String {
+    fn variable_at(&self, offset: u64) -> Option<&Symbol> {
         let variables = self
             .variables
             .get_or_init(|| symbols_of(&self.elf, SymbolKind::Data));
-        let Some(symbol) = spanning(variables, offset) else {
+        spanning(variables, offset)
+    }
+
+    pub fn is_in_variable(&self, offset: u64, name: &str) -> bool {
+        self.variable_at(offset)
+            .is_some_and(|symbol| symbol.name == name)
+    }
+
+    /// The data at `offset`, by its symbol in backticks or else by its place.
+    pub fn variable_name(&self, offset: u64) -> String {
+        let Some(symbol) = self.variable_at(offset) else {
             return format!("{}+{offset:#x}", self.name());
         };
         // GCC numbers the statics of a C function.

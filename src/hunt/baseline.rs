@@ -1,13 +1,14 @@
 //! The first runs of a hunt: what the subject does when nothing interferes with it.
 
-use std::sync::Arc;
+use std::collections::BTreeSet;
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 use itertools::Itertools;
 
 use super::hold::turns;
-use super::{Profile, Settings, Strategy};
+use super::{Example, Profile, Settings, Strategy, needs};
 use crate::checks::Fate;
 use crate::note::Note;
 use crate::report::DroppedOrder;
@@ -17,6 +18,8 @@ use crate::tracee::tracing_refused;
 use crate::{interrupt, workers};
 
 const MOST_ORDERS: usize = 24;
+/// A command that fails this often in a row is taken to fail always.
+const STEADY_FAILURES: usize = 4;
 
 pub struct Baseline {
     pub started: Instant,
@@ -29,6 +32,8 @@ pub struct Baseline {
     pub dropped: Vec<DroppedOrder>,
     pub traced: bool,
     pub notes: Vec<Note>,
+    /// Those that a trial looks up. They are learned only once there is a fault to save.
+    pub variables: OnceLock<BTreeSet<String>>,
 }
 
 impl Baseline {
@@ -40,8 +45,8 @@ impl Baseline {
             Subject::Command(_) => Self::of_command(scenario.clone(), &mut runner)?,
         };
         ensure!(
-            runner.traced || settings.strategies != [Strategy::Hold],
-            "--strategy hold needs ptrace, under which these libraries fail on one thread too"
+            runner.traced || settings.strategies != [Strategy::Hold] && settings.only.is_empty(),
+            "--strategy hold and --in need ptrace, under which this fails with no hold too"
         );
         baseline.started = started;
         baseline.traced = runner.traced;
@@ -86,6 +91,7 @@ impl Baseline {
             dropped: Vec::new(),
             traced: false,
             notes: Vec::new(),
+            variables: OnceLock::new(),
         })
     }
 
@@ -95,6 +101,16 @@ impl Baseline {
         let mut notes = Vec::from_iter(calibration.note);
         if runs.iter().all(|run| run.findings.is_empty()) {
             runs.extend(runner.check_command_loads(&mut notes)?);
+        }
+        while runs.len() < STEADY_FAILURES && runs.iter().all(|run| !run.findings.is_empty()) {
+            let again = runner.run(Job {
+                stall: runs[0].stall_rules_after(),
+                ..Job::new(&Schedule::default())
+            })?;
+            if again.fate == Fate::CutOff {
+                break;
+            }
+            runs.push(again);
         }
         let runs: Vec<Arc<Outcome>> = runs.into_iter().map(Arc::new).collect();
         let mut baseline = Self::new(scenario, Schedule::default(), runs[0].clone())?;
@@ -214,6 +230,33 @@ impl Baseline {
         let mut runner = Runner::new(&self.profile.scenario)?;
         runner.traced = self.traced;
         Ok(runner)
+    }
+
+    /// How long a command takes when it passes; `None` if it never has. Its first run is often slow.
+    pub fn usual_pass(&self) -> Option<Duration> {
+        let passes = self
+            .trials
+            .iter()
+            .filter(|(_, run)| run.findings.is_empty());
+        passes.map(|(_, run)| run.elapsed).min()
+    }
+
+    pub fn learn_variables(&self, runner: &mut Runner, known: &Example) -> Result<()> {
+        if runner.traced && self.variables.get().is_none() {
+            let outcome = runner.run_despite_failure(Job {
+                watch_variables: true,
+                stall: known.outcome.stall_rules_after(),
+                ..Job::new(&self.schedule)
+            })?;
+            self.variables.get_or_init(|| outcome.variables.clone());
+        }
+        Ok(())
+    }
+
+    /// The scenario with the inherited variables that it needs, and the names of those withheld.
+    pub fn scenario_to_save(&self) -> (Scenario, Vec<String>) {
+        let looked_up = self.variables.get().cloned().unwrap_or_default();
+        needs::with_needed_variables(&self.profile.scenario, &looked_up)
     }
 
     pub fn stall_rules(&self) -> StallRules {

@@ -4,14 +4,14 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::hold::{Planner, Ticket};
+use super::hold::{Chart, Planner, ProgramPlanner, RacePlanner};
 use super::ledger::{Circumstances, Example, Lead, Ledger, Ruling};
 use super::{Baseline, Settings, Strategy, crossed, lockstep};
 use crate::checks::Fate;
 use crate::finding::Span;
 use crate::interrupt;
 use crate::scenario::{Schedule, Subject};
-use crate::supervise::{Outcome, StallRules, Survey};
+use crate::supervise::{HoldOutcome, Outcome, StallRules, Survey};
 
 /// Once one fault replays reliably, how much longer to try for the one that came first.
 const GRACE: Duration = Duration::from_secs(2);
@@ -23,16 +23,30 @@ const SLOW_TRIAL: Duration = Duration::from_millis(50);
 
 pub struct Task {
     pub schedule: Schedule,
+    pub survey: Option<Survey>,
     pub fresh: bool,
     pub stall: StallRules,
     strategy: Strategy,
-    ticket: Option<Ticket>,
+    /// The number that the planner has given it.
+    assignment: Option<u64>,
     is_alone: bool,
 }
 
 impl Task {
-    pub fn survey(&self) -> Option<&Survey> {
-        self.ticket.as_ref()?.survey.as_ref()
+    /// For the log.
+    pub fn in_words(&self, outcome: &Outcome) -> String {
+        let catches = outcome.holds.iter().filter_map(HoldOutcome::catch);
+        let met = catches.clone().filter(|catch| catch.partner.is_some());
+        format!(
+            "{:?} trial: {:.3} s, {} visits, {} holds, {} caught, {} met, {} findings",
+            self.strategy,
+            outcome.elapsed.as_secs_f64(),
+            outcome.trace.visits.len(),
+            outcome.holds.len(),
+            catches.count(),
+            met.count(),
+            outcome.findings.len()
+        )
     }
 }
 
@@ -69,7 +83,7 @@ pub struct Board<'a> {
     /// The strategies of the search. Holds may run besides, to force a fault.
     strategies: Vec<Strategy>,
     pub accounts: BTreeMap<Strategy, Account>,
-    pub planner: Option<Planner>,
+    pub planner: Option<Box<dyn Planner>>,
     pub ledger: Ledger,
     /// Trials that stalled as no known hang does, and must be run again at full length.
     retries: VecDeque<Task>,
@@ -87,10 +101,22 @@ pub struct Board<'a> {
     pub sample: Option<Vec<Span>>,
 }
 
-fn planner(baseline: &Baseline, settings: &Settings) -> Option<Planner> {
-    let can_hold = baseline.traced && baseline.profile.scenario.subject() == Subject::Race;
-    let manifest = &baseline.outcome.manifest;
-    can_hold.then(|| Planner::new(&baseline.profile, manifest, settings.seed, settings.shard))
+fn planner(baseline: &Baseline, settings: &Settings) -> Option<Box<dyn Planner>> {
+    let (profile, manifest) = (&baseline.profile, &baseline.outcome.manifest);
+    match profile.scenario.subject() {
+        _ if !baseline.traced => None,
+        Subject::Race => Some(Box::new(RacePlanner::new(
+            profile,
+            manifest,
+            settings.seed,
+            settings.shard,
+        ))),
+        // A command that fails every time needs no hold to bring that about.
+        Subject::Command(_) => Some(Box::new(ProgramPlanner::new(
+            baseline.usual_pass()?,
+            settings,
+        ))),
+    }
 }
 
 impl<'a> Board<'a> {
@@ -101,14 +127,16 @@ impl<'a> Board<'a> {
         if planner.is_none() {
             strategies.retain(|&strategy| strategy != Strategy::Hold);
         }
+        if !is_race {
+            strategies.retain(|&strategy| strategy != Strategy::Crossed);
+        }
+        if strategies.is_empty() {
+            strategies.push(Strategy::Lockstep);
+        }
         let mut board = Self {
             baseline,
             settings,
-            strategies: if is_race {
-                strategies
-            } else {
-                vec![Strategy::Lockstep]
-            },
+            strategies,
             accounts: BTreeMap::new(),
             planner,
             ledger: Ledger::new(settings.keep_going),
@@ -168,7 +196,7 @@ impl<'a> Board<'a> {
             && self
                 .planner
                 .as_ref()
-                .is_some_and(Planner::has_done_its_duty);
+                .is_some_and(|planner| planner.has_done_its_duty());
         let goes_on = self.overtime().is_none() && !is_done;
         self.wants_faults() && (goes_on || self.finished() == 0)
     }
@@ -191,7 +219,8 @@ impl<'a> Board<'a> {
         // A trial that may have hung is followed to a verdict, however late it is.
         let suspicious = self.baseline.outcome.suspicious_stall();
         let is_lively = quiet < suspicious / 2;
-        !self.wants_faults() || is_lively && self.overtime() > Some(suspicious)
+        let grace = suspicious.min(GRACE.max(self.baseline.outcome.elapsed * 2));
+        !self.wants_faults() || is_lively && self.overtime() > Some(grace)
     }
 
     /// `is_loaded` says whether the worker keeps a process with the libraries loaded.
@@ -287,12 +316,14 @@ impl<'a> Board<'a> {
         let (profile, seed) = (&self.baseline.profile, self.settings.seed);
         let account = self.accounts.entry(strategy).or_default();
         let index = self.settings.shard.nth(account.issued);
-        let (schedule, ticket) = match strategy {
-            Strategy::Lockstep => (lockstep::schedule(profile, seed, index), None),
-            Strategy::Crossed => (crossed::schedule(profile, seed, index), None),
+        let (mut survey, mut assignment) = (None, None);
+        let schedule = match strategy {
+            Strategy::Lockstep => lockstep::schedule(profile, seed, index),
+            Strategy::Crossed => crossed::schedule(profile, seed, index),
             Strategy::Hold => {
-                let (schedule, ticket) = self.planner.as_mut()?.next()?;
-                (schedule, Some(ticket))
+                let planned = self.planner.as_mut()?.next()?;
+                (survey, assignment) = (planned.survey, Some(planned.number));
+                planned.schedule
             }
         };
         // A fault may show only in the process that loaded the libraries.
@@ -311,7 +342,8 @@ impl<'a> Board<'a> {
             fresh: !self.may_fork || is_first,
             stall,
             strategy,
-            ticket,
+            survey,
+            assignment,
             is_alone: false,
         }))
     }
@@ -324,7 +356,7 @@ impl<'a> Board<'a> {
     }
 
     pub fn record(&mut self, mut task: Task, outcome: Outcome) {
-        let is_survey = task.survey().is_some();
+        let (is_survey, outcome) = (task.survey.is_some(), Arc::new(outcome));
         self.running -= 1;
         self.accounts.entry(task.strategy).or_default().running -= 1;
         let is_known = outcome
@@ -336,8 +368,8 @@ impl<'a> Board<'a> {
         }
         let account = self.accounts.entry(task.strategy).or_default();
         account.spent += outcome.elapsed;
-        if let (Some(planner), Some(ticket)) = (&mut self.planner, task.ticket.clone()) {
-            planner.record(ticket, &outcome);
+        if let (Some(planner), Some(number)) = (&mut self.planner, task.assignment) {
+            planner.record(number, &outcome);
         }
         self.ledger.reads_own_code |= outcome.trace.reads_own_code;
         if outcome.fate == Fate::CutOff {
@@ -355,9 +387,9 @@ impl<'a> Board<'a> {
             strategy: Some(task.strategy),
             was_forked: !task.fresh,
             was_alone: task.is_alone,
-            survey: task.survey().cloned(),
+            survey: task.survey,
         };
-        self.ledger.record(&task.schedule, &Arc::new(outcome), &how);
+        self.ledger.record(&task.schedule, &outcome, &how);
     }
 
     /// Takes the ruling on a lead. Gives the example if it is now its fault's best.
@@ -386,6 +418,11 @@ impl<'a> Board<'a> {
             account.finished = 0;
         }
         self.planner = planner(self.baseline, self.settings);
+    }
+
+    pub fn chart(&self) -> Chart {
+        let planner = self.planner.as_ref();
+        planner.map(|planner| planner.chart()).unwrap_or_default()
     }
 
     pub fn abort(&mut self) {
@@ -431,6 +468,7 @@ mod tests {
             dropped: Vec::new(),
             traced: false,
             notes: Vec::new(),
+            variables: Default::default(),
         }
     }
 
@@ -445,6 +483,7 @@ mod tests {
             keep_going: false,
             until_complete: false,
             shard: Shard::WHOLE,
+            only: Vec::new(),
         }
     }
 

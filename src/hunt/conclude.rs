@@ -8,7 +8,7 @@ use itertools::Itertools;
 
 use super::board::Board;
 use super::examine::Examiner;
-use super::hold::Planner;
+use super::hold::{Chart, Planner};
 use super::ledger::{Entry, Standing};
 use super::{Baseline, Fault, Settings, Strategy, examine};
 use crate::finding::{Kind, Rate, Seen};
@@ -61,7 +61,7 @@ pub fn conclude(mut board: Board, baseline: &Baseline, settings: &Settings) -> R
         });
     }
     if let Some(planner) = board.planner.as_ref().filter(|_| faults.is_empty()) {
-        notes.extend(planner.notes());
+        notes.extend(planner.notes()?);
     }
     if !board.may_fork && baseline.profile.scenario.subject() == Subject::Race {
         notes.push(Note::ForkBreaksLibraries);
@@ -96,7 +96,8 @@ fn choose(
         doubts.truncate(usize::from(faults.is_empty()));
     }
     let mut runner = baseline.runner()?;
-    let mut examiner = Examiner::new(&mut runner, baseline, Instant::now() + settings.extra_time);
+    let deadline = Instant::now() + settings.extra_time;
+    let mut examiner = Examiner::new(&mut runner, baseline, Chart::default(), deadline);
     let mut measured = Vec::new();
     for mut entry in faults {
         if entry.best.rate.is_some() || measure(&mut examiner, &mut entry, notes)? {
@@ -134,6 +135,7 @@ fn choose(
 /// Gives the entry its rate. False if it turns out to be of our own making.
 fn measure(examiner: &mut Examiner, entry: &mut Entry, notes: &mut Vec<Note>) -> Result<bool> {
     entry.best = examine::measure_luck(examiner.runner, &entry.best)?;
+    (examiner.baseline).learn_variables(examiner.runner, &entry.best)?;
     // A schedule that did not come back when it was examined has been through no control.
     if entry.best.is_confirmed()
         && !interrupt::requested()
@@ -146,11 +148,9 @@ fn measure(examiner: &mut Examiner, entry: &mut Entry, notes: &mut Vec<Note>) ->
 }
 
 fn name(strategy: Strategy, baseline: &Baseline) -> String {
-    match (
-        baseline.profile.scenario.subject(),
-        strategy.to_possible_value(),
-    ) {
-        (Subject::Race, Some(value)) => value.get_name().into(),
+    let is_race = baseline.profile.scenario.subject() == Subject::Race;
+    match strategy.to_possible_value() {
+        Some(value) if is_race || strategy == Strategy::Hold => value.get_name().into(),
         _ => "repeated".into(),
     }
 }
@@ -162,7 +162,7 @@ fn coverage(board: &Board, baseline: &Baseline, settings: &Settings) -> Coverage
         .filter(|(_, account)| account.finished > 0);
     let planner = board
         .planner
-        .as_ref()
+        .as_deref()
         .filter(|_| board.accounts.contains_key(&Strategy::Hold));
     let has_all_orders = !baseline
         .notes

@@ -6,16 +6,20 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 
+use super::hold::Chart;
 use super::ledger::{Example, Lead, Ruling};
-use super::{Baseline, hold, shrink};
+use super::{Baseline, shrink};
 use crate::checks::Fate;
 use crate::finding::{Kind, Rate};
 use crate::note::Note;
 use crate::scenario::Schedule;
-use crate::supervise::{Job, Manner, Outcome, Runner, Survey};
+use crate::supervise::{Job, Manner, Outcome, Runner};
 use crate::{interrupt, workers};
 
 const REPLAYS: u64 = 20;
+/// Where all those would take longer than this, fewer will do.
+const LONGEST_MEASURING: Duration = Duration::from_secs(30);
+const SLOW_REPLAYS: u64 = 5;
 /// How often a control must come out the same way before it is believed.
 const CONTROLS: usize = 3;
 
@@ -24,16 +28,21 @@ pub struct Examiner<'a> {
     pub baseline: &'a Baseline,
     /// Shrinking and measuring end then. Whether there is a fault at all is always settled.
     deadline: Instant,
-    pub survey: Survey,
+    pub chart: Chart,
 }
 
 impl<'a> Examiner<'a> {
-    pub fn new(runner: &'a mut Runner, baseline: &'a Baseline, deadline: Instant) -> Self {
+    pub fn new(
+        runner: &'a mut Runner,
+        baseline: &'a Baseline,
+        chart: Chart,
+        deadline: Instant,
+    ) -> Self {
         Self {
             runner,
             baseline,
             deadline,
-            survey: hold::survey(&baseline.outcome.manifest),
+            chart,
         }
     }
 
@@ -46,14 +55,16 @@ impl<'a> Examiner<'a> {
         else {
             return self.rule_on_unrepeated(&lead);
         };
-        if let Some(note) = self.dismissal(&example, lead.reads_own_code)? {
+        // A command's trial has many holds, and a control means something only for those that matter.
+        let is_of_command = example.schedule.is_of_command();
+        if !is_of_command && let Some(note) = self.dismissal(&example, lead.reads_own_code)? {
             return Ok(Ruling::Dismissed(note));
         }
         let mut smallest = example.clone();
         while let Some(smaller) = self.shrink(&smallest)? {
             smallest = smaller;
         }
-        if smallest.schedule != example.schedule
+        if (is_of_command || smallest.schedule != example.schedule)
             && let Some(note) = self.dismissal(&smallest, lead.reads_own_code)?
         {
             return Ok(Ruling::Dismissed(note));
@@ -61,6 +72,8 @@ impl<'a> Examiner<'a> {
         if !smallest.is_forced() {
             return Ok(Ruling::Repeated(smallest));
         }
+        log::debug!("looking for the cause");
+        self.baseline.learn_variables(self.runner, &smallest)?;
         let explained = self.find_cause(&smallest)?;
         let has_moved = explained.schedule != smallest.schedule;
         smallest.cause = explained.cause.clone();
@@ -74,7 +87,11 @@ impl<'a> Examiner<'a> {
                 best
             };
         }
-        if best.is_reliable() || example.schedule.turns.is_none() {
+        if is_of_command && !best.is_steady() {
+            // Its failures may be luck, and then so are the edges of its window.
+            best.cause = None;
+        }
+        if best.is_reliable() || example.schedule.turns.is_none() || is_of_command {
             return Ok(Ruling::Repeated(best));
         }
         // Shrinking may have gone too far, or a thread's turn may have been cut short.
@@ -166,7 +183,7 @@ impl<'a> Examiner<'a> {
                 None => passed += 1,
             }
         }
-        Ok(passed == CONTROLS)
+        Ok(passed == CONTROLS || self.any_delay_will_do(known)?)
     }
 
     pub(super) fn run(
@@ -204,7 +221,12 @@ impl<'a> Examiner<'a> {
 
     fn shrink(&mut self, known: &Example) -> Result<Option<Example>> {
         let profile = &self.baseline.profile;
-        for schedule in shrink::simpler(profile, &known.schedule, self.runner.traced) {
+        let simpler = if known.schedule.is_of_command() {
+            shrink::with_fewer_holds(&known.schedule, &known.outcome.holds)
+        } else {
+            shrink::simpler(profile, &known.schedule, self.runner.traced)
+        };
+        for schedule in simpler {
             if self.is_late() {
                 break;
             }
@@ -230,9 +252,13 @@ impl<'a> Examiner<'a> {
 
     /// Gives up early on a schedule that plainly does not force the fault.
     fn measure(&mut self, known: Example) -> Result<Example> {
-        let deadline = self.deadline;
+        let (started, deadline) = (Instant::now(), self.deadline);
         let is_done = |rate: Rate| {
-            rate.trials >= REPLAYS || rate.trials - rate.failed > 2 || Instant::now() > deadline
+            let is_slow = rate.trials >= SLOW_REPLAYS && started.elapsed() > LONGEST_MEASURING;
+            rate.trials >= REPLAYS
+                || rate.trials - rate.failed > 2
+                || is_slow
+                || Instant::now() > deadline
         };
         replay(self.runner, known, &|_| interrupt::requested(), is_done)
     }

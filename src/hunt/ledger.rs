@@ -53,6 +53,12 @@ impl Example {
         self.is_forced() && self.is_confirmed() && never_missed
     }
 
+    /// Whether it came back nine times in ten.
+    pub fn is_steady(&self) -> bool {
+        self.rate
+            .is_some_and(|rate| rate.failed * 10 >= rate.trials * 9)
+    }
+
     pub fn quality(&self) -> f64 {
         match self.rate {
             Some(rate) if rate.failed > 0 => rate.low + f64::from(self.is_reliable()),

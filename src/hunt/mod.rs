@@ -9,6 +9,7 @@ mod examine;
 mod hold;
 mod ledger;
 mod lockstep;
+mod needs;
 mod shrink;
 mod words;
 
@@ -61,6 +62,8 @@ pub struct Settings {
     /// Stop as soon as the search is complete.
     pub until_complete: bool,
     pub shard: Shard,
+    /// In a command, the only libraries to search.
+    pub only: Vec<String>,
 }
 
 /// What the strategies know of the scenario. Each is a pure function of this and a seed.
@@ -115,7 +118,7 @@ pub struct Hunted {
 pub enum News<'a> {
     Progress(Progress),
     /// A fault that will be reported has been measured. A long hunt tells of each as it comes.
-    Confirmed(&'a Scenario, &'a Example),
+    Confirmed(&'a Baseline, &'a Example),
 }
 
 pub fn hunt(
@@ -125,7 +128,6 @@ pub fn hunt(
 ) -> Result<Hunted> {
     let baseline = Baseline::take(scenario, settings)?;
     let board = Mutex::new(Board::new(&baseline, settings));
-    let scenario = &baseline.profile.scenario;
     let (sender, confirmed) = channel::unbounded();
 
     let cores = Cores::allowed();
@@ -147,7 +149,7 @@ pub fn hunt(
     };
     let listen = || loop {
         match confirmed.recv_timeout(Duration::from_millis(100)) {
-            Ok(example) if settings.keep_going => on_news(News::Confirmed(scenario, &example)),
+            Ok(example) if settings.keep_going => on_news(News::Confirmed(&baseline, &example)),
             Ok(_) => {}
             Err(RecvTimeoutError::Timeout) => {
                 let progress = workers::lock(&board).progress();
@@ -189,17 +191,19 @@ fn search(
                 let cut_off = |quiet: Duration| workers::lock(board).cuts_off(&task, quiet);
                 let outcome = runner.run(Job {
                     fresh: task.fresh,
-                    survey: task.survey(),
+                    survey: task.survey.as_ref(),
                     stall: task.stall,
                     cut_off: &cut_off,
                     ..Job::new(&task.schedule)
                 })?;
+                log::debug!("{}", task.in_words(&outcome));
                 workers::lock(board).record(*task, outcome);
             }
             Next::Examine(lead, deadline) => {
                 let (id, was_alone) = (lead.example.finding.id.clone(), lead.was_alone);
                 log::debug!("examining {}", lead.example.finding.summary);
-                let mut examiner = Examiner::new(&mut runner, baseline, deadline);
+                let chart = workers::lock(board).chart();
+                let mut examiner = Examiner::new(&mut runner, baseline, chart, deadline);
                 let ruling = examiner.examine(*lead)?;
                 // After Ctrl-C, trials are cut off, and a ruling against the lead means nothing.
                 if interrupt::requested() && !matches!(ruling, Ruling::Repeated(_)) {

@@ -2,9 +2,12 @@
 
 use std::time::Duration;
 
+use itertools::Itertools;
+
 use super::Profile;
 use super::hold::turns;
-use crate::scenario::{Schedule, Turns};
+use crate::scenario::{Hold, Schedule, Turns};
+use crate::supervise::{Catch, HoldOutcome};
 
 /// The boldest come first.
 pub fn simpler(profile: &Profile, schedule: &Schedule, can_take_turns: bool) -> Vec<Schedule> {
@@ -35,6 +38,51 @@ pub fn simpler(profile: &Profile, schedule: &Schedule, can_take_turns: bool) -> 
         None => {}
     }
     found
+}
+
+/// For a command, whose failing trial had these `outcomes`. A run may cost seconds, so the likeliest
+/// come first: the last hold that let a thread overtake, the last that caught one, and then halves.
+pub fn with_fewer_holds(schedule: &Schedule, outcomes: &[HoldOutcome]) -> Vec<Schedule> {
+    const FEW: usize = 4;
+    let holds = schedule.holds();
+    let mut caught = (0..holds.len())
+        .filter(|&index| outcomes[index].is_caught())
+        .collect_vec();
+    let latest = |is_wanted: fn(&Catch) -> bool| {
+        let catches = caught
+            .iter()
+            .filter_map(|&index| Some((index, outcomes[index].catch()?)));
+        let wanted = catches.filter(|(_, catch)| is_wanted(catch));
+        wanted
+            .max_by_key(|(_, catch)| catch.at)
+            .map(|(index, _)| vec![index])
+    };
+    let mut choices = Vec::new();
+    if holds.iter().any(|hold| hold.independent) {
+        choices.extend(latest(|catch| catch.partner.is_some()));
+        choices.extend(latest(|_| true));
+    }
+    if caught.len() > FEW {
+        let later = caught.split_off(caught.len() / 2);
+        choices.extend([later.clone(), caught.clone(), [caught, later].concat()]);
+    } else {
+        choices.extend(
+            caught
+                .iter()
+                .copied()
+                .combinations(caught.len().saturating_sub(1)),
+        );
+        choices.push(caught);
+    }
+    let keep = |indices: Vec<usize>| {
+        let kept = indices.iter().map(|&index| Hold {
+            independent: holds[index].independent && indices.len() > 1,
+            ..holds[index].clone()
+        });
+        schedule.with_holds(kept.collect())
+    };
+    let fewer = choices.into_iter().filter(|kept| kept.len() < holds.len());
+    fewer.unique().map(keep).collect()
 }
 
 fn with_a_hold_less(schedule: &Schedule, current: &Turns) -> Vec<Schedule> {

@@ -6,7 +6,7 @@ use crate::finding::{Activity, Span};
 use crate::scenario::{Actor, Hold, Schedule};
 use crate::supervise::{HoldOutcome, Outcome};
 
-/// `None` for a command, which has no schedule.
+/// `None` for a command that fails with no hold.
 pub fn schedule_in_words(schedule: &Schedule, outcome: &Outcome) -> Option<String> {
     let calls: Vec<Span> = outcome
         .record
@@ -22,8 +22,8 @@ pub fn schedule_in_words(schedule: &Schedule, outcome: &Outcome) -> Option<Strin
         .join("; then ");
     let everything = what_ran(calls.iter());
     Some(match (schedule.lanes.len(), &schedule.turns) {
-        (0, _) => return None,
         _ if !holds.is_empty() => holds,
+        (0, _) => return None,
         _ if calls.is_empty() => "no call is needed".into(),
         (1, _) => format!("one thread is enough: {everything}"),
         (_, Some(_)) => format!("no hold is needed, the threads only take turns: {everything}"),
@@ -34,14 +34,8 @@ pub fn schedule_in_words(schedule: &Schedule, outcome: &Outcome) -> Option<Strin
 }
 
 fn hold_in_words(hold: &Hold, outcome: &HoldOutcome, calls: &[Span]) -> Option<String> {
-    let HoldOutcome::Caught {
-        module,
-        at,
-        released,
-    } = *outcome
-    else {
-        return None;
-    };
+    let catch = outcome.catch()?;
+    let (module, at, released) = (catch.module, catch.at, catch.released);
     let source = module
         .source_line(hold.offset)
         .map_or(String::new(), |source| format!(" ({source})"));
@@ -62,12 +56,15 @@ fn hold_in_words(hold: &Hold, outcome: &HoldOutcome, calls: &[Span]) -> Option<S
     );
     let meanwhile = match hold.thread {
         _ if !others.is_empty() => others,
-        Actor::Racer(_) => "the process's other threads went on".into(),
-        _ => "the racing threads finished".into(),
+        _ if let Some(partner) = &catch.partner => format!("{} overtook it", partner.thread),
+        Actor::Descendant { .. } | Actor::Helper(_) if !calls.is_empty() => {
+            "the racing threads finished".into()
+        }
+        _ => "the process's other threads went on".into(),
     };
     Some(format!(
         "{} held at `{}`{source}{visit} while {meanwhile}",
-        hold.thread,
+        catch.thread,
         module.place(hold.offset)
     ))
 }

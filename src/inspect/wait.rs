@@ -93,6 +93,27 @@ impl Wait {
         })
     }
 
+    /// The first argument of the system call that the thread is in. For a futex, that is its address.
+    pub fn object_of(tid: Pid) -> Option<u64> {
+        let text = fs::read_to_string(format!("/proc/{tid}/task/{tid}/syscall")).ok()?;
+        let field = text.split_whitespace().nth(1)?;
+        u64::from_str_radix(field.strip_prefix("0x")?, 16).ok()
+    }
+
+    /// Whether the futex has the value with which libstdc++ waits for the guard of a static, or
+    /// glibc for a `pthread_once`.
+    pub fn looks_like_guard(self) -> bool {
+        const PENDING_AND_AWAITED: u32 = 0x10100;
+        const ONCE_UNDER_WAY: u32 = 1;
+        matches!(
+            self,
+            Self::Futex {
+                value: PENDING_AND_AWAITED | ONCE_UNDER_WAY,
+                ..
+            }
+        )
+    }
+
     /// Whether time alone will not end the wait.
     pub fn is_endless(self) -> bool {
         !matches!(

@@ -41,6 +41,11 @@ pub enum Note {
     OtherFault { recorded: Kind },
     HoldsMissed { trials: u64 },
     StandInsRebuilt,
+    ProgramsClosed { programs: Vec<String> },
+    NoSecondThread,
+    SearchNarrowed { libraries: Vec<String> },
+    InterpreterLeftOut { core: String },
+    SecretsUnset { names: Vec<String> },
     LeftStopped { pid: i32 },
     EndedBeforeStop,
     CauseNotSought { error: String },
@@ -162,6 +167,29 @@ impl fmt::Display for Note {
                 f,
                 "another build of regtest wrote this file, \
                  so its holds were found again in this one's stand-ins"
+            ),
+            Note::ProgramsClosed { programs } => write!(
+                f,
+                "a program that is 32-bit or setuid cannot be held, so this was only repeated: {}",
+                programs.join(", ")
+            ),
+            Note::NoSecondThread => write!(
+                f,
+                "no second thread of any process entered the code that was searched, \
+                 so there was nothing to hold; races between processes are not forced"
+            ),
+            Note::SearchNarrowed { libraries } => {
+                write!(f, "only {} was searched (--in)", libraries.join(" and "))
+            }
+            Note::InterpreterLeftOut { core } => write!(
+                f,
+                "the interpreter's core was left out; `--in {core}` searches it"
+            ),
+            Note::SecretsUnset { names } => write!(
+                f,
+                "these were set in the hunt and are not now; the file lacks them, \
+                 since they look like secrets: {}",
+                names.join(", ")
             ),
             Note::LeftStopped { pid } => write!(
                 f,

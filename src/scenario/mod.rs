@@ -19,7 +19,7 @@ use serde::{Deserialize, Serialize};
 
 pub use file::locate;
 pub use plan::{Call, Plan};
-pub use schedule::{Actor, Hold, Release, Schedule, Turns};
+pub use schedule::{Actor, Crowd, Hold, Place, Release, Schedule, Turns};
 pub use step::{Argument, Expect, Range, Returns, Step, ThreadFact};
 pub use validate::{MAX_CALLS, MAX_LIBRARIES, MAX_RACES, MAX_THREADS};
 
@@ -50,6 +50,8 @@ pub struct Scenario {
     pub command: Vec<String>,
     /// Where the command runs.
     pub directory: Option<String>,
+    /// A shell command that runs after each trial, and fails it with any status but 0.
+    pub check_command: Option<String>,
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub env: BTreeMap<String, String>,
     /// Opened in this order.
@@ -85,6 +87,7 @@ impl Default for Scenario {
             reload: None,
             command: Vec::new(),
             directory: None,
+            check_command: None,
             env: BTreeMap::new(),
             libraries: Vec::new(),
             groups: Vec::new(),
@@ -199,6 +202,9 @@ pub struct Replay {
     /// The rate that the hunt measured: `reproduced` of `trials` newly executed processes.
     pub reproduced: u64,
     pub trials: u64,
+    /// Variables that were set and read, and not saved because they look like secrets.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub withheld: Vec<String>,
     pub schedule: Schedule,
 }
 

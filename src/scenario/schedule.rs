@@ -29,13 +29,14 @@ pub struct Lane {
     pub delay: Duration,
 }
 
-/// Threads start one at a time, each when the one before has finished, blocked or been held.
+/// Racers start one at a time, each when the one before has finished, blocked or been held. A
+/// command's threads run freely, apart from those that are held.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Turns {
     /// The thread that starts; the rest follow in rising order, wrapping round.
     pub first: usize,
-    /// How long a thread may spin or sleep before the next has its turn.
+    /// How long a thread may spin or sleep before the next has its turn, or a held one goes on.
     #[serde(with = "humantime_serde")]
     pub patience: Duration,
     #[serde(default, skip_serializing_if = "is_default")]
@@ -66,6 +67,43 @@ pub struct Hold {
     pub offset: u64,
     /// Which of the thread's visits to stop, counted from 1 since the hold was set.
     pub occurrence: u32,
+    /// In a command: it is set from the start, and catches only while no other hold has a thread.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub independent: bool,
+    /// In a command: the other side of the conflict. The hold lasts until another thread has
+    /// passed one of these and had its turn, or cannot.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub until: Vec<Place>,
+}
+
+/// An instruction, named as a hold names its own.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Place {
+    pub file: String,
+    pub build_id: String,
+    pub offset: u64,
+}
+
+/// Threads of a command, of which a hold takes whichever gets there first.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub enum Crowd {
+    Everybody,
+    /// The first thread of each process.
+    Mains,
+    Workers,
+}
+
+impl Crowd {
+    const ALL: [Self; 3] = [Self::Everybody, Self::Mains, Self::Workers];
+
+    fn name(self) -> &'static str {
+        match self {
+            Self::Everybody => "any",
+            Self::Mains => "any-main",
+            Self::Workers => "any-worker",
+        }
+    }
 }
 
 /// A thread, named so that the name means the same in the next trial.
@@ -81,6 +119,8 @@ pub enum Actor {
     },
     /// Started by the libraries, and numbered in order of birth. Only older files have these.
     Helper(usize),
+    /// Only a hold names a thread so.
+    AnyOf(Crowd),
 }
 
 impl Actor {
@@ -89,8 +129,32 @@ impl Actor {
         match *self {
             Actor::Racer(index) => Some(index),
             Actor::Descendant { of, .. } => of,
-            Actor::Helper(_) => None,
+            Actor::Helper(_) | Actor::AnyOf(_) => None,
         }
+    }
+
+    /// Whether a hold for this actor takes `thread`, which may be the first of its process.
+    pub fn includes(&self, thread: &Actor, is_first: bool) -> bool {
+        match self {
+            Actor::AnyOf(Crowd::Everybody) => true,
+            Actor::AnyOf(Crowd::Mains) => is_first,
+            Actor::AnyOf(Crowd::Workers) => !is_first,
+            named => named == thread,
+        }
+    }
+
+    /// The child of this thread that `other` is, or descends from.
+    pub fn child_towards(&self, other: &Actor) -> Option<Actor> {
+        let (Actor::Descendant { births: own, .. }, Actor::Descendant { of, births }) =
+            (self, other)
+        else {
+            return None;
+        };
+        let path = births.get(..=own.len())?;
+        (self.racer() == *of && path.starts_with(own)).then(|| Actor::Descendant {
+            of: *of,
+            births: path.into(),
+        })
     }
 
     pub fn is_main(&self) -> bool {
@@ -98,6 +162,9 @@ impl Actor {
     }
 
     fn parse(name: &str) -> Option<Self> {
+        if let Some(crowd) = Crowd::ALL.into_iter().find(|crowd| crowd.name() == name) {
+            return Some(Actor::AnyOf(crowd));
+        }
         let mut parts = name.split('.');
         let ancestor = parts.next()?;
         let births: Vec<usize> = parts.map(str::parse).collect::<Result<_, _>>().ok()?;
@@ -121,6 +188,7 @@ impl fmt::Display for Actor {
         match self {
             Actor::Racer(index) => write!(f, "thread-{index}"),
             Actor::Helper(index) => write!(f, "helper-{index}"),
+            Actor::AnyOf(crowd) => f.write_str(crowd.name()),
             Actor::Descendant { of, births } => {
                 match of {
                     Some(index) => write!(f, "thread-{index}")?,
@@ -143,7 +211,10 @@ impl TryFrom<String> for Actor {
 
     fn try_from(name: String) -> Result<Self, String> {
         Self::parse(&name).ok_or_else(|| {
-            format!("`{name}` is no thread; write thread-N or main, then .K for its Kth child")
+            format!(
+                "`{name}` is no thread; write thread-N or main, then .K for its Kth child, \
+                 or in a command any, any-main or any-worker"
+            )
         })
     }
 }
@@ -200,8 +271,29 @@ impl Schedule {
         }
     }
 
+    /// A command's schedule, which is nothing but its holds.
+    pub fn of_command(patience: Duration, holds: Vec<Hold>) -> Self {
+        let turns = Turns {
+            first: 0,
+            patience,
+            release: Release::Oldest,
+            holds,
+        };
+        Self {
+            turns: (!turns.holds.is_empty()).then_some(turns),
+            ..Self::default()
+        }
+    }
+
+    pub fn is_of_command(&self) -> bool {
+        self.lanes.is_empty()
+    }
+
     /// The same turns with other holds.
     pub fn with_holds(&self, holds: Vec<Hold>) -> Self {
+        if self.is_of_command() && holds.is_empty() {
+            return Self::default();
+        }
         let mut schedule = self.clone();
         if let Some(turns) = &mut schedule.turns {
             turns.holds = holds;

@@ -72,6 +72,8 @@ fn replay() -> impl Strategy<Value = Replay> {
             build_id,
             offset,
             occurrence,
+            independent: false,
+            until: Vec::new(),
         },
     );
     let turns = (time(), collection::vec(hold, 0..3)).prop_map(|(patience, holds)| Turns {
@@ -94,6 +96,7 @@ fn replay() -> impl Strategy<Value = Replay> {
             race: barriers,
             reproduced: 19,
             trials: 20,
+            withheld: Vec::new(),
             schedule: Schedule {
                 barriers,
                 lanes,

@@ -5,7 +5,7 @@ use std::time::Duration;
 use itertools::Itertools;
 use regtest_fwd::{MAX_ARGUMENTS, Role};
 
-use super::{Argument, Returns, Scenario, Schedule, Step, Subject, ThreadFact};
+use super::{Actor, Argument, Returns, Scenario, Schedule, Step, Subject, ThreadFact};
 use crate::embedded::Embedded;
 
 pub const MAX_THREADS: usize = 1024;
@@ -95,19 +95,17 @@ impl Scenario {
             );
             self.validate_groups()?;
         }
+        require!(
+            (self.check_command.as_ref()).is_none_or(|check| !check.trim().is_empty()),
+            "check_command",
+            "the check command is empty, and would pass every trial"
+        );
         self.validate_libraries()?;
         match &self.replay {
             Some(replay) if self.subject() == Subject::Race => {
                 self.validate_schedule(&replay.schedule)
             }
-            Some(replay) => {
-                require!(
-                    replay.schedule == Schedule::default(),
-                    "replay.schedule",
-                    "a command has no schedule"
-                );
-                Ok(())
-            }
+            Some(replay) => validate_holds_in_command(&replay.schedule),
             None => Ok(()),
         }
     }
@@ -367,12 +365,44 @@ impl Scenario {
                 "there is no {}",
                 hold.thread
             );
+            let is_plain = hold.until.is_empty() && !hold.independent;
             require!(
-                hold.occurrence > 0,
-                "{at}.turns.hold.{index}.occurrence",
-                "occurrences count from 1"
+                is_plain && !matches!(hold.thread, Actor::AnyOf(_)),
+                "{at}.turns.hold.{index}",
+                "`until`, `independent` and the thread `any` are for a command"
             );
         }
-        Ok(())
+        validate_occurrences(schedule)
     }
+}
+
+fn validate_holds_in_command(schedule: &Schedule) -> Result<(), Mistake> {
+    require!(
+        schedule.lanes.is_empty() && !schedule.barriers,
+        "replay.schedule",
+        "a command has no schedule but holds, since it starts its own threads"
+    );
+    for (index, hold) in schedule.holds().iter().enumerate() {
+        require!(
+            matches!(
+                hold.thread,
+                Actor::AnyOf(_) | Actor::Descendant { of: None, .. }
+            ),
+            "replay.schedule.turns.hold.{index}.thread",
+            "a command has no {}",
+            hold.thread
+        );
+    }
+    validate_occurrences(schedule)
+}
+
+fn validate_occurrences(schedule: &Schedule) -> Result<(), Mistake> {
+    for (index, hold) in schedule.holds().iter().enumerate() {
+        require!(
+            hold.occurrence > 0,
+            "replay.schedule.turns.hold.{index}.occurrence",
+            "occurrences count from 1"
+        );
+    }
+    Ok(())
 }

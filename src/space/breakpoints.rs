@@ -18,6 +18,12 @@ pub enum Owner {
     Site,
     /// Where an allocator returns to.
     Return,
+    /// The other side of a hold's conflict.
+    Partner,
+    /// A function entry at which a census learns who enters a library.
+    Door,
+    /// Where a variable of the environment is looked up.
+    Lookup,
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq)]

@@ -59,6 +59,16 @@ impl AddressSpace {
             .copied()
     }
 
+    /// The address of a site, if its library is loaded. A breakpoint inside an instruction would
+    /// crash the library, so an offset that somebody may have edited is not trusted.
+    pub fn site(&self, build_id: &str, offset: u64) -> Option<u64> {
+        let library = self.modules.iter().find(|mapped| {
+            let module = mapped.module;
+            !module.is_regtest && module.build_id() == build_id && module.has_site(offset)
+        })?;
+        Some(library.bias + offset)
+    }
+
     /// Reads the list of libraries again, through the live thread `tid`.
     pub fn refresh(&mut self, tid: Pid) -> Change {
         let before = std::mem::replace(&mut self.modules, elf::mapped(tid));

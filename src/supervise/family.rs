@@ -112,6 +112,12 @@ impl Family {
         space
     }
 
+    /// The child of a `vfork` uses its parent's, until it calls `exec`.
+    pub fn has_own_space(&self, process: Pid) -> bool {
+        let known = self.processes.get(&process);
+        known.is_some_and(|known| known.space_owner == process)
+    }
+
     pub fn process_mut(&mut self, tid: Pid) -> Option<&mut Process> {
         self.processes.get_mut(&self.threads.get(&tid)?.process)
     }

@@ -4,15 +4,21 @@
 //! the observers. A fault in the target is an [`Outcome`]; `Err` means that regtest itself failed.
 
 mod calibrate;
+mod catch;
+mod check;
 mod family;
 mod hang;
+mod keeper;
 mod lineage;
 mod loader_log;
 mod observers;
 mod obstacles;
 mod outcome;
 mod output;
+mod patience;
+mod python;
 mod runner;
+mod scope;
 mod session;
 mod stacks;
 mod touches;
@@ -22,10 +28,14 @@ mod turns;
 
 use std::time::Duration;
 
+pub use catch::{Catch, HoldOutcome, Partner};
 pub use loader_log::LoaderLog;
-pub use observers::{HoldOutcome, Load, Origin, ProcessLoads, Survey};
+pub use observers::{Census, Entrance, Load, Origin, ProcessLoads};
 pub use outcome::Outcome;
 pub use runner::Runner;
+pub use scope::{Scope, Survey};
+#[cfg(test)]
+pub use trace::Arrival;
 pub use trace::{Deed, Home, Omission, Site, Touch, Trace, Visit};
 
 use crate::finding::Kind;
@@ -42,6 +52,8 @@ pub struct Job<'a> {
     pub survey: Option<&'a Survey>,
     /// Record the libraries that each process loads.
     pub watch_loads: bool,
+    /// Record which variables of the environment are looked up.
+    pub watch_variables: bool,
     /// Leave a process that has a fault of this kind stopped, for a debugger.
     pub stop_at: Option<Kind>,
     pub stall: StallRules,
@@ -87,6 +99,7 @@ impl<'a> Job<'a> {
             manner: Manner::AsScheduled,
             survey: None,
             watch_loads: false,
+            watch_variables: false,
             stop_at: None,
             stall: StallRules::FIRST_RUN,
             cut_off: &|_| crate::interrupt::requested(),
@@ -94,6 +107,10 @@ impl<'a> Job<'a> {
     }
 
     fn needs_breakpoints(&self) -> bool {
-        self.survey.is_some() || self.watch_loads || !self.schedule.holds().is_empty()
+        self.survey.is_some() || self.watches_loading() || !self.schedule.holds().is_empty()
+    }
+
+    fn watches_loading(&self) -> bool {
+        self.watch_loads || self.watch_variables
     }
 }

@@ -2,6 +2,7 @@
 
 use nix::unistd::Pid;
 
+use super::python;
 use super::stacks::RawStack;
 use crate::elf::{Mapped, Module};
 use crate::inspect::{Blocker, Wait};
@@ -16,6 +17,7 @@ pub struct Waiter<'a> {
     pub wait: Wait,
     pub space: &'a AddressSpace,
     pub stack: &'a RawStack,
+    pub gil_holder: Option<Pid>,
 }
 
 pub struct Obstacle {
@@ -27,6 +29,14 @@ pub struct Obstacle {
 }
 
 impl Waiter<'_> {
+    fn waits_for_gil(&self) -> bool {
+        python::waits_for_gil(self.tid, self.wait, self.space)
+    }
+
+    pub fn is_blocked(&self) -> bool {
+        self.wait.is_endless() || self.waits_for_gil()
+    }
+
     /// `others` are the stacks of its process, and `name` gives a thread's name if it is in the trial.
     pub fn obstacle(
         &self,
@@ -45,6 +55,13 @@ impl Waiter<'_> {
             is_named: true,
             holder,
         };
+        if self.waits_for_gil() {
+            let text = match self.gil_holder.and_then(name) {
+                Some(holder) => format!("waits for the GIL, held by {holder}"),
+                None => "waits for the GIL".into(),
+            };
+            return named(text, self.gil_holder);
+        }
         let Wait::Futex { address, .. } = self.wait else {
             return plain(self.wait);
         };

@@ -1,5 +1,6 @@
 //! What came of one supervised trial.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -7,7 +8,7 @@ use nix::unistd::Pid;
 
 use super::output::Output;
 use super::stacks::ThreadStack;
-use super::{HoldOutcome, ProcessLoads, StallRules, Trace};
+use super::{Census, HoldOutcome, ProcessLoads, StallRules, Trace};
 use crate::checks::{self, Evidence, Fate, ToolNeverLoaded};
 use crate::elf::file_name;
 use crate::finding::{Activity, Finding, Frame, Kind, Span, Stack};
@@ -21,6 +22,9 @@ pub struct Observed {
     pub(super) stacks: Vec<ThreadStack>,
     pub holds: Vec<HoldOutcome>,
     pub trace: Trace,
+    pub census: Option<Census>,
+    /// The variables of the environment that were looked up, if the job watched for that.
+    pub variables: BTreeSet<String>,
     /// The thread that crashed, and the address at which it did.
     pub victim: Option<(Actor, Option<u64>)>,
     /// Who waits for whom in a hang, as far as that is known.
@@ -28,6 +32,8 @@ pub struct Observed {
     pub loads: Vec<ProcessLoads>,
     /// A thread slept, spun or waited with a time limit while we kept another back.
     pub let_time_pass: bool,
+    /// In a command: during a hold a thread slept or waited with a time limit, or the hold was long.
+    pub let_clocks_run: bool,
     /// Whether any thread or process ran besides the racers and the main thread.
     pub has_helpers: bool,
     /// On a child whose death was taken for a test of the machine.
@@ -35,6 +41,8 @@ pub struct Observed {
     /// The process that was left stopped for a debugger.
     pub stopped: Option<Pid>,
     pub started: u64,
+    /// When its fate was met. Clearing up after it counts towards `elapsed` too.
+    pub ended: u64,
     pub elapsed: Duration,
     /// How long it had gone without progress when it ended, and at any time.
     pub stalled: Duration,
@@ -107,6 +115,20 @@ impl Outcome {
         }
     }
 
+    pub(super) fn fail_check(&mut self, status: i32, output: Output) {
+        let summary = format!("the check command exited with status {status}");
+        let finding = Finding::new(Kind::WrongResult, &summary, summary.clone());
+        self.findings.push(finding);
+        if !output.excerpt().is_empty() {
+            self.output = output;
+        }
+    }
+
+    /// A trial whose check did not finish has not passed.
+    pub(super) fn cut_off(&mut self) {
+        self.observed.fate = Fate::CutOff;
+    }
+
     pub fn finding(&self, id: &str) -> Option<&Finding> {
         self.findings.iter().find(|finding| finding.id == id)
     }
@@ -139,22 +161,25 @@ impl Outcome {
         }
         spans.extend(self.lifecycle_span());
         for (hold, outcome) in schedule.holds().iter().zip(&self.holds) {
-            if let HoldOutcome::Caught {
-                module,
-                at,
-                released,
-            } = *outcome
-            {
-                spans.push(Span {
-                    thread: hold.thread.to_string(),
-                    activity: Activity::Hold,
-                    name: format!("held at {}", module.place(hold.offset)),
-                    started: at,
-                    ended: released,
-                    result: None,
-                    has_failed: false,
-                });
+            let Some(catch) = outcome.catch() else {
+                continue;
+            };
+            spans.push(Span {
+                thread: catch.thread.to_string(),
+                activity: Activity::Hold,
+                name: format!("held at {}", catch.module.place(hold.offset)),
+                started: catch.at,
+                ended: catch.released,
+                result: None,
+                has_failed: false,
+            });
+            if let Some(partner) = &catch.partner {
+                let name = "reaches the other side of the conflict";
+                spans.push(moment(&partner.thread, name, partner.at));
             }
+        }
+        if schedule.is_of_command() && !spans.is_empty() {
+            spans.extend(self.ending_span());
         }
         if spans.is_empty() {
             spans.push(Span {
@@ -177,15 +202,16 @@ impl Outcome {
             During::Constructor => "enters a constructor",
         };
         let at = self.record.during_at;
-        (at > 0).then(|| Span {
-            thread: Actor::Racer(0).to_string(),
-            activity: Activity::Lifecycle,
-            name: name.into(),
-            started: at,
-            ended: Some(at),
-            result: None,
-            has_failed: false,
-        })
+        (at > 0).then(|| moment(&Actor::Racer(0), name, at))
+    }
+
+    fn ending_span(&self) -> Option<Span> {
+        let Fate::Killed(signal, _) = self.fate else {
+            return None;
+        };
+        let (victim, _) = self.victim.as_ref()?;
+        let name = format!("gets {}", checks::signal_name(signal));
+        Some(moment(victim, &name, self.ended))
     }
 
     /// A tail call leaves no frame of the step's function, so the journal supplies it.
@@ -228,6 +254,18 @@ impl Outcome {
     }
 }
 
+fn moment(thread: &Actor, name: &str, at: u64) -> Span {
+    Span {
+        thread: thread.to_string(),
+        activity: Activity::Lifecycle,
+        name: name.into(),
+        started: at,
+        ended: Some(at),
+        result: None,
+        has_failed: false,
+    }
+}
+
 /// The loader's refusals reach us only as text. They are failures to load, not faults in a race.
 fn loader_failure(evidence: Evidence, output: &Output) -> Option<Failure> {
     const REFUSALS: [&str; 3] = [
@@ -259,11 +297,7 @@ impl Outcome {
         let module = super::Visit::example(0, 0, super::Deed::Read, 0)
             .site
             .module;
-        let hold = HoldOutcome::Caught {
-            module,
-            at: 0,
-            released: None,
-        };
+        let hold = HoldOutcome::Caught(super::Catch::new(module, Actor::Racer(0)));
         outcome.observed.holds = vec![hold; caught];
         outcome
             .observed
@@ -280,6 +314,10 @@ impl Outcome {
             stacks: Vec::new(),
             holds: Vec::new(),
             trace: Trace::default(),
+            census: None,
+            variables: BTreeSet::new(),
+            let_clocks_run: false,
+            ended: 0,
             victim: None,
             hang_cause: None,
             loads: Vec::new(),

@@ -10,6 +10,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
 
+use super::check::TrialFolder;
 use super::family::Family;
 use super::lineage::Lineage;
 use super::outcome::Observed;
@@ -31,7 +32,8 @@ pub struct Runner {
     environment: Environment,
     journal: &'static Journal,
     journal_file: File,
-    tracer: Tracer,
+    pub(super) tracer: Tracer,
+    pub(super) folder: Option<TrialFolder>,
     /// The core that this thread and its server keep to, if any.
     home: Option<(Cores, usize)>,
     server: Option<Server>,
@@ -62,6 +64,7 @@ impl Runner {
             journal,
             journal_file,
             tracer: Tracer::new()?,
+            folder: None,
             home: None,
             server: None,
         };
@@ -78,6 +81,11 @@ impl Runner {
     pub fn switch_to(&mut self, scenario: &Scenario) -> Result<()> {
         self.retire_server();
         self.environment = Environment::of(scenario)?;
+        if scenario.subject() != Subject::Race || scenario.check_command.is_some() {
+            let folder = self.folder.take().map_or_else(TrialFolder::new, Ok)?;
+            folder.announce(&mut self.environment.variables);
+            self.folder = Some(folder);
+        }
         self.scenario = scenario.clone();
         self.journal.scenario.post(scenario)
     }
@@ -92,6 +100,15 @@ impl Runner {
     }
 
     pub fn run_despite_failure(&mut self, job: Job) -> Result<Outcome> {
+        if let Some(folder) = &self.folder {
+            folder.empty()?;
+        }
+        let mut outcome = self.run_unchecked(job)?;
+        self.check(&job, &mut outcome)?;
+        Ok(outcome)
+    }
+
+    fn run_unchecked(&mut self, job: Job) -> Result<Outcome> {
         if job.fresh {
             self.retire_server();
         }

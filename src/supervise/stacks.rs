@@ -1,7 +1,8 @@
 //! Takes the stacks of stopped threads. Naming the frames is slow, and waits until one is reported.
 
+use super::python::{self, PythonThread};
 use crate::arch;
-use crate::elf::{Mapped, Module};
+use crate::elf::{Mapped, Module, Purpose};
 use crate::finding::{Frame, Stack};
 use crate::space::AddressSpace;
 use crate::tracee::Stopped;
@@ -18,6 +19,8 @@ pub struct RawStack {
     frames: Vec<RawFrame>,
     /// The first frame that is no signal handler's.
     interrupted: usize,
+    python: Vec<Frame>,
+    python_line: Option<String>,
 }
 
 /// A stack, with whose it is and what the thread was doing.
@@ -69,6 +72,18 @@ impl RawStack {
         stack
     }
 
+    /// The same, with the thread's frames of Python if it is one of these.
+    pub fn take_with(thread: &Stopped, space: &AddressSpace, python: &[PythonThread]) -> Self {
+        let mut stack = Self::take(thread, space);
+        if let Some(registers) = thread.registers()
+            && let Some(found) = python::find(python, &registers)
+        {
+            stack.python = found.frames.clone();
+            stack.python_line = found.own_line();
+        }
+        stack
+    }
+
     pub fn is_in_signal_handler(&self) -> bool {
         self.interrupted > 0
     }
@@ -87,6 +102,18 @@ impl RawStack {
         self.frames.iter().filter_map(RawFrame::if_tested)
     }
 
+    /// Where it is, in the libraries under test and in Python.
+    pub fn whereabouts(&self) -> Option<String> {
+        let is_told_by_python = |module: &Module| {
+            self.python_line.is_some() && module.purpose() == Purpose::Interpreter
+        };
+        let mut frames = self.culprit().into_iter().chain(self.tested_frames());
+        let native = frames.find(|(module, _)| !is_told_by_python(module));
+        let native = native.map(|(module, offset)| module.origin(offset));
+        let places = native.into_iter().chain(self.python_line.clone());
+        places.reduce(|native, python| format!("{native}, called from {python}"))
+    }
+
     pub fn culprit_name(&self) -> Option<String> {
         let (module, offset) = self.culprit()?;
         Some(module.function_name(offset))
@@ -96,8 +123,16 @@ impl RawStack {
 impl ThreadStack {
     pub fn symbolise(&self) -> Stack {
         let mut frames = Vec::new();
+        let mut python = self.stack.python.iter().cloned();
         for &RawFrame { module, offset } in &self.stack.frames {
             match module {
+                // Python's frames say more than those of the interpreter that runs them.
+                Some(module)
+                    if !self.stack.python.is_empty()
+                        && module.purpose() == Purpose::Interpreter =>
+                {
+                    frames.extend(&mut python);
+                }
                 Some(module) => frames.extend(module.frames(offset)),
                 None => frames.push(Frame {
                     function: format!("{offset:#x}"),
@@ -107,6 +142,7 @@ impl ThreadStack {
                 }),
             }
         }
+        frames.extend(python);
         Stack {
             thread: self.thread.clone(),
             state: self.state.clone(),

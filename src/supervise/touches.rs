@@ -133,6 +133,12 @@ pub fn look(space: &AddressSpace, library: Mapped, registers: &Registers) -> Sig
     look.sighting
 }
 
+/// Only libc and programs have an `environ`, and listing a large library's exports takes long.
+fn is_environment(mapped: Mapped, address: u64) -> bool {
+    let module = mapped.module;
+    (module.is_libc() || module.is_program()) && mapped.export("environ") == Some(address)
+}
+
 impl Look<'_> {
     fn touch(&mut self, address: u64, length: u64, deed: Deed) {
         if address < LOWEST_ADDRESS || length == 0 {
@@ -140,7 +146,7 @@ impl Look<'_> {
         }
         let home = match self.space.module_at(address) {
             None => Home::Elsewhere,
-            Some(_) if Some(address) == self.environment() => Home::Environment,
+            Some(mapped) if is_environment(mapped, address) => Home::Environment,
             Some(Mapped { module, bias }) if module.is_writable(address - bias) => {
                 Home::Global(Site {
                     module,
@@ -177,7 +183,7 @@ impl Look<'_> {
             .space
             .modules()
             .iter()
-            .filter(|mapped| mapped.module.is_regtest);
+            .filter(|mapped| mapped.module.is_program());
         owners
             .chain(self.libc())
             .find_map(|mapped| mapped.export("environ"))

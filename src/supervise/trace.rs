@@ -1,9 +1,12 @@
 //! What a survey records: who reached which site, and what that touched.
 
+use std::collections::HashMap;
 use std::ops::Range;
 
+use nix::unistd::Pid;
+
 use crate::elf::Module;
-use crate::scenario::{Actor, Hold};
+use crate::scenario::{Actor, Hold, Place};
 
 /// An instruction of a library.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -20,6 +23,16 @@ impl Site {
             build_id: self.module.build_id().into(),
             offset: self.offset,
             occurrence,
+            independent: false,
+            until: Vec::new(),
+        }
+    }
+
+    pub fn place(self) -> Place {
+        Place {
+            file: self.module.name(),
+            build_id: self.module.build_id().into(),
+            offset: self.offset,
         }
     }
 }
@@ -93,6 +106,15 @@ impl Visit {
         is_init && self.touches.iter().any(|touch| touch.deed == Deed::Write)
     }
 
+    /// Whether it uses a lock or the environment. One wrapper may do that for a whole library.
+    pub fn is_at_lock(&self) -> bool {
+        let is_guard = self.touches.iter().any(|touch| {
+            touch.deed == Deed::Synchronise
+                || touch.deed == Deed::Write && touch.home == Home::Environment
+        });
+        is_guard || self.sets_up_lock()
+    }
+
     /// The global variables that it touches, which are the same in the next trial.
     pub fn variables(&self) -> impl Iterator<Item = (Site, Deed)> {
         self.touches.iter().filter_map(|touch| match touch.home {
@@ -106,9 +128,9 @@ impl Visit {
             .any(|touched| touched == (variable, Deed::Write))
     }
 
+    /// Whether a hold would catch a thread here, if it is for that thread.
     pub fn is_at(&self, hold: &Hold) -> bool {
-        self.thread == hold.thread
-            && (self.site.offset, self.occurrence) == (hold.offset, hold.occurrence)
+        (self.site.offset, self.occurrence) == (hold.offset, hold.occurrence)
             && self.site.module.build_id() == hold.build_id
     }
 
@@ -134,6 +156,18 @@ pub enum Omission {
     GeneratedCode,
     #[error("some of its code ran that no symbol, unwind entry or direct call leads to")]
     UnlistedCode,
+    #[error("the survey had reached its limit of visits when this code ran")]
+    TooMuchCode,
+}
+
+/// Where a command's thread came from.
+#[derive(Clone, Copy)]
+pub struct Arrival {
+    pub process: Pid,
+    /// It is the first thread of its process.
+    pub is_main: bool,
+    /// How many visits had been recorded when it started.
+    pub position: usize,
 }
 
 #[derive(Default)]
@@ -144,6 +178,30 @@ pub struct Trace {
     pub allocations: Vec<Allocation>,
     pub omissions: Vec<(&'static Module, Omission)>,
     pub reads_own_code: bool,
+    /// Only of a command.
+    pub arrivals: HashMap<Actor, Arrival>,
+    /// Only of a command: the libraries whose time to be surveyed came.
+    pub watched: Vec<&'static Module>,
+}
+
+impl Trace {
+    pub fn is_main(&self, thread: &Actor) -> bool {
+        let arrival = self.arrivals.get(thread);
+        arrival.is_some_and(|arrival| arrival.is_main)
+    }
+
+    pub fn process_of(&self, thread: &Actor) -> Option<Pid> {
+        Some(self.arrivals.get(thread)?.process)
+    }
+
+    /// Whether a command's thread could get to its `later` visit while another is held at `held`.
+    pub fn can_overtake(&self, later: &Visit, held: &Visit) -> bool {
+        let child = held.thread.child_towards(&later.thread);
+        let arrival = child.and_then(|child| self.arrivals.get(&child));
+        later.thread != held.thread
+            && self.process_of(&later.thread) == self.process_of(&held.thread)
+            && arrival.is_none_or(|arrival| arrival.position <= held.position)
+    }
 }
 
 #[cfg(test)]

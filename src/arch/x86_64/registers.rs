@@ -9,6 +9,16 @@ use crate::arch::Request;
 pub struct Registers(pub libc::user_regs_struct);
 
 impl Registers {
+    /// What `pthread_self` gives the thread.
+    pub fn thread_pointer(&self) -> u64 {
+        self.0.fs_base
+    }
+
+    /// At the first instruction of a function, where its return address is.
+    pub fn stack_pointer(&self) -> u64 {
+        self.0.rsp
+    }
+
     pub fn pc(&self) -> u64 {
         self.0.rip
     }

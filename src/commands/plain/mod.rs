@@ -45,6 +45,10 @@ pub fn run(scenario: Scenario, notes: Vec<Note>, options: &cli::Race) -> Result<
         scenario.subject() == Subject::Race,
         "this scenario runs a command; use it with hunt, orders or doctor"
     );
+    ensure!(
+        scenario.check_command.is_none(),
+        "a check command runs after the process has ended; use it with hunt, orders or doctor"
+    );
     options.phases.phases()?;
     let sink = Sink::open(&options.output)?;
     let sink = handover::prepare_process(&scenario, sink, options.output.json)?;

@@ -4,20 +4,45 @@
 //! after which the fault begins to come, and the one after which it stops. The trials on either
 //! side of an edge are the proof, and a survey of the whole failing trial says who else used that data.
 
+mod delay;
 mod words;
+
+use std::sync::Arc;
 
 use anyhow::Result;
 
 use super::examine::Examiner;
+use super::hold;
 use super::ledger::Example;
 use crate::scenario::{Hold, Schedule};
-use crate::supervise::{HoldOutcome, Job, Manner, Outcome, Site, Survey, Visit};
+use crate::supervise::{Job, Manner, Outcome, Site, Survey, Trace, Visit};
 
 #[derive(Debug, Clone)]
 pub struct Cause {
     pub text: String,
     /// Where one writer has many victims, what tells that fault from others.
     pub signature: Option<String>,
+}
+
+impl Cause {
+    fn ending_with(known: Option<Self>, sentence: String) -> Self {
+        match known {
+            Some(known) => Self {
+                text: format!("{} {sentence}", known.text),
+                ..known
+            },
+            None => Self {
+                text: sentence,
+                signature: None,
+            },
+        }
+    }
+}
+
+/// A visit of the held thread, and the hold that would catch it there.
+struct Step<'a> {
+    visit: &'a Visit,
+    hold: Hold,
 }
 
 /// The proven edges of one hold's window.
@@ -47,7 +72,7 @@ impl Examiner<'_> {
         }
         let whole = Survey {
             is_whole: true,
-            ..self.survey.clone()
+            ..self.chart.survey.clone()
         };
         let outcome = self.survey_of(&example, &example.schedule, &whole)?;
         if outcome
@@ -56,6 +81,11 @@ impl Examiner<'_> {
             .any(|finding| finding.kind == example.finding.kind)
         {
             example.cause = words::cause(&self.baseline.profile.scenario, &outcome, &windows);
+        }
+        if example.schedule.is_of_command()
+            && let Some(delay) = delay::in_words(&example.schedule, &example.outcome, &outcome)
+        {
+            example.cause = Some(Cause::ending_with(example.cause, delay));
         }
         Ok(example)
     }
@@ -73,30 +103,90 @@ impl Examiner<'_> {
         })
     }
 
-    fn find_window(&mut self, example: &mut Example, index: usize) -> Result<Window> {
-        let holds = example.schedule.holds().to_vec();
+    /// A survey under the holds that come before the one at `index`.
+    fn survey_before(&mut self, example: &Example, index: usize) -> Result<Arc<Outcome>> {
+        let holds = example.schedule.holds();
+        if let Some(known) = &self.chart.surveyed
+            && index == 0
+            && first_catch(&known.trace, &holds[0]).is_some()
+        {
+            return Ok(known.clone());
+        }
         let before = example.schedule.with_holds(holds[..index].into());
         let survey = Survey {
             follow_loops: index == 0,
-            ..self.survey.clone()
+            ..self.chart.survey.clone()
         };
-        let surveyed = self.survey_of(example, &before, &survey)?;
-        let own = surveyed
-            .trace
-            .visits
-            .iter()
-            .filter(|visit| visit.thread == holds[index].thread);
-        let path: Vec<&Visit> = own.collect();
-        let Some(start) = path.iter().position(|visit| visit.is_at(&holds[index])) else {
+        Ok(Arc::new(self.survey_of(example, &before, &survey)?))
+    }
+
+    /// The path of the thread that `hold` catches, and where on it that is.
+    fn path_through<'t>(&self, trace: &'t Trace, hold: &Hold) -> Option<(Vec<Step<'t>>, usize)> {
+        let caught = first_catch(trace, hold)?;
+        let own = since_last_hold(trace).iter();
+        let mut visits: Vec<&Visit> = own.filter(|visit| visit.thread == caught.thread).collect();
+        let is_of_command = !trace.arrivals.is_empty();
+        if is_of_command {
+            visits = hold::shorter_path(trace, visits, caught.position);
+        }
+        let whom = hold::whom(trace, &self.chart.survey.scope);
+        let step = |visit: &'t Visit| {
+            let thread = if is_of_command && visit.position != caught.position {
+                whom(visit)
+            } else {
+                hold.thread.clone()
+            };
+            let hold = Hold {
+                independent: hold.independent,
+                until: hold.until.clone(),
+                ..visit.site.hold(thread, visit.occurrence)
+            };
+            Step { visit, hold }
+        };
+        let start = visits.partition_point(|visit| visit.position < caught.position);
+        Some((visits.into_iter().map(step).collect(), start))
+    }
+
+    fn find_window(&mut self, example: &mut Example, index: usize) -> Result<Window> {
+        let surveyed = self.survey_before(example, index)?;
+        let hold = &example.schedule.holds()[index];
+        let Some((path, start)) = self.path_through(&surveyed.trace, hold) else {
             return Ok(Window::default());
         };
-        let earlier: Vec<&Visit> = path[..=start].iter().rev().copied().collect();
+        log::debug!("hold {index} is at visit {start} of {}", path.len());
+        let earlier: Vec<&Step> = path[..=start].iter().rev().collect();
+        let later: Vec<&Step> = path[start..].iter().collect();
         let (first, is_opened) = self.find_edge(&mut example.clone(), index, &earlier)?;
-        let (_, is_closed) = self.find_edge(example, index, &path[start..])?;
+        let (_, is_closed) = self.find_edge(example, index, &later)?;
+        let before: Vec<&Visit> = earlier[first + 1..].iter().map(|step| step.visit).collect();
         Ok(Window {
-            opening: opener(&earlier[first + 1..]).filter(|_| is_opened),
+            opening: opener(&before).filter(|_| is_opened),
             is_closed,
         })
+    }
+
+    /// A race has a window, which opens with something that the held thread does. If a command
+    /// gives up just as well when that thread is held before it has done anything, it has a watchdog.
+    pub(super) fn any_delay_will_do(&mut self, known: &Example) -> Result<bool> {
+        let holds = known.schedule.holds();
+        if !known.outcome.let_clocks_run || holds.is_empty() {
+            return Ok(false);
+        }
+        let surveyed = self.survey_before(known, 0)?;
+        let trace = &surveyed.trace;
+        let Some(caught) = first_catch(trace, &holds[0]) else {
+            return Ok(false);
+        };
+        // A watchdog counts from its own start, which may be any thread's.
+        let arrivals = trace.arrivals.values().map(|arrival| arrival.position);
+        let start = arrivals.filter(|&start| start <= caught.position).max();
+        let mut own = trace.visits[start.unwrap_or(0)..].iter();
+        let Some(first) = own.find(|visit| visit.thread == caught.thread) else {
+            return Ok(false);
+        };
+        let schedule = known.schedule.with_holds(vec![first.hold()]);
+        let outcome = self.run(known, &schedule, Manner::AsScheduled)?;
+        Ok(known.again_in(&schedule, outcome).is_some())
     }
 
     /// A hold at the first of `path` fails. Moves it along for as long as it does, and gives its
@@ -105,7 +195,7 @@ impl Examiner<'_> {
         &mut self,
         example: &mut Example,
         index: usize,
-        path: &[&Visit],
+        path: &[&Step],
     ) -> Result<(usize, bool)> {
         let (mut failing, mut passing, mut is_proven) = (0, path.len(), true);
         // Most windows are narrow, so the stride starts small.
@@ -115,7 +205,7 @@ impl Examiner<'_> {
                 return Ok((failing, false));
             }
             let middle = (failing + stride).min((failing + passing) / 2);
-            match self.probe(example, index, path[middle].hold())? {
+            match self.probe(example, index, path[middle].hold.clone())? {
                 Probe::Fails => (failing, stride) = (middle, stride * 4),
                 other => (passing, is_proven) = (middle, other == Probe::Passes),
             }
@@ -129,7 +219,7 @@ impl Examiner<'_> {
         holds[index] = hold;
         let schedule = example.schedule.with_holds(holds);
         let outcome = self.run(example, &schedule, Manner::AsScheduled)?;
-        let is_caught = matches!(outcome.holds[index], HoldOutcome::Caught { .. });
+        let is_caught = outcome.holds[index].is_caught();
         let has_passed = outcome.findings.is_empty();
         Ok(match example.again_in(&schedule, outcome) {
             Some(moved) if is_caught => {
@@ -148,4 +238,16 @@ fn opener(earlier: &[&Visit]) -> Option<Site> {
     let caller = earlier.iter().find(|visit| !visit.site.module.is_libc());
     let calls_other = |visit: &&&Visit| visit.call.is_some_and(|name| !name.ends_with("getenv"));
     Some(caller.filter(calls_other).or(earlier.first())?.site)
+}
+
+fn since_last_hold(trace: &Trace) -> &[Visit] {
+    let held = trace.visits.iter().rposition(|visit| visit.is_held);
+    &trace.visits[held.map_or(0, |position| position + 1)..]
+}
+
+/// The visit at which `hold` would have caught a thread.
+fn first_catch<'t>(trace: &'t Trace, hold: &Hold) -> Option<&'t Visit> {
+    since_last_hold(trace).iter().find(|visit| {
+        visit.is_at(hold) && (hold.thread).includes(&visit.thread, trace.is_main(&visit.thread))
+    })
 }

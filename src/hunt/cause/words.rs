@@ -3,7 +3,7 @@
 use itertools::Itertools;
 
 use super::{Cause, Window};
-use crate::scenario::{Actor, During, Scenario};
+use crate::scenario::{Actor, During, Scenario, Subject};
 use crate::supervise::{Deed, Home, Outcome, Site, Touch, Trace, Visit};
 
 const MOST_SENTENCES: usize = 3;
@@ -18,7 +18,11 @@ struct Meeting<'a> {
 
 pub(super) fn cause(scenario: &Scenario, outcome: &Outcome, windows: &[Window]) -> Option<Cause> {
     let trace = &outcome.trace;
-    let held = trace.visits.iter().positions(|visit| visit.is_held);
+    // In a command, each process may have been held.
+    let first = outcome.holds.first().and_then(|held| held.catch());
+    let process = first.and_then(|catch| trace.process_of(&catch.thread));
+    let is_told = |visit: &Visit| visit.is_held && trace.process_of(&visit.thread) == process;
+    let held = trace.visits.iter().positions(is_told);
     let mut sentences: Vec<String> = (held.zip(windows))
         .filter_map(|(position, window)| window_in_words(trace, position, window))
         .collect();
@@ -26,7 +30,8 @@ pub(super) fn cause(scenario: &Scenario, outcome: &Outcome, windows: &[Window]) 
         .victim
         .as_ref()
         .and_then(|(thread, address)| release_before(trace, thread, *address));
-    sentences.truncate(MOST_SENTENCES - usize::from(release.is_some()));
+    let tells_delay = scenario.subject() != Subject::Race;
+    sentences.truncate(MOST_SENTENCES - usize::from(release.is_some()) - usize::from(tells_delay));
     let mut signature = None;
     if let Some((victim, releaser, touch)) = release {
         if touch.home == Home::Environment {
@@ -169,7 +174,9 @@ fn release_before<'a>(
 ) -> Option<(&'a Actor, &'a Visit, &'a Touch)> {
     let visits = &trace.visits;
     let latest = |end: usize, address: u64| {
-        let releases = visits[..end].iter().rev().filter(|visit| !visit.is_held);
+        let is_near = |visit: &Visit| trace.process_of(&visit.thread) == trace.process_of(victim);
+        let releases = visits[..end].iter().rev();
+        let releases = releases.filter(|visit| !visit.is_held && is_near(visit));
         let mut touches =
             releases.flat_map(|visit| visit.touches.iter().map(move |touch| (visit, touch)));
         touches.find(|(_, touch)| touch.deed == Deed::Release && touch.addresses.contains(&address))
@@ -218,6 +225,7 @@ fn release_in_words(
     }
     let is_exiting = match scenario.during {
         Some(During::Exit) => *thread == Actor::Racer(0),
+        _ if scenario.subject() != Subject::Race => false,
         _ => thread.racer().is_none() && thread.is_main() && scenario.reload.is_none(),
     };
     let verb = if releaser.call == Some("munmap") {

@@ -1,16 +1,24 @@
 //! Finds where the threads of a trace meet.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 
+use crate::finding::stable_hash;
 use crate::scenario::Actor;
-use crate::supervise::{Deed, Home, Touch, Visit};
+use crate::supervise::{Deed, Home, Site, Touch, Visit};
 
 /// Touches up to this long are found by their start. The few longer ones are all compared.
 const SHORT: u64 = 64;
 
+/// Two sites at which threads meet, in the order in which a hold has them run.
+pub type Conflict = (Site, Site);
+
 /// For each visit, the later visits of other threads that conflict with it. Holding the thread at
 /// the visit lets those come first. Of one site's visits to the same data, only the earliest counts.
-pub fn partners(visits: &[Visit]) -> Vec<Vec<usize>> {
+/// `can_overtake` says whether a later visit could come while the thread of an earlier one is held.
+pub fn partners(
+    visits: &[Visit],
+    can_overtake: impl Fn(&Visit, &Visit) -> bool,
+) -> Vec<Vec<usize>> {
     let mut short: BTreeMap<u64, Vec<(usize, &Touch)>> = BTreeMap::new();
     let mut long: Vec<(usize, &Touch)> = Vec::new();
     let mut partners = vec![Vec::new(); visits.len()];
@@ -25,8 +33,7 @@ pub fn partners(visits: &[Visit]) -> Vec<Vec<usize>> {
             }
             let near = touch.addresses.start.saturating_sub(SHORT)..touch.addresses.end;
             for &(later, other) in short.range(near).flat_map(|(_, list)| list).chain(&long) {
-                if can_overtake(&visits[later].thread, &visit.thread) && touch.conflicts_with(other)
-                {
+                if touch.conflicts_with(other) && can_overtake(&visits[later], visit) {
                     partners[index].push(later);
                 }
             }
@@ -49,15 +56,52 @@ pub fn partners(visits: &[Visit]) -> Vec<Vec<usize>> {
     partners
 }
 
-/// The main thread runs a library's code only after it has joined the racers.
-fn can_overtake(later: &Actor, held: &Actor) -> bool {
-    later != held && !(later.is_main() && matches!(held, Actor::Racer(_)))
+/// Follows a trace, to tell which visits each comes just after.
+#[derive(Default)]
+pub struct Predecessors<'a>(HashMap<(&'a Actor, bool), usize>);
+
+impl<'a> Predecessors<'a> {
+    /// A visit inside libc comes in the middle of the library's call, and not after it.
+    pub fn of(&mut self, visit: &'a Visit, index: usize) -> Vec<usize> {
+        let is_in_libc = visit.site.module.is_libc();
+        let mut before = Vec::from_iter(self.0.insert((&visit.thread, is_in_libc), index));
+        if !is_in_libc {
+            before.extend(self.0.remove(&(&visit.thread, true)));
+        }
+        before
+    }
+}
+
+/// The variable that a visit sets up, if only the first caller ever runs that store.
+pub fn initialises(visit: &Visit, trace: &[Visit]) -> Option<Site> {
+    let touch = visit
+        .touches
+        .iter()
+        .find(|touch| touch.deed == Deed::Write)?;
+    let Home::Global(variable) = touch.home else {
+        return None;
+    };
+    let is_once = trace
+        .iter()
+        .all(|other| other.site != visit.site || other.thread == visit.thread);
+    is_once.then_some(variable)
+}
+
+/// The same in every shard, whichever survey came first there.
+pub fn share_of(visit: &Visit) -> u64 {
+    let Site { module, offset } = visit.site;
+    let identity = format!("{} {offset} {}", module.build_id(), visit.occurrence);
+    stable_hash(identity.as_bytes()) >> 16
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
     use crate::supervise::Deed::*;
+
+    fn partners(visits: &[Visit]) -> Vec<Vec<usize>> {
+        super::partners(visits, |later, held| later.thread != held.thread)
+    }
 
     #[test]
     fn two_threads_meet_on_a_word_that_one_of_them_changes() {

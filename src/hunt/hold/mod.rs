@@ -1,359 +1,71 @@
 //! Plans holds: parks a thread at an instruction while others run, where the threads meet.
-//!
-//! For each *shape* (who calls what, and who starts) the planner surveys what the threads touch,
-//! and forces each conflict both ways. It then *scouts*: it repeats the survey under each of those
-//! holds, because only then do the other threads take the paths on which they wait, or fail to.
-//! New conflicts get a further hold, until none appears. Sites with no known conflict come last.
 
 mod conflicts;
-mod expand;
-mod ranking;
-mod shapes;
+mod program;
+mod race;
 mod tally;
 
-use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
 use std::time::Duration;
 
-pub use shapes::turns;
+pub use program::{ProgramPlanner, shorter_path, whom};
+pub use race::{RacePlanner, turns};
 
-use super::Profile;
-use crate::checks::Fate;
 use crate::journal::Manifest;
 use crate::note::Note;
 use crate::report::{HoldCoverage, LibraryCoverage};
-use crate::scenario::{Actor, Hold, Release, Schedule};
-use crate::supervise::{HoldOutcome, Outcome, Site, Survey, Visit};
-use crate::workers::Shard;
-use ranking::Conflict;
-use tally::Tally;
+use crate::scenario::Schedule;
+use crate::supervise::{Outcome, Survey};
 
-/// A thread may take another path than in the survey, so a hold that it misses is tried again.
-const ATTEMPTS: u32 = 3;
-/// Keeps memory flat in a large library, where no budget would reach the rest anyway.
-const MOST_EXTRAS: usize = 20_000;
-
-/// One place to hold a thread, as small as it can be kept.
-#[derive(Clone)]
-struct Stop {
-    thread: Actor,
-    site: Site,
-    occurrence: u32,
-    /// Where it came in the survey that found it.
-    position: usize,
-}
-
-/// A trial that is yet to be run, and says what it was for when it comes back.
-#[derive(Clone)]
-pub struct Ticket {
+/// A trial that a planner wants.
+pub struct Assignment {
+    /// By which the planner knows it when it comes back.
+    pub number: u64,
+    pub schedule: Schedule,
     pub survey: Option<Survey>,
-    shape: usize,
-    stops: Vec<Stop>,
-    release: Release,
-    /// The conflicts that the last hold forces.
-    forces: Arc<[Conflict]>,
-    /// The variable that the held store sets up for the first time.
-    initialises: Option<Site>,
-    /// A lock that more than one thread initialises, at which all the holds are.
-    lock: Option<Site>,
-    /// A complete search includes it.
-    is_required: bool,
-    /// Whether its holds are worth a survey under them.
-    wants_scout: bool,
-    /// The cheapest goes first.
-    cost: f64,
-    attempts: u32,
 }
 
-struct Shape {
-    schedule: Schedule,
-    /// Its share of the attention, up to 1.
-    weight: f64,
-    has_few_conflicts: bool,
-    /// The visits to global variables in its survey without holds.
-    first_visits: Arc<[Visit]>,
+/// How a subject is surveyed, for whoever looks for a cause.
+#[derive(Clone, Default)]
+pub struct Chart {
+    pub survey: Survey,
+    /// Such a survey without holds, where that is too slow to take again.
+    pub surveyed: Option<Arc<Outcome>>,
 }
 
-pub struct Planner {
-    shapes: Vec<Shape>,
-    survey: Survey,
-    seed: u64,
-    shard: Shard,
-    /// By whether a ticket is an extra, its cost in thousandths, and its number.
-    queue: BTreeMap<(bool, u64, u64), Ticket>,
-    queued: u64,
-    /// The required tickets that are queued or running, and all that are running.
-    required: usize,
-    running: usize,
-    has_dropped_extras: bool,
-    /// The conflicts that some required ticket forces, for each number of threads.
-    claimed: HashSet<(usize, Conflict)>,
-    tally: Tally,
-    /// The trials that have come back, and the time that they took.
-    done: (u32, Duration),
-    double_inits: Vec<(Site, Site)>,
-}
+/// Decides, and runs nothing.
+pub trait Planner: Send {
+    /// `None` if nothing can be planned until some trial has come back.
+    fn next(&mut self) -> Option<Assignment>;
 
-impl Stop {
-    fn of(visit: &Visit) -> Self {
-        Self {
-            thread: visit.thread.clone(),
-            site: visit.site,
-            occurrence: visit.occurrence,
-            position: visit.position,
-        }
-    }
-
-    fn hold(&self) -> Hold {
-        self.site.hold(self.thread.clone(), self.occurrence)
-    }
-}
-
-/// A survey of the libraries that a trial with this manifest has.
-pub fn survey(manifest: &Manifest) -> Survey {
-    Survey {
-        named: manifest
-            .steps
-            .iter()
-            .flatten()
-            .map(|step| step.file.clone())
-            .collect(),
-        ..Survey::default()
-    }
-}
-
-impl Planner {
-    pub fn new(profile: &Profile, manifest: &Manifest, seed: u64, shard: Shard) -> Self {
-        let shape = |(schedule, weight)| Shape {
-            schedule,
-            weight,
-            has_few_conflicts: false,
-            first_visits: Arc::new([]),
-        };
-        let mut planner = Self {
-            shapes: shapes::all(profile).into_iter().map(shape).collect(),
-            survey: survey(manifest),
-            seed,
-            shard,
-            queue: BTreeMap::new(),
-            queued: 0,
-            required: 0,
-            running: 0,
-            has_dropped_extras: false,
-            claimed: HashSet::new(),
-            tally: Tally::default(),
-            done: (0, Duration::ZERO),
-            double_inits: Vec::new(),
-        };
-        for shape in 0..planner.shapes.len() {
-            // Shapes of equal weight take turns with the holds of those before them.
-            let cost = (1.0 + shape as f64) / planner.shapes[shape].weight;
-            let mut ticket = Ticket {
-                survey: None,
-                shape,
-                stops: Vec::new(),
-                release: Release::Oldest,
-                forces: Arc::new([]),
-                initialises: None,
-                lock: None,
-                is_required: true,
-                wants_scout: false,
-                cost,
-                attempts: 0,
-            };
-            if shard.owns(shape as u64) {
-                planner.push(ticket.clone());
-            }
-            ticket.survey = Some(planner.survey(true));
-            planner.push(ticket);
-        }
-        planner
-    }
-
-    fn survey(&self, follow_loops: bool) -> Survey {
-        Survey {
-            follow_loops,
-            ..self.survey.clone()
-        }
-    }
-
-    fn push(&mut self, ticket: Ticket) {
-        self.required += usize::from(ticket.is_required);
-        self.queued += 1;
-        let key = (
-            !ticket.is_required,
-            (ticket.cost * 1000.0) as u64,
-            self.queued,
-        );
-        self.queue.insert(key, ticket);
-        if self.queue.len() > self.required + MOST_EXTRAS {
-            self.queue.pop_last();
-            self.has_dropped_extras = true;
-        }
-    }
+    fn record(&mut self, number: u64, outcome: &Arc<Outcome>);
 
     /// Whether every schedule has been run.
-    pub fn is_spent(&self) -> bool {
-        self.running == 0 && self.queue.is_empty()
-    }
+    fn is_spent(&self) -> bool;
 
     /// Whether every trial that a complete search needs has been run.
-    pub fn has_done_its_duty(&self) -> bool {
-        self.required == 0
-    }
+    fn has_done_its_duty(&self) -> bool;
 
-    pub fn is_complete(&self) -> bool {
-        self.has_done_its_duty() && !self.tally.has_gaps()
-    }
+    fn is_complete(&self) -> bool;
 
     /// How long one worker would need for the required trials that are known so far.
-    pub fn time_left(&self) -> Option<Duration> {
-        let (trials, spent) = self.done;
-        let required = self.queue.values().filter(|ticket| ticket.is_required);
-        let left: u32 = required
-            .map(|ticket| 1 + u32::from(ticket.wants_scout))
-            .sum();
-        Some(spent.checked_div(trials)? * left)
-    }
+    fn time_left(&self) -> Option<Duration>;
 
-    pub fn next(&mut self) -> Option<(Schedule, Ticket)> {
-        let (_, ticket) = self.queue.pop_first()?;
-        self.running += 1;
-        let holds = ticket.stops.iter().map(Stop::hold).collect();
-        let mut schedule = self.shapes[ticket.shape].schedule.with_holds(holds);
-        schedule.turns.as_mut()?.release = ticket.release;
-        Some((schedule, ticket))
-    }
+    fn chart(&self) -> Chart;
 
-    pub fn record(&mut self, ticket: Ticket, outcome: &Outcome) {
-        self.running -= 1;
-        self.required -= usize::from(ticket.is_required);
-        self.done = (self.done.0 + 1, self.done.1 + outcome.elapsed);
-        self.tally.note_trace(&outcome.trace);
-        if outcome.fate == Fate::CutOff {
-            return self.push(ticket);
-        }
-        let is_caught = |hold: &HoldOutcome| matches!(hold, HoldOutcome::Caught { .. });
-        if !outcome.holds.iter().all(is_caught) {
-            if ticket.is_required && ticket.attempts + 1 < ATTEMPTS {
-                self.push(Ticket {
-                    attempts: ticket.attempts + 1,
-                    ..ticket
-                });
-            }
-            return;
-        }
-        if ticket.survey.is_some() {
-            self.tally.has_partial_survey |= ticket.is_required && !outcome.findings.is_empty();
-            self.expand(&ticket, &outcome.trace);
-        } else {
-            self.note_held(ticket);
-        }
-    }
+    /// For a hunt that found no fault. It fails if that hunt cannot have searched what it was to.
+    fn notes(&self) -> anyhow::Result<Vec<Note>>;
 
-    fn note_held(&mut self, ticket: Ticket) {
-        self.tally
-            .held
-            .extend(ticket.stops.iter().map(|stop| stop.site));
-        self.tally.singles += u64::from(ticket.stops.len() == 1);
-        self.tally.pairs += u64::from(ticket.stops.len() > 1);
-        self.tally.note_conflicts(&ticket.forces, true);
-        if ticket.wants_scout {
-            self.push(Ticket {
-                survey: Some(self.survey(false)),
-                wants_scout: false,
-                cost: ticket.cost * 1.5,
-                attempts: 0,
-                ..ticket
-            });
-        }
-    }
+    fn holds(&self) -> HoldCoverage;
 
-    pub fn notes(&self) -> impl Iterator<Item = Note> {
-        const MOST: usize = 4;
-        self.double_inits
-            .iter()
-            .take(MOST)
-            .map(|(variable, store)| Note::DoubleInit {
-                variable: variable.module.variable_name(variable.offset),
-                place: store.module.origin(store.offset),
-            })
-    }
-
-    pub fn holds(&self) -> HoldCoverage {
-        self.tally
-            .holds(self.is_spent() && !self.has_dropped_extras)
-    }
-
-    pub fn libraries(&self) -> Vec<LibraryCoverage> {
-        self.tally.libraries()
-    }
+    fn libraries(&self) -> Vec<LibraryCoverage>;
 }
 
-#[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::supervise::Deed::{Read, Write};
-
-    /// Runs a planner on two threads and one lazily set variable. Gives each trial's holds, up to
-    /// the one that completes the search.
-    fn search(reaches_holds: bool) -> (Planner, Vec<Vec<u64>>) {
-        let mut profile = Profile::example();
-        profile.scenario.groups.truncate(1);
-        profile.scenario.threads = 2;
-        profile.orders = vec![vec![0]];
-        let mut planner = Planner::new(&profile, &Manifest::default(), 1, Shard::WHOLE);
-        let [check, private, store] = [(1, Read, 0x100), (2, Write, 0x200), (3, Write, 0x100)];
-        let visit = |thread, (site, deed, address)| Visit::example(thread, site, deed, address);
-        let mut trials = Vec::new();
-        while !planner.has_done_its_duty() {
-            let (schedule, ticket) = planner.next().unwrap();
-            let holds: Vec<u64> = schedule.holds().iter().map(|hold| hold.offset).collect();
-            let visits = match (&ticket.survey, &holds[..]) {
-                (Some(_), []) => vec![
-                    visit(0, check),
-                    visit(0, private),
-                    visit(0, store),
-                    visit(1, check),
-                ],
-                (Some(_), [3]) => vec![visit(1, check), visit(1, store), visit(0, store)],
-                _ => Vec::new(),
-            };
-            let caught = if reaches_holds { holds.len() } else { 0 };
-            planner.record(
-                ticket,
-                &Outcome::example_of_holds(visits, holds.len(), caught),
-            );
-            trials.push(holds);
-        }
-        (planner, trials)
-    }
-
-    #[test]
-    fn a_search_is_complete_once_every_conflict_is_forced_those_under_a_hold_too() {
-        let (mut planner, trials) = search(true);
-        assert!(
-            trials.contains(&vec![3]) && trials.contains(&vec![3, 3]),
-            "{trials:?}"
-        );
-        assert!(!trials.contains(&vec![2]) && planner.is_complete());
-        assert_eq!(planner.notes().count(), 1);
-        let extras: Vec<_> = std::iter::from_fn(|| planner.next()).collect();
-        assert!(
-            extras
-                .iter()
-                .any(|(schedule, _)| schedule.holds()[0].offset == 2)
-        );
-    }
-
-    #[test]
-    fn a_conflict_whose_hold_is_never_reached_leaves_it_incomplete() {
-        let (planner, _) = search(false);
-        assert!(!planner.is_complete() && planner.notes().count() == 0);
-        let library = &planner.libraries()[0];
-        assert_eq!(
-            (library.sites, library.conflicts, library.forced),
-            (3, 1, 0)
-        );
+/// A survey of the libraries that a race with this manifest has.
+pub fn survey(manifest: &Manifest) -> Survey {
+    let steps = manifest.steps.iter().flatten();
+    Survey {
+        named: steps.map(|step| step.file.clone()).collect(),
+        ..Survey::default()
     }
 }

@@ -1,12 +1,15 @@
 //! How much of each library a hunt's holds have covered.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
+use std::time::Duration;
 
 use itertools::Itertools;
 
-use super::ranking::Conflict;
+use super::conflicts::Conflict;
+use crate::elf::Module;
+use crate::note::Note;
 use crate::report::{HoldCoverage, LibraryCoverage};
-use crate::supervise::{Omission, Site, Trace};
+use crate::supervise::{Omission, Outcome, Site, Visit};
 
 #[derive(Default)]
 pub struct Tally {
@@ -20,10 +23,21 @@ pub struct Tally {
     pub pairs: u64,
     /// A survey ended before its trial did.
     pub has_partial_survey: bool,
+    /// The libraries that some survey of a command has watched.
+    begun: HashSet<&'static Module>,
+    /// The trials that have come back, and the time that they took.
+    trials: u32,
+    spent: Duration,
+    /// Each variable that two threads both set up, and the store.
+    double_inits: Vec<(Site, Site)>,
 }
 
 impl Tally {
-    pub fn note_trace(&mut self, trace: &Trace) {
+    pub fn note_outcome(&mut self, outcome: &Outcome) {
+        let trace = &outcome.trace;
+        self.trials += 1;
+        self.spent += outcome.elapsed;
+        self.begun.extend(&trace.watched);
         self.reached
             .extend(trace.visits.iter().map(|visit| visit.site));
         for (module, why) in &trace.omissions {
@@ -35,6 +49,42 @@ impl Tally {
         for &conflict in conflicts {
             *self.conflicts.entry(conflict).or_default() |= is_forced;
         }
+    }
+
+    /// Says whether another thread, `meanwhile`, ran the very store that one was held at.
+    pub fn note_double_init(
+        &mut self,
+        variable: Option<Site>,
+        store: Site,
+        meanwhile: &[Visit],
+    ) -> bool {
+        let Some(variable) = variable else {
+            return false;
+        };
+        let is_same_store = |visit: &Visit| visit.site == store && visit.writes(variable);
+        let is_double = meanwhile.iter().any(is_same_store);
+        let is_known = |&(known, _): &(Site, Site)| known == variable;
+        if is_double && !self.double_inits.iter().any(is_known) {
+            self.double_inits.push((variable, store));
+        }
+        is_double
+    }
+
+    pub fn notes(&self) -> Vec<Note> {
+        const MOST: usize = 4;
+        let note = |(variable, store): &(Site, Site)| Note::DoubleInit {
+            variable: variable.module.variable_name(variable.offset),
+            place: store.module.origin(store.offset),
+        };
+        self.double_inits.iter().take(MOST).map(note).collect()
+    }
+
+    pub fn time_for(&self, trials: u32) -> Option<Duration> {
+        Some(self.spent.checked_div(self.trials)? * trials)
+    }
+
+    pub fn has_begun_on(&self, module: &Module) -> bool {
+        self.begun.contains(module)
     }
 
     pub fn has_gaps(&self) -> bool {

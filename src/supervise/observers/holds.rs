@@ -5,27 +5,12 @@ use std::collections::VecDeque;
 use nix::unistd::Pid;
 
 use super::{Cue, Hit, Observer, Reaction};
-use crate::elf::Module;
 use crate::journal::now;
 use crate::scenario::{Hold, Release};
 use crate::space::{Change, Owner};
 use crate::supervise::family::Family;
+use crate::supervise::{Catch, HoldOutcome};
 use crate::tracee::Stopped;
-
-#[derive(Clone, Copy, Default)]
-pub enum HoldOutcome {
-    /// An earlier hold caught nobody.
-    #[default]
-    NeverSet,
-    /// No library in the process has the hold's build id and a site at its offset.
-    Missing,
-    NotReached,
-    Caught {
-        module: &'static Module,
-        at: u64,
-        released: Option<u64>,
-    },
-}
 
 /// The hold that is set.
 struct Awaited {
@@ -66,14 +51,10 @@ impl<'a> Holds<'a> {
             Release::Oldest => self.parked.pop_front()?,
             Release::Newest => self.parked.pop_back()?,
         };
-        if let HoldOutcome::Caught { released, .. } = &mut self.outcomes[index] {
-            *released = Some(now());
+        if let HoldOutcome::Caught(catch) = &mut self.outcomes[index] {
+            catch.released = Some(now());
         }
         Some(tid)
-    }
-
-    pub fn forget(&mut self, tid: Pid) {
-        self.parked.retain(|&(held, _)| held != tid);
     }
 
     fn await_hold(&mut self, family: &mut Family, index: usize) {
@@ -107,12 +88,7 @@ impl<'a> Holds<'a> {
 
 fn set_breakpoint(family: &mut Family, hold: &Hold) -> Option<u64> {
     let space = family.space(family.root);
-    // A breakpoint inside an instruction would crash the library, so an edited offset is not trusted.
-    let library = space.modules().iter().find(|mapped| {
-        let module = mapped.module;
-        !module.is_regtest && module.build_id() == hold.build_id && module.has_site(hold.offset)
-    })?;
-    let address = library.bias + hold.offset;
+    let address = space.site(&hold.build_id, hold.offset)?;
     space.set(Owner::Hold, [address]);
     Some(address)
 }
@@ -122,6 +98,10 @@ impl Observer for Holds<'_> {
         if cue == Cue::Begin {
             self.await_hold(family, 0);
         }
+    }
+
+    fn on_end(&mut self, tid: Pid) {
+        self.parked.retain(|&(held, _)| held != tid);
     }
 
     fn on_libraries(&mut self, family: &mut Family, _: &Stopped, _: &Change) {
@@ -148,11 +128,8 @@ impl Observer for Holds<'_> {
         let space = family.space(hit.tid);
         space.clear(Owner::Hold, address);
         if let Some(mapped) = space.module_at(address) {
-            self.outcomes[index] = HoldOutcome::Caught {
-                module: mapped.module,
-                at: now(),
-                released: None,
-            };
+            let catch = Catch::new(mapped.module, hold.thread.clone());
+            self.outcomes[index] = HoldOutcome::Caught(catch);
         }
         log::trace!("hold {index} catches {}", hold.thread);
         self.parked.push_back((hit.tid, index));

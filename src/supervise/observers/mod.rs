@@ -1,14 +1,23 @@
 //! What watches a trial's stops. Each observer knows nothing of the others.
 
+mod census;
 mod holds;
 mod loads;
+mod program_holds;
+mod program_survey;
+mod recorder;
 mod survey;
+mod variables;
 
 use nix::unistd::Pid;
 
-pub use holds::{HoldOutcome, Holds};
+pub use census::{Census, CensusTaker, Entrance};
+pub use holds::Holds;
 pub use loads::{Load, Loads, Origin, ProcessLoads};
-pub use survey::{Survey, Surveyor};
+pub use program_holds::{Held, ProgramHolds};
+pub use program_survey::ProgramSurveyor;
+pub use survey::Surveyor;
+pub use variables::Variables;
 
 use super::family::Family;
 use super::lineage::ThreadId;
@@ -58,6 +67,12 @@ pub trait Observer {
     fn on_exec(&mut self, family: &mut Family, process: Pid) {}
 
     fn on_fork(&mut self, parent: Pid, child: Pid) {}
+
+    /// `parent` has started `child` in its own process.
+    fn on_thread(&mut self, family: &mut Family, parent: &Stopped, child: Pid) {}
+
+    /// A thread has ended. The last of a process to do so has the process's id.
+    fn on_end(&mut self, tid: Pid) {}
 
     /// `thread` is in the loader, or at the very start of its program.
     fn on_libraries(&mut self, family: &mut Family, thread: &Stopped, change: &Change) {}

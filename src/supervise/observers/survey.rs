@@ -1,18 +1,18 @@
-//! Finds the sites that each thread reaches, and what they touch.
+//! Finds the sites that each thread of a race reaches, and what they touch.
 //!
 //! Single-stepping is too slow for a real runtime's start-up. A survey instead marks the start of
 //! every function, and the sites of a function only once a thread has entered it.
 
 use fnv::FnvHashMap;
 
+use super::recorder::{self, Marked, Recorder};
 use super::{Cue, Hit, Observer, Reaction};
-use crate::arch::Access;
 use crate::elf::Mapped;
 use crate::space::{Change, Owner};
+use crate::supervise::Survey;
 use crate::supervise::family::Family;
 use crate::supervise::lineage::ThreadId;
-use crate::supervise::touches::{self, Sighting};
-use crate::supervise::trace::{Allocation, Deed, Home, Site, Trace, Visit};
+use crate::supervise::trace::{Site, Visit};
 use crate::tracee::Stopped;
 
 /// While a survey is still small, it records a thread's first few visits to a site, and every
@@ -26,16 +26,6 @@ const LOCK_VISITS: u32 = 24;
 /// The racers whose sites matter; more only repeat them.
 const FOLLOWED_THREADS: usize = 3;
 
-#[derive(Debug, Clone, Default)]
-pub struct Survey {
-    /// The files that the scenario calls into. They are searched whatever they are.
-    pub named: Vec<String>,
-    /// Watch from the first call, and not only once every hold has caught its thread.
-    pub is_whole: bool,
-    /// Not under a hold, where the loops that run are mostly threads waiting for the held one.
-    pub follow_loops: bool,
-}
-
 /// One thread's visits to one site.
 #[derive(Default)]
 struct Tally {
@@ -46,16 +36,14 @@ struct Tally {
 pub struct Surveyor<'a> {
     survey: &'a Survey,
     has_begun: bool,
-    sites: FnvHashMap<u64, (Mapped, Access)>,
+    sites: FnvHashMap<u64, Marked>,
     /// By site and not by address, since a library may be opened again and again.
     tallies: FnvHashMap<(ThreadId, Site), Tally>,
     /// The sites whose breakpoints some thread has used up.
     retired: Vec<u64>,
     followed: Vec<ThreadId>,
-    /// For each thread in an allocator: where it will return to, the size, and who asked.
-    allocating: FnvHashMap<ThreadId, (u64, u64, Site)>,
     loop_visits: usize,
-    pub trace: Trace,
+    pub recorder: Recorder,
 }
 
 impl<'a> Surveyor<'a> {
@@ -67,9 +55,8 @@ impl<'a> Surveyor<'a> {
             tallies: FnvHashMap::default(),
             retired: Vec::new(),
             followed: Vec::new(),
-            allocating: FnvHashMap::default(),
             loop_visits: 0,
-            trace: Trace::default(),
+            recorder: Recorder::new(survey.is_whole),
         }
     }
 
@@ -81,36 +68,24 @@ impl<'a> Surveyor<'a> {
 
     fn mark_functions(&self, family: &mut Family, libraries: &[Mapped]) {
         let space = family.space(family.root);
-        for library in libraries {
+        for &library in libraries {
             let module = library.module;
-            if self.survey.named.contains(&module.label) || !module.is_infrastructure() {
-                let starts = module
-                    .functions()
-                    .iter()
-                    .map(|function| function.extent.start);
-                space.set(
-                    Owner::FunctionEntry,
-                    starts.map(|start| start + library.bias),
-                );
-            } else if module.is_libc() {
-                // The environment is shared data, and this is where it is walked.
-                space.set(Owner::FunctionEntry, library.export("getenv"));
-            }
+            let is_searched =
+                self.survey.named.contains(&module.label) || !module.is_infrastructure();
+            space.set(
+                Owner::FunctionEntry,
+                recorder::entries(library, is_searched),
+            );
         }
     }
 
     fn mark_sites(&mut self, family: &mut Family, hit: &Hit) {
         let (space, entry) = (family.space(hit.tid), hit.registers.pc());
-        if let Some(mapped) = space.module_at(entry) {
-            let sites = mapped.module.sites_around(entry - mapped.bias);
-            for &site in &sites {
-                self.sites
-                    .insert(site.address + mapped.bias, (mapped, site));
-            }
-            space.set(
-                Owner::Site,
-                sites.iter().map(|site| site.address + mapped.bias),
-            );
+        if let Some(library) = space.module_at(entry) {
+            let sites = Marked::around(library, entry);
+            self.sites
+                .extend(sites.iter().map(|&site| (site.address(), site)));
+            space.set(Owner::Site, sites.into_iter().map(Marked::address));
         }
         space.clear(Owner::FunctionEntry, entry);
     }
@@ -124,8 +99,8 @@ impl<'a> Surveyor<'a> {
             return;
         }
         let is_open = |address: &mut u64| {
-            self.sites.get(address).is_some_and(|&(mapped, access)| {
-                let tally = self.tallies.get(&(thread, site_of(mapped, access)));
+            self.sites.get(address).is_some_and(|marked| {
+                let tally = self.tallies.get(&(thread, marked.site()));
                 tally.is_none_or(|tally| !tally.is_closed)
             })
         };
@@ -133,54 +108,15 @@ impl<'a> Surveyor<'a> {
         family.space(family.root).set(Owner::Site, renewed);
     }
 
-    fn record(&mut self, family: &mut Family, hit: &Hit, occurrence: u32) -> Option<&mut Visit> {
-        let &(mapped, access) = self.sites.get(&hit.registers.pc())?;
-        let site = site_of(mapped, access);
-        let space = family.space(hit.tid);
-        let Sighting {
-            call,
-            touches,
-            allocates,
-            reads_code,
-            omission,
-        } = touches::look(space, mapped, &hit.registers);
-        self.trace.reads_own_code |= reads_code;
-        self.trace
-            .omissions
-            .extend(omission.map(|(library, why)| (library.module, why)));
-        if let Some((size, returns_to)) = allocates.filter(|_| self.survey.is_whole) {
-            // `operator new` calls `malloc`, and it is the first caller who matters.
-            self.allocating.entry(hit.id).or_insert_with(|| {
-                space.set(Owner::Return, [returns_to]);
-                (returns_to, size, site)
-            });
-        }
-        self.trace.visits.push(Visit {
-            position: self.trace.visits.len(),
-            thread: family.lineage.actor(hit.id),
-            site,
-            occurrence,
-            changes_things: access.changes_things,
-            call,
-            touches,
-            is_held: false,
-        });
-        self.trace.visits.last_mut()
-    }
-
     /// How many of a thread's visits to the site of this one are wanted.
     fn visits_wanted(&self, visit: &Visit) -> u32 {
-        let is_guard = visit.touches.iter().any(|touch| {
-            touch.deed == Deed::Synchronise
-                || touch.deed == Deed::Write && touch.home == Home::Environment
-        });
-        let is_small = self.trace.visits.len() - self.loop_visits <= SMALL_SURVEY;
+        let is_small = visit.position + 1 - self.loop_visits <= SMALL_SURVEY;
         let wanted = match is_small {
             true if self.survey.follow_loops && self.loop_visits < MOST_LOOP_VISITS => LONGEST_LOOP,
             true => FIRST_VISITS,
             false => 1,
         };
-        if is_guard || visit.sets_up_lock() {
+        if visit.is_at_lock() {
             wanted.max(LOCK_VISITS)
         } else {
             wanted
@@ -189,26 +125,22 @@ impl<'a> Surveyor<'a> {
 
     fn on_site(&mut self, family: &mut Family, hit: &Hit) -> Reaction {
         let address = hit.registers.pc();
-        let Some(&(mapped, access)) = self.sites.get(&address) else {
+        let Some(&marked) = self.sites.get(&address) else {
             return Reaction::Pass;
         };
-        if access.via_frame && hit.registers.has_frame_pointer() {
+        if marked.access.via_frame && hit.registers.has_frame_pointer() {
             family.space(hit.tid).clear(Owner::Site, address);
             return Reaction::Pass;
         }
-        let key = (hit.id, site_of(mapped, access));
+        let key = (hit.id, marked.site());
         let mut tally = self.tallies.remove(&key).unwrap_or_default();
         let is_news = !tally.is_closed;
         if is_news {
             tally.visits += 1;
-            self.record(family, hit, tally.visits);
+            let visit = self.recorder.look(family, hit, marked, tally.visits);
             self.loop_visits += usize::from(tally.visits > FIRST_VISITS);
-            let wanted = self
-                .trace
-                .visits
-                .last()
-                .map_or(0, |visit| self.visits_wanted(visit));
-            tally.is_closed = tally.visits >= wanted;
+            tally.is_closed = tally.visits >= self.visits_wanted(&visit);
+            self.recorder.trace.visits.push(visit);
         }
         if tally.is_closed {
             family.space(hit.tid).clear(Owner::Site, address);
@@ -222,35 +154,6 @@ impl<'a> Surveyor<'a> {
         } else {
             Reaction::Pass
         }
-    }
-
-    fn on_return(&mut self, family: &mut Family, hit: &Hit) {
-        let address = hit.registers.pc();
-        if let Some(&(returns_to, size, site)) = self.allocating.get(&hit.id)
-            && returns_to == address
-        {
-            self.allocating.remove(&hit.id);
-            let start = hit.registers.result();
-            self.trace.allocations.push(Allocation {
-                addresses: start..start.saturating_add(size),
-                thread: family.lineage.actor(hit.id),
-                site,
-            });
-        }
-        if self
-            .allocating
-            .values()
-            .all(|&(returns_to, ..)| returns_to != address)
-        {
-            family.space(hit.tid).clear(Owner::Return, address);
-        }
-    }
-}
-
-fn site_of(library: Mapped, access: Access) -> Site {
-    Site {
-        module: library.module,
-        offset: access.address,
     }
 }
 
@@ -269,8 +172,8 @@ impl Observer for Surveyor<'_> {
             return;
         }
         self.mark_sites(family, hit);
-        if let Some(visit) = self.record(family, hit, 0) {
-            visit.is_held = true;
+        if let Some(&marked) = self.sites.get(&hit.registers.pc()) {
+            self.recorder.record_hold(family, hit, marked);
         }
         // What the threads do from here on is what the hold is about.
         self.tallies.clear();
@@ -283,7 +186,7 @@ impl Observer for Surveyor<'_> {
         if self.has_begun && family.threads[&thread.tid()].process == family.root {
             if !change.removed.is_empty() {
                 self.sites
-                    .retain(|_, (mapped, _)| !change.removed.contains(mapped));
+                    .retain(|_, marked| !change.removed.contains(&marked.library));
             }
             self.mark_functions(family, &change.added);
         }
@@ -291,7 +194,7 @@ impl Observer for Surveyor<'_> {
 
     fn on_breakpoint(&mut self, family: &mut Family, hit: &Hit) -> Reaction {
         if hit.owners.has(Owner::Return) {
-            self.on_return(family, hit);
+            self.recorder.on_return(family, hit);
         }
         if hit.owners.has(Owner::FunctionEntry) {
             self.mark_sites(family, hit);

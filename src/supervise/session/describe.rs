@@ -11,6 +11,7 @@ use crate::checks::{Hang, Proof};
 use crate::journal::Stage;
 use crate::supervise::hang::{Sample, Suspects};
 use crate::supervise::obstacles::{Obstacle, Waiter};
+use crate::supervise::python;
 use crate::supervise::stacks::{RawStack, ThreadStack};
 
 /// With many threads, most wait behind the same few.
@@ -121,8 +122,8 @@ impl Session<'_> {
         let mut links = Vec::new();
         while let Some(&stuck) = chain.get(links.len()).filter(|_| links.len() < MOST_LINKS) {
             let mut link = self.name_of(stuck.tid);
-            if let Some((module, offset)) = stuck.stack.culprit() {
-                link += &format!(" ({})", module.origin(offset));
+            if let Some(place) = stuck.stack.whereabouts() {
+                link += &format!(" ({place})");
             }
             let obstacle = stuck.obstacle.as_ref();
             links.push(format!(
@@ -165,11 +166,17 @@ impl Session<'_> {
             is_known.then(|| self.name_of(tid))
         };
         let mut found = Vec::new();
-        for threads in by_process.values().filter(|threads| !threads.is_empty()) {
+        by_process.retain(|_, threads| !threads.is_empty());
+        for (&process, threads) in &by_process {
             let space = self.family.snapshot(threads[0].tid());
+            let python = python::threads(process, &space);
+            let gil_holder = threads.iter().find_map(|thread| {
+                let has_gil = python::find(&python, &thread.registers()?)?.has_gil;
+                has_gil.then_some(thread.tid())
+            });
             let stacks = threads
                 .iter()
-                .map(|thread| RawStack::take(thread, &space))
+                .map(|thread| RawStack::take_with(thread, &space, &python))
                 .collect_vec();
             let all = threads
                 .iter()
@@ -186,11 +193,12 @@ impl Session<'_> {
                     wait: sample.wait,
                     space: &space,
                     stack,
+                    gil_holder,
                 });
                 found.push(Stuck {
                     tid,
                     stack: stack.clone(),
-                    is_blocked: sample.is_some_and(|sample| sample.wait.is_endless()),
+                    is_blocked: waiter.as_ref().is_some_and(Waiter::is_blocked),
                     obstacle: waiter.map(|waiter| waiter.obstacle(&all, name)),
                 });
             }

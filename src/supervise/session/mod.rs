@@ -5,6 +5,7 @@ mod ending;
 mod signals;
 mod stalls;
 mod stops;
+mod watchers;
 
 use std::collections::{BTreeMap, HashSet};
 use std::time::{Duration, Instant};
@@ -12,19 +13,21 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result};
 use nix::unistd::Pid;
 
+use super::Job;
 use super::family::Family;
 use super::hang::HangDetector;
-use super::observers::{Cue, Holds, Loads, Observer, Surveyor};
+use super::keeper::Keeper;
+use super::observers::Cue;
 use super::outcome::Observed;
 use super::output::Capture;
 use super::stacks::ThreadStack;
-use super::turns::{Director, Move};
-use super::{Job, Manner};
+use super::turns::Move;
 use crate::checks::Fate;
 use crate::elf::Module;
 use crate::journal::{Journal, now};
 use crate::scenario::Plan;
 use crate::tracee::{Event, Stop, Stopped, Tracer};
+use watchers::Observers;
 
 const TICK: Duration = Duration::from_millis(4);
 /// While the director waits to see a thread block, which no event announces.
@@ -63,13 +66,6 @@ enum End {
     Ready(Stopped),
 }
 
-struct Observers<'a> {
-    holds: Holds<'a>,
-    director: Option<Director<'a>>,
-    surveyor: Option<Surveyor<'a>>,
-    loads: Option<Loads>,
-}
-
 pub struct Session<'a> {
     setting: Setting<'a>,
     family: Family,
@@ -89,37 +85,17 @@ pub struct Session<'a> {
     hang_cause: Option<String>,
 }
 
-impl Observers<'_> {
-    /// Those that may park a thread come first, since the others must not see it pass.
-    fn each(&mut self) -> impl Iterator<Item = &mut dyn Observer> {
-        let all: [Option<&mut dyn Observer>; 4] = [
-            Some(&mut self.holds),
-            self.director.as_mut().map(|observer| observer as _),
-            self.surveyor.as_mut().map(|observer| observer as _),
-            self.loads.as_mut().map(|observer| observer as _),
-        ];
-        all.into_iter().flatten()
-    }
-}
-
 impl<'a> Session<'a> {
     pub fn new(setting: Setting<'a>, family: Family) -> Self {
         let job = setting.job;
-        let turns = job.schedule.turns.as_ref().filter(|_| setting.traced);
-        let director = turns
-            .zip(setting.race)
-            .map(|(turns, race)| Director::new(turns, race.plan, &race.journal.gates, job.manner));
+        let takes_turns = setting.traced && setting.race.is_some();
+        let turns = job.schedule.turns.as_ref().filter(|_| takes_turns);
         let usual = turns.map_or(UNHURRIED, |turns| turns.patience.saturating_mul(2));
         let timeout = setting
             .timeout
             .min(job.stall.shortened.unwrap_or(Duration::MAX));
         Self {
-            observers: Observers {
-                holds: Holds::new(job.schedule.holds(), job.manner == Manner::Sham),
-                director,
-                surveyor: job.survey.map(Surveyor::new),
-                loads: job.watch_loads.then(Loads::default),
-            },
+            observers: Observers::new(&setting),
             detector: HangDetector::new(timeout, usual, setting.traced, job.stall.may_be_slow),
             setting,
             family,
@@ -138,6 +114,7 @@ impl<'a> Session<'a> {
     pub fn run(mut self, first: Option<Event>) -> Result<Ending> {
         let (started, clock) = (now(), Instant::now());
         let end = self.follow(first);
+        let ended = now();
         self.setting.tracer.tick_every(TICK);
         let fate = match end {
             Ok(End::Ready(server)) => return Ok(Ending::Server(server, self.family)),
@@ -151,26 +128,25 @@ impl<'a> Session<'a> {
         if stopped.is_none() {
             self.kill_all();
         }
-        let Observers {
-            holds,
-            director,
-            surveyor,
-            loads,
-        } = self.observers;
+        let mut observers = self.observers;
         let stalled = self.detector.quiet();
         Ok(Ending::Trial(Box::new(Observed {
             fate: fate?,
             stacks: self.stacks,
-            holds: holds.outcomes,
-            trace: surveyor.map(|found| found.trace).unwrap_or_default(),
-            loads: loads.unwrap_or_default().0,
-            let_time_pass: director.is_some_and(|director| director.let_time_pass),
+            let_time_pass: observers.let_time_pass(),
+            let_clocks_run: (observers.keeper()).is_some_and(|keeper| keeper.let_clocks_run),
+            holds: observers.take_hold_outcomes(),
+            trace: observers.take_trace(),
+            census: observers.census.map(|taker| taker.census),
+            loads: observers.loads.unwrap_or_default().0,
+            variables: observers.variables.unwrap_or_default().0,
             has_helpers: self.family.lineage.has_helpers(),
             victim: self.incidents.victim.take(),
             hang_cause: self.hang_cause,
             probes: self.incidents.probes(),
             stopped,
             started,
+            ended,
             elapsed: clock.elapsed(),
             stalled,
             longest_quiet: self.detector.longest_quiet.max(stalled),
@@ -198,6 +174,7 @@ impl<'a> Session<'a> {
             let is_due = Instant::now() >= next_tick;
             if is_due || may_have_settled {
                 self.make_move();
+                self.release_those_due();
             }
             if is_due {
                 next_tick = Instant::now() + TICK / 2;
@@ -205,7 +182,9 @@ impl<'a> Session<'a> {
                     return Ok(End::Fate(fate));
                 }
             }
-            let tick = if self.next_move().is_some() {
+            let in_program = self.observers.program_holds.as_ref();
+            let is_eager = in_program.is_some_and(|(holds, _)| Keeper::is_eager(&holds.held));
+            let tick = if is_eager || self.next_move().is_some() {
                 QUICK_TICK
             } else {
                 TICK
@@ -224,12 +203,12 @@ impl<'a> Session<'a> {
 
     fn next_move(&self) -> Option<Move> {
         let director = self.observers.director.as_ref()?;
-        director.next_move(self.observers.holds.is_holding())
+        director.next_move(self.observers.is_holding())
     }
 
     fn make_move(&mut self) -> Option<()> {
         let next = self.next_move()?;
-        let is_holding = self.observers.holds.is_holding();
+        let is_holding = self.observers.is_holding();
         if !self.has_begun {
             self.has_begun = true;
             self.cue(Cue::Begin);
@@ -255,12 +234,34 @@ impl<'a> Session<'a> {
             .make(&mut self.family, next);
         if next == Move::Release {
             let order = self.setting.job.schedule.turns.as_ref()?.release;
-            let tid = self.observers.holds.release(order)?;
+            let tid = self.observers.holds.as_mut()?.release(order)?;
             self.cue(Cue::Turn(self.family.threads.get(&tid)?.id));
             self.family.unpark(tid);
         }
         self.detector.note_progress();
         Some(())
+    }
+
+    /// Lets a command's threads go on from the holds that are over.
+    fn release_those_due(&mut self) {
+        let Some((holds, keeper)) = &mut self.observers.program_holds else {
+            return;
+        };
+        let mut due = Vec::new();
+        for held in &holds.held {
+            if keeper.is_due(&mut self.family, held) {
+                due.push(held.tid);
+            }
+        }
+        for &tid in &due {
+            holds.release(tid);
+        }
+        for tid in due {
+            log::trace!("release: {}", self.name_of(tid));
+            self.cue(Cue::Turn(self.family.threads[&tid].id));
+            self.family.unpark(tid);
+            self.detector.note_progress();
+        }
     }
 
     fn cue(&mut self, cue: Cue) {
@@ -274,6 +275,9 @@ impl<'a> Session<'a> {
         self.detector.note_progress();
         if let Some(director) = &mut self.observers.director {
             director.renew_patience();
+        }
+        if let Some((_, keeper)) = &mut self.observers.program_holds {
+            keeper.renew_patience();
         }
     }
 }

@@ -11,7 +11,7 @@ use crate::inspect;
 use crate::note::Note;
 use crate::scenario::Actor;
 use crate::supervise::stacks::{RawStack, ThreadStack};
-use crate::supervise::trap_guard;
+use crate::supervise::{python, trap_guard};
 use crate::tracee::{SignalInfo, Stopped};
 use crate::trial::fatal;
 
@@ -133,7 +133,9 @@ impl Session<'_> {
     }
 
     fn take_stack(&mut self, thread: &Stopped) -> RawStack {
-        RawStack::take(thread, &self.family.snapshot(thread.tid()))
+        let space = self.family.snapshot(thread.tid());
+        let python = python::threads(self.family.threads[&thread.tid()].process, &space);
+        RawStack::take_with(thread, &space, &python)
     }
 }
 

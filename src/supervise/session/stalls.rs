@@ -29,7 +29,7 @@ impl Session<'_> {
             None => printed,
         };
         // A hang counts only if it lasts with everything released.
-        if progress != self.progress || self.next_move().is_some() {
+        if progress != self.progress || self.next_move().is_some() || self.observers.is_holding() {
             self.progress = progress;
             self.detector.note_progress();
             return None;

@@ -64,9 +64,8 @@ impl Session<'_> {
             return None;
         }
         self.family.remove(tid);
-        self.observers.holds.forget(tid);
-        if let Some(director) = &mut self.observers.director {
-            director.on_end(tid);
+        for observer in self.observers.each() {
+            observer.on_end(tid);
         }
         self.detector.stop_stepping();
         (tid == self.family.root).then(|| Fate::from_wait_status(status))
@@ -74,8 +73,11 @@ impl Session<'_> {
 
     fn on_birth(&mut self, parent: Stopped, child: Pid, birth: Birth) -> Option<End> {
         let home = self.family.threads[&parent.tid()].process;
-        if self.family.add_child(parent.tid(), child, birth) != home {
-            for observer in self.observers.each() {
+        let is_thread = self.family.add_child(parent.tid(), child, birth) == home;
+        for observer in self.observers.each() {
+            if is_thread {
+                observer.on_thread(&mut self.family, &parent, child);
+            } else {
                 observer.on_fork(home, child);
             }
         }
@@ -95,7 +97,8 @@ impl Session<'_> {
         for observer in self.observers.each() {
             observer.on_exec(&mut self.family, thread.tid());
         }
-        if self.setting.job.watch_loads {
+        let job = self.setting.job;
+        if job.watches_loading() || self.setting.race.is_none() && job.needs_breakpoints() {
             self.watch_libraries(thread);
         }
         // A race's helper that runs programs again and again does not get the race anywhere.

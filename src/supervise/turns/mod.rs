@@ -5,7 +5,6 @@
 //! too. So a schedule runs the same way on one core as on many.
 
 mod moves;
-mod patience;
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -15,12 +14,12 @@ use nix::unistd::Pid;
 use super::Manner;
 use super::family::Family;
 use super::observers::{Hit, Observer, Reaction};
+use super::patience::Patience;
 use crate::inspect::{self, Wait};
 use crate::journal::{Gate, Gates};
 use crate::scenario::{Plan, Turns};
 use crate::space::Owner;
 use moves::{Board, Position};
-use patience::Patience;
 
 pub use moves::Move;
 
@@ -77,13 +76,6 @@ impl<'a> Director<'a> {
             }
             Gate::Main => self.main_waits = true,
             Gate::Exit => self.exiting = Some(tid),
-        }
-    }
-
-    pub fn on_end(&mut self, tid: Pid) {
-        self.yielding.remove(&tid);
-        if let Some(racer) = self.racer(tid) {
-            self.positions[racer] = Position::Ended;
         }
     }
 
@@ -248,6 +240,13 @@ impl<'a> Director<'a> {
 }
 
 impl Observer for Director<'_> {
+    fn on_end(&mut self, tid: Pid) {
+        self.yielding.remove(&tid);
+        if let Some(racer) = self.racer(tid) {
+            self.positions[racer] = Position::Ended;
+        }
+    }
+
     fn on_breakpoint(&mut self, family: &mut Family, hit: &Hit) -> Reaction {
         if !hit.owners.has(Owner::Waking) {
             return Reaction::Pass;

@@ -6,14 +6,12 @@ use itertools::Itertools;
 use rand::Rng;
 use rand::seq::SliceRandom;
 
-use super::conflicts;
+use crate::hunt::hold::conflicts::{self, Conflict, Predecessors};
+use crate::scenario::Actor;
 use crate::supervise::{Deed, Home, Site, Touch, Visit};
 
 /// Of a loop, these many rounds and the last are held.
 const FIRST_ROUNDS: u32 = 3;
-
-/// Two sites at which threads meet, in the order in which a hold has them run.
-pub type Conflict = (Site, Site);
 
 pub struct Candidate<'a> {
     pub visit: &'a Visit,
@@ -30,7 +28,7 @@ pub fn candidates<'a>(
     focus: Option<Site>,
     random: &mut impl Rng,
 ) -> Vec<Candidate<'a>> {
-    let partners = conflicts::partners(visits);
+    let partners = conflicts::partners(visits, can_overtake);
     let mut threads_at: HashMap<Site, HashSet<_>> = HashMap::new();
     let mut last_round = HashMap::new();
     for visit in visits {
@@ -41,15 +39,10 @@ pub fn candidates<'a>(
         last_round.insert((&visit.thread, visit.site), visit.occurrence);
     }
     let is_in_focus = |touch: &Touch| focus.map(Home::Global) == Some(touch.home);
-    let mut previous = HashMap::new();
+    let mut predecessors = Predecessors::default();
     let mut ranked: Vec<(u32, Candidate)> = Vec::new();
     for (index, visit) in visits.iter().enumerate() {
-        // A visit inside libc comes in the middle of the library's call, and not after it.
-        let is_in_libc = visit.site.module.is_libc();
-        let mut before = Vec::from_iter(previous.insert((&visit.thread, is_in_libc), index));
-        if !is_in_libc {
-            before.extend(previous.remove(&(&visit.thread, true)));
-        }
+        let before = predecessors.of(visit, index);
         let is_mid_loop = visit.occurrence > FIRST_ROUNDS
             && visit.occurrence != last_round[&(&visit.thread, visit.site)];
         if is_mid_loop && (visit.call.is_none() || partners[index].is_empty()) {
@@ -125,6 +118,12 @@ pub fn candidates<'a>(
     ordered
 }
 
+/// The main thread runs a library's code only after it has joined the racers.
+fn can_overtake(later: &Visit, held: &Visit) -> bool {
+    let (later, held) = (&later.thread, &held.thread);
+    later != held && !(later.is_main() && matches!(held, Actor::Racer(_)))
+}
+
 /// Positions in a trace, taken in turn from its start, from its end and at random. Narrow windows
 /// cluster where a guard is entered and left; a wide one is hit sooner at random.
 fn spread(count: usize, random: &mut impl Rng) -> Vec<usize> {
@@ -186,21 +185,6 @@ pub fn lock_of(visit: &Visit, locks: &[Site]) -> Option<Site> {
         .variables()
         .map(|(variable, _)| variable)
         .find(|variable| locks.contains(variable))
-}
-
-/// The variable that a visit sets up, if only the first caller ever runs that store.
-pub fn initialises(visit: &Visit, trace: &[Visit]) -> Option<Site> {
-    let touch = visit
-        .touches
-        .iter()
-        .find(|touch| touch.deed == Deed::Write)?;
-    let Home::Global(variable) = touch.home else {
-        return None;
-    };
-    let is_once = trace
-        .iter()
-        .all(|other| other.site != visit.site || other.thread == visit.thread);
-    is_once.then_some(variable)
 }
 
 #[cfg(test)]

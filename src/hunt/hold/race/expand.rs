@@ -4,8 +4,8 @@ use std::collections::HashSet;
 use std::sync::Arc;
 
 use super::ranking::{self, Candidate};
-use super::{Planner, Stop, Ticket};
-use crate::finding::stable_hash;
+use super::{RacePlanner, Stop, Ticket};
+use crate::hunt::hold::conflicts;
 use crate::hunt::randomness;
 use crate::scenario::Release;
 use crate::supervise::{Site, Trace, Visit};
@@ -26,13 +26,14 @@ struct Priority {
     cost: f64,
 }
 
-impl Planner {
+impl RacePlanner {
     pub(super) fn expand(&mut self, parent: &Ticket, trace: &Trace) {
         let visits = &trace.visits[..];
         let depth = parent.stops.len();
         let is_held = |visit: &Visit| parent.stops.iter().any(|stop| stop.thread == visit.thread);
         let meanwhile = &visits[..visits.iter().position(is_held).unwrap_or(visits.len())];
-        let is_double_init = self.note_double_init(parent, meanwhile);
+        let is_double_init = depth == 1
+            && (self.tally).note_double_init(parent.initialises, parent.stops[0].site, meanwhile);
         if depth == 1 {
             self.look_back(parent, visits, meanwhile);
         }
@@ -84,7 +85,7 @@ impl Planner {
                 priority.cost += parent.cost * (depth * extras) as f64;
             }
             let is_wanted = match depth {
-                0 => self.shard.owns(share_of(candidate.visit)),
+                0 => self.shard.owns(conflicts::share_of(candidate.visit)),
                 1 => priority.is_required || extras <= MOST_EXTRA_PARTNERS,
                 _ => priority.is_required,
             };
@@ -158,7 +159,7 @@ impl Planner {
             attempts: 0,
         };
         if before.is_empty() && !candidate.is_after {
-            ticket.initialises = ranking::initialises(candidate.visit, survey);
+            ticket.initialises = conflicts::initialises(candidate.visit, survey);
         }
         if ticket.is_required {
             self.tally.note_conflicts(&candidate.forces, false);
@@ -176,29 +177,4 @@ impl Planner {
         }
         self.push(ticket);
     }
-
-    /// Whether another thread ran the very store that the held one was about to run.
-    fn note_double_init(&mut self, scout: &Ticket, meanwhile: &[Visit]) -> bool {
-        let (Some(variable), [held]) = (scout.initialises, &scout.stops[..]) else {
-            return false;
-        };
-        let is_same_store = |visit: &Visit| visit.site == held.site && visit.writes(variable);
-        let is_double = meanwhile.iter().any(is_same_store);
-        if is_double
-            && self
-                .double_inits
-                .iter()
-                .all(|&(known, _)| known != variable)
-        {
-            self.double_inits.push((variable, held.site));
-        }
-        is_double
-    }
-}
-
-/// The same in every shard, whichever shape's survey came first there.
-fn share_of(visit: &Visit) -> u64 {
-    let Site { module, offset } = visit.site;
-    let identity = format!("{} {offset} {}", module.build_id(), visit.occurrence);
-    stable_hash(identity.as_bytes()) >> 16
 }

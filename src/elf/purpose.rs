@@ -1,0 +1,76 @@
+//! What a library is for, which decides whether a hunt in a program searches it, and how soon.
+
+use super::Module;
+
+/// How the names of GPU runtimes, marker libraries and profilers begin.
+const GPU_STACK: [&str; 15] = [
+    "libamdhip",
+    "libhip",
+    "libhsa",
+    "libroctx",
+    "libroctracer",
+    "librocprofiler",
+    "librccl",
+    "libamd_comgr",
+    "libcuda",
+    "libcupti",
+    "libnvToolsExt",
+    "libnvtx",
+    "libnvidia-ml",
+    "libnccl",
+    "libze_",
+];
+
+/// What a profiler exports, whatever its name.
+const TOOL_ENTRIES: [&str; 3] = [
+    "rocprofiler_configure",
+    "InitializeInjection",
+    "InitializeInjectionNvtx2",
+];
+
+/// What the cores of Python, Java, Node, Perl, Ruby, R and Julia export.
+const INTERPRETER_ENTRIES: [&str; 7] = [
+    "Py_Initialize",
+    "JNI_CreateJavaVM",
+    "napi_module_register",
+    "perl_construct",
+    "ruby_init",
+    "Rf_initialize_R",
+    "jl_gc_collect",
+];
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Purpose {
+    /// A GPU runtime, a marker library or a profiler.
+    GpuStack,
+    /// The core of an interpreter, with the modules that come with it.
+    Interpreter,
+    /// The C runtime, a sanitizer's, or regtest.
+    Infrastructure,
+    Other,
+}
+
+impl Module {
+    /// Whether it is one of the modules that come with Python.
+    pub fn is_extension(&self) -> bool {
+        self.label.contains("/lib-dynload/")
+    }
+
+    pub fn purpose(&self) -> Purpose {
+        *self.purpose.get_or_init(|| {
+            let name = self.name();
+            let exports_any = |names: &[&str]| names.iter().any(|name| self.elf.exports(name));
+            if self.is_infrastructure() {
+                Purpose::Infrastructure
+            } else if GPU_STACK.iter().any(|stem| name.starts_with(stem))
+                || exports_any(&TOOL_ENTRIES)
+            {
+                Purpose::GpuStack
+            } else if self.is_extension() || exports_any(&INTERPRETER_ENTRIES) {
+                Purpose::Interpreter
+            } else {
+                Purpose::Other
+            }
+        })
+    }
+}

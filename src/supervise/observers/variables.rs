@@ -1,0 +1,43 @@
+//! Learns which variables of the environment the program and its libraries look up.
+
+use std::collections::BTreeSet;
+use std::ffi::CStr;
+
+use super::{Hit, Observer, Reaction};
+use crate::space::{AddressSpace, Change, Owner};
+use crate::supervise::family::Family;
+use crate::tracee::Stopped;
+
+const LOOKUPS: [&str; 2] = ["getenv", "secure_getenv"];
+const LONGEST_NAME: usize = 256;
+
+#[derive(Default)]
+pub struct Variables(pub BTreeSet<String>);
+
+/// What libc looks up for itself, such as the locale, is no part of the trial.
+fn name_asked_for(space: &AddressSpace, hit: &Hit) -> Option<String> {
+    let caller = space.memory.word(hit.registers.stack_pointer())?;
+    let library = space.module_at(caller);
+    if library.is_some_and(|mapped| mapped.module.is_libc() || mapped.module.is_loader()) {
+        return None;
+    }
+    let bytes = space.memory.read(hit.registers.argument(0), LONGEST_NAME)?;
+    let name = CStr::from_bytes_until_nul(&bytes).ok()?;
+    Some(name.to_str().ok()?.into())
+}
+
+impl Observer for Variables {
+    fn on_libraries(&mut self, family: &mut Family, thread: &Stopped, change: &Change) {
+        for libc in change.added.iter().filter(|added| added.module.is_libc()) {
+            let functions = LOOKUPS.iter().filter_map(|name| libc.export(name));
+            family.space(thread.tid()).set(Owner::Lookup, functions);
+        }
+    }
+
+    fn on_breakpoint(&mut self, family: &mut Family, hit: &Hit) -> Reaction {
+        if hit.owners.has(Owner::Lookup) {
+            self.0.extend(name_asked_for(family.space(hit.tid), hit));
+        }
+        Reaction::Pass
+    }
+}

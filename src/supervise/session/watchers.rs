@@ -1,0 +1,96 @@
+//! Which observers a job calls for.
+
+use super::Setting;
+use crate::supervise::keeper::Keeper;
+use crate::supervise::observers::{
+    CensusTaker, Holds, Loads, Observer, ProgramHolds, ProgramSurveyor, Surveyor, Variables,
+};
+use crate::supervise::turns::Director;
+use crate::supervise::{HoldOutcome, Manner, Trace};
+
+#[derive(Default)]
+pub struct Observers<'a> {
+    pub holds: Option<Holds<'a>>,
+    pub director: Option<Director<'a>>,
+    pub surveyor: Option<Surveyor<'a>>,
+    pub program_holds: Option<(ProgramHolds<'a>, Keeper)>,
+    pub program_surveyor: Option<ProgramSurveyor<'a>>,
+    pub census: Option<CensusTaker<'a>>,
+    pub loads: Option<Loads>,
+    pub variables: Option<Variables>,
+}
+
+impl<'a> Observers<'a> {
+    pub fn new(setting: &Setting<'a>) -> Self {
+        let job = setting.job;
+        let is_sham = job.manner == Manner::Sham;
+        let mut observers = Self {
+            loads: job.watch_loads.then(Loads::default),
+            variables: job.watch_variables.then(Variables::default),
+            ..Self::default()
+        };
+        if let Some(race) = setting.race {
+            let turns = job.schedule.turns.as_ref().filter(|_| setting.traced);
+            observers.director =
+                turns.map(|turns| Director::new(turns, race.plan, &race.journal.gates, job.manner));
+            observers.holds = Some(Holds::new(job.schedule.holds(), is_sham));
+            observers.surveyor = job.survey.map(Surveyor::new);
+            return observers;
+        }
+        if let Some(turns) = &job.schedule.turns {
+            let reads_python = job.survey.is_some_and(|survey| survey.is_whole);
+            let holds = ProgramHolds::new(turns, is_sham, reads_python);
+            observers.program_holds = Some((holds, Keeper::new(turns.patience, job.manner)));
+        }
+        if let Some(survey) = job.survey {
+            let scope = &survey.scope;
+            observers.census = scope.takes_census.then(|| CensusTaker::new(scope));
+            observers.program_surveyor = Some(ProgramSurveyor::new(survey));
+        }
+        observers
+    }
+
+    /// Those that may park a thread come first, since the others must not see it pass.
+    pub fn each(&mut self) -> impl Iterator<Item = &mut dyn Observer> {
+        let all: [Option<&mut dyn Observer>; 8] = [
+            self.holds.as_mut().map(|observer| observer as _),
+            self.program_holds.as_mut().map(|(holds, _)| holds as _),
+            self.director.as_mut().map(|observer| observer as _),
+            self.surveyor.as_mut().map(|observer| observer as _),
+            self.program_surveyor.as_mut().map(|observer| observer as _),
+            self.census.as_mut().map(|observer| observer as _),
+            self.loads.as_mut().map(|observer| observer as _),
+            self.variables.as_mut().map(|observer| observer as _),
+        ];
+        all.into_iter().flatten()
+    }
+
+    pub fn is_holding(&self) -> bool {
+        let in_program = self.program_holds.as_ref();
+        self.holds.as_ref().is_some_and(Holds::is_holding)
+            || in_program.is_some_and(|(holds, _)| !holds.held.is_empty())
+    }
+
+    pub fn keeper(&self) -> Option<&Keeper> {
+        Some(&self.program_holds.as_ref()?.1)
+    }
+
+    pub fn let_time_pass(&self) -> bool {
+        let director = self.director.as_ref();
+        director.is_some_and(|director| director.let_time_pass)
+            || self.keeper().is_some_and(|keeper| keeper.let_time_pass)
+    }
+
+    pub fn take_hold_outcomes(&mut self) -> Vec<HoldOutcome> {
+        let in_race = self.holds.take().map(|holds| holds.outcomes);
+        let in_program = self.program_holds.take().map(|(holds, _)| holds.outcomes);
+        in_race.or(in_program).unwrap_or_default()
+    }
+
+    pub fn take_trace(&mut self) -> Trace {
+        let of_race = self.surveyor.take().map(|found| found.recorder.trace);
+        let of_program = self.program_surveyor.take();
+        let of_program = of_program.map(|found| found.recorder.trace);
+        of_race.or(of_program).unwrap_or_default()
+    }
+}
