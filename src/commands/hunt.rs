@@ -135,10 +135,10 @@ pub fn run(scenario: &Scenario, options: &cli::Hunt) -> Result<Report> {
 fn is_race(example: &Example) -> bool {
     match example.schedule.lanes.len() {
         // Of a command with no hold, all that we know is whether it always fails.
-        0 if example.schedule.holds().is_empty() => {
+        0 if example.schedule.turns.is_none() => {
             example.rate.is_none_or(|rate| rate.failed < rate.trials)
         }
-        threads => threads > 1 || !example.schedule.holds().is_empty(),
+        threads => threads != 1 || !example.schedule.holds().is_empty(),
     }
 }
 
@@ -152,7 +152,7 @@ fn finding(fault: &Fault, replay: Option<PathBuf>) -> Finding {
         ])
     };
     let shown = example
-        .outcome
+        .shown()
         .illustrated(&example.finding, &example.schedule);
     let causes = example
         .cause
@@ -169,7 +169,7 @@ fn finding(fault: &Fault, replay: Option<PathBuf>) -> Finding {
         replay,
         replay_rate: example.rate,
         rates: fault.rates.clone(),
-        schedule: schedule_in_words(&example.schedule, &example.outcome),
+        schedule: schedule_in_words(&example.schedule, example.shown()),
         ..shown
     }
 }

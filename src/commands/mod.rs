@@ -152,10 +152,10 @@ fn start_logging(output: &Output) {
         env_logger::Builder::from_env(env_logger::Env::default().default_filter_or("warn"));
     match output.verbose {
         0 => {}
-        1 => _ = logger.filter_level(log::LevelFilter::Debug),
-        _ => _ = logger.filter_level(log::LevelFilter::Trace),
+        1 => _ = logger.filter_module("regtest", log::LevelFilter::Debug),
+        _ => _ = logger.filter_module("regtest", log::LevelFilter::Trace),
     }
-    logger.init();
+    logger.filter_module("py_spy", log::LevelFilter::Off).init();
 }
 
 /// What sets the scenario apart from an ordinary race, for a headline.

@@ -51,7 +51,7 @@ pub fn run(options: &cli::Replay) -> Result<Report> {
         notes.push(Note::SecretsUnset { names });
     }
     // The hunt that found the holds has seen the command run under tracing, with its preloads.
-    let is_unheld = replay.schedule.holds().is_empty();
+    let is_unheld = replay.schedule.turns.is_none();
     if scenario.subject() != Subject::Race && is_unheld && !options.stop {
         let calibration = runner.calibrate()?;
         notes.extend(calibration.note);

@@ -100,7 +100,7 @@ fn choose(
     let mut examiner = Examiner::new(&mut runner, baseline, Chart::default(), deadline);
     let mut measured = Vec::new();
     for mut entry in faults {
-        if entry.best.rate.is_some() || measure(&mut examiner, &mut entry, notes)? {
+        if entry.best.is_confirmed() || measure(&mut examiner, &mut entry, notes)? {
             measured.push(entry);
         }
     }

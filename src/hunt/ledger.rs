@@ -7,8 +7,8 @@ use super::Strategy;
 use super::cause::Cause;
 use crate::finding::{Finding, Rate};
 use crate::note::Note;
-use crate::scenario::Schedule;
-use crate::supervise::{Outcome, Survey};
+use crate::scenario::{Actor, Schedule};
+use crate::supervise::{HoldOutcome, Outcome, Survey};
 
 /// A library whose faults never look alike must not fill the memory.
 const MOST_FAULTS: usize = 64;
@@ -36,6 +36,20 @@ impl Example {
         {
             Some(signature) => Finding::new(self.finding.kind, signature, String::new()).id,
             None => self.finding.id.clone(),
+        }
+    }
+
+    /// The trial to show: the latest, unless the cause tells of one whose threads had other parts.
+    pub fn shown(&self) -> &Outcome {
+        let cast = |outcome: &Outcome| -> Vec<Actor> {
+            let catches = outcome.holds.iter().filter_map(HoldOutcome::catch);
+            let held = catches.clone().map(|catch| &catch.thread);
+            let partners = catches.filter_map(|catch| Some(&catch.partner.as_ref()?.thread));
+            held.chain(partners).cloned().collect()
+        };
+        match self.cause.as_ref().and_then(|cause| cause.trial.as_ref()) {
+            Some(told) if cast(told) != cast(&self.outcome) => told,
+            _ => &self.outcome,
         }
     }
 

@@ -79,9 +79,14 @@ pub fn with_fewer_holds(schedule: &Schedule, outcomes: &[HoldOutcome]) -> Vec<Sc
             independent: holds[index].independent && indices.len() > 1,
             ..holds[index].clone()
         });
-        schedule.with_holds(kept.collect())
+        match indices[..] {
+            [] => schedule.without_holds(),
+            _ => schedule.with_holds(kept.collect()),
+        }
     };
-    let fewer = choices.into_iter().filter(|kept| kept.len() < holds.len());
+    let fewer = choices
+        .into_iter()
+        .filter(|kept| kept.len() < holds.len() || kept.is_empty() && schedule.turns.is_some());
     fewer.unique().map(keep).collect()
 }
 

@@ -23,7 +23,8 @@ pub fn schedule_in_words(schedule: &Schedule, outcome: &Outcome) -> Option<Strin
     let everything = what_ran(calls.iter());
     Some(match (schedule.lanes.len(), &schedule.turns) {
         _ if !holds.is_empty() => holds,
-        (0, _) => return None,
+        (0, None) => return None,
+        (0, Some(_)) => "no hold is needed, the threads only enter in another order".into(),
         _ if calls.is_empty() => "no call is needed".into(),
         (1, _) => format!("one thread is enough: {everything}"),
         (_, Some(_)) => format!("no hold is needed, the threads only take turns: {everything}"),

@@ -30,7 +30,7 @@ pub struct Lane {
 }
 
 /// Racers start one at a time, each when the one before has finished, blocked or been held. A
-/// command's threads run freely, apart from those that are held.
+/// command's threads do so from their entrances on, and run freely otherwise.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Turns {
@@ -41,6 +41,9 @@ pub struct Turns {
     pub patience: Duration,
     #[serde(default, skip_serializing_if = "is_default")]
     pub release: Release,
+    /// In a command: where threads wait for their turn. One that comes to the first goes first.
+    #[serde(rename = "entrance", default, skip_serializing_if = "Vec::is_empty")]
+    pub entrances: Vec<Place>,
     /// Each is set when the one before has caught its thread.
     #[serde(rename = "hold", default, skip_serializing_if = "Vec::is_empty")]
     pub holds: Vec<Hold>,
@@ -271,16 +274,17 @@ impl Schedule {
         }
     }
 
-    /// A command's schedule, which is nothing but its holds.
-    pub fn of_command(patience: Duration, holds: Vec<Hold>) -> Self {
+    pub fn of_command(patience: Duration, entrances: Vec<Place>, holds: Vec<Hold>) -> Self {
+        let is_free = entrances.is_empty() && holds.is_empty();
         let turns = Turns {
             first: 0,
             patience,
             release: Release::Oldest,
+            entrances,
             holds,
         };
         Self {
-            turns: (!turns.holds.is_empty()).then_some(turns),
+            turns: (!is_free).then_some(turns),
             ..Self::default()
         }
     }
@@ -291,9 +295,6 @@ impl Schedule {
 
     /// The same turns with other holds.
     pub fn with_holds(&self, holds: Vec<Hold>) -> Self {
-        if self.is_of_command() && holds.is_empty() {
-            return Self::default();
-        }
         let mut schedule = self.clone();
         if let Some(turns) = &mut schedule.turns {
             turns.holds = holds;
@@ -302,6 +303,9 @@ impl Schedule {
     }
 
     pub fn without_holds(&self) -> Self {
+        if self.is_of_command() {
+            return Self::default();
+        }
         self.with_holds(Vec::new())
     }
 

@@ -80,6 +80,7 @@ fn replay() -> impl Strategy<Value = Replay> {
         first: 0,
         release: Release::Newest,
         patience,
+        entrances: Vec::new(),
         holds,
     });
     let lanes = collection::vec(

@@ -357,6 +357,11 @@ impl Scenario {
             "there is no thread {}",
             turns.first
         );
+        require!(
+            turns.entrances.is_empty(),
+            "{at}.turns.entrance",
+            "entrances are for a command"
+        );
         for (index, hold) in turns.holds.iter().enumerate() {
             let exists = hold.thread.racer().is_none_or(|racer| racer < threads);
             require!(

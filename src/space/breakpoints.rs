@@ -20,6 +20,8 @@ pub enum Owner {
     Return,
     /// The other side of a hold's conflict.
     Partner,
+    /// Where a command's threads wait for their turn.
+    Entrance,
     /// A function entry at which a census learns who enters a library.
     Door,
     /// Where a variable of the environment is looked up.

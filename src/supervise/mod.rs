@@ -107,7 +107,10 @@ impl<'a> Job<'a> {
     }
 
     fn needs_breakpoints(&self) -> bool {
-        self.survey.is_some() || self.watches_loading() || !self.schedule.holds().is_empty()
+        let turns = self.schedule.turns.as_ref();
+        self.survey.is_some()
+            || self.watches_loading()
+            || turns.is_some_and(|turns| !turns.holds.is_empty() || !turns.entrances.is_empty())
     }
 
     fn watches_loading(&self) -> bool {

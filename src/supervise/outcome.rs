@@ -34,6 +34,8 @@ pub struct Observed {
     pub let_time_pass: bool,
     /// In a command: during a hold a thread slept or waited with a time limit, or the hold was long.
     pub let_clocks_run: bool,
+    /// In a command: the longest that a thread waited at its entrance for the first hold.
+    pub longest_wait: Option<(Duration, Actor)>,
     /// Whether any thread or process ran besides the racers and the main thread.
     pub has_helpers: bool,
     /// On a child whose death was taken for a test of the machine.
@@ -317,6 +319,7 @@ impl Outcome {
             census: None,
             variables: BTreeSet::new(),
             let_clocks_run: false,
+            longest_wait: None,
             ended: 0,
             victim: None,
             hang_cause: None,

@@ -6,6 +6,9 @@ use crate::report::elapsed;
 use crate::scenario::Schedule;
 use crate::supervise::{Catch, Outcome};
 
+/// Threads that start together come within this of each other, in either order.
+const A_HEAD_START: Duration = Duration::from_millis(5);
+
 /// How long the thread had been held when the other side came, or else in all.
 fn delay_of(catch: &Catch, outcome: &Outcome) -> Duration {
     let met = catch.partner.as_ref().map(|partner| partner.at);
@@ -33,6 +36,12 @@ pub(super) fn in_words(schedule: &Schedule, timed: &Outcome, surveyed: &Outcome)
         && let Some(line) = &partner.python
     {
         words += &format!(", until {} comes from {line}", partner.thread);
+    }
+    if let Some((wait, thread)) = &timed.longest_wait
+        && *wait > delay.max(A_HEAD_START)
+    {
+        let wait = elapsed(wait.as_nanos() as u64);
+        words += &format!(", and before that {thread} by about {wait}");
     }
     Some(words + ".")
 }

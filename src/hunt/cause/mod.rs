@@ -10,6 +10,7 @@ mod words;
 use std::sync::Arc;
 
 use anyhow::Result;
+use itertools::Itertools;
 
 use super::examine::Examiner;
 use super::hold;
@@ -17,26 +18,13 @@ use super::ledger::Example;
 use crate::scenario::{Hold, Schedule};
 use crate::supervise::{Job, Manner, Outcome, Site, Survey, Trace, Visit};
 
-#[derive(Debug, Clone)]
+#[derive(Clone)]
 pub struct Cause {
     pub text: String,
     /// Where one writer has many victims, what tells that fault from others.
     pub signature: Option<String>,
-}
-
-impl Cause {
-    fn ending_with(known: Option<Self>, sentence: String) -> Self {
-        match known {
-            Some(known) => Self {
-                text: format!("{} {sentence}", known.text),
-                ..known
-            },
-            None => Self {
-                text: sentence,
-                signature: None,
-            },
-        }
-    }
+    /// In a command, the failing trial that the text tells of. Others may cast their threads otherwise.
+    pub trial: Option<Arc<Outcome>>,
 }
 
 /// A visit of the held thread, and the hold that would catch it there.
@@ -75,17 +63,25 @@ impl Examiner<'_> {
             ..self.chart.survey.clone()
         };
         let outcome = self.survey_of(&example, &example.schedule, &whole)?;
-        if outcome
-            .findings
-            .iter()
-            .any(|finding| finding.kind == example.finding.kind)
-        {
+        let has_failed = (outcome.findings.iter()).any(|found| found.kind == example.finding.kind);
+        if has_failed {
             example.cause = words::cause(&self.baseline.profile.scenario, &outcome, &windows);
         }
-        if example.schedule.is_of_command()
-            && let Some(delay) = delay::in_words(&example.schedule, &example.outcome, &outcome)
-        {
-            example.cause = Some(Cause::ending_with(example.cause, delay));
+        if example.schedule.is_of_command() {
+            let told = if has_failed {
+                Arc::new(outcome)
+            } else {
+                example.outcome.clone()
+            };
+            if let Some(delay) = delay::in_words(&example.schedule, &example.outcome, &told) {
+                let known = example.cause.take();
+                let sentences = known.iter().map(|known| &known.text).chain([&delay]);
+                example.cause = Some(Cause {
+                    text: sentences.format(" ").to_string(),
+                    signature: known.as_ref().and_then(|known| known.signature.clone()),
+                    trial: Some(told),
+                });
+            }
         }
         Ok(example)
     }

@@ -43,6 +43,7 @@ pub(super) fn cause(scenario: &Scenario, outcome: &Outcome, windows: &[Window]) 
     (!sentences.is_empty()).then(|| Cause {
         text: sentences.join(" "),
         signature,
+        trial: None,
     })
 }
 

@@ -1,26 +1,35 @@
-//! Decides when a command's held threads go on: once the other side of the conflict has happened,
-//! or cannot, or has not for as long as the schedule's patience.
+//! Decides when a command's parked threads go on.
+//!
+//! One at an entrance does when the thread before it has had its turn. One that is held does once
+//! the other side of its conflict has happened, or cannot. Neither waits for longer than the
+//! schedule's patience.
 
 mod verdict;
 
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
+use itertools::Itertools;
 use nix::unistd::Pid;
 
 use super::family::Family;
-use super::observers::Held;
+use super::observers::{Held, Queue};
 use super::patience::Patience;
 use super::{Manner, python};
 use crate::inspect::{self, Blocker, Outside, Wait};
+use crate::scenario::Actor;
 use verdict::{Bystander, Stance};
 
 /// No time limit that a program sets is shorter than this.
 const A_MOMENT: Duration = Duration::from_millis(2);
 /// The share of the patience that a brisk hold gives a partner that spins.
 const BRISK_SHARE: u32 = 32;
+/// The share that a thread's turn may last. The patience is twice a whole run, and more.
+const TURN_SHARE: u32 = 2;
 
-/// The clock of one held thread, which starts again when a partner comes.
+type Seen = Vec<(Pid, Bystander)>;
+
+/// The clock of one parked thread, which starts again when what it waits for changes.
 struct Clock {
     since: Instant,
     patience: Patience,
@@ -36,6 +45,9 @@ pub struct Keeper {
     pub let_time_pass: bool,
     /// A thread slept or waited with a time limit meanwhile, or the hold was a long one.
     pub let_clocks_run: bool,
+    /// The longest that a thread has waited at its entrance for another to be held.
+    pub longest_wait: Option<(Duration, Actor)>,
+    latest_start: Instant,
 }
 
 impl Keeper {
@@ -47,87 +59,132 @@ impl Keeper {
             dozing: Vec::new(),
             let_time_pass: false,
             let_clocks_run: false,
+            longest_wait: None,
+            latest_start: Instant::now(),
         }
     }
 
-    /// Whether it is worth looking more often than usual. Most holds are over at once.
-    pub fn is_eager(held: &[Held]) -> bool {
-        let latest = held.iter().map(|held| held.met.unwrap_or(held.since)).max();
-        latest.is_some_and(|since| since.elapsed() < 2 * A_MOMENT)
+    /// Whether some wait has only just begun.
+    pub fn has_news(&self) -> bool {
+        self.latest_start.elapsed() < 2 * A_MOMENT
     }
 
     pub fn renew_patience(&mut self) {
         self.clocks.clear();
     }
 
-    pub fn is_due(&mut self, family: &mut Family, held: &Held) -> bool {
-        self.let_time_pass |= held.since.elapsed() > A_MOMENT;
-        self.let_clocks_run |= held.since.elapsed() > self.patience / 4;
-        if held.is_relieved {
-            return true;
-        }
-        let has_met = held.met.is_some() && !held.awaits_relief;
-        let is_brisk = self.is_brisk;
-        let is_over = |seen: &[(Pid, Bystander)]| {
-            let bystanders: Vec<Bystander> = seen.iter().map(|&(_, other)| other).collect();
-            verdict::is_over(&bystanders, has_met, is_brisk)
+    /// Gives the threads of the queue whose turn has come.
+    pub fn admit(&mut self, family: &mut Family, queue: &mut Queue, held: &[Held]) -> Vec<Pid> {
+        let Some(&(next, arrived)) = queue.waiting.front() else {
+            return Vec::new();
         };
-        let mut seen = self.look(family, held);
+        self.note_time(arrived);
+        let (before, since) = queue.in_turn.unzip();
+        if let Some(held) = held.iter().find(|held| Some(held.tid) == before) {
+            let wait = held.since.saturating_duration_since(arrived);
+            let actor = family.lineage.actor(family.threads[&next].id);
+            self.longest_wait = self.longest_wait.take().max(Some((wait, actor)));
+            return queue.admit(false);
+        }
+        if before.is_some_and(|tid| !family.threads.contains_key(&tid)) {
+            return queue.admit(false);
+        }
+        // Until a thread has gone in, any may be the one that is to go first.
+        let is_brisk = self.is_brisk;
+        let is_over = |bystanders: &[Bystander]| match before {
+            Some(_) => verdict::has_had_its_turn(bystanders),
+            None => verdict::is_over(bystanders, false, is_brisk),
+        };
+        let Err(seen) = self.look_twice(family, next, before.as_slice(), is_over) else {
+            return queue.admit(false);
+        };
+        let since = since.map_or(arrived, |since| since.max(arrived));
+        if self.has_lost_patience(family, next, since, self.patience / TURN_SHARE, &seen) {
+            return queue.admit(true);
+        }
+        Vec::new()
+    }
+
+    pub fn is_due(&mut self, family: &mut Family, held: &Held) -> bool {
+        self.note_time(held.since);
+        let (has_met, is_brisk) = (held.met.is_some() && !held.has_successor, self.is_brisk);
+        let is_over = |bystanders: &[Bystander]| verdict::is_over(bystanders, has_met, is_brisk);
+        let Err(seen) = self.look_twice(family, held.tid, &held.partners, is_over) else {
+            return true;
+        };
+        let limit = match held.met {
+            Some(_) if self.is_brisk => self.patience / BRISK_SHARE,
+            _ => self.patience,
+        };
+        let since = held.met.unwrap_or(held.since);
+        self.has_lost_patience(family, held.tid, since, limit, &seen)
+    }
+
+    fn note_time(&mut self, since: Instant) {
+        self.latest_start = self.latest_start.max(since);
+        self.let_time_pass |= since.elapsed() > A_MOMENT;
+        self.let_clocks_run |= since.elapsed() > self.patience / 4;
+    }
+
+    /// Gives what the others were seen to do, unless the wait of the `parked` thread is over.
+    fn look_twice(
+        &mut self,
+        family: &mut Family,
+        parked: Pid,
+        partners: &[Pid],
+        is_over: impl Fn(&[Bystander]) -> bool,
+    ) -> Result<(), Seen> {
+        let is_over = |seen: &Seen| is_over(&seen.iter().map(|&(_, other)| other).collect_vec());
+        let mut seen = self.look(family, parked, partners);
         if is_over(&seen) {
             // One thread may have woken another, and gone to sleep, while we looked.
-            seen = self.look(family, held);
+            seen = self.look(family, parked, partners);
             self.look_outside(family, &mut seen);
         }
         let is_timed = |stance: Stance| matches!(stance, Stance::Asleep | Stance::Waiting);
         if seen.iter().any(|(_, other)| is_timed(other.stance)) {
             (self.let_time_pass, self.let_clocks_run) = (true, true);
         }
-        is_over(&seen) || self.has_lost_patience(family, held, &seen)
+        if is_over(&seen) { Ok(()) } else { Err(seen) }
     }
 
     fn has_lost_patience(
         &mut self,
         family: &Family,
-        held: &Held,
-        seen: &[(Pid, Bystander)],
+        parked: Pid,
+        since: Instant,
+        limit: Duration,
+        seen: &Seen,
     ) -> bool {
-        let with = |stance: Stance| -> Vec<Pid> {
+        let with = |stance: Stance| {
             let those = seen.iter().filter(|(_, other)| other.stance == stance);
-            those.map(|&(tid, _)| tid).collect()
+            those.map(|&(tid, _)| tid).collect_vec()
         };
-        let since = held.met.unwrap_or(held.since);
         let start = || Clock {
             since,
             patience: Patience::new(),
         };
-        let clock = self.clocks.entry(held.tid).or_insert_with(start);
+        let clock = self.clocks.entry(parked).or_insert_with(start);
         if clock.since != since {
             *clock = start();
         }
-        let limit = match held.met {
-            Some(_) if self.is_brisk => self.patience / BRISK_SHARE,
-            _ => self.patience,
-        };
         let processes = family.processes.keys().copied();
         let cpu = processes.map(inspect::cpu_time).sum();
+        let running = with(Stance::Running);
         // Many busy threads use CPU time up faster than a late one's sleep passes.
-        let is_used_up = clock
-            .patience
-            .is_used_up(limit, cpu, &with(Stance::Running))
-            && since.elapsed() > limit;
+        let is_used_up = clock.patience.is_used_up(limit, cpu, &running) && since.elapsed() > limit;
         if is_used_up {
             self.dozing.extend(with(Stance::Waiting));
         }
         is_used_up
     }
 
-    /// A thread of any process may be what the partner waits for.
-    fn look(&self, family: &mut Family, held: &Held) -> Vec<(Pid, Bystander)> {
-        let tids: Vec<Pid> = family.moving().map(|(tid, _)| tid).collect();
+    /// A thread of any process may be what a partner waits for.
+    fn look(&self, family: &mut Family, parked: Pid, partners: &[Pid]) -> Seen {
         let mut seen = Vec::new();
-        for tid in tids {
-            let stance = self.stance_of(family, tid, held.tid);
-            let is_partner = held.partners.contains(&tid);
+        for tid in family.moving().map(|(tid, _)| tid).collect_vec() {
+            let stance = self.stance_of(family, tid, parked);
+            let is_partner = partners.contains(&tid);
             seen.push((tid, Bystander { stance, is_partner }));
             if stance == Stance::Running {
                 break;

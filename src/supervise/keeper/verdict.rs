@@ -24,18 +24,27 @@ pub struct Bystander {
 /// `has_met` stays true when a partner has ended. A brisk hold waits for no time limit.
 pub fn is_over(bystanders: &[Bystander], has_met: bool, is_brisk: bool) -> bool {
     let somebody = |stance: Stance| bystanders.iter().any(|other| other.stance == stance);
-    let has_had_its_turn = |partner: &Bystander| {
+    let is_done = |partner: &Bystander| {
         is_brisk || matches!(partner.stance, Stance::Behind | Stance::Blocked)
     };
     let mut partners = bystanders.iter().filter(|other| other.is_partner);
     if somebody(Stance::Running) {
         return false;
     }
-    if has_met && partners.all(has_had_its_turn) {
+    if has_met && partners.all(is_done) {
         return true;
     }
     !somebody(Stance::Asleep)
         && (is_brisk || somebody(Stance::Behind) || !somebody(Stance::Waiting))
+}
+
+/// Whether the thread that went in last, which counts as the partner, can do no more for now.
+pub fn has_had_its_turn(bystanders: &[Bystander]) -> bool {
+    bystanders.iter().all(|other| match other.stance {
+        Stance::Running => false,
+        Stance::Asleep => !other.is_partner,
+        Stance::Waiting | Stance::Behind | Stance::Blocked => true,
+    })
 }
 
 #[cfg(test)]
@@ -68,6 +77,12 @@ mod tests {
         assert!(is_over(&crowd(Some(Blocked), &[Asleep]), true, false));
         assert!(is_over(&crowd(None, &[Asleep]), true, false));
         assert!(!is_over(&crowd(Some(Asleep), &[]), true, false));
+    }
+
+    #[test]
+    fn a_turn_lasts_through_the_threads_own_sleep_and_not_anothers() {
+        assert!(!has_had_its_turn(&crowd(Some(Asleep), &[Blocked])));
+        assert!(has_had_its_turn(&crowd(Some(Blocked), &[Asleep])));
     }
 
     #[test]

@@ -1,6 +1,7 @@
 //! What watches a trial's stops. Each observer knows nothing of the others.
 
 mod census;
+mod entrances;
 mod holds;
 mod loads;
 mod program_holds;
@@ -12,6 +13,7 @@ mod variables;
 use nix::unistd::Pid;
 
 pub use census::{Census, CensusTaker, Entrance};
+pub use entrances::{Entrances, Queue};
 pub use holds::Holds;
 pub use loads::{Load, Loads, Origin, ProcessLoads};
 pub use program_holds::{Held, ProgramHolds};

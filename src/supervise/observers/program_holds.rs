@@ -27,11 +27,9 @@ pub struct Held {
     /// The threads that have come to the other side, and when the first did.
     pub partners: Vec<Pid>,
     pub met: Option<Instant>,
-    /// The next hold of its chain has a thread now.
-    pub is_relieved: bool,
-    /// The next hold of its chain waits for one.
-    pub awaits_relief: bool,
-    process: Pid,
+    /// The next hold of its chain is yet to catch a thread, or has one.
+    pub has_successor: bool,
+    pub process: Pid,
     index: usize,
     address: u64,
     /// Whether the hold's outcome tells of this catch, and not of one in another process.
@@ -269,15 +267,12 @@ impl<'a> ProgramHolds<'a> {
             other.passes = 0;
         }
         let next = self.turns.holds.get(index + 1);
-        let awaits_relief = next.is_some_and(|next| !next.independent);
-        if awaits_relief {
+        let has_successor = next.is_some_and(|next| !next.independent);
+        if has_successor {
             watch.posts[index + 1].stage = Stage::Set;
             if matches!(self.outcomes[index + 1], HoldOutcome::NeverSet) {
                 self.outcomes[index + 1] = HoldOutcome::Missing;
             }
-        }
-        for earlier in &mut self.held {
-            earlier.is_relieved |= earlier.process == hit.process;
         }
         // A catch in another process may have come to nothing, as in a launcher.
         let known = self.outcomes[index].catch();
@@ -291,8 +286,7 @@ impl<'a> ProgramHolds<'a> {
             since: Instant::now(),
             partners: Vec::new(),
             met: None,
-            is_relieved: false,
-            awaits_relief,
+            has_successor,
             process: hit.process,
             index,
             address,

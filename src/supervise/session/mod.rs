@@ -16,7 +16,6 @@ use nix::unistd::Pid;
 use super::Job;
 use super::family::Family;
 use super::hang::HangDetector;
-use super::keeper::Keeper;
 use super::observers::Cue;
 use super::outcome::Observed;
 use super::output::Capture;
@@ -27,7 +26,7 @@ use crate::elf::Module;
 use crate::journal::{Journal, now};
 use crate::scenario::Plan;
 use crate::tracee::{Event, Stop, Stopped, Tracer};
-use watchers::Observers;
+use watchers::{Observers, Steering};
 
 const TICK: Duration = Duration::from_millis(4);
 /// While the director waits to see a thread block, which no event announces.
@@ -135,6 +134,7 @@ impl<'a> Session<'a> {
             stacks: self.stacks,
             let_time_pass: observers.let_time_pass(),
             let_clocks_run: (observers.keeper()).is_some_and(|keeper| keeper.let_clocks_run),
+            longest_wait: (observers.keeper()).and_then(|keeper| keeper.longest_wait.clone()),
             holds: observers.take_hold_outcomes(),
             trace: observers.take_trace(),
             census: observers.census.map(|taker| taker.census),
@@ -182,8 +182,7 @@ impl<'a> Session<'a> {
                     return Ok(End::Fate(fate));
                 }
             }
-            let in_program = self.observers.program_holds.as_ref();
-            let is_eager = in_program.is_some_and(|(holds, _)| Keeper::is_eager(&holds.held));
+            let is_eager = (self.observers.steering.as_ref()).is_some_and(Steering::is_eager);
             let tick = if is_eager || self.next_move().is_some() {
                 QUICK_TICK
             } else {
@@ -242,21 +241,12 @@ impl<'a> Session<'a> {
         Some(())
     }
 
-    /// Lets a command's threads go on from the holds that are over.
+    /// Lets a command's threads go on from the entrances and holds where they have waited enough.
     fn release_those_due(&mut self) {
-        let Some((holds, keeper)) = &mut self.observers.program_holds else {
+        let Some(steering) = &mut self.observers.steering else {
             return;
         };
-        let mut due = Vec::new();
-        for held in &holds.held {
-            if keeper.is_due(&mut self.family, held) {
-                due.push(held.tid);
-            }
-        }
-        for &tid in &due {
-            holds.release(tid);
-        }
-        for tid in due {
+        for tid in steering.take_due(&mut self.family) {
             log::trace!("release: {}", self.name_of(tid));
             self.cue(Cue::Turn(self.family.threads[&tid].id));
             self.family.unpark(tid);
@@ -276,8 +266,8 @@ impl<'a> Session<'a> {
         if let Some(director) = &mut self.observers.director {
             director.renew_patience();
         }
-        if let Some((_, keeper)) = &mut self.observers.program_holds {
-            keeper.renew_patience();
+        if let Some(steering) = &mut self.observers.steering {
+            steering.keeper.renew_patience();
         }
     }
 }

@@ -1,23 +1,69 @@
 //! Which observers a job calls for.
 
+use itertools::Itertools;
+use nix::unistd::Pid;
+
 use super::Setting;
+use crate::supervise::family::Family;
 use crate::supervise::keeper::Keeper;
 use crate::supervise::observers::{
-    CensusTaker, Holds, Loads, Observer, ProgramHolds, ProgramSurveyor, Surveyor, Variables,
+    CensusTaker, Entrances, Holds, Loads, Observer, ProgramHolds, ProgramSurveyor, Surveyor,
+    Variables,
 };
 use crate::supervise::turns::Director;
 use crate::supervise::{HoldOutcome, Manner, Trace};
+
+/// What makes a command follow a schedule.
+pub struct Steering<'a> {
+    pub entrances: Entrances<'a>,
+    pub holds: ProgramHolds<'a>,
+    pub keeper: Keeper,
+}
 
 #[derive(Default)]
 pub struct Observers<'a> {
     pub holds: Option<Holds<'a>>,
     pub director: Option<Director<'a>>,
     pub surveyor: Option<Surveyor<'a>>,
-    pub program_holds: Option<(ProgramHolds<'a>, Keeper)>,
+    pub steering: Option<Steering<'a>>,
     pub program_surveyor: Option<ProgramSurveyor<'a>>,
     pub census: Option<CensusTaker<'a>>,
     pub loads: Option<Loads>,
     pub variables: Option<Variables>,
+}
+
+impl Steering<'_> {
+    fn keeps_anybody(&self) -> bool {
+        !self.holds.held.is_empty() || self.entrances.keeps_anybody()
+    }
+
+    /// Whether it is worth looking more often than usual. Most waits are over at once.
+    pub fn is_eager(&self) -> bool {
+        self.keeps_anybody() && self.keeper.has_news()
+    }
+
+    /// The threads that are to go on now. Those at an entrance go before those that are held,
+    /// and of those the oldest.
+    pub fn take_due(&mut self, family: &mut Family) -> Vec<Pid> {
+        let mut busy = Vec::new();
+        for (&process, queue) in &mut self.entrances.queues {
+            if !queue.waiting.is_empty() {
+                busy.push(process);
+                let admitted = self.keeper.admit(family, queue, &self.holds.held);
+                if !admitted.is_empty() {
+                    return admitted;
+                }
+            }
+        }
+        let oldest = self.holds.held.iter().unique_by(|held| held.process);
+        let mut free = oldest.filter(|held| !busy.contains(&held.process));
+        let due = free.find(|held| self.keeper.is_due(family, held));
+        let Some(tid) = due.map(|held| held.tid) else {
+            return Vec::new();
+        };
+        self.holds.release(tid);
+        vec![tid]
+    }
 }
 
 impl<'a> Observers<'a> {
@@ -39,8 +85,11 @@ impl<'a> Observers<'a> {
         }
         if let Some(turns) = &job.schedule.turns {
             let reads_python = job.survey.is_some_and(|survey| survey.is_whole);
-            let holds = ProgramHolds::new(turns, is_sham, reads_python);
-            observers.program_holds = Some((holds, Keeper::new(turns.patience, job.manner)));
+            observers.steering = Some(Steering {
+                entrances: Entrances::new(turns),
+                holds: ProgramHolds::new(turns, is_sham, reads_python),
+                keeper: Keeper::new(turns.patience, job.manner),
+            });
         }
         if let Some(survey) = job.survey {
             let scope = &survey.scope;
@@ -52,9 +101,14 @@ impl<'a> Observers<'a> {
 
     /// Those that may park a thread come first, since the others must not see it pass.
     pub fn each(&mut self) -> impl Iterator<Item = &mut dyn Observer> {
-        let all: [Option<&mut dyn Observer>; 8] = [
+        let steering = self.steering.as_mut();
+        let (entrances, holds) = steering
+            .map(|steering| (&mut steering.entrances, &mut steering.holds))
+            .unzip();
+        let all: [Option<&mut dyn Observer>; 9] = [
             self.holds.as_mut().map(|observer| observer as _),
-            self.program_holds.as_mut().map(|(holds, _)| holds as _),
+            entrances.map(|observer| observer as _),
+            holds.map(|observer| observer as _),
             self.director.as_mut().map(|observer| observer as _),
             self.surveyor.as_mut().map(|observer| observer as _),
             self.program_surveyor.as_mut().map(|observer| observer as _),
@@ -66,13 +120,12 @@ impl<'a> Observers<'a> {
     }
 
     pub fn is_holding(&self) -> bool {
-        let in_program = self.program_holds.as_ref();
         self.holds.as_ref().is_some_and(Holds::is_holding)
-            || in_program.is_some_and(|(holds, _)| !holds.held.is_empty())
+            || self.steering.as_ref().is_some_and(Steering::keeps_anybody)
     }
 
     pub fn keeper(&self) -> Option<&Keeper> {
-        Some(&self.program_holds.as_ref()?.1)
+        Some(&self.steering.as_ref()?.keeper)
     }
 
     pub fn let_time_pass(&self) -> bool {
@@ -83,7 +136,7 @@ impl<'a> Observers<'a> {
 
     pub fn take_hold_outcomes(&mut self) -> Vec<HoldOutcome> {
         let in_race = self.holds.take().map(|holds| holds.outcomes);
-        let in_program = self.program_holds.take().map(|(holds, _)| holds.outcomes);
+        let in_program = self.steering.take().map(|steering| steering.holds.outcomes);
         in_race.or(in_program).unwrap_or_default()
     }
 

@@ -1,6 +1,6 @@
 //! Which visits of a command's trace are worth a hold, for whom, and until what.
 
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 
 use itertools::Itertools;
 
@@ -175,20 +175,25 @@ impl<'a> Namer<'a> {
     }
 }
 
+/// The positions of the visits that are surely one side of a conflict.
+pub fn conflicting(trace: &Trace) -> BTreeSet<usize> {
+    let mut found = BTreeSet::new();
+    for (visit, later) in trace.visits.iter().zip(partners(trace)) {
+        for other in later {
+            if visit.conflict_with(&trace.visits[other]).is_some() {
+                found.extend([visit.position, other]);
+            }
+        }
+    }
+    found
+}
+
 /// Of a long path, only the visits at which a window can begin or end, and the one at `kept`.
 pub fn shorter_path<'a>(trace: &Trace, mut path: Vec<&'a Visit>, kept: usize) -> Vec<&'a Visit> {
     if path.len() > LONG_PATH {
-        let mut conflicting = HashSet::from([kept, path[0].position]);
-        for (index, later) in partners(trace).into_iter().enumerate() {
-            let is_sure = |&other: &usize| {
-                trace.visits[index]
-                    .conflict_with(&trace.visits[other])
-                    .is_some()
-            };
-            let sure = later.into_iter().filter(is_sure);
-            conflicting.extend(sure.flat_map(|other| [index, other]));
-        }
-        path.retain(|visit| conflicting.contains(&visit.position));
+        let mut wanted = conflicting(trace);
+        wanted.extend([kept, path[0].position]);
+        path.retain(|visit| wanted.contains(&visit.position));
     }
     path
 }
@@ -225,7 +230,7 @@ mod tests {
         trace
     }
 
-    fn conflicting(trace: &Trace) -> Vec<(u64, Promise)> {
+    fn promises(trace: &Trace) -> Vec<(u64, Promise)> {
         let found = candidates(trace).into_iter();
         let found = found.filter(|found| !found.forces.is_empty());
         found
@@ -243,7 +248,7 @@ mod tests {
             (2, 2, Read, 0x100),
         ];
         assert_eq!(
-            conflicting(&trace(0, &visits)),
+            promises(&trace(0, &visits)),
             [
                 (1, Promise::Guarded),
                 (2, Promise::Guarded),
@@ -255,15 +260,15 @@ mod tests {
     #[test]
     fn what_a_thread_does_before_it_starts_another_is_no_conflict() {
         let visits = [(0, 1, Write, 0x100), (1, 2, Read, 0x100)];
-        assert_eq!(conflicting(&trace(1, &visits)), []);
-        assert_eq!(conflicting(&trace(0, &visits)), [(1, Promise::Unguarded)]);
+        assert_eq!(promises(&trace(1, &visits)), []);
+        assert_eq!(promises(&trace(0, &visits)), [(1, Promise::Unguarded)]);
     }
 
     #[test]
     fn threads_of_two_processes_do_not_meet() {
         let mut trace = trace(0, &[(1, 1, Write, 0x100), (2, 2, Read, 0x100)]);
         trace.arrivals.get_mut(&actor(2)).unwrap().process = Pid::from_raw(2);
-        assert_eq!(conflicting(&trace), []);
+        assert_eq!(promises(&trace), []);
     }
 
     #[test]

@@ -1,12 +1,15 @@
 //! Turns a survey of a command into the holds that are to follow it.
 
 use super::candidates::{self, Candidate, Namer, Promise};
-use super::{ProgramPlanner, Ticket};
+use super::entrances::{Entrances, Order};
+use super::{ProgramPlanner, RANK_OF_OTHER_ORDERS, Ticket, Work};
 use crate::hunt::hold::conflicts;
 use crate::scenario::Hold;
 use crate::supervise::Trace;
 
 const MOST_HOLDS: usize = 4;
+/// How many different threads get a survey in which they go first.
+const MOST_LEADERS: usize = 4;
 /// With no more conflicting visits than this, a complete search also tries every two together.
 const FEW_CONFLICTS: usize = 24;
 /// Holds at sites with no known conflict, for each survey. They are spread evenly over its trace.
@@ -15,22 +18,34 @@ const MOST_EXTRAS: usize = 256;
 const CHAIN_RANKS: u32 = 4;
 
 impl ProgramPlanner {
-    pub(super) fn plan_first_holds(&mut self, trace: &Trace) {
+    /// `order` is the one that the survey had; empty if its threads ran freely.
+    pub(super) fn plan_first_holds(&mut self, order: &Order, trace: &Trace) {
         let scope = self.scope.clone();
-        let namer = Namer::new(trace, &scope, 0);
+        let (namer, entrances) = (Namer::new(trace, &scope, 0), Entrances::of(trace));
         let (conflicting, others): (Vec<_>, Vec<_>) = candidates::candidates(trace)
             .into_iter()
             .partition(|candidate| candidate.promise != Promise::None);
         self.has_few_conflicts &= conflicting.len() <= FEW_CONFLICTS;
         let stride = others.len().div_ceil(MOST_EXTRAS).max(1);
         for candidate in conflicting.iter().chain(others.iter().step_by(stride)) {
-            let is_required = self.claim(candidate);
-            let is_new_site = self.planned.insert(candidate.visit.site);
-            if (is_required || is_new_site) && self.shard.owns(conflicts::share_of(candidate.visit))
-            {
-                let mut ticket = self.ticket(&[], candidate, &namer, is_required);
-                ticket.initialises = conflicts::initialises(candidate.visit, &trace.visits);
+            let visit = candidate.visit;
+            let order = if order.is_empty() {
+                entrances.led_by(&visit.thread)
+            } else {
+                order.clone()
+            };
+            let is_required = self.claim(&order, candidate);
+            let is_new_site = self.planned.insert(visit.site);
+            if (is_required || is_new_site) && self.shard.owns(conflicts::share_of(visit)) {
+                let mut ticket = self.ticket(order, namer.hold(candidate), candidate, is_required);
+                ticket.initialises = conflicts::initialises(visit, &trace.visits);
                 self.push_holds(ticket);
+            }
+        }
+        // Who goes first decides which paths there are.
+        for order in entrances.orders() {
+            if self.leaders.len() < MOST_LEADERS && self.leaders.insert(order[0]) {
+                self.push(RANK_OF_OTHER_ORDERS, Work::survey(order, Vec::new(), true));
             }
         }
     }
@@ -62,9 +77,11 @@ impl ProgramPlanner {
         found.sort_by_key(Candidate::rank);
         let looks_closely = scout.holds.len() == 1 && (is_double_init || self.has_few_conflicts);
         for (index, candidate) in found.iter().enumerate() {
-            let is_new = self.claim(candidate);
+            let is_new = self.claim(&scout.order, candidate);
             if is_new || looks_closely && index < FEW_CONFLICTS {
-                let mut ticket = self.ticket(&scout.holds, candidate, &namer, true);
+                let hold = namer.hold(candidate);
+                let mut ticket = self.ticket(scout.order.clone(), hold, candidate, true);
+                ticket.holds = [&scout.holds[..], &ticket.holds].concat();
                 ticket.wants_scout = is_new;
                 // Where two threads are seen to set one thing up, the rest is promising.
                 ticket.rank = if is_double_init {
@@ -78,24 +95,27 @@ impl ProgramPlanner {
     }
 
     /// Says whether the candidate forces a conflict that no hold has been planned for.
-    fn claim(&mut self, candidate: &Candidate) -> bool {
-        let known = self.claimed.len();
-        self.claimed.extend(&candidate.forces);
+    fn claim(&mut self, order: &Order, candidate: &Candidate) -> bool {
+        let (known, leader) = (self.claimed.len(), order.first().copied());
+        let forces = candidate.forces.iter();
+        self.claimed
+            .extend(forces.map(|&conflict| (leader, conflict)));
         self.claimed.len() > known
     }
 
     fn ticket(
         &mut self,
-        before: &[Hold],
+        order: Order,
+        hold: Hold,
         candidate: &Candidate,
-        namer: &Namer,
         is_required: bool,
     ) -> Ticket {
         if is_required {
             self.tally.note_conflicts(&candidate.forces, false);
         }
         Ticket {
-            holds: [before, &[namer.hold(candidate)]].concat(),
+            order,
+            holds: vec![hold],
             site: candidate.visit.site,
             forces: if is_required {
                 candidate.forces.clone()

@@ -5,6 +5,7 @@
 //! come back for a later run. As in a race, *scouts* repeat the survey under each hold.
 
 mod candidates;
+mod entrances;
 mod expand;
 mod scope;
 
@@ -27,12 +28,13 @@ use crate::report::{HoldCoverage, LibraryCoverage};
 use crate::scenario::{Actor, Crowd, Hold, Schedule};
 use crate::supervise::{Census, HoldOutcome, Outcome, Scope, Site, Survey, Trace, Visit};
 use crate::workers::Shard;
+use entrances::Order;
 
 /// A thread may take another path than in the survey, so a hold that it misses is tried again.
 const ATTEMPTS: u32 = 3;
 const MOST_HOLDS_IN_A_RUN: usize = 64;
-/// The survey that lets other threads go first comes after the most promising holds.
-const RANK_OF_DOORS: u32 = 2;
+/// The surveys that let other threads go first come after the most promising holds.
+const RANK_OF_OTHER_ORDERS: u32 = 2;
 /// A scout is slow, and comes this much later than its hold, unless that is at a first-time store.
 const SCOUT_RANKS: u32 = 6;
 /// Who does what may change from run to run, so a hunt with time to spare surveys again.
@@ -41,6 +43,7 @@ const EXTRA_SURVEYS: u32 = 3;
 /// Holds that are yet to be tried. All but the last only lead up to it.
 #[derive(Clone)]
 struct Ticket {
+    order: Order,
     holds: Vec<Hold>,
     site: Site,
     forces: Vec<Conflict>,
@@ -54,13 +57,17 @@ struct Ticket {
     attempts: u32,
 }
 
+/// A survey of the libraries in scope, with a census of the others.
+struct Tour {
+    order: Order,
+    /// Holds that let every other thread go before the main one.
+    doors: Vec<Hold>,
+    is_required: bool,
+    attempts: u32,
+}
+
 enum Work {
-    /// Of the libraries in scope, with a census of the others. `doors` let other threads go first.
-    Survey {
-        doors: Vec<Hold>,
-        is_required: bool,
-        attempts: u32,
-    },
+    Survey(Tour),
     /// One ticket, or in a run several that have one hold each.
     Holds(Vec<Ticket>),
     Scout(Ticket),
@@ -75,7 +82,9 @@ pub struct ProgramPlanner {
     queue: BTreeMap<(bool, u32, u64), Work>,
     running: HashMap<u64, Work>,
     numbers: u64,
-    claimed: HashSet<Conflict>,
+    /// The conflicts that some required ticket forces, for each entrance that goes first.
+    claimed: HashSet<(Option<Site>, Conflict)>,
+    leaders: HashSet<Site>,
     planned: HashSet<Site>,
     /// The functions in which a hold that nobody could overtake has had a scout.
     scouted: HashSet<Site>,
@@ -96,17 +105,30 @@ pub fn whom<'a>(trace: &'a Trace, scope: &'a Scope) -> impl Fn(&Visit) -> Actor 
 }
 
 impl Work {
-    fn survey(doors: Vec<Hold>, is_required: bool) -> Self {
-        Work::Survey {
+    fn survey(order: Order, doors: Vec<Hold>, is_required: bool) -> Self {
+        Work::Survey(Tour {
+            order,
             doors,
             is_required,
             attempts: 0,
+        })
+    }
+
+    fn free_survey(is_required: bool) -> Self {
+        Self::survey(Order::default(), Vec::new(), is_required)
+    }
+
+    fn order(&self) -> &Order {
+        match self {
+            Work::Survey(tour) => &tour.order,
+            Work::Holds(tickets) => &tickets[0].order,
+            Work::Scout(ticket) => &ticket.order,
         }
     }
 
     fn is_required(&self) -> bool {
         match self {
-            Work::Survey { is_required, .. } => *is_required,
+            Work::Survey(tour) => tour.is_required,
             Work::Holds(tickets) => tickets[0].is_required,
             Work::Scout(_) => true,
         }
@@ -132,6 +154,7 @@ impl ProgramPlanner {
             running: HashMap::new(),
             numbers: 0,
             claimed: HashSet::new(),
+            leaders: HashSet::new(),
             planned: HashSet::new(),
             scouted: HashSet::new(),
             has_few_conflicts: true,
@@ -140,9 +163,9 @@ impl ProgramPlanner {
             surveyed: None,
             tally: Tally::default(),
         };
-        planner.push(0, Work::survey(Vec::new(), true));
+        planner.push(0, Work::free_survey(true));
         for _ in 0..EXTRA_SURVEYS {
-            planner.push(u32::MAX, Work::survey(Vec::new(), false));
+            planner.push(u32::MAX, Work::free_survey(false));
         }
         planner
     }
@@ -162,7 +185,8 @@ impl ProgramPlanner {
         let alike = self
             .queue
             .range((is_extra, rank, 0)..=(is_extra, rank, u64::MAX));
-        let keys = alike.filter(|(_, work)| work.is_one_hold());
+        let keys =
+            alike.filter(|(_, work)| work.is_one_hold() && *work.order() == tickets[0].order);
         let keys = keys.map(|(&key, _)| key).collect_vec();
         let idle = self.jobs.saturating_sub(self.running.len()).max(1);
         // Extras have no other side, so nothing would tell which of several came too late.
@@ -184,33 +208,32 @@ impl ProgramPlanner {
         }
     }
 
-    fn after_survey(&mut self, doors: Vec<Hold>, attempts: u32, outcome: &Arc<Outcome>) {
+    fn after_survey(&mut self, mut tour: Tour, outcome: &Arc<Outcome>) {
         let Some(census) = &outcome.census else {
             return;
         };
         self.census.add(census);
-        if !outcome.findings.is_empty() {
-            if attempts + 1 < ATTEMPTS {
-                let again = Work::Survey {
-                    doors: doors.clone(),
-                    is_required: true,
-                    attempts: attempts + 1,
-                };
-                self.push(SCOUT_RANKS, again);
+        if tour.doors.is_empty() && tour.order.is_empty() {
+            self.surveyed = Some(outcome.clone());
+        }
+        self.plan_first_holds(&tour.order, &outcome.trace);
+        if tour.is_required && !outcome.findings.is_empty() {
+            tour.attempts += 1;
+            if tour.attempts < ATTEMPTS {
+                self.push(SCOUT_RANKS, Work::Survey(tour));
             } else {
                 self.tally.has_partial_survey = true;
             }
         }
-        if doors.is_empty() {
-            self.surveyed = Some(outcome.clone());
-        }
-        self.plan_first_holds(&outcome.trace);
         if scope::widen(&mut self.scope, &self.census.entrances) {
-            self.push(0, Work::survey(Vec::new(), true));
+            self.push(0, Work::free_survey(true));
         } else if !std::mem::replace(&mut self.has_planned_doors, true) {
             let doors = scope::doors(&self.census.entrances);
             if !doors.is_empty() {
-                self.push(RANK_OF_DOORS, Work::survey(doors, true));
+                self.push(
+                    RANK_OF_OTHER_ORDERS,
+                    Work::survey(Order::default(), doors, true),
+                );
             }
         }
     }
@@ -300,7 +323,7 @@ fn loosen(ticket: &mut Ticket) {
 impl Planner for ProgramPlanner {
     fn next(&mut self) -> Option<Assignment> {
         let (&key, _) = self.queue.first_key_value()?;
-        let is_surveying = |work: &Work| matches!(work, Work::Survey { .. });
+        let is_surveying = |work: &Work| matches!(work, Work::Survey(_));
         if key.0 && self.running.values().any(is_surveying) {
             // An extra would only slow down the survey that everything else waits for.
             return None;
@@ -308,7 +331,7 @@ impl Planner for ProgramPlanner {
         let mut work = self.queue.remove(&key)?;
         let is_one_hold = work.is_one_hold();
         let (holds, survey) = match &mut work {
-            Work::Survey { doors, .. } => (doors.clone(), Some(self.survey(true))),
+            Work::Survey(tour) => (tour.doors.clone(), Some(self.survey(true))),
             Work::Scout(ticket) => (ticket.holds.clone(), Some(self.survey(false))),
             Work::Holds(tickets) if is_one_hold => {
                 self.fill_up(key, tickets);
@@ -321,10 +344,11 @@ impl Planner for ProgramPlanner {
             }
             Work::Holds(tickets) => (tickets[0].holds.clone(), None),
         };
+        let entrances = work.order().iter().map(|site| site.place()).collect();
         self.running.insert(key.2, work);
         Some(Assignment {
             number: key.2,
-            schedule: Schedule::of_command(self.patience, holds),
+            schedule: Schedule::of_command(self.patience, entrances, holds),
             survey,
         })
     }
@@ -341,9 +365,7 @@ impl Planner for ProgramPlanner {
                 }
             }
             work if outcome.fate == Fate::CutOff => self.push(0, work),
-            Work::Survey {
-                doors, attempts, ..
-            } => self.after_survey(doors, attempts, outcome),
+            Work::Survey(tour) => self.after_survey(tour, outcome),
             Work::Holds(tickets) => self.after_holds(tickets, outcome),
             Work::Scout(scout) => self.after_scout(scout, outcome),
         }
