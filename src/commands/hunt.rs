@@ -151,9 +151,14 @@ fn finding(fault: &Fault, replay: Option<PathBuf>) -> Finding {
             path.display().to_string(),
         ])
     };
-    let shown = example
+    let mut shown = example
         .shown()
         .illustrated(&example.finding, &example.schedule);
+    let told = example.cause.iter().flat_map(|cause| &cause.trial);
+    let holds = told.flat_map(|trial| &trial.holds);
+    shown
+        .stacks
+        .extend(holds.filter_map(|held| held.catch()?.stack()));
     let causes = example
         .cause
         .iter()

@@ -79,15 +79,14 @@ pub fn with_fewer_holds(schedule: &Schedule, outcomes: &[HoldOutcome]) -> Vec<Sc
             independent: holds[index].independent && indices.len() > 1,
             ..holds[index].clone()
         });
-        match indices[..] {
-            [] => schedule.without_holds(),
-            _ => schedule.with_holds(kept.collect()),
-        }
+        schedule.with_holds(kept.collect())
     };
-    let fewer = choices
-        .into_iter()
-        .filter(|kept| kept.len() < holds.len() || kept.is_empty() && schedule.turns.is_some());
-    fewer.unique().map(keep).collect()
+    let fewer = choices.into_iter().filter(|kept| kept.len() < holds.len());
+    let mut simpler = fewer.unique().map(keep).collect_vec();
+    if holds.is_empty() && schedule.turns.is_some() {
+        simpler.push(schedule.without_holds());
+    }
+    simpler
 }
 
 fn with_a_hold_less(schedule: &Schedule, current: &Turns) -> Vec<Schedule> {

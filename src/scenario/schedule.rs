@@ -299,6 +299,10 @@ impl Schedule {
         if let Some(turns) = &mut schedule.turns {
             turns.holds = holds;
         }
+        let is_idle = |turns: &mut Turns| turns.holds.is_empty() && turns.entrances.is_empty();
+        if self.is_of_command() {
+            schedule.turns.take_if(is_idle);
+        }
         schedule
     }
 

@@ -1,6 +1,8 @@
 //! What came of one hold.
 
+use super::stacks::{RawStack, ThreadStack};
 use crate::elf::Module;
+use crate::finding::Stack;
 use crate::journal::now;
 use crate::scenario::Actor;
 
@@ -28,14 +30,15 @@ pub struct Catch {
     /// In a command: another hold had already let a thread overtake, so that the lack of a partner
     /// proves nothing.
     pub follows_a_meeting: bool,
-    /// The thread's line of Python, in a survey of the whole trial.
-    pub python: Option<String>,
+    /// Only in a survey of a command's whole trial.
+    pub(super) stack: Option<RawStack>,
 }
 
 #[derive(Clone)]
 pub struct Partner {
     pub thread: Actor,
     pub at: u64,
+    /// Its line of Python, in a survey of the whole trial.
     pub python: Option<String>,
 }
 
@@ -61,7 +64,21 @@ impl Catch {
             released: None,
             partner: None,
             follows_a_meeting: false,
-            python: None,
+            stack: None,
         }
+    }
+
+    pub fn python_line(&self) -> Option<&str> {
+        self.stack.as_ref()?.python_line()
+    }
+
+    pub fn stack(&self) -> Option<Stack> {
+        let held = ThreadStack {
+            thread: self.thread.to_string(),
+            racer: None,
+            state: "was held here".into(),
+            stack: self.stack.clone()?,
+        };
+        Some(held.symbolise())
     }
 }

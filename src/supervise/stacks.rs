@@ -1,7 +1,7 @@
 //! Takes the stacks of stopped threads. Naming the frames is slow, and waits until one is reported.
 
 use super::python::{self, PythonThread};
-use crate::arch;
+use crate::arch::{self, Registers};
 use crate::elf::{Mapped, Module, Purpose};
 use crate::finding::{Frame, Stack};
 use crate::space::AddressSpace;
@@ -42,9 +42,18 @@ impl RawFrame {
 
 impl RawStack {
     pub fn take(thread: &Stopped, space: &AddressSpace) -> Self {
-        let Some(registers) = thread.registers().filter(arch::Registers::is_native) else {
-            return Self::default();
-        };
+        Self::take_with(thread, space, &[])
+    }
+
+    /// With the thread's frames of Python, if it is one of these.
+    pub fn take_with(thread: &Stopped, space: &AddressSpace, python: &[PythonThread]) -> Self {
+        match thread.registers().filter(Registers::is_native) {
+            Some(registers) => Self::unwind(registers, space, python),
+            None => Self::default(),
+        }
+    }
+
+    pub fn unwind(registers: Registers, space: &AddressSpace, python: &[PythonThread]) -> Self {
         let tables = space.modules().iter().map(Mapped::unwind_tables).collect();
         let mut unwound = arch::unwind(registers, tables, |address| space.memory.word(address));
         // Our own frames, and the thread start-up below them, are the same in every report.
@@ -69,19 +78,15 @@ impl RawStack {
                 });
             }
         }
-        stack
-    }
-
-    /// The same, with the thread's frames of Python if it is one of these.
-    pub fn take_with(thread: &Stopped, space: &AddressSpace, python: &[PythonThread]) -> Self {
-        let mut stack = Self::take(thread, space);
-        if let Some(registers) = thread.registers()
-            && let Some(found) = python::find(python, &registers)
-        {
+        if let Some(found) = python::find(python, &registers) {
             stack.python = found.frames.clone();
             stack.python_line = found.own_line();
         }
         stack
+    }
+
+    pub fn python_line(&self) -> Option<&str> {
+        self.python_line.as_deref()
     }
 
     pub fn is_in_signal_handler(&self) -> bool {

@@ -17,6 +17,7 @@ mod orders;
 mod packaged;
 mod phases;
 mod probe;
+mod programs;
 mod race;
 mod replay;
 mod reports;

@@ -24,7 +24,7 @@ pub(super) fn in_words(schedule: &Schedule, timed: &Outcome, surveyed: &Outcome)
     let (delay, index) = delays.max()?;
     let catch = (surveyed.holds[index].catch()).or(timed.holds[index].catch())?;
     let mut place = catch.module.origin(schedule.holds()[index].offset);
-    if let Some(line) = &catch.python {
+    if let Some(line) = catch.python_line() {
         place += &format!(", called from {line}");
     }
     let mut words = format!(

@@ -15,8 +15,11 @@ use itertools::Itertools;
 use super::examine::Examiner;
 use super::hold;
 use super::ledger::Example;
-use crate::scenario::{Hold, Schedule};
+use crate::scenario::{Actor, Hold, Schedule};
 use crate::supervise::{Job, Manner, Outcome, Site, Survey, Trace, Visit};
+
+/// On a path of no more visits than this, a window's edges are soon found by trying.
+const SHORT_PATH: usize = 64;
 
 #[derive(Clone)]
 pub struct Cause {
@@ -150,6 +153,13 @@ impl Examiner<'_> {
             return Ok(Window::default());
         };
         log::debug!("hold {index} is at visit {start} of {}", path.len());
+        if example.schedule.is_of_command()
+            && path.len() > SHORT_PATH
+            && let Some(window) =
+                self.find_lazy_window(example, index, &surveyed.trace, &path, start)?
+        {
+            return Ok(window);
+        }
         let earlier: Vec<&Step> = path[..=start].iter().rev().collect();
         let later: Vec<&Step> = path[start..].iter().collect();
         let (first, is_opened) = self.find_edge(&mut example.clone(), index, &earlier)?;
@@ -161,20 +171,75 @@ impl Examiner<'_> {
         })
     }
 
+    /// A long window has gaps, where the held thread has a lock that keeps the others out, and a
+    /// search for its edges would end at one of those. So the likeliest edges are tried first: a
+    /// look at a global before the hold, and the store to it afterwards.
+    fn find_lazy_window(
+        &mut self,
+        example: &mut Example,
+        index: usize,
+        trace: &Trace,
+        path: &[Step],
+        start: usize,
+    ) -> Result<Option<Window>> {
+        const MOST: usize = 4;
+        let visits = path.iter().map(|step| step.visit).collect_vec();
+        for (look, store) in hold::lazy_windows(trace, &visits, start)
+            .into_iter()
+            .take(MOST)
+        {
+            let mut moved = example.clone();
+            let mut probe = |moved: &mut Example, at: usize| match path.get(at) {
+                Some(step) if !self.is_late() => self.probe(moved, index, step.hold.clone()),
+                _ => Ok(Probe::Unclear),
+            };
+            if probe(&mut moved, look + 1)? != Probe::Fails
+                || probe(&mut moved.clone(), look)? != Probe::Passes
+            {
+                continue;
+            }
+            let mut at_store = moved.clone();
+            let is_closed = (store == look + 1 || probe(&mut at_store, store)? == Probe::Fails)
+                && probe(&mut at_store.clone(), store + 1)? == Probe::Passes;
+            *example = if is_closed { at_store } else { moved };
+            return Ok(Some(Window {
+                opening: Some(path[look].visit.site),
+                is_closed,
+            }));
+        }
+        Ok(None)
+    }
+
     /// A race has a window, which opens with something that the held thread does. If a command
     /// gives up just as well when that thread is held before it has done anything, it has a watchdog.
     pub(super) fn any_delay_will_do(&mut self, known: &Example) -> Result<bool> {
         let holds = known.schedule.holds();
-        if !known.outcome.let_clocks_run || holds.is_empty() {
+        if !known.outcome.let_clocks_run {
             return Ok(false);
         }
+        // A thread that waits at its entrance has done nothing yet either.
+        let Some(hold) = holds.first() else {
+            return Ok(true);
+        };
         let surveyed = self.survey_before(known, 0)?;
         let trace = &surveyed.trace;
-        let Some(caught) = first_catch(trace, &holds[0]) else {
+        let Some(caught) = first_catch(trace, hold) else {
             return Ok(false);
         };
-        // A watchdog counts from its own start, which may be any thread's.
-        let arrivals = trace.arrivals.values().map(|arrival| arrival.position);
+        // A watchdog counts from its own start. A worker's children are only its library's helpers.
+        let partner = known.outcome.holds[0]
+            .catch()
+            .and_then(|catch| catch.partner.as_ref());
+        let may_watch = |thread: &Actor| {
+            trace.is_main(&caught.thread)
+                || caught.thread.child_towards(thread).is_none()
+                || partner.is_some_and(|partner| partner.thread == *thread)
+        };
+        let watchers = trace
+            .arrivals
+            .iter()
+            .filter(|(thread, _)| may_watch(thread));
+        let arrivals = watchers.map(|(_, arrival)| arrival.position);
         let start = arrivals.filter(|&start| start <= caught.position).max();
         let mut own = trace.visits[start.unwrap_or(0)..].iter();
         let Some(first) = own.find(|visit| visit.thread == caught.thread) else {

@@ -8,7 +8,7 @@ mod tally;
 use std::sync::Arc;
 use std::time::Duration;
 
-pub use program::{ProgramPlanner, shorter_path, whom};
+pub use program::{ProgramPlanner, lazy_windows, shorter_path, whom};
 pub use race::{RacePlanner, turns};
 
 use crate::journal::Manifest;

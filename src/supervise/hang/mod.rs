@@ -16,6 +16,8 @@ use crate::space::AddressSpace;
 use crate::tracee::Stopped;
 use spin::{Loops, Progress};
 
+/// Under a survey there is progress all the time, and a look would only slow it.
+const SHORTEST_INTERVAL: Duration = Duration::from_micros(500);
 const LONGEST_INTERVAL: Duration = Duration::from_millis(100);
 
 pub struct HangDetector {
@@ -160,7 +162,7 @@ impl HangDetector {
     }
 
     pub fn is_due(&self) -> bool {
-        self.stall.last_look.elapsed() >= self.stall.interval
+        self.stall.last_look.elapsed() >= self.stall.interval.max(SHORTEST_INTERVAL)
     }
 
     /// `samples` are the threads that regtest does not keep waiting itself, and `printed` counts

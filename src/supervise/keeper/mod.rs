@@ -13,11 +13,14 @@ use itertools::Itertools;
 use nix::unistd::Pid;
 
 use super::family::Family;
-use super::observers::{Held, Queue};
+use super::observers::{Held, Observer, Queue};
 use super::patience::Patience;
+use super::stacks::RawStack;
 use super::{Manner, python};
+use crate::elf::Purpose;
 use crate::inspect::{self, Blocker, Outside, Wait};
 use crate::scenario::Actor;
+use crate::tracee::Stopped;
 use verdict::{Bystander, Stance};
 
 /// No time limit that a program sets is shorter than this.
@@ -26,6 +29,9 @@ const A_MOMENT: Duration = Duration::from_millis(2);
 const BRISK_SHARE: u32 = 32;
 /// The share that a thread's turn may last. The patience is twice a whole run, and more.
 const TURN_SHARE: u32 = 2;
+
+/// A GPU runtime's own threads wait for ever, a tick at a time. They get this long to do more.
+const HELPERS_TICK: Duration = Duration::from_millis(150);
 
 type Seen = Vec<(Pid, Bystander)>;
 
@@ -41,6 +47,8 @@ pub struct Keeper {
     clocks: BTreeMap<Pid, Clock>,
     /// Threads that have waited through a whole hold, and are not waited for again.
     dozing: Vec<Pid>,
+    /// The threads that a GPU runtime or a profiler has started.
+    helpers: Vec<Pid>,
     /// A hold lasted for long enough to overrun a time limit.
     pub let_time_pass: bool,
     /// A thread slept or waited with a time limit meanwhile, or the hold was a long one.
@@ -57,6 +65,7 @@ impl Keeper {
             is_brisk: manner == Manner::Brisk,
             clocks: BTreeMap::new(),
             dozing: Vec::new(),
+            helpers: Vec::new(),
             let_time_pass: false,
             let_clocks_run: false,
             longest_wait: None,
@@ -173,9 +182,13 @@ impl Keeper {
         let running = with(Stance::Running);
         // Many busy threads use CPU time up faster than a late one's sleep passes.
         let is_used_up = clock.patience.is_used_up(limit, cpu, &running) && since.elapsed() > limit;
+        let mut dozing = with(Stance::Waiting);
         if is_used_up {
-            self.dozing.extend(with(Stance::Waiting));
+            log::debug!("{parked} has waited in vain, beside {seen:?}");
+        } else {
+            dozing.retain(|tid| self.helpers.contains(tid) && since.elapsed() > HELPERS_TICK);
         }
+        self.dozing.extend(dozing);
         is_used_up
     }
 
@@ -229,6 +242,17 @@ impl Keeper {
                     other.stance = Stance::Waiting;
                 }
             }
+        }
+    }
+}
+
+impl Observer for Keeper {
+    fn on_thread(&mut self, family: &mut Family, parent: &Stopped, child: Pid) {
+        let stack = RawStack::take(parent, family.space(parent.tid()));
+        // The first may be the C++ library's, which starts threads for anybody.
+        let mut starters = stack.tested_frames().take(2);
+        if starters.any(|(module, _)| module.purpose() == Purpose::GpuStack) {
+            self.helpers.push(child);
         }
     }
 }

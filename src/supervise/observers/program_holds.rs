@@ -13,6 +13,7 @@ use crate::journal::now;
 use crate::scenario::{Hold, Turns};
 use crate::space::{Change, Owner};
 use crate::supervise::family::Family;
+use crate::supervise::stacks::RawStack;
 use crate::supervise::{Catch, HoldOutcome, Partner, python};
 use crate::tracee::Stopped;
 
@@ -80,7 +81,7 @@ pub struct ProgramHolds<'a> {
     turns: &'a Turns,
     /// Set every breakpoint, and catch nobody.
     is_sham: bool,
-    reads_python: bool,
+    takes_stacks: bool,
     watches: FnvHashMap<Pid, Watch>,
     pub held: Vec<Held>,
     pub outcomes: Vec<HoldOutcome>,
@@ -137,7 +138,7 @@ impl Watch {
 }
 
 impl<'a> ProgramHolds<'a> {
-    pub fn new(turns: &'a Turns, is_sham: bool, reads_python: bool) -> Self {
+    pub fn new(turns: &'a Turns, is_sham: bool, takes_stacks: bool) -> Self {
         let at_first = |(index, hold): (usize, &Hold)| {
             if index == 0 || hold.independent {
                 HoldOutcome::Missing
@@ -148,7 +149,7 @@ impl<'a> ProgramHolds<'a> {
         Self {
             turns,
             is_sham,
-            reads_python,
+            takes_stacks,
             watches: FnvHashMap::default(),
             held: Vec::new(),
             outcomes: turns.holds.iter().enumerate().map(at_first).collect(),
@@ -215,12 +216,11 @@ impl<'a> ProgramHolds<'a> {
         }
     }
 
-    fn python_line(&self, family: &mut Family, hit: &Hit) -> Option<String> {
-        if !self.reads_python {
-            return None;
-        }
-        let threads = python::threads(hit.process, family.space(hit.tid));
-        python::find(&threads, &hit.registers)?.own_line()
+    fn stack(&self, family: &mut Family, hit: &Hit) -> Option<RawStack> {
+        self.takes_stacks.then(|| {
+            let space = family.space(hit.tid);
+            RawStack::unwind(hit.registers, space, &python::threads(hit.process, space))
+        })
     }
 
     /// Counts the visit at every hold that is here, and gives the one that catches the thread.
@@ -258,7 +258,7 @@ impl<'a> ProgramHolds<'a> {
         let module = family.space(hit.tid).module_at(address)?.module;
         let mut catch = Catch::new(module, family.lineage.actor(hit.id));
         log::trace!("hold {index} catches {}", catch.thread);
-        catch.python = self.python_line(family, hit);
+        catch.stack = self.stack(family, hit);
         let watch = self.watches.get_mut(&hit.process)?;
         catch.follows_a_meeting = watch.has_met;
         watch.has_held = true;
@@ -320,10 +320,11 @@ impl<'a> ProgramHolds<'a> {
             }
         }
         let index = reported?;
+        let stack = self.stack(family, hit);
         let partner = Partner {
             thread: family.lineage.actor(hit.id),
             at: now(),
-            python: self.python_line(family, hit),
+            python: stack.and_then(|stack| stack.python_line().map(String::from)),
         };
         if let HoldOutcome::Caught(catch) = &mut self.outcomes[index] {
             catch.partner = Some(partner);

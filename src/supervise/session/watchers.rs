@@ -84,10 +84,10 @@ impl<'a> Observers<'a> {
             return observers;
         }
         if let Some(turns) = &job.schedule.turns {
-            let reads_python = job.survey.is_some_and(|survey| survey.is_whole);
+            let takes_stacks = job.survey.is_some_and(|survey| survey.is_whole);
             observers.steering = Some(Steering {
                 entrances: Entrances::new(turns),
-                holds: ProgramHolds::new(turns, is_sham, reads_python),
+                holds: ProgramHolds::new(turns, is_sham, takes_stacks),
                 keeper: Keeper::new(turns.patience, job.manner),
             });
         }
@@ -101,14 +101,16 @@ impl<'a> Observers<'a> {
 
     /// Those that may park a thread come first, since the others must not see it pass.
     pub fn each(&mut self) -> impl Iterator<Item = &mut dyn Observer> {
-        let steering = self.steering.as_mut();
-        let (entrances, holds) = steering
-            .map(|steering| (&mut steering.entrances, &mut steering.holds))
-            .unzip();
-        let all: [Option<&mut dyn Observer>; 9] = [
+        let steering: [Option<&mut dyn Observer>; 3] = match &mut self.steering {
+            Some(Steering {
+                entrances,
+                holds,
+                keeper,
+            }) => [Some(entrances), Some(holds), Some(keeper)],
+            None => [None, None, None],
+        };
+        let others: [Option<&mut dyn Observer>; 7] = [
             self.holds.as_mut().map(|observer| observer as _),
-            entrances.map(|observer| observer as _),
-            holds.map(|observer| observer as _),
             self.director.as_mut().map(|observer| observer as _),
             self.surveyor.as_mut().map(|observer| observer as _),
             self.program_surveyor.as_mut().map(|observer| observer as _),
@@ -116,7 +118,7 @@ impl<'a> Observers<'a> {
             self.loads.as_mut().map(|observer| observer as _),
             self.variables.as_mut().map(|observer| observer as _),
         ];
-        all.into_iter().flatten()
+        steering.into_iter().chain(others).flatten()
     }
 
     pub fn is_holding(&self) -> bool {

@@ -192,10 +192,40 @@ pub fn conflicting(trace: &Trace) -> BTreeSet<usize> {
 pub fn shorter_path<'a>(trace: &Trace, mut path: Vec<&'a Visit>, kept: usize) -> Vec<&'a Visit> {
     if path.len() > LONG_PATH {
         let mut wanted = conflicting(trace);
-        wanted.extend([kept, path[0].position]);
+        let pairs = path.iter().tuple_windows();
+        let after = pairs.filter(|(visit, _)| wanted.contains(&visit.position));
+        let after = after.map(|(_, next)| next.position).collect_vec();
+        wanted.extend(after.into_iter().chain([kept, path[0].position]));
         path.retain(|visit| wanted.contains(&visit.position));
     }
     path
+}
+
+/// The places on one thread's `path` at which it looks at a global that another thread uses too,
+/// before `inside`, and then stores to it. The narrowest come first.
+pub fn lazy_windows(trace: &Trace, path: &[&Visit], inside: usize) -> Vec<(usize, usize)> {
+    let others = (trace.visits.iter()).filter(|visit| visit.thread != path[inside].thread);
+    let shared: HashSet<Site> = others
+        .flat_map(Visit::variables)
+        .map(|(variable, _)| variable)
+        .collect();
+    let lazy = &lazy_variables(&trace.visits) & &shared;
+    let (mut looks, mut windows) = (HashMap::new(), Vec::new());
+    for (index, visit) in path.iter().enumerate() {
+        for (variable, deed) in visit
+            .variables()
+            .filter(|(variable, _)| lazy.contains(variable))
+        {
+            match deed {
+                Deed::Read if index < inside => _ = looks.insert(variable, index),
+                Deed::Write if index < inside => _ = looks.remove(&variable),
+                Deed::Write => windows.extend(looks.remove(&variable).map(|look| (look, index))),
+                _ => {}
+            }
+        }
+    }
+    windows.sort_by_key(|&(look, store)| store - look);
+    windows
 }
 
 #[cfg(test)]
@@ -262,6 +292,22 @@ mod tests {
         let visits = [(0, 1, Write, 0x100), (1, 2, Read, 0x100)];
         assert_eq!(promises(&trace(1, &visits)), []);
         assert_eq!(promises(&trace(0, &visits)), [(1, Promise::Unguarded)]);
+    }
+
+    #[test]
+    fn a_lazy_window_runs_from_a_look_at_a_shared_global_to_the_store() {
+        let visits = [
+            (1, 1, Read, 0x100),
+            (1, 2, Read, 0x200),
+            (1, 3, Synchronise, 0x300),
+            (1, 4, Write, 0x200),
+            (1, 5, Write, 0x100),
+            (2, 1, Read, 0x100),
+        ];
+        let trace = trace(0, &visits);
+        let path = trace.visits[..5].iter().collect_vec();
+        assert_eq!(lazy_windows(&trace, &path, 2), [(0, 4)]);
+        assert_eq!(lazy_windows(&trace, &path, 0), []);
     }
 
     #[test]

@@ -74,6 +74,12 @@ impl ProgramPlanner {
         found.retain(|candidate| {
             candidate.promise != Promise::None && meanwhile.contains(&candidate.visit.position)
         });
+        // A thread that is released goes on where it was held, and that hold has been tried.
+        for earlier in trace.visits.iter().filter(|visit| visit.is_held) {
+            found.retain(|Candidate { visit, .. }| {
+                (&visit.thread, visit.site, visit.occurrence) != (&earlier.thread, earlier.site, 1)
+            });
+        }
         found.sort_by_key(Candidate::rank);
         let looks_closely = scout.holds.len() == 1 && (is_double_init || self.has_few_conflicts);
         for (index, candidate) in found.iter().enumerate() {

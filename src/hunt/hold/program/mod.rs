@@ -16,7 +16,7 @@ use std::time::Duration;
 use anyhow::{Result, bail};
 use itertools::Itertools;
 
-pub use candidates::shorter_path;
+pub use candidates::{lazy_windows, shorter_path};
 
 use super::conflicts::Conflict;
 use super::tally::Tally;
@@ -271,7 +271,7 @@ impl ProgramPlanner {
                     }
                     self.push_holds(ticket);
                 }
-                _ => {}
+                _ => log::debug!("no thread comes to {:?}", ticket.holds),
             }
         }
     }
@@ -392,12 +392,13 @@ impl Planner for ProgramPlanner {
     }
 
     fn time_left(&self) -> Option<Duration> {
-        let trials = |work: &Work| match work {
-            Work::Holds(tickets) => 1 + u32::from(tickets[0].wants_scout),
-            _ => 1,
-        };
         let required = self.queue.values().filter(|work| work.is_required());
-        self.tally.time_for(required.map(trials).sum())
+        let (single, others): (Vec<&Work>, Vec<&Work>) =
+            required.partition(|work| work.is_one_hold());
+        let holds_a_run = (self.tally.held.len() / self.tally.singles.max(1) as usize).max(1);
+        // Each run of holds leaves about one scout.
+        let trials = 2 * single.len().div_ceil(holds_a_run) + others.len();
+        self.tally.time_for(trials as u32)
     }
 
     fn chart(&self) -> Chart {

@@ -1,0 +1,83 @@
+//! Races that a hunt forces inside a program.
+
+use super::*;
+
+/// The race is found, named and replayed, and the search of the fixed twin is complete.
+fn forces(command: &str) -> serde_json::Value {
+    let bench = bench_with_runtime("");
+    let finding = bench.finding(&format!("{HUNT} -- {command}"), "crash");
+    assert_has(&finding["cause"], "`queue`");
+    assert_eq!(finding["race"], true);
+    bench.assert_replays(&finding);
+
+    let fixed = bench_with_runtime("-DFIXED");
+    let report = fixed.clean(&format!("{HUNT} --complete -- {command}"));
+    assert_eq!(report["coverage"]["complete"], true);
+    finding
+}
+
+#[test]
+fn the_main_thread_is_held_until_a_late_one_comes() {
+    let finding = forces("./app late");
+    assert_has(&finding["cause"], "needs main to be delayed by about");
+    assert_has(&finding["schedule"], "while main.1 overtook it");
+}
+
+#[test]
+fn a_late_thread_is_found_in_code_that_has_gone_warm() {
+    forces("./app warm");
+}
+
+#[test]
+fn a_hold_takes_whichever_thread_of_a_pool_gets_there() {
+    let bench = bench_with_runtime("");
+    let finding = bench.finding(&format!("{HUNT} -- ./app pool"), "crash");
+    assert_has(&bench.read(text(&finding["replay"])), "thread = \"any");
+    bench.assert_replays(&finding);
+}
+
+#[test]
+fn a_forked_worker_is_followed_behind_a_launcher() {
+    let finding = forces("sh -c 'true && env ./app worker; exit 0'");
+    assert_has(&finding["summary"], "child process app");
+}
+
+#[test]
+fn the_executable_itself_is_searched() {
+    let bench = Bench::new();
+    let linked = format!("-rdynamic {}", fixture("runtime.c"));
+    bench.program("app", "programs/app.c", &linked);
+    let report = bench.json(&format!("{HUNT} -- ./app late"), 1);
+    assert_has(&report["findings"][0]["cause"], "`queue` (launch, app+0x");
+}
+
+#[test]
+fn in_narrows_the_search_and_refuses_what_never_loads() {
+    let bench = bench_with_runtime("");
+    bench.finding(&format!("{HUNT} --in runtime -- ./app late"), "crash");
+    let report = bench.clean(&format!("{HUNT} --complete --in app -- ./app late"));
+    assert_has(&report["notes"], "only app was searched");
+    bench
+        .run(&format!("{HUNT} --in libnothing -- ./app late"))
+        .refuses("never loaded");
+    bench
+        .run("hunt --stack builtin --in hip")
+        .refuses("for a command");
+}
+
+#[test]
+fn another_build_of_the_library_is_never_called_fixed() {
+    let bench = bench_with_runtime("");
+    let finding = bench.finding(&format!("{HUNT} -- ./app late"), "crash");
+    bench.library("runtime.so", "programs/runtime.c", "-DFIXED");
+    bench
+        .run(&format!("replay '{}'", text(&finding["replay"])))
+        .refuses("no longer apply");
+}
+
+#[test]
+fn a_search_that_is_cut_short_is_no_pass() {
+    let bench = bench_with_runtime("-DFIXED");
+    let report = bench.json("hunt --complete --trials 3 -- ./app late", 3);
+    assert_eq!(report["verdict"], "inconclusive");
+}
