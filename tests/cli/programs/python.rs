@@ -46,18 +46,8 @@ fn debian_python_a_wait_for_the_gil_names_its_holder() {
 #[test]
 #[ignore = "needs conda-forge's ROCm, and Debian's Python"]
 fn conda_hsa_633_races_under_python_threads() {
-    let (bench, hsa) = (
-        Bench::new(),
-        package("rocm-6.3.3/lib/libhsa-runtime64.so.1"),
-    );
-    let script = format!(
-        "import ctypes, sys\n\
-         from concurrent.futures import ThreadPoolExecutor\n\
-         start = ctypes.CDLL('{hsa}').hsa_init\n\
-         calls = [ThreadPoolExecutor().submit(start) for _ in range(3)]\n\
-         sys.exit(len({{call.result() for call in calls}}) > 1)\n"
-    );
-    bench.write("app.py", script);
-    let finding = bench.finding(&format!("{HUNT} -- {PYTHON} app.py"), "exit");
+    let hsa = package("rocm-6.3.3/lib/libhsa-runtime64.so.1");
+    let line = format!("{HUNT} -- {PYTHON} {} {hsa}", fixture("hsa.py"));
+    let finding = Bench::new().finding(&line, "exit");
     assert_has(&finding["cause"], "bootstrap_lock");
 }
