@@ -114,6 +114,9 @@ pub fn run(scenario: &Scenario, options: &cli::Hunt) -> Result<Report> {
     if interrupt::requested() {
         report.notes.push(Note::Interrupted);
     }
+    if !hunted.faults.is_empty() && hunt::has_secret_word(scenario) {
+        report.notes.push(Note::SecretInCommand);
+    }
     for fault in &hunted.faults {
         let replay = save(&hunted.baseline, &fault.example, &folder).unwrap_or_else(|error| {
             let error = format!("{error:#}");

@@ -48,7 +48,9 @@ pub fn run(options: &cli::Replay) -> Result<Report> {
     let unset = |name: &&String| variable(name).is_none();
     let names: Vec<String> = replay.withheld.iter().filter(unset).cloned().collect();
     if !names.is_empty() {
-        notes.push(Note::SecretsUnset { names });
+        notes.push(Note::SecretsUnset {
+            names: names.clone(),
+        });
     }
     // The hunt that found the holds has seen the command run under tracing, with its preloads.
     let is_unheld = replay.schedule.turns.is_none();
@@ -77,6 +79,11 @@ pub fn run(options: &cli::Replay) -> Result<Report> {
         tally.add(outcome)?;
     }
     let mut report = tally.report(&scenario, options)?;
+    ensure!(
+        !report.findings.is_empty() || names.is_empty(),
+        "the fault did not come back, but that says nothing: {}",
+        Note::SecretsUnset { names }
+    );
     report.notes.extend(notes);
     Ok(report)
 }

@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 use std::ops::Range;
 
 use gimli::{BaseAddresses, CieOrFde, EhFrame, EhFrameHdr, NativeEndian, UnwindSection};
+use object::{Object, ObjectSection};
 
 use super::Module;
 use crate::arch::{self, Access, Body, Reference};
@@ -26,20 +27,28 @@ pub struct Function {
 
 /// The unwind tables, each with its address. Segments lead to them even without section headers.
 pub struct UnwindTables<'a> {
-    pub index: (u64, &'a [u8]),
+    /// A static program has none.
+    pub index: Option<(u64, &'a [u8])>,
     pub frames: (u64, &'a [u8]),
 }
 
 impl Module {
     pub(super) fn unwind_tables(&self) -> Option<UnwindTables<'_>> {
-        let index = self.elf.segment(object::elf::PT_GNU_EH_FRAME)?;
+        let Some(index) = self.elf.segment(object::elf::PT_GNU_EH_FRAME) else {
+            let object = self.elf.object();
+            let section = object.section_by_name(".eh_frame")?;
+            return Some(UnwindTables {
+                index: None,
+                frames: (section.address(), section.data().ok()?),
+            });
+        };
         let bases = BaseAddresses::default().set_eh_frame_hdr(index.0);
         let parsed = EhFrameHdr::new(index.1, NativeEndian)
             .parse(&bases, 8)
             .ok()?;
         let address = parsed.eh_frame_ptr().direct().ok()?;
         Some(UnwindTables {
-            index,
+            index: Some(index),
             frames: (address, self.bytes_at(address)),
         })
     }

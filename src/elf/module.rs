@@ -309,8 +309,8 @@ impl Mapped {
             let span = |(address, bytes): (u64, &[u8])| Some(address..address + bytes.len() as u64);
             sections.eh_frame_svma = span(tables.frames);
             sections.eh_frame = Some(tables.frames.1);
-            sections.eh_frame_hdr_svma = span(tables.index);
-            sections.eh_frame_hdr = Some(tables.index.1);
+            sections.eh_frame_hdr_svma = tables.index.and_then(span);
+            sections.eh_frame_hdr = tables.index.map(|(_, bytes)| bytes);
         }
         let extent = &self.module.extent;
         let addresses = self.bias + extent.start..self.bias + extent.end;

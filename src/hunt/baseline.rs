@@ -8,7 +8,7 @@ use anyhow::{Result, ensure};
 use itertools::Itertools;
 
 use super::hold::turns;
-use super::{Example, Profile, Settings, Strategy, needs};
+use super::{Profile, Settings, Strategy, needs};
 use crate::checks::Fate;
 use crate::note::Note;
 use crate::report::DroppedOrder;
@@ -239,18 +239,6 @@ impl Baseline {
             .iter()
             .filter(|(_, run)| run.findings.is_empty());
         passes.map(|(_, run)| run.elapsed).min()
-    }
-
-    pub fn learn_variables(&self, runner: &mut Runner, known: &Example) -> Result<()> {
-        if runner.traced && self.variables.get().is_none() {
-            let outcome = runner.run_despite_failure(Job {
-                watch_variables: true,
-                stall: known.outcome.stall_rules_after(),
-                ..Job::new(&self.schedule)
-            })?;
-            self.variables.get_or_init(|| outcome.variables.clone());
-        }
-        Ok(())
     }
 
     /// The scenario with the inherited variables that it needs, and the names of those withheld.

@@ -20,6 +20,7 @@ const HOLD_SHARE: u32 = 6;
 /// Where a trial is slow, luck gets too few to be worth even that. Nor does it complete a search.
 const LARGE_HOLD_SHARE: u32 = 30;
 const SLOW_TRIAL: Duration = Duration::from_millis(50);
+const SLOW_COMMAND: Duration = Duration::from_secs(1);
 
 pub struct Task {
     pub schedule: Schedule,
@@ -296,6 +297,12 @@ impl<'a> Board<'a> {
             HOLD_SHARE
         };
         let mut strategies = self.strategies.clone();
+        let is_planning =
+            (self.planner.as_ref()).is_some_and(|planner| !planner.has_done_its_duty());
+        if is_planning && self.is_slow_command() && strategies.contains(&Strategy::Hold) {
+            // Runs that wait for luck would only slow down the survey that all holds wait for.
+            strategies = vec![Strategy::Hold];
+        }
         strategies.sort_by_key(|strategy| {
             let account = self.accounts.get(strategy).copied().unwrap_or_default();
             // The trials that are under way, and the next one, are charged in advance.
@@ -418,6 +425,15 @@ impl<'a> Board<'a> {
             account.finished = 0;
         }
         self.planner = planner(self.baseline, self.settings);
+    }
+
+    fn is_slow_command(&self) -> bool {
+        self.baseline.usual_pass() > Some(SLOW_COMMAND) && self.baseline.schedule.is_of_command()
+    }
+
+    /// How many trials may look for a cause side by side. Quick ones are surer alone.
+    pub fn width(&self) -> usize {
+        if self.is_slow_command() { self.jobs } else { 1 }
     }
 
     pub fn chart(&self) -> Chart {

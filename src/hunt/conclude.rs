@@ -126,16 +126,45 @@ fn choose(
             notes.push(Note::TrialsCollide { summary });
         }
     }
+    let mut faults: Vec<Entry> = (faults.into_iter())
+        .filter_map(|entry| unless_tracing_interrupts(entry, baseline, notes).transpose())
+        .try_collect()?;
     faults.sort_by(|a, b| b.best.quality().total_cmp(&a.best.quality()));
     // Measuring may have shown two entries to be one fault.
     let distinct = faults.into_iter().unique_by(|entry| entry.best.id());
     Ok(distinct.collect())
 }
 
+/// A command that gives up now and then, after a signal that only tracing let through, must do so
+/// untraced too.
+fn unless_tracing_interrupts(
+    entry: Entry,
+    baseline: &Baseline,
+    notes: &mut Vec<Note>,
+) -> Result<Option<Entry>> {
+    let best = &entry.best;
+    let is_suspect = best.schedule.is_of_command()
+        && best.outcome.met_ignored_signal
+        && best.outcome.fate.may_be_giving_up()
+        && !best.is_steady();
+    if !is_suspect {
+        return Ok(Some(entry));
+    }
+    let (mut runner, mut unheld) = (baseline.runner()?, best.clone());
+    runner.traced = false;
+    unheld.schedule = best.schedule.without_holds();
+    if examine::measure_luck(&mut runner, &unheld)?.is_confirmed() {
+        return Ok(Some(entry));
+    }
+    let summary = entry.best.finding.summary;
+    notes.push(Note::TracingInterrupts { summary });
+    Ok(None)
+}
+
 /// Gives the entry its rate. False if it turns out to be of our own making.
 fn measure(examiner: &mut Examiner, entry: &mut Entry, notes: &mut Vec<Note>) -> Result<bool> {
     entry.best = examine::measure_luck(examiner.runner, &entry.best)?;
-    (examiner.baseline).learn_variables(examiner.runner, &entry.best)?;
+    examiner.learn_variables(&entry.best)?;
     // A schedule that did not come back when it was examined has been through no control.
     if entry.best.is_confirmed()
         && !interrupt::requested()

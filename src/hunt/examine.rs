@@ -13,7 +13,7 @@ use crate::checks::Fate;
 use crate::finding::{Kind, Rate};
 use crate::note::Note;
 use crate::scenario::Schedule;
-use crate::supervise::{Job, Manner, Outcome, Runner};
+use crate::supervise::{HoldOutcome, Job, Manner, Outcome, Runner};
 use crate::{interrupt, workers};
 
 const REPLAYS: u64 = 20;
@@ -29,6 +29,8 @@ pub struct Examiner<'a> {
     /// Shrinking and measuring end then. Whether there is a fault at all is always settled.
     deadline: Instant,
     pub chart: Chart,
+    /// How many trials may run side by side while it looks for a cause.
+    pub width: usize,
 }
 
 impl<'a> Examiner<'a> {
@@ -43,6 +45,7 @@ impl<'a> Examiner<'a> {
             baseline,
             deadline,
             chart,
+            width: 1,
         }
     }
 
@@ -73,7 +76,7 @@ impl<'a> Examiner<'a> {
             return Ok(Ruling::Repeated(smallest));
         }
         log::debug!("looking for the cause");
-        self.baseline.learn_variables(self.runner, &smallest)?;
+        self.learn_variables(&smallest)?;
         let explained = self.find_cause(&smallest)?;
         let has_moved = explained.schedule != smallest.schedule;
         smallest.cause = explained.cause.clone();
@@ -183,7 +186,26 @@ impl<'a> Examiner<'a> {
                 None => passed += 1,
             }
         }
-        Ok(passed == CONTROLS || self.any_delay_will_do(known)?)
+        if passed == CONTROLS || !known.schedule.is_of_command() {
+            return Ok(passed == CONTROLS);
+        }
+        Ok(self.delay_alone_will_do(known)? || self.any_delay_will_do(known)?)
+    }
+
+    /// Whether a command also fails when nobody overtakes, as one does that times itself.
+    fn delay_alone_will_do(&mut self, known: &Example) -> Result<bool> {
+        let catches = known.outcome.holds.iter().filter_map(HoldOutcome::catch);
+        let lengths = catches.map(|catch| catch.released.unwrap_or(known.outcome.ended) - catch.at);
+        let Some(longest) = lengths.max() else {
+            return Ok(false);
+        };
+        let manner = Manner::Alone(Duration::from_nanos(longest));
+        for _ in 0..2 {
+            if self.repeat(known, &known.schedule, manner, 1)?.is_none() {
+                return Ok(false);
+            }
+        }
+        Ok(true)
     }
 
     pub(super) fn run(

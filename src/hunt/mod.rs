@@ -24,6 +24,7 @@ use rand_chacha::ChaCha8Rng;
 pub use baseline::Baseline;
 pub use board::Progress;
 pub use ledger::Example;
+pub use needs::has_secret_word;
 pub use words::schedule_in_words;
 
 use crate::cores::Cores;
@@ -204,6 +205,7 @@ fn search(
                 log::debug!("examining {}", lead.example.finding.summary);
                 let chart = workers::lock(board).chart();
                 let mut examiner = Examiner::new(&mut runner, baseline, chart, deadline);
+                examiner.width = workers::lock(board).width();
                 let ruling = examiner.examine(*lead)?;
                 // After Ctrl-C, trials are cut off, and a ruling against the lead means nothing.
                 if interrupt::requested() && !matches!(ruling, Ruling::Repeated(_)) {

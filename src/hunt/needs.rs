@@ -3,10 +3,14 @@
 use std::collections::BTreeSet;
 use std::path::Path;
 
+use anyhow::Result;
 use itertools::Itertools;
 
+use super::Example;
+use super::examine::Examiner;
 use crate::environment::matters;
 use crate::scenario::{Scenario, Subject, locate};
+use crate::supervise::Job;
 
 /// GPU stacks and interpreters also walk the environment, where nobody sees what they look for.
 const PREFIXES: [&str; 16] = [
@@ -23,6 +27,79 @@ const PERSONAL_PREFIXES: [&str; 3] = ["XDG_", "SSH_", "REGTEST_"];
 
 const LONGEST_SCRIPT: u64 = 1 << 20;
 
+impl Examiner<'_> {
+    /// Watches a trial look variables up. A program may also walk its environment, as Python does,
+    /// so a fault that holds force is then tried without the rest.
+    pub(super) fn learn_variables(&mut self, known: &Example) -> Result<()> {
+        let baseline = self.baseline;
+        if !self.runner.traced || baseline.variables.get().is_some() {
+            return Ok(());
+        }
+        let outcome = self.runner.run_despite_failure(Job {
+            watch_variables: true,
+            stall: known.outcome.stall_rules_after(),
+            ..Job::new(&baseline.schedule)
+        })?;
+        let mut needed = outcome.variables.clone();
+        let is_certain = known.is_forced() || known.is_steady();
+        if known.schedule.is_of_command() && is_certain {
+            let (saved, withheld) = with_needed_variables(&baseline.profile.scenario, &needed);
+            let mut others = std::env::vars_os()
+                .filter_map(|(name, _)| name.into_string().ok())
+                .collect_vec();
+            others.retain(|name| {
+                !is_personal(name) && !saved.env.contains_key(name) && !withheld.contains(name)
+            });
+            needed.extend(self.needed_among(known, &others)?);
+        }
+        baseline.variables.get_or_init(|| needed);
+        Ok(())
+    }
+
+    /// Those without which the fault does not come.
+    fn needed_among(&mut self, known: &Example, names: &[String]) -> Result<Vec<String>> {
+        if names.is_empty() || self.is_late() {
+            return Ok(Vec::new());
+        }
+        // A variable is saved only if the fault stays away again and again.
+        let tries = if names.len() == 1 { 4 } else { 1 };
+        for _ in 0..tries {
+            let outcome = self.runner.run_despite_failure(Job {
+                unset: names,
+                stall: known.outcome.stall_rules_after(),
+                ..Job::new(&known.schedule)
+            })?;
+            if known.again_in(&known.schedule, outcome).is_some() {
+                return Ok(Vec::new());
+            }
+        }
+        if let [name] = names {
+            return Ok(vec![name.clone()]);
+        }
+        let (front, back) = names.split_at(names.len() / 2);
+        let mut needed = self.needed_among(known, front)?;
+        needed.extend(self.needed_among(known, back)?);
+        Ok(needed)
+    }
+}
+
+fn is_personal(name: &str) -> bool {
+    PERSONAL.contains(&name)
+        || PERSONAL_PREFIXES
+            .iter()
+            .any(|start| name.starts_with(start))
+}
+
+/// Whether a word of the command, which is saved as it is, gives away a secret.
+pub fn has_secret_word(scenario: &Scenario) -> bool {
+    let texts = scenario.command.iter().chain(&scenario.check_command);
+    let mut words = texts.flat_map(|text| text.split_whitespace());
+    words.any(|word| {
+        let (name, value) = word.split_once('=').unwrap_or(("", word));
+        !value.starts_with('$') && is_secret(&name.replace('-', "_"), value)
+    })
+}
+
 /// The scenario as it is to be saved, and the names of the secrets that it lacks. `looked_up` are
 /// the variables that a trial was seen to read.
 pub fn with_needed_variables(
@@ -32,14 +109,10 @@ pub fn with_needed_variables(
     let mentioned = words_of_command(scenario);
     let is_command = scenario.subject() != Subject::Race;
     let is_needed = |name: &str| {
-        let is_personal = PERSONAL.contains(&name)
-            || PERSONAL_PREFIXES
-                .iter()
-                .any(|start| name.starts_with(start));
         matters(name)
             || is_command && name == "PATH"
             || PREFIXES.iter().any(|start| name.starts_with(start))
-            || !is_personal && (looked_up.contains(name) || mentioned.contains(name))
+            || !is_personal(name) && (looked_up.contains(name) || mentioned.contains(name))
     };
     let mut saved = scenario.clone();
     for (name, value) in std::env::vars_os() {
@@ -89,7 +162,7 @@ fn words_of_command(scenario: &Scenario) -> BTreeSet<String> {
 }
 
 fn is_secret(name: &str, value: &str) -> bool {
-    const ANYWHERE: [&str; 8] = [
+    const ANYWHERE: [&str; 10] = [
         "TOKEN",
         "SECRET",
         "PASSW",
@@ -98,8 +171,10 @@ fn is_secret(name: &str, value: &str) -> bool {
         "COOKIE",
         "APIKEY",
         "PRIVATE",
+        "WEBHOOK",
+        "CONNECTION_STRING",
     ];
-    const WHOLE_WORDS: [&str; 8] = [
+    const WHOLE_WORDS: [&str; 9] = [
         "KEY",
         "KEYS",
         "AUTH",
@@ -108,14 +183,31 @@ fn is_secret(name: &str, value: &str) -> bool {
         "PWD",
         "PAT",
         "JWT",
+        "DSN",
     ];
-    let name = name.to_uppercase().replace("TOKENIZER", "");
+    const IN_A_VALUE: [&str; 8] = [
+        "PRIVATE KEY",
+        "PASSWORD=",
+        "PWD=",
+        "TOKEN=",
+        "SECRET=",
+        "KEY=",
+        "SIG=",
+        "BEARER ",
+    ];
+    // A language model's tokens are no secret.
+    let name = name
+        .to_uppercase()
+        .replace("TOKENIZER", "")
+        .replace("_TOKENS", "");
     let has_login = value.split_once("://").is_some_and(|(_, rest)| {
         let host = rest.split('/').next().unwrap_or_default();
         host.contains('@')
     });
     has_login
-        || value.contains("PRIVATE KEY")
+        || IN_A_VALUE
+            .iter()
+            .any(|part| value.to_uppercase().contains(part))
         || ANYWHERE.iter().any(|part| name.contains(part))
         || name.split('_').any(|word| WHOLE_WORDS.contains(&word))
 }
@@ -134,6 +226,8 @@ mod tests {
         ] {
             assert!(is_secret(name, "x"), "{name}");
         }
+        assert!(is_secret("CONN", "host=db password=x"));
+        assert!(!is_secret("MAX_TOKENS", "2"));
         assert!(is_secret("INDEX", "https://me:pw@example.org/simple"));
         for name in [
             "HSA_MODEL_LIB",

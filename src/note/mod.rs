@@ -43,6 +43,8 @@ pub enum Note {
     StandInsRebuilt,
     ProgramsClosed { programs: Vec<String> },
     NoSecondThread,
+    SecretInCommand,
+    TracingInterrupts { summary: String },
     SearchNarrowed { libraries: Vec<String> },
     InterpreterLeftOut { core: String },
     SecretsUnset { names: Vec<String> },
@@ -170,8 +172,19 @@ impl fmt::Display for Note {
             ),
             Note::ProgramsClosed { programs } => write!(
                 f,
-                "a program that is 32-bit or setuid cannot be held, so this was only repeated: {}",
+                "a program that is 32-bit, setuid, or without both symbols and unwind tables \
+                 cannot be held, so this was only repeated: {}",
                 programs.join(", ")
+            ),
+            Note::SecretInCommand => write!(
+                f,
+                "the command seems to have a secret in its words, which a replay file has too; \
+                 pass it in a variable, which is not saved"
+            ),
+            Note::TracingInterrupts { summary } => write!(
+                f,
+                "this came now and then, and never untraced; under ptrace, a signal that the \
+                 program ignores can make a call such as epoll_wait fail with EINTR: {summary}"
             ),
             Note::NoSecondThread => write!(
                 f,

@@ -22,6 +22,8 @@ pub enum Owner {
     Partner,
     /// Where a command's threads wait for their turn.
     Entrance,
+    /// Where a command's process ends.
+    Exit,
     /// A function entry at which a census learns who enters a library.
     Door,
     /// Where a variable of the environment is looked up.

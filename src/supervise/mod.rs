@@ -54,6 +54,8 @@ pub struct Job<'a> {
     pub watch_loads: bool,
     /// Record which variables of the environment are looked up.
     pub watch_variables: bool,
+    /// Inherited variables that a new process is not to have.
+    pub unset: &'a [String],
     /// Leave a process that has a fault of this kind stopped, for a debugger.
     pub stop_at: Option<Kind>,
     pub stall: StallRules,
@@ -69,6 +71,8 @@ pub enum Manner {
     Brisk,
     /// Every hold's breakpoint is there from start to end, and holds nobody.
     Sham,
+    /// In a command: a hold lasts this long, and no other thread overtakes meanwhile.
+    Alone(Duration),
 }
 
 /// When a stall without proof counts as a hang.
@@ -100,6 +104,7 @@ impl<'a> Job<'a> {
             survey: None,
             watch_loads: false,
             watch_variables: false,
+            unset: &[],
             stop_at: None,
             stall: StallRules::FIRST_RUN,
             cut_off: &|_| crate::interrupt::requested(),

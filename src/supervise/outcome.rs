@@ -36,6 +36,8 @@ pub struct Observed {
     pub let_clocks_run: bool,
     /// In a command: the longest that a thread waited at its entrance for the first hold.
     pub longest_wait: Option<(Duration, Actor)>,
+    /// A process with threads got a signal that it ignores, which untraced it would not have.
+    pub met_ignored_signal: bool,
     /// Whether any thread or process ran besides the racers and the main thread.
     pub has_helpers: bool,
     /// On a child whose death was taken for a test of the machine.
@@ -320,6 +322,7 @@ impl Outcome {
             variables: BTreeSet::new(),
             let_clocks_run: false,
             longest_wait: None,
+            met_ignored_signal: false,
             ended: 0,
             victim: None,
             hang_cause: None,

@@ -173,6 +173,7 @@ impl Runner {
         let child = Child::start(&Launch {
             words,
             variables: &self.environment.variables,
+            unset: job.unset,
             directory,
             output: pipe.as_fd(),
             inherited,

@@ -9,6 +9,9 @@ use crate::supervise::trace::{Deed, Home, Omission, Site, Touch};
 /// No pointer is this small, so such an argument is a number.
 const LOWEST_ADDRESS: u64 = 1 << 16;
 const WORD: u64 = 8;
+const LONGEST_STRING: usize = 4096;
+/// A length beyond this stands for "no limit".
+const LONGEST_FILL: u64 = 1 << 30;
 const REGISTER_ARGUMENTS: usize = 6;
 
 /// What a function of the C runtime does with its arguments.
@@ -20,7 +23,12 @@ enum Effect {
     /// Also uses the mutex in its second argument.
     WaitOnCondition,
     Copy,
-    Fill,
+    CopyString,
+    /// Writes at most as many bytes as one argument says, where another points.
+    Fill {
+        target: usize,
+        length: usize,
+    },
     Compare,
     Allocate,
     Free,
@@ -58,7 +66,19 @@ fn effect_of(name: &str) -> Option<Effect> {
         _ if is_lock => Effect::First(Deed::Synchronise),
         "pthread_once" | "call_once" => Effect::First(Deed::Synchronise),
         "memcpy" | "memmove" | "mempcpy" | "strncpy" => Effect::Copy,
-        "memset" => Effect::Fill,
+        "strcpy" | "stpcpy" => Effect::CopyString,
+        "memset" => Effect::Fill {
+            target: 0,
+            length: 2,
+        },
+        "snprintf" | "vsnprintf" | "fgets" | "strftime" | "getcwd" => Effect::Fill {
+            target: 0,
+            length: 1,
+        },
+        "read" | "pread" | "pread64" | "recv" | "readlink" => Effect::Fill {
+            target: 1,
+            length: 2,
+        },
         "memcmp" | "bcmp" | "strcmp" | "strncmp" | "strcasecmp" | "strstr" => Effect::Compare,
         "strlen" | "strnlen" | "strchr" | "strrchr" | "memchr" | "strdup" | "atoi" | "strtol"
         | "strtoul" | "open" | "open64" | "fopen" | "fopen64" | "stat" | "stat64" | "access"
@@ -235,7 +255,23 @@ impl Look<'_> {
                 self.touch(first, third, Deed::Write);
                 self.touch(second, third, Deed::Read);
             }
-            Effect::Fill => self.touch(first, third, Deed::Write),
+            Effect::CopyString => {
+                let text = self
+                    .space
+                    .memory
+                    .read(second, LONGEST_STRING)
+                    .unwrap_or_default();
+                let length = 1 + text.iter().take_while(|&&byte| byte != 0).count() as u64;
+                self.touch(first, length, Deed::Write);
+                self.touch(second, length, Deed::Read);
+            }
+            Effect::Fill { target, length } => {
+                let [start, length] = [target, length].map(|index| self.registers.argument(index));
+                self.touch(start, length.min(LONGEST_FILL), Deed::Write);
+                if name != "memset" {
+                    self.pass_arguments();
+                }
+            }
             Effect::Compare => {
                 self.touch(first, 1, Deed::Read);
                 self.touch(second, 1, Deed::Read);

@@ -30,6 +30,8 @@ pub struct Launch<'a> {
     pub words: Vec<OsString>,
     /// Set on top of our own.
     pub variables: &'a BTreeMap<String, String>,
+    /// Those of our own that it is not to have.
+    pub unset: &'a [String],
     pub directory: Option<&'a str>,
     /// Its stdout and stderr.
     pub output: BorrowedFd<'a>,
@@ -142,6 +144,9 @@ impl Child {
 impl Launch<'_> {
     fn environment(&self) -> Vec<OsString> {
         let mut variables: BTreeMap<OsString, OsString> = std::env::vars_os().collect();
+        for name in self.unset {
+            variables.remove(OsStr::new(name));
+        }
         for (name, value) in self.variables {
             variables.insert(name.into(), value.into());
         }

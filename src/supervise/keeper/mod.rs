@@ -13,7 +13,7 @@ use itertools::Itertools;
 use nix::unistd::Pid;
 
 use super::family::Family;
-use super::observers::{Held, Observer, Queue};
+use super::observers::{Entrances, Held, Observer, Queue};
 use super::patience::Patience;
 use super::stacks::RawStack;
 use super::{Manner, python};
@@ -25,7 +25,7 @@ use verdict::{Bystander, Stance};
 
 /// No time limit that a program sets is shorter than this.
 const A_MOMENT: Duration = Duration::from_millis(2);
-/// The share of the patience that a brisk hold gives a partner that spins.
+/// The share of the patience that a thread gets to finish in a brisk hold, or before its process ends.
 const BRISK_SHARE: u32 = 32;
 /// The share that a thread's turn may last. The patience is twice a whole run, and more.
 const TURN_SHARE: u32 = 2;
@@ -43,7 +43,7 @@ struct Clock {
 
 pub struct Keeper {
     patience: Duration,
-    is_brisk: bool,
+    manner: Manner,
     clocks: BTreeMap<Pid, Clock>,
     /// Threads that have waited through a whole hold, and are not waited for again.
     dozing: Vec<Pid>,
@@ -62,7 +62,7 @@ impl Keeper {
     pub fn new(patience: Duration, manner: Manner) -> Self {
         Self {
             patience,
-            is_brisk: manner == Manner::Brisk,
+            manner,
             clocks: BTreeMap::new(),
             dozing: Vec::new(),
             helpers: Vec::new(),
@@ -71,6 +71,10 @@ impl Keeper {
             longest_wait: None,
             latest_start: Instant::now(),
         }
+    }
+
+    fn is_brisk(&self) -> bool {
+        self.manner == Manner::Brisk
     }
 
     /// Whether some wait has only just begun.
@@ -99,7 +103,7 @@ impl Keeper {
             return queue.admit(false);
         }
         // Until a thread has gone in, any may be the one that is to go first.
-        let is_brisk = self.is_brisk;
+        let is_brisk = self.is_brisk();
         let is_over = |bystanders: &[Bystander]| match before {
             Some(_) => verdict::has_had_its_turn(bystanders),
             None => verdict::is_over(bystanders, false, is_brisk),
@@ -114,15 +118,33 @@ impl Keeper {
         Vec::new()
     }
 
-    pub fn is_due(&mut self, family: &mut Family, held: &Held) -> bool {
+    /// Whether a thread may end its process: those that were released have had their turn.
+    pub fn may_leave(&mut self, family: &mut Family, tid: Pid, since: Instant) -> bool {
+        self.latest_start = self.latest_start.max(since);
+        let Err(seen) = self.look_twice(family, tid, &[], verdict::has_had_its_turn) else {
+            return true;
+        };
+        self.has_lost_patience(family, tid, since, self.patience / BRISK_SHARE, &seen)
+    }
+
+    pub fn is_due(&mut self, family: &mut Family, held: &Held, entrances: &Entrances) -> bool {
         self.note_time(held.since);
-        let (has_met, is_brisk) = (held.met.is_some() && !held.has_successor, self.is_brisk);
+        if let Manner::Alone(length) = self.manner {
+            return held.since.elapsed() > length;
+        }
+        let (mut partners, is_brisk) = (held.partners.clone(), self.is_brisk());
+        if is_brisk {
+            // One that sleeps after its entrance may be trying a lock a number of times.
+            let inside = entrances.inside(held.process).iter();
+            partners.extend(inside.filter(|&&tid| tid != held.tid));
+        }
+        let has_met = !partners.is_empty() && !held.has_successor;
         let is_over = |bystanders: &[Bystander]| verdict::is_over(bystanders, has_met, is_brisk);
-        let Err(seen) = self.look_twice(family, held.tid, &held.partners, is_over) else {
+        let Err(seen) = self.look_twice(family, held.tid, &partners, is_over) else {
             return true;
         };
         let limit = match held.met {
-            Some(_) if self.is_brisk => self.patience / BRISK_SHARE,
+            Some(_) if is_brisk => self.patience / BRISK_SHARE,
             _ => self.patience,
         };
         let since = held.met.unwrap_or(held.since);

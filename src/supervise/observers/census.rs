@@ -30,7 +30,7 @@ pub struct Census {
     pub loaded: Vec<&'static Module>,
     /// The cores of the interpreters that ran more than one thread.
     pub interpreters: Vec<&'static Module>,
-    /// The programs that are 32-bit or run with other privileges.
+    /// The programs that are 32-bit, run with other privileges, or show no function.
     pub closed: Vec<String>,
 }
 
@@ -76,6 +76,9 @@ impl<'a> CensusTaker<'a> {
             let module = library.module;
             if self.counts(module) {
                 let entries = recorder::entries(library, true);
+                if entries.is_empty() && module.is_program() {
+                    self.census.closed.push(module.name());
+                }
                 family.space(tid).set(Owner::Door, entries);
             } else if module.purpose() == Purpose::Interpreter
                 && !self.scope.admits(module)

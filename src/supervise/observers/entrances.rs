@@ -9,10 +9,11 @@ use std::time::Instant;
 use fnv::FnvHashMap;
 use nix::unistd::Pid;
 
-use super::{Hit, Observer, Reaction};
+use super::{Cue, Hit, Observer, Reaction};
 use crate::scenario::Turns;
 use crate::space::{Change, Owner};
 use crate::supervise::family::Family;
+use crate::supervise::lineage::ThreadId;
 use crate::tracee::Stopped;
 
 /// Code that is passed this often is warm, and is left alone until another thread starts.
@@ -33,10 +34,14 @@ pub struct Queue {
     has_leader: bool,
     is_open: bool,
     passes: u32,
+    /// The held thread that nobody is to overtake.
+    holder: Option<ThreadId>,
 }
 
 pub struct Entrances<'a> {
     turns: &'a Turns,
+    /// While a thread is held, the others also wait before the other side of its conflict.
+    lets_nobody_overtake: bool,
     pub queues: FnvHashMap<Pid, Queue>,
 }
 
@@ -59,15 +64,21 @@ impl Queue {
 }
 
 impl<'a> Entrances<'a> {
-    pub fn new(turns: &'a Turns) -> Self {
+    pub fn new(turns: &'a Turns, lets_nobody_overtake: bool) -> Self {
         Self {
             turns,
+            lets_nobody_overtake,
             queues: FnvHashMap::default(),
         }
     }
 
     pub fn keeps_anybody(&self) -> bool {
         self.queues.values().any(|queue| !queue.waiting.is_empty())
+    }
+
+    /// The threads of the process that have gone in.
+    pub fn inside(&self, process: Pid) -> &[Pid] {
+        self.queues.get(&process).map_or(&[], |queue| &queue.inside)
     }
 
     fn set_breakpoints(&mut self, family: &mut Family, tid: Pid) {
@@ -105,6 +116,27 @@ impl Observer for Entrances<'_> {
         }
     }
 
+    fn on_held(&mut self, family: &mut Family, hit: &Hit) {
+        if self.lets_nobody_overtake
+            && let Some(queue) = self.queues.get_mut(&hit.process)
+        {
+            queue.holder = Some(hit.id);
+            let space = family.space(hit.tid);
+            let places = self.turns.holds.iter().flat_map(|hold| &hold.until);
+            let others = places.filter_map(|place| space.site(&place.build_id, place.offset));
+            space.set(Owner::Entrance, others.collect::<Vec<u64>>());
+        }
+    }
+
+    fn on_cue(&mut self, family: &mut Family, cue: Cue) {
+        for queue in self.queues.values_mut() {
+            if let Some(id) = queue.holder.take_if(|&mut id| cue == Cue::Turn(id)) {
+                let released = family.threads.iter().find(|(_, thread)| thread.id == id);
+                queue.in_turn = released.map(|(&tid, _)| (tid, Instant::now()));
+            }
+        }
+    }
+
     fn on_libraries(&mut self, family: &mut Family, thread: &Stopped, change: &Change) {
         if !change.added.is_empty() {
             self.set_breakpoints(family, thread.tid());
@@ -116,7 +148,11 @@ impl Observer for Entrances<'_> {
         if !hit.owners.has(Owner::Entrance) || !family.has_own_space(hit.process) {
             return Reaction::Pass;
         }
-        let queue = self.queues.get_mut(&hit.process);
+        let mut queue = self.queues.get_mut(&hit.process);
+        if let Some(queue) = queue.take_if(|queue| queue.holder.is_some()) {
+            queue.waiting.push_back((hit.tid, Instant::now()));
+            return Reaction::Park;
+        }
         let Some(queue) = queue.filter(|queue| !queue.is_open && queue.passes < MOST_PASSES) else {
             family.space(hit.tid).clear(Owner::Entrance, address);
             return Reaction::Pass;
@@ -128,7 +164,7 @@ impl Observer for Entrances<'_> {
         let may_be_held = self.turns.holds.first().is_none_or(|hold| {
             (hold.thread).includes(&family.lineage.actor(hit.id), hit.tid == hit.process)
         });
-        if !queue.has_leader && may_be_held && queue.addresses[0] == Some(address) {
+        if !queue.has_leader && may_be_held && queue.addresses.first() == Some(&Some(address)) {
             queue.has_leader = true;
             queue.enter(hit.tid);
             return Reaction::Pass;

@@ -2,6 +2,7 @@
 
 mod census;
 mod entrances;
+mod exits;
 mod holds;
 mod loads;
 mod program_holds;
@@ -14,6 +15,7 @@ use nix::unistd::Pid;
 
 pub use census::{Census, CensusTaker, Entrance};
 pub use entrances::{Entrances, Queue};
+pub use exits::Exits;
 pub use holds::Holds;
 pub use loads::{Load, Loads, Origin, ProcessLoads};
 pub use program_holds::{Held, ProgramHolds};

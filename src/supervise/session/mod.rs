@@ -2,10 +2,11 @@
 
 mod describe;
 mod ending;
+mod observers;
 mod signals;
 mod stalls;
+mod steering;
 mod stops;
-mod watchers;
 
 use std::collections::{BTreeMap, HashSet};
 use std::time::{Duration, Instant};
@@ -26,7 +27,8 @@ use crate::elf::Module;
 use crate::journal::{Journal, now};
 use crate::scenario::Plan;
 use crate::tracee::{Event, Stop, Stopped, Tracer};
-use watchers::{Observers, Steering};
+use observers::Observers;
+use steering::Steering;
 
 const TICK: Duration = Duration::from_millis(4);
 /// While the director waits to see a thread block, which no event announces.
@@ -141,6 +143,7 @@ impl<'a> Session<'a> {
             loads: observers.loads.unwrap_or_default().0,
             variables: observers.variables.unwrap_or_default().0,
             has_helpers: self.family.lineage.has_helpers(),
+            met_ignored_signal: self.incidents.met_ignored_signal,
             victim: self.incidents.victim.take(),
             hang_cause: self.hang_cause,
             probes: self.incidents.probes(),

@@ -12,7 +12,7 @@ use crate::note::Note;
 use crate::scenario::Actor;
 use crate::supervise::stacks::{RawStack, ThreadStack};
 use crate::supervise::{python, trap_guard};
-use crate::tracee::{SignalInfo, Stopped};
+use crate::tracee::{SignalInfo, Stopped, signal_bit};
 use crate::trial::fatal;
 
 /// A child that tries an instruction or a system call, to see whether the machine has it.
@@ -26,6 +26,7 @@ pub struct Incidents {
     probe: Option<(i32, Scene, ThreadStack)>,
     /// The first thread of the root that called `exit`.
     exit: Option<ThreadStack>,
+    pub met_ignored_signal: bool,
     /// The thread that crashed, and the address at which it did.
     pub victim: Option<(Actor, Option<u64>)>,
 }
@@ -58,6 +59,7 @@ impl Session<'_> {
         self.detector.stop_stepping();
         thread.hide_interruption();
         let mut number = signal.number;
+        self.incidents.met_ignored_signal |= self.may_have_woken_another(tid, number);
         if number == libc::SIGTRAP {
             number = trap_guard::deliver_trap(&mut self.family, self.setting.tracer, &thread);
         }
@@ -71,6 +73,15 @@ impl Session<'_> {
         }
         self.family.resume(thread, number);
         None
+    }
+
+    /// The kernel queues even an ignored signal for a tracee. It may wake one thread for that, while
+    /// another takes the signal, and then the first's call fails with no stop at which to hide it.
+    fn may_have_woken_another(&self, tid: Pid, signal: i32) -> bool {
+        const IGNORED_BY_DEFAULT: [i32; 3] = [libc::SIGCHLD, libc::SIGURG, libc::SIGWINCH];
+        IGNORED_BY_DEFAULT.contains(&signal)
+            && inspect::status(tid)
+                .is_some_and(|status| status.threads > 1 && status.sigcgt & signal_bit(signal) == 0)
     }
 
     /// A crash in any process ends the trial, whose parent might otherwise wait for it for ever.

@@ -81,3 +81,21 @@ fn a_search_that_is_cut_short_is_no_pass() {
     let report = bench.json("hunt --complete --trials 3 -- ./app late", 3);
     assert_eq!(report["verdict"], "inconclusive");
 }
+
+#[test]
+fn a_thread_is_held_through_exit_and_through_fork() {
+    let bench = Bench::new();
+    bench.program("racy", "programs/endings.c", "");
+    bench.program("sound", "programs/endings.c", "-DFIXED");
+    for (which, kind) in [("exit", "crash"), ("fork", "hang")] {
+        bench.finding(&format!("{HUNT} --complete -- ./racy {which}"), kind);
+        bench.clean(&format!("{HUNT} --complete -- ./sound {which}"));
+    }
+}
+
+#[test]
+fn a_static_program_is_searched_without_symbols() {
+    let bench = Bench::new();
+    bench.program("app", "../../examples/late_thread.c", "-static -s");
+    bench.finding(&format!("{HUNT} --complete -- ./app"), "crash");
+}

@@ -31,6 +31,16 @@ fn a_watchdog_that_sleeps_and_then_looks() {
 }
 
 #[test]
+fn a_lock_that_is_tried_only_so_often() {
+    only_overruns("tries");
+}
+
+#[test]
+fn a_thread_that_times_itself() {
+    only_overruns("times-itself");
+}
+
+#[test]
 fn a_program_with_one_thread_says_that_nothing_was_held() {
     let report = bench_with_runtime("").clean("hunt --complete -- ./app alone");
     assert_has(&report["notes"], "nothing to hold");

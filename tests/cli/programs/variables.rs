@@ -35,3 +35,26 @@ fn a_races_replay_file_has_what_its_libraries_read() {
     let finding = bench.finding("BREAKS=1 hunt --call l.so:start", "wrong-result");
     bench.assert_replays(&finding);
 }
+
+#[test]
+fn a_variable_that_nobody_is_seen_to_read_is_found_by_leaving_it_out() {
+    let bench = Bench::new();
+    bench.write("run.sh", ". ./settings.sh");
+    bench.write("settings.sh", "test -z \"$STRICT\"");
+    let finding = bench.finding("STRICT=1 UNRELATED=1 hunt -- sh run.sh", "exit");
+    assert!(!bench.read(text(&finding["replay"])).contains("UNRELATED"));
+    bench.assert_replays(&finding);
+}
+
+#[test]
+fn a_replay_that_lacks_a_secret_is_no_pass() {
+    let bench = Bench::new();
+    let line = "MY_TOKEN=x hunt -- sh -c 'test -z \"$MY_TOKEN\"'";
+    let finding = bench.finding(line, "exit");
+    bench
+        .run(&format!("replay '{}'", text(&finding["replay"])))
+        .refuses("MY_TOKEN");
+
+    let report = bench.json("hunt -- env MY_TOKEN=x false", 1);
+    assert_has(&report["notes"], "secret in its words");
+}

@@ -48,7 +48,21 @@ impl Candidate<'_> {
 
 /// For each visit, the later ones that could come first and conflict with it.
 fn partners(trace: &Trace) -> Vec<Vec<usize>> {
-    conflicts::partners(&trace.visits, |later, held| trace.can_overtake(later, held))
+    let can_overtake = |later: &Visit, held: &Visit| trace.can_overtake(later, held);
+    let mut partners = conflicts::partners(&trace.visits, can_overtake);
+    // The child of a fork has every lock as it was at that moment, and nobody to give it back.
+    let forks = trace
+        .visits
+        .iter()
+        .filter(|visit| visit.call == Some("fork"));
+    for fork in forks.unique_by(|fork| (fork.site, &fork.thread)) {
+        for lock in trace.visits.iter().filter(|visit| visit.is_at_lock()) {
+            if can_overtake(fork, lock) {
+                partners[lock.position].push(fork.position);
+            }
+        }
+    }
+    partners
 }
 
 /// The globals that a thread reads and later stores to, with no atomic or lock operation on them.

@@ -1,24 +1,12 @@
 //! Which observers a job calls for.
 
-use itertools::Itertools;
-use nix::unistd::Pid;
-
-use super::Setting;
-use crate::supervise::family::Family;
+use super::{Setting, Steering};
 use crate::supervise::keeper::Keeper;
 use crate::supervise::observers::{
-    CensusTaker, Entrances, Holds, Loads, Observer, ProgramHolds, ProgramSurveyor, Surveyor,
-    Variables,
+    CensusTaker, Holds, Loads, Observer, ProgramSurveyor, Surveyor, Variables,
 };
 use crate::supervise::turns::Director;
 use crate::supervise::{HoldOutcome, Manner, Trace};
-
-/// What makes a command follow a schedule.
-pub struct Steering<'a> {
-    pub entrances: Entrances<'a>,
-    pub holds: ProgramHolds<'a>,
-    pub keeper: Keeper,
-}
 
 #[derive(Default)]
 pub struct Observers<'a> {
@@ -30,40 +18,6 @@ pub struct Observers<'a> {
     pub census: Option<CensusTaker<'a>>,
     pub loads: Option<Loads>,
     pub variables: Option<Variables>,
-}
-
-impl Steering<'_> {
-    fn keeps_anybody(&self) -> bool {
-        !self.holds.held.is_empty() || self.entrances.keeps_anybody()
-    }
-
-    /// Whether it is worth looking more often than usual. Most waits are over at once.
-    pub fn is_eager(&self) -> bool {
-        self.keeps_anybody() && self.keeper.has_news()
-    }
-
-    /// The threads that are to go on now. Those at an entrance go before those that are held,
-    /// and of those the oldest.
-    pub fn take_due(&mut self, family: &mut Family) -> Vec<Pid> {
-        let mut busy = Vec::new();
-        for (&process, queue) in &mut self.entrances.queues {
-            if !queue.waiting.is_empty() {
-                busy.push(process);
-                let admitted = self.keeper.admit(family, queue, &self.holds.held);
-                if !admitted.is_empty() {
-                    return admitted;
-                }
-            }
-        }
-        let oldest = self.holds.held.iter().unique_by(|held| held.process);
-        let mut free = oldest.filter(|held| !busy.contains(&held.process));
-        let due = free.find(|held| self.keeper.is_due(family, held));
-        let Some(tid) = due.map(|held| held.tid) else {
-            return Vec::new();
-        };
-        self.holds.release(tid);
-        vec![tid]
-    }
 }
 
 impl<'a> Observers<'a> {
@@ -83,14 +37,8 @@ impl<'a> Observers<'a> {
             observers.surveyor = job.survey.map(Surveyor::new);
             return observers;
         }
-        if let Some(turns) = &job.schedule.turns {
-            let takes_stacks = job.survey.is_some_and(|survey| survey.is_whole);
-            observers.steering = Some(Steering {
-                entrances: Entrances::new(turns),
-                holds: ProgramHolds::new(turns, is_sham, takes_stacks),
-                keeper: Keeper::new(turns.patience, job.manner),
-            });
-        }
+        let turns = job.schedule.turns.as_ref();
+        observers.steering = turns.map(|turns| Steering::new(turns, job));
         if let Some(survey) = job.survey {
             let scope = &survey.scope;
             observers.census = scope.takes_census.then(|| CensusTaker::new(scope));
@@ -101,14 +49,7 @@ impl<'a> Observers<'a> {
 
     /// Those that may park a thread come first, since the others must not see it pass.
     pub fn each(&mut self) -> impl Iterator<Item = &mut dyn Observer> {
-        let steering: [Option<&mut dyn Observer>; 3] = match &mut self.steering {
-            Some(Steering {
-                entrances,
-                holds,
-                keeper,
-            }) => [Some(entrances), Some(holds), Some(keeper)],
-            None => [None, None, None],
-        };
+        let steering = self.steering.iter_mut().flat_map(Steering::observers);
         let others: [Option<&mut dyn Observer>; 7] = [
             self.holds.as_mut().map(|observer| observer as _),
             self.director.as_mut().map(|observer| observer as _),
@@ -118,7 +59,7 @@ impl<'a> Observers<'a> {
             self.loads.as_mut().map(|observer| observer as _),
             self.variables.as_mut().map(|observer| observer as _),
         ];
-        steering.into_iter().chain(others).flatten()
+        steering.chain(others.into_iter().flatten())
     }
 
     pub fn is_holding(&self) -> bool {
