@@ -186,6 +186,7 @@ impl<'a> Examiner<'a> {
                 None => passed += 1,
             }
         }
+        log::debug!("with brisk holds, {failed} trials fail and {passed} pass");
         if passed == CONTROLS || !known.schedule.is_of_command() {
             return Ok(passed == CONTROLS);
         }
@@ -205,6 +206,7 @@ impl<'a> Examiner<'a> {
                 return Ok(false);
             }
         }
+        log::debug!("it fails with nobody overtaking");
         Ok(true)
     }
 

@@ -132,15 +132,14 @@ impl Keeper {
         if let Manner::Alone(length) = self.manner {
             return held.since.elapsed() > length;
         }
-        let (mut partners, is_brisk) = (held.partners.clone(), self.is_brisk());
-        if is_brisk {
-            // One that sleeps after its entrance may be trying a lock a number of times.
-            let inside = entrances.inside(held.process).iter();
-            partners.extend(inside.filter(|&&tid| tid != held.tid));
+        let (has_met, is_brisk) = (held.met.is_some() && !held.has_successor, self.is_brisk());
+        // One that enters and then sleeps may be trying a lock a number of times.
+        let mut entered = entrances.passed_since(held.process, held.since).into_iter();
+        if is_brisk && entered.any(|tid| family.wait_of(tid) == Wait::Sleep) {
+            return true;
         }
-        let has_met = !partners.is_empty() && !held.has_successor;
         let is_over = |bystanders: &[Bystander]| verdict::is_over(bystanders, has_met, is_brisk);
-        let Err(seen) = self.look_twice(family, held.tid, &partners, is_over) else {
+        let Err(seen) = self.look_twice(family, held.tid, &held.partners, is_over) else {
             return true;
         };
         let limit = match held.met {
@@ -206,7 +205,7 @@ impl Keeper {
         let is_used_up = clock.patience.is_used_up(limit, cpu, &running) && since.elapsed() > limit;
         let mut dozing = with(Stance::Waiting);
         if is_used_up {
-            log::debug!("{parked} has waited in vain, beside {seen:?}");
+            log::debug!("{parked} has waited in vain, while {running:?} ran");
         } else {
             dozing.retain(|tid| self.helpers.contains(tid) && since.elapsed() > HELPERS_TICK);
         }

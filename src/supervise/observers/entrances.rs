@@ -30,7 +30,8 @@ pub struct Queue {
     pub in_turn: Option<(Pid, Instant)>,
     /// In the order of the schedule's entrances; `None` until the library is loaded.
     addresses: Vec<Option<u64>>,
-    inside: Vec<Pid>,
+    /// The threads that have gone in, and when each last passed an entrance.
+    inside: FnvHashMap<Pid, Instant>,
     has_leader: bool,
     is_open: bool,
     passes: u32,
@@ -58,7 +59,7 @@ impl Queue {
     }
 
     fn enter(&mut self, tid: Pid) {
-        self.inside.push(tid);
+        self.inside.insert(tid, Instant::now());
         self.in_turn = Some((tid, Instant::now()));
     }
 }
@@ -76,9 +77,15 @@ impl<'a> Entrances<'a> {
         self.queues.values().any(|queue| !queue.waiting.is_empty())
     }
 
-    /// The threads of the process that have gone in.
-    pub fn inside(&self, process: Pid) -> &[Pid] {
-        self.queues.get(&process).map_or(&[], |queue| &queue.inside)
+    /// The threads of the process that have passed an entrance since then.
+    pub fn passed_since(&self, process: Pid, since: Instant) -> Vec<Pid> {
+        let inside = self
+            .queues
+            .get(&process)
+            .into_iter()
+            .flat_map(|queue| &queue.inside);
+        let recent = inside.filter(|&(_, &passed)| passed > since);
+        recent.map(|(&tid, _)| tid).collect()
     }
 
     fn set_breakpoints(&mut self, family: &mut Family, tid: Pid) {
@@ -122,7 +129,9 @@ impl Observer for Entrances<'_> {
         {
             queue.holder = Some(hit.id);
             let space = family.space(hit.tid);
-            let places = self.turns.holds.iter().flat_map(|hold| &hold.until);
+            // The entrances may have gone warm.
+            let until = self.turns.holds.iter().flat_map(|hold| &hold.until);
+            let places = until.chain(&self.turns.entrances);
             let others = places.filter_map(|place| space.site(&place.build_id, place.offset));
             space.set(Owner::Entrance, others.collect::<Vec<u64>>());
         }
@@ -157,7 +166,8 @@ impl Observer for Entrances<'_> {
             family.space(hit.tid).clear(Owner::Entrance, address);
             return Reaction::Pass;
         };
-        if queue.inside.contains(&hit.tid) {
+        if let Some(passed) = queue.inside.get_mut(&hit.tid) {
+            *passed = Instant::now();
             queue.passes += 1;
             return Reaction::Pass;
         }

@@ -99,3 +99,12 @@ fn a_static_program_is_searched_without_symbols() {
     bench.program("app", "../../examples/late_thread.c", "-static -s");
     bench.finding(&format!("{HUNT} --complete -- ./app"), "crash");
 }
+
+#[test]
+fn a_late_threads_wrong_status_is_not_taken_for_a_watchdogs() {
+    let bench = Bench::new();
+    bench.program("racy", "programs/dispatch.c", "-g");
+    let finding = bench.finding(&format!("{HUNT} -- ./racy"), "exit");
+    assert_has(&finding["cause"], "`kernel`");
+    bench.assert_replays(&finding);
+}
