@@ -218,7 +218,13 @@ impl Look<'_> {
         match (import, self.space.module_at(target)) {
             (Some(name), _) => self.call(name, branch.returns_to),
             (None, None) => self.sighting.omission = Some((library, Omission::GeneratedCode)),
-            (None, Some(callee)) if callee.module.is_infrastructure() => {}
+            (None, Some(callee)) if callee.module.is_infrastructure() => {
+                // A function that is called twice may have its address kept in a register.
+                let mut names = library.module.links().imports.values();
+                if let Some(name) = names.find(|name| callee.export(name) == Some(target)) {
+                    self.call(name, branch.returns_to);
+                }
+            }
             (None, Some(callee)) => {
                 let offset = target - callee.bias;
                 let is_listed = callee.module.function_at(offset).is_some_and(|function| {

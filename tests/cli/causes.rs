@@ -179,3 +179,10 @@ fn a_complete_search_covers_what_the_c_library_touches() {
         bench.clean(&format!("{hunt} --call sound.so:{call}"));
     }
 }
+
+/// The stand-ins call `pthread_mutex_lock` through a register.
+#[test]
+fn a_lock_conflicts_however_its_function_is_called() {
+    let finding = Bench::new().finding(&format!("{HUNT} 2 --complete --fault lock-order"), "hang");
+    assert_cause(&finding, &["held by thread-0", "held by thread-1"]);
+}

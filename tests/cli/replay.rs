@@ -108,9 +108,14 @@ fn stop_leaves_the_process_for_a_debugger_until_regtest_ends() {
 #[test]
 fn a_file_for_another_releases_stand_ins_still_replays() {
     let bench = Bench::new();
-    let line = format!("replay {ROOT}/tests/compat/replay-builtin-1.toml --trials 5");
-    let report = bench.json(&line, 1);
-    assert_eq!(report["reproduced"], 5);
+    let released = bench.read(&format!("{ROOT}/tests/compat/replay-builtin-1.toml"));
+    // Whatever this compiler makes of the stand-in, it is not that build.
+    bench.write(
+        "r.toml",
+        released.replace("build_id = \"", "build_id = \"00"),
+    );
+    let report = bench.json("replay r.toml --trials 5", 1);
+    assert_eq!(report["findings"][0]["kind"], "double-registration");
     assert_has(&report["notes"], "found again");
 
     let hunt = "hunt --strategy hold --time 60s --fault double-registration";

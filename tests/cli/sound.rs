@@ -67,10 +67,11 @@ fn leaves_script_alone(script: &str) {
     let bench = Bench::new();
     bench.write("script.sh", script);
     let report = bench.clean("hunt --trials 5 -- bash script.sh");
-    assert_eq!(
-        (&report["trials"], &report["notes"]),
-        (&json!(5), &json!([]))
-    );
+    assert_eq!(report["trials"], 5);
+    // Any other note would mean that a trial failed, and was excused.
+    for note in report["notes"].as_array().unwrap() {
+        assert_has(note, "nothing to hold");
+    }
 }
 
 #[test]

@@ -25,7 +25,11 @@ fn the_main_thread_is_held_until_a_late_one_comes() {
 
 #[test]
 fn a_late_thread_is_found_in_code_that_has_gone_warm() {
-    forces("./app warm");
+    let bench = bench_with_runtime("");
+    let finding = bench.finding(&format!("{HUNT} -- ./app warm"), "crash");
+    assert_has(&finding["cause"], "`queue`");
+    bench.assert_replays(&finding);
+    bench_with_runtime("-DFIXED").clean(&format!("{HUNT} --trials 30 -- ./app warm"));
 }
 
 #[test]
