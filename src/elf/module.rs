@@ -306,10 +306,12 @@ impl Mapped {
     pub fn unwind_tables(&self) -> framehop::Module<&'static [u8]> {
         let mut sections = framehop::ExplicitModuleSectionInfo::default();
         if let Some(tables) = self.module.unwind_tables() {
-            let span = |(address, bytes): (u64, &[u8])| Some(address..address + bytes.len() as u64);
-            sections.eh_frame_svma = span(tables.frames);
+            fn span((address, bytes): (u64, &[u8])) -> Range<u64> {
+                address..address + bytes.len() as u64
+            }
+            sections.eh_frame_svma = Some(span(tables.frames));
             sections.eh_frame = Some(tables.frames.1);
-            sections.eh_frame_hdr_svma = tables.index.and_then(span);
+            sections.eh_frame_hdr_svma = tables.index.map(span);
             sections.eh_frame_hdr = tables.index.map(|(_, bytes)| bytes);
         }
         let extent = &self.module.extent;

@@ -31,7 +31,7 @@ pub struct Catch {
     /// proves nothing.
     pub follows_a_meeting: bool,
     /// Only in a survey of a command's whole trial.
-    pub(super) stack: Option<RawStack>,
+    pub(super) stack: Option<Box<RawStack>>,
 }
 
 #[derive(Clone)]
@@ -77,7 +77,7 @@ impl Catch {
             thread: self.thread.to_string(),
             racer: None,
             state: "was held here".into(),
-            stack: self.stack.clone()?,
+            stack: *self.stack.clone()?,
         };
         Some(held.symbolise())
     }

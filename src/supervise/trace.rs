@@ -157,7 +157,7 @@ pub enum Omission {
     #[error("some of its code ran that no symbol, unwind entry or direct call leads to")]
     UnlistedCode,
     #[error("the survey had reached its limit of visits when this code ran")]
-    TooMuchCode,
+    TooManyVisits,
 }
 
 /// Where a command's thread came from.

@@ -258,7 +258,7 @@ impl<'a> ProgramHolds<'a> {
         let module = family.space(hit.tid).module_at(address)?.module;
         let mut catch = Catch::new(module, family.lineage.actor(hit.id));
         log::trace!("hold {index} catches {}", catch.thread);
-        catch.stack = self.stack(family, hit);
+        catch.stack = self.stack(family, hit).map(Box::new);
         let watch = self.watches.get_mut(&hit.process)?;
         catch.follows_a_meeting = watch.has_met;
         watch.has_held = true;

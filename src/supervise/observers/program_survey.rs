@@ -178,7 +178,7 @@ impl<'a> ProgramSurveyor<'a> {
             return None;
         }
         if self.recorder.trace.visits.len() >= MOST_VISITS {
-            let omission = (marked.library.module, Omission::TooMuchCode);
+            let omission = (marked.library.module, Omission::TooManyVisits);
             self.recorder.trace.omissions.push(omission);
             return None;
         }

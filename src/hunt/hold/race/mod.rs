@@ -336,7 +336,7 @@ mod tests {
     #[test]
     fn a_conflict_whose_hold_is_never_reached_leaves_it_incomplete() {
         let (planner, _) = search(false);
-        assert!(!planner.is_complete() && planner.notes().unwrap().len() == 0);
+        assert!(!planner.is_complete() && planner.notes().unwrap().is_empty());
         let library = &planner.libraries()[0];
         assert_eq!(
             (library.sites, library.conflicts, library.forced),
