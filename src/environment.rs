@@ -16,21 +16,25 @@ use crate::scenario::Scenario;
 
 pub const ROCP_TOOLS: &str = "ROCP_TOOL_LIBRARIES";
 pub const REGISTER_LIBRARY: &str = "ROCPROFILER_REGISTER_LIBRARY";
+pub const FORCE_LOAD: &str = "ROCPROFILER_REGISTER_FORCE_LOAD";
+pub const HSA_TOOLS: &str = "HSA_TOOLS_LIB";
+pub const HSA_NO_REGISTER: &str = "HSA_TOOLS_DISABLE_REGISTER";
 pub const CUDA_INJECTION: &str = "CUDA_INJECTION64_PATH";
 pub const NVTX_INJECTION: &str = "NVTX_INJECTION64_PATH";
 /// Names the folder that a trial has to itself.
 pub const TRIAL_FOLDER: &str = "REGTEST_TRIAL_DIR";
 
 /// Each tool variable, with the entry point that a library named in it must export.
-pub const TOOL_VARIABLES: [(&str, &str); 3] = [
+pub const TOOL_VARIABLES: [(&str, &str); 4] = [
     (ROCP_TOOLS, "rocprofiler_configure"),
     (CUDA_INJECTION, "InitializeInjection"),
     (NVTX_INJECTION, "InitializeInjectionNvtx2"),
+    (HSA_TOOLS, "OnLoad"),
 ];
 
 /// Whether a variable bears on which libraries load or on how they are profiled.
 pub fn matters(name: &str) -> bool {
-    let prefixes = ["ROCP_", "ROCPROFILER_", "HSA_TOOLS_"];
+    let prefixes = ["ROCP_", "ROCPROF_", "ROCPROFILER_", "HSA_TOOLS_"];
     let names = [
         "LD_PRELOAD",
         "LD_LIBRARY_PATH",
@@ -83,7 +87,12 @@ pub fn named_tools(variable: impl Fn(&str) -> Option<String>) -> Vec<Named> {
     let mut tools = Vec::new();
     for (name, _) in TOOL_VARIABLES {
         let list = variable(name).unwrap_or_default();
-        for entry in list.split(':').filter(|entry| !entry.is_empty()) {
+        let entries = match name {
+            ROCP_TOOLS => list.split(':').map(String::from).collect(),
+            HSA_TOOLS => shlex::split(&list).unwrap_or_default(),
+            _ => vec![list],
+        };
+        for entry in entries.iter().filter(|entry| !entry.is_empty()) {
             tools.push(Named::new(name, entry));
         }
     }
@@ -115,30 +124,62 @@ pub fn is_off(value: &str) -> bool {
     ["0", "off", "false", "no", "n", "f"].contains(&value.to_lowercase().as_str())
 }
 
-/// A switch of rocprofiler-register, set so that it keeps the real runtimes from the profiler.
+/// A switch that is set so that it keeps the real runtimes from the profiler.
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
 pub struct Obstacle {
     name: String,
     value: String,
 }
 
-impl fmt::Display for Obstacle {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        let Self { name, value } = self;
-        write!(f, "{name}={value} can keep runtimes from registering")
+impl Obstacle {
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    pub fn is_fatal(&self) -> bool {
+        self.value.is_empty()
     }
 }
 
+impl fmt::Display for Obstacle {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        let Self { name, value } = self;
+        if self.is_fatal() {
+            write!(
+                f,
+                "{name} is set but empty, on which rocprofiler-register aborts"
+            )
+        } else if name == HSA_NO_REGISTER {
+            write!(
+                f,
+                "{name}={value} keeps HSA from registering, so no kernel is traced"
+            )
+        } else {
+            write!(f, "{name}={value} can keep runtimes from registering")
+        }
+    }
+}
+
+/// Among register's own switches. `variable` tells an empty value from none.
 pub fn obstacle_to_registration(variable: impl Fn(&str) -> Option<String>) -> Option<Obstacle> {
     for (switch, should_be_on) in [("ENABLED", true), ("FORCE_LOAD", true), ("SECURE", false)] {
         let name = format!("ROCPROFILER_REGISTER_{switch}");
         if let Some(value) = variable(&name)
-            && is_off(&value) == should_be_on
+            && (value.is_empty() || is_off(&value) == should_be_on)
         {
             return Some(Obstacle { name, value });
         }
     }
     None
+}
+
+/// HSA's own switch, which it takes for on only if it is exactly 1.
+pub fn obstacle_to_hsa(variable: impl Fn(&str) -> Option<String>) -> Option<Obstacle> {
+    let value = variable(HSA_NO_REGISTER).filter(|value| value == "1")?;
+    Some(Obstacle {
+        name: HSA_NO_REGISTER.into(),
+        value,
+    })
 }
 
 #[derive(Debug, Default)]
@@ -179,7 +220,7 @@ impl Environment {
 
     fn add_tool(&mut self, tool: &str) -> Result<()> {
         let file = Elf::open(Path::new(tool))?;
-        let served: Vec<&str> = TOOL_VARIABLES
+        let mut served: Vec<&str> = TOOL_VARIABLES
             .iter()
             .filter(|(_, entry_point)| file.exports(entry_point))
             .map(|&(name, _)| name)
@@ -190,10 +231,18 @@ impl Environment {
                 TOOL_VARIABLES.map(|(_, entry)| entry).join(", ")
             );
         }
+        if served.len() > 1 {
+            // HSA's is the old way, which a tool keeps only for old runtimes.
+            served.retain(|&name| name != HSA_TOOLS);
+        }
         for name in served {
             let value = match self.get(name) {
                 list if name == ROCP_TOOLS => {
                     with_tool(list.as_deref(), &self.list_entry(tool, name)?)
+                }
+                list if name == HSA_TOOLS => {
+                    let entries = list.into_iter().chain([self.list_entry(tool, name)?]);
+                    itertools::join(entries, " ")
                 }
                 Some(other) if other != tool => {
                     bail!(

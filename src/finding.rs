@@ -20,6 +20,13 @@ pub enum Kind {
     DuplicateLibrary,
 }
 
+impl Kind {
+    /// Whether it is a fault of a hand-over to the profiler, after which a program runs on.
+    pub fn is_of_registration(self) -> bool {
+        matches!(self, Kind::LostRegistration | Kind::DoubleRegistration)
+    }
+}
+
 impl fmt::Display for Kind {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         self.serialize(f)
@@ -34,6 +41,8 @@ pub struct Finding {
     pub summary: String,
     /// Which data or lock, who touched it where, and in what order. `None` if that is not known.
     pub cause: Option<String>,
+    /// What to do about it, where that follows from the cause.
+    pub advice: Option<String>,
     /// False if it fails on one thread too.
     pub race: bool,
     pub replay: Option<PathBuf>,
@@ -57,6 +66,7 @@ impl Finding {
             kind,
             summary,
             cause: None,
+            advice: None,
             race: true,
             replay: None,
             replay_command: None,
@@ -66,6 +76,14 @@ impl Finding {
             stacks: Vec::new(),
             output: Vec::new(),
             timeline: Vec::new(),
+        }
+    }
+
+    pub fn explained(self, cause: String, advice: Option<String>) -> Self {
+        Self {
+            cause: Some(cause),
+            advice,
+            ..self
         }
     }
 
@@ -159,6 +177,7 @@ pub enum Activity {
     Lifecycle,
     Phase,
     Load,
+    Variable,
     Trial,
 }
 

@@ -28,6 +28,7 @@ mod report;
 mod scenario;
 mod sigpipe;
 mod space;
+mod startup;
 mod supervise;
 mod tracee;
 mod trial;

@@ -22,6 +22,7 @@ pub enum Fate {
 /// Where a signal struck, as far as that is known.
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct Scene {
+    pub pid: i32,
     pub tid: i32,
     /// The innermost function of a library under test.
     pub function: Option<String>,

@@ -4,7 +4,7 @@ use itertools::Itertools;
 use regtest_fwd::Role;
 
 use super::Evidence;
-use crate::environment::Named;
+use crate::environment::{HSA_TOOLS, Named};
 use crate::finding::{Finding, Kind};
 use crate::journal::{Failure, Manifest, Record};
 use crate::scenario::During;
@@ -55,6 +55,8 @@ pub enum Unloaded {
          (HSA registers only with a GPU)"
     )]
     ProfilerNotReached,
+    #[error("HSA opens such a tool only with a GPU, and only if no profiler took its registration")]
+    HsaDidNotAsk,
     #[error("none of these runtimes is built with rocprofiler-register")]
     NoRegister,
     #[error("no library asked for it (the CUDA driver loads tools only with a GPU)")]
@@ -97,6 +99,12 @@ impl Evidence<'_> {
         }
         if self.scenario.during == Some(During::Exit) && !self.record.tools.calls_returned {
             return Unloaded::ExitCameFirst;
+        }
+        let mut named = self.manifest.tools.iter();
+        if named.any(|tool| {
+            tool.variable == HSA_TOOLS && Some(&tool.entry) == self.scenario.tool.as_ref()
+        }) {
+            return Unloaded::HsaDidNotAsk;
         }
         let libraries = &self.manifest.libraries;
         let register = libraries

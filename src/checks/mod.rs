@@ -3,21 +3,23 @@
 #[cfg(test)]
 mod example;
 mod fate;
+mod hand_over;
 mod loaded;
 mod results;
 mod sanitizer;
 mod witness;
 
 pub use fate::{Fate, Hang, Proof, Scene, signal_name};
+pub use hand_over::{check as hand_overs, refusal_in_words, tool_left_out};
 pub use loaded::{ToolNeverLoaded, never_loaded, tools_never_loaded};
 pub use results::{failed_calls, no_device, results};
-pub use witness::{Witness, witnesses};
+pub use witness::{Witness, registrations_overlapped, witnesses};
 
 use itertools::Itertools;
 
 use crate::finding::{Finding, Kind};
 use crate::journal::{Manifest, Record, Stage};
-use crate::scenario::{Actor, During, Scenario};
+use crate::scenario::{Actor, During, Scenario, Subject};
 
 /// All that is known of one trial.
 #[derive(Clone, Copy)]
@@ -42,12 +44,17 @@ pub fn judge(evidence: Evidence) -> Vec<Finding> {
         findings.extend(fate::check(evidence));
     }
     findings.extend(results(scenario, manifest, record));
+    findings.extend(hand_over::check(&record.history));
     // The probe's counts only add up once every call has returned.
     if record.stage >= Stage::Raced
         && record.unfinished_calls().next().is_none()
         && scenario.during != Some(During::Exit)
     {
-        findings.extend(witness::check(scenario, manifest, record));
+        for finding in witness::check(scenario, manifest, record) {
+            if findings.iter().all(|known| known.id != finding.id) {
+                findings.push(finding);
+            }
+        }
     }
     if record.stage_lifted && !findings.is_empty() && !matches!(evidence.fate, Fate::Hung(_)) {
         // What followed may be the work of the stage that began too early.
@@ -65,7 +72,9 @@ pub fn judge(evidence: Evidence) -> Vec<Finding> {
     };
     for finding in &mut findings {
         finding.summary += caution;
-        finding.race &= record.tids.len() > 1;
+        let is_of_threads =
+            scenario.subject() != Subject::Race && finding.kind.is_of_registration();
+        finding.race &= record.tids.len() > 1 || is_of_threads;
     }
     findings
 }

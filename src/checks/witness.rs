@@ -4,10 +4,12 @@ use itertools::Itertools;
 use regtest_fwd::Role;
 use serde::Serialize;
 
+use super::hand_over::{lost_table, table_given_twice};
 use crate::embedded::abi::Op;
 use crate::finding::{Finding, Kind};
 use crate::journal::{CallRecord, Expectation, Manifest, Record, Registration};
 use crate::scenario::{During, Scenario, Step};
+use crate::startup::{Entry, What};
 
 /// What the probe saw of one role.
 #[derive(Debug, Clone, Serialize)]
@@ -18,8 +20,11 @@ pub struct Witness {
     pub witnessed: bool,
     /// Why not.
     pub reason: Option<String>,
+    /// The user's profiler, if the role was seen to reach it. Its calls are counted only if `witnessed`.
+    pub handed_to: Option<String>,
     pub registrations: usize,
-    /// The init calls or range pushes that the probe saw, and that the threads made.
+    /// The init calls or range pushes that went through the probe's entries in the table, and that
+    /// the threads made. A tool behind the probe may have recorded fewer.
     pub calls: u64,
     pub calls_made: u64,
     pub pops: u64,
@@ -134,6 +139,7 @@ fn witness(role: Role, expectation: &Expectation, calls: &[Made], record: &Recor
         role,
         witnessed: reason.is_none(),
         reason: reason.map(str::to_owned),
+        handed_to: recipient(role, reason.is_none(), record),
         registrations: own.len(),
         calls: seen_calls,
         calls_made: made(role.first_call()),
@@ -142,6 +148,34 @@ fn witness(role: Role, expectation: &Expectation, calls: &[Made], record: &Recor
         overlapped: pairs.any(|(one, other)| overlap(one, other)),
         must_register: reason.is_none() && *expectation != Expectation::Callback,
     }
+}
+
+/// Who besides the probe was handed the role.
+fn recipient(role: Role, is_witnessed: bool, record: &Record) -> Option<String> {
+    let mut events = record.history.events();
+    let attached = events.find_map(|event| match (&event.what, role) {
+        (What::Deliver { name, .. }, _) if name == role.name() => event.attached(),
+        (_, Role::Cuda) => event.attached_by(Entry::CudaInjection.function()),
+        (What::Attach { entry, .. }, Role::Nvtx)
+            if matches!(entry, Entry::NvtxInjection { .. }) =>
+        {
+            event.attached()
+        }
+        _ => None,
+    });
+    // From inside, all that shows is that register found a taker.
+    let mut processes = record.history.processes.iter();
+    let is_taken = !is_witnessed && processes.any(|process| process.has_delivered(role.name()));
+    match attached {
+        Some(profiler) => Some(profiler.name()),
+        None => is_taken.then(|| "your profiler".into()),
+    }
+}
+
+/// Whether the profiler library, be it the probe or not, was handed two tables at once.
+pub fn registrations_overlapped(record: &Record) -> bool {
+    let mut pairs = record.registrations.iter().array_combinations();
+    pairs.any(|[one, other]| overlap(one, other)) || record.history.has_overlapping_deliveries()
 }
 
 /// Only ROCm's registrations go to one profiler library.
@@ -154,7 +188,7 @@ fn overlap(one: &Registration, other: &Registration) -> bool {
 }
 
 pub fn check(scenario: &Scenario, manifest: &Manifest, record: &Record) -> Vec<Finding> {
-    let mut findings = double_registrations(scenario, record);
+    let mut findings = double_registrations(record);
     for witness in witnesses(scenario, manifest, record) {
         if witness.witnessed {
             findings.extend(loss(&witness));
@@ -166,16 +200,14 @@ pub fn check(scenario: &Scenario, manifest: &Manifest, record: &Record) -> Vec<F
 fn loss(witness: &Witness) -> Option<Finding> {
     let role = witness.role;
     if witness.must_register && witness.registrations == 0 {
-        let summary = format!(
-            "{role} was called but its table never reached the profiler, so it runs untraced"
-        );
-        return Some(Finding::new(Kind::LostRegistration, role.name(), summary));
+        return Some(lost_table(role.name()));
     }
     let lost = |symbol: &str, seen: u64, made: u64| {
         if seen >= made {
             return None;
         }
-        let summary = format!("the profiler saw {seen} of {made} calls of {symbol}");
+        let summary =
+            format!("only {seen} of {made} calls of {symbol} went through the profiler's table");
         Some(Finding::new(Kind::LostCall, role.name(), summary))
     };
     match role.range_calls() {
@@ -188,26 +220,26 @@ fn loss(witness: &Witness) -> Option<Finding> {
     }
 }
 
-fn double_registrations(scenario: &Scenario, record: &Record) -> Vec<Finding> {
-    if scenario
-        .steps()
-        .any(|step| step.call == "rocprofiler_register_invoke_all_registrations")
-    {
-        return Vec::new();
-    }
+/// Register may send a table again, as the same instance. After a shutdown, which HIP may make too,
+/// HSA rightly registers its table as a new one. So the probe can tell nothing of HSA.
+fn double_registrations(record: &Record) -> Vec<Finding> {
     let mut findings = Vec::new();
-    for &role in Role::ALL {
-        // After a shutdown, which HIP may make too, HSA rightly registers its table again as a new instance.
-        let identity =
-            |entry: &Registration| (entry.table, (role == Role::Hsa).then_some(entry.instance));
-        let own = record
-            .registrations
-            .iter()
-            .filter(|entry| entry.role == role);
-        let times = own.counts_by(identity).into_values().max().unwrap_or(0);
-        if times > 1 {
-            let summary = format!("{role} handed the same table to the profiler {times} times");
-            findings.push(Finding::new(Kind::DoubleRegistration, role.name(), summary));
+    for &role in Role::ALL.iter().filter(|&&role| role != Role::Hsa) {
+        let mut own = Vec::from_iter(
+            record
+                .registrations
+                .iter()
+                .filter(|entry| entry.role == role),
+        );
+        if role.is_rocm() {
+            own = own
+                .into_iter()
+                .unique_by(|entry| (entry.table, entry.instance))
+                .collect();
+        }
+        let counts = own.iter().counts_by(|entry| entry.table);
+        if let Some(times @ 2..) = counts.into_values().max() {
+            findings.push(table_given_twice(role.name(), times));
         }
     }
     findings
@@ -307,15 +339,16 @@ mod tests {
     }
 
     #[test]
-    fn only_the_same_table_of_the_same_instance_registers_twice() {
-        let mut trial = Trial::watched(Role::Hsa, Expectation::Registration);
-        trial.register(Role::Hsa, 8, 0);
+    fn a_table_that_is_sent_again_has_not_registered_twice() {
+        let mut trial = Trial::watched(Role::Hip, Expectation::Registration);
+        trial.record.seen[Op::HipInit as usize] = 2;
+        trial.register(Role::Hip, 8, 0);
         assert!(!trial.witness().overlapped);
-        trial.register(Role::Hsa, 8, 1);
-        trial.register(Role::Hsa, 16, 0);
+        trial.register(Role::Hip, 8, 0);
+        trial.register(Role::Hip, 16, 1);
         assert_eq!(trial.kinds(), []);
         assert!(trial.witness().overlapped);
-        trial.register(Role::Hsa, 8, 1);
+        trial.register(Role::Hip, 8, 2);
         assert_eq!(trial.kinds(), [Kind::DoubleRegistration]);
     }
 }

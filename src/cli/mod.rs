@@ -60,11 +60,12 @@ pub enum Command {
   regtest orders --preload libamdhip64.so.6 --preload ./libplugin.so --via all
   regtest orders --preload ./libA.so --preload ./libB.so -- python -c 'import torch'")]
     Orders(Orders),
-    /// Watch a run, and say which GPU libraries loaded, who loaded them, and why a trace would be empty
+    /// Watch a run start up, and say which profiler attached or why its trace would be empty
     #[command(after_help = "Examples:
   regtest doctor --stack rocm
-  regtest doctor -- python -c 'import torch'")]
-    Doctor(Subject),
+  regtest doctor -- python -c 'import torch'
+  regtest doctor --show-output -- rocprofv3 --hip-trace -- ./app")]
+    Doctor(Doctor),
     /// Print a completion script for a shell
     #[command(after_help = "Example:
   regtest completions bash > ~/.local/share/bash-completion/completions/regtest")]
@@ -133,6 +134,15 @@ pub struct Orders {
     pub runs: u64,
     #[command(flatten)]
     pub work: Work,
+    #[command(flatten)]
+    pub subject: Subject,
+}
+
+#[derive(Debug, Args)]
+pub struct Doctor {
+    /// Put what the run printed into the report
+    #[arg(long)]
+    pub show_output: bool,
     #[command(flatten)]
     pub subject: Subject,
 }

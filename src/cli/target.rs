@@ -12,7 +12,7 @@ use super::call;
 use super::stack::Stack;
 use crate::elf::Elf;
 use crate::scenario::{
-    During, Fault, Group, Library, MAX_RACES, MAX_THREADS, Scenario, Step, locate,
+    During, Fault, Group, Library, MAX_RACES, MAX_THREADS, Scenario, Step, locate, stacks,
 };
 
 #[derive(Debug, Args)]
@@ -140,6 +140,10 @@ impl Target {
         scenario.probe &= !self.no_probe;
         scenario.fault = self.fault.or(scenario.fault);
         scenario.during = self.during.first().copied().or(scenario.during);
+        let is_stack = self.scenario.is_none() && self.call.is_empty();
+        if is_stack && scenario.during == Some(During::Constructor) {
+            stacks::add_fat_binary_call(&mut scenario);
+        }
         scenario.reload = self.reload.or(scenario.reload);
         if let Some(tool) = self.tool.first() {
             scenario.tool = Some(here(tool)?);

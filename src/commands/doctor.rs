@@ -1,13 +1,12 @@
-//! `regtest doctor`: watch one run, and say what it loaded.
+//! `regtest doctor`: watch one run, and say why its trace would be empty.
 
 use anyhow::{Result, bail};
 use itertools::Itertools;
 
 use crate::checks::Fate;
-use crate::doctor::diagnose;
-use crate::elf::file_name;
+use crate::doctor;
 use crate::environment::Environment;
-use crate::finding::{Activity, Span};
+use crate::finding::Activity;
 use crate::journal::Failure;
 use crate::note::{Note, TrialNote};
 use crate::report::{CommandName, Details, LibraryRow, Report};
@@ -15,7 +14,7 @@ use crate::scenario::{Scenario, Schedule, Subject};
 use crate::supervise::{Job, Outcome, Runner};
 use crate::tracee::tracing_refused;
 
-pub fn run(scenario: &Scenario) -> Result<Report> {
+pub fn run(scenario: &Scenario, shows_output: bool) -> Result<Report> {
     if let Some(why) = tracing_refused() {
         bail!(
             "doctor watches its child with ptrace, which is refused here ({why}); in a container, allow SYS_PTRACE"
@@ -23,13 +22,22 @@ pub fn run(scenario: &Scenario) -> Result<Report> {
     }
     let schedule = Schedule::lockstep(scenario, scenario.threads);
     let mut notes = Vec::new();
-    let mut outcome = watch(scenario, &schedule, &mut notes)?;
+    let job = Job {
+        watch_start_up: true,
+        keep_output: shows_output,
+        ..Job::new(&schedule)
+    };
+    let mut outcome = watch(scenario, job, &mut notes)?;
     let missing_tool = outcome.missing_tool.clone().map(Failure::from);
     if let Some(failure) = outcome.failure.clone().or(missing_tool) {
         // The loads are worth seeing most when they fail.
         outcome.findings = vec![failure.as_finding().ok_or(failure)?];
     }
-    let (diagnosis, duplicates) = diagnose(&outcome.loads);
+    let findings = outcome.findings.iter();
+    let mut findings = findings
+        .map(|finding| outcome.illustrated(finding, &schedule))
+        .collect();
+    let diagnosis = doctor::diagnose(&outcome, &mut findings);
 
     let mut report = Report::new(CommandName::Doctor, scenario, &outcome.manifest);
     report.trials = 1;
@@ -44,10 +52,7 @@ pub fn run(scenario: &Scenario) -> Result<Report> {
             String::new()
         }
     );
-    report.conclusion = format!(
-        "no fault, {}",
-        crate::report::counted(diagnosis.warnings.len(), "warning")
-    );
+    report.conclusion = diagnosis.in_short();
     if scenario.subject() != Subject::Race {
         let loaded = diagnosis
             .processes
@@ -63,48 +68,41 @@ pub fn run(scenario: &Scenario) -> Result<Report> {
             })
             .collect();
     }
-    // The doctor's own warnings cover these.
-    report
-        .notes
-        .retain(|note| !matches!(note, Note::Trial(TrialNote::NeverLoaded(_))));
-
-    report.findings = outcome
-        .findings
-        .iter()
-        .map(|finding| outcome.illustrated(finding, &schedule))
-        .collect();
+    // The doctor's own account covers these.
+    report.notes.retain(|note| {
+        !matches!(
+            note,
+            Note::Trial(TrialNote::NeverLoaded(_)) | Note::NoProfiler
+        )
+    });
+    report.findings = findings;
     report.notes.extend(notes);
-    report.findings.extend(duplicates);
+    let history = &outcome.record.history;
+    for process in history
+        .processes
+        .iter()
+        .filter(|process| process.is_truncated)
+    {
+        let program = process.name();
+        report.notes.push(Note::StartUpTruncated { program });
+    }
     report.notes.extend(outcome.probes.clone());
     if outcome.fate == Fate::CutOff {
         report.notes.push(Note::InterruptedWhileLoading);
     }
 
     report.timeline = outcome.timeline(&schedule);
-    for process in &outcome.loads {
-        let thread = format!("{} {}", file_name(&process.program), process.pid);
-        let own = &process.loads[process.inherited.unwrap_or(0)..];
-        report.timeline.extend(own.iter().map(|load| Span {
-            thread: thread.clone(),
-            activity: Activity::Load,
-            name: load.module.name(),
-            started: load.at,
-            ended: Some(load.at),
-            result: None,
-            has_failed: false,
-        }));
-    }
+    report
+        .timeline
+        .retain(|span| span.activity != Activity::Registration);
+    report.timeline.extend(doctor::timeline(history));
     report.details = Details::Doctor(diagnosis);
     Ok(report)
 }
 
 /// Runs the trial, and again where tracing it is what made it fail.
-fn watch(scenario: &Scenario, schedule: &Schedule, notes: &mut Vec<Note>) -> Result<Outcome> {
+fn watch(scenario: &Scenario, job: Job, notes: &mut Vec<Note>) -> Result<Outcome> {
     const LEAK_OPTIONS: &str = "LSAN_OPTIONS";
-    let job = Job {
-        watch_loads: true,
-        ..Job::new(schedule)
-    };
     let mut runner = Runner::new(scenario)?;
     let mut outcome = runner.run_despite_failure(job)?;
     if outcome
@@ -125,7 +123,7 @@ fn watch(scenario: &Scenario, schedule: &Schedule, notes: &mut Vec<Note>) -> Res
     }
     if scenario.subject() == Subject::Race
         && outcome.failure.is_none()
-        && runner.tracing_causes(schedule, &outcome)?
+        && runner.tracing_causes(job.schedule, &outcome)?
     {
         outcome.findings.clear();
         notes.push(Note::TracingChangesOutcome);

@@ -7,7 +7,7 @@ use anyhow::{Context, Result, bail, ensure};
 use clap::ValueEnum;
 
 use crate::environment::matters;
-use crate::finding::{Finding, stable_hash};
+use crate::finding::{Finding, Kind, stable_hash};
 use crate::hunt::{self, Baseline, Example, Fault, News, Settings, Strategy, schedule_in_words};
 use crate::note::Note;
 use crate::report::{Bar, CommandName, Details, Report, counted};
@@ -110,7 +110,11 @@ pub fn run(scenario: &Scenario, options: &cli::Hunt) -> Result<Report> {
         report.conclusion += "; that does not prove that there is no race";
     }
     report.must_be_complete = options.complete;
-    report.notes.extend(hunted.notes);
+    for note in hunted.notes {
+        if !report.notes.contains(&note) {
+            report.notes.push(note);
+        }
+    }
     if interrupt::requested() {
         report.notes.push(Note::Interrupted);
     }
@@ -162,16 +166,15 @@ fn finding(fault: &Fault, replay: Option<PathBuf>) -> Finding {
     shown
         .stacks
         .extend(holds.filter_map(|held| held.catch()?.stack()));
-    let causes = example
-        .cause
-        .iter()
-        .map(|cause| &cause.text)
-        .chain(&shown.cause);
+    let of_data = example.cause.as_ref().map(|cause| &cause.text);
+    let cause = match (of_data, &shown.cause) {
+        (Some(data), Some(hang)) if shown.kind == Kind::Hang => Some(format!("{data} Then {hang}")),
+        (Some(data), Some(hand_over)) => Some(format!("{hand_over} {data}")),
+        (data, other) => data.or(other.as_ref()).cloned(),
+    };
     Finding {
         id: example.id(),
-        cause: causes
-            .cloned()
-            .reduce(|first, second| format!("{first} Then {second}")),
+        cause,
         race: is_race(example),
         replay_command: replay.as_ref().map(command),
         replay,

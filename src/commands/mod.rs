@@ -53,7 +53,9 @@ pub fn run() -> Result<i32> {
         Some(Command::Orders(options)) => {
             supervise(&options.subject, |scenario| orders::run(scenario, options))
         }
-        Some(Command::Doctor(subject)) => supervise(subject, doctor::run),
+        Some(Command::Doctor(options)) => supervise(&options.subject, |scenario| {
+            doctor::run(scenario, options.show_output)
+        }),
         Some(Command::Completions { shell }) => manual::completions(*shell).map(|()| status::CLEAN),
         Some(Command::Man { folder }) => manual::pages(folder.as_deref()).map(|()| status::CLEAN),
         Some(Command::Replay(options)) => {

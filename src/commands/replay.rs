@@ -38,6 +38,9 @@ pub fn run(options: &cli::Replay) -> Result<Report> {
     }
 
     let mut runner = Runner::new(&scenario)?;
+    // A race sees its own registrations, so it need not run otherwise than it did in the hunt.
+    runner.watches_hand_overs =
+        scenario.subject() != Subject::Race || replay.kind.is_of_registration();
     let mut notes = Vec::new();
     if let Some(schedule) = schedule_for_our_stand_ins(&scenario, &replay, &mut runner)? {
         replay.schedule = schedule;
@@ -67,6 +70,11 @@ pub fn run(options: &cli::Replay) -> Result<Report> {
             tally.add(run)?;
         }
     }
+    ensure!(
+        runner.traced || scenario.subject() == Subject::Race || !replay.kind.is_of_registration(),
+        "a {} in a command shows only under ptrace, which cannot be used here",
+        replay.kind
+    );
     while tally.trials < wanted && !tally.is_settled(options) {
         let outcome = runner.run(Job {
             stop_at: options.stop.then_some(replay.kind),

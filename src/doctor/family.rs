@@ -1,10 +1,14 @@
 //! Recognises GPU runtimes, marker libraries, profilers and LLVM.
 
+use std::collections::HashMap;
+use std::sync::{LazyLock, Mutex};
+
 use regtest_fwd::Role;
 
 use crate::elf::Module;
 use crate::embedded::PROBE;
-use crate::environment::TOOL_VARIABLES;
+use crate::environment::{HSA_TOOLS, TOOL_VARIABLES};
+use crate::workers::lock;
 
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum Class {
@@ -75,7 +79,18 @@ impl Family {
         }
     }
 
-    pub fn of(module: &Module) -> Option<Self> {
+    /// Each library is read once, however many processes have it.
+    pub fn of(module: &'static Module) -> Option<Self> {
+        static KNOWN: LazyLock<Mutex<HashMap<&'static Module, Option<Family>>>> =
+            LazyLock::new(Mutex::default);
+        let mut known = lock(&KNOWN);
+        known
+            .entry(module)
+            .or_insert_with(|| Self::find(module))
+            .clone()
+    }
+
+    fn find(module: &Module) -> Option<Self> {
         let mut family = Self::by_name(module).or_else(|| Self::by_exports(module))?;
         if family.class == Class::Registering {
             family.can_register = Some(module.elf.links_to(Role::Register.first_call()));
@@ -112,8 +127,10 @@ impl Family {
         if module.label == PROBE.label() {
             return None;
         }
+        // Any plugin may have a function that is called `OnLoad`.
         let mut entry_points = TOOL_VARIABLES
             .iter()
+            .filter(|&&(variable, _)| variable != HSA_TOOLS)
             .map(|&(_, entry)| entry)
             .chain(["rocprofiler_set_api_table", "HSA_AMD_TOOL_PRIORITY"]);
         if entry_points.any(|entry| module.elf.exports(entry)) {

@@ -1,140 +1,89 @@
-//! Answers "what really loaded, and why is my trace empty?" from what a run was seen to load.
+//! Answers "why is my trace empty?" from the start-up of each process.
+//!
+//! The checks have judged the hand-overs already, as in any run. What is here needs the whole start-up.
 
+mod copies;
+mod crashes;
+mod events;
 mod family;
+mod forks;
+mod nvidia;
+mod rocm;
 mod settings;
-
-use std::collections::BTreeMap;
+mod tools;
 
 use itertools::Itertools;
 
+pub use events::timeline;
+
 use crate::finding::{Finding, Kind};
 use crate::note::Warning;
-use crate::report::{Diagnosis, LoadRow, ProcessRow};
-use crate::supervise::{Load, Origin, ProcessLoads};
-use family::{Class, Family};
+use crate::report::{Diagnosis, ProcessRow};
+use crate::startup::{History, Process, What};
+use crate::supervise::Outcome;
 
-/// A library that matters, as one process loaded it.
-struct Sighting<'a> {
-    /// Its position among the process's loads.
-    index: usize,
-    load: &'a Load,
-    family: Family,
+#[derive(Default)]
+struct Conclusions {
+    findings: Vec<Finding>,
+    warnings: Vec<Warning>,
 }
 
-impl Sighting<'_> {
-    /// Whether the two were ever in the process together.
-    fn overlaps(&self, later: &Sighting) -> bool {
-        self.load
-            .unloaded_before
-            .is_none_or(|end| later.index < end)
-    }
-}
-
-pub fn diagnose(processes: &[ProcessLoads]) -> (Diagnosis, Vec<Finding>) {
-    let mut families: BTreeMap<&str, Option<Family>> = BTreeMap::new();
-    let mut diagnosis = Diagnosis::default();
-    let mut findings = Vec::new();
-    for (position, process) in processes.iter().enumerate() {
-        let mut sightings = Vec::new();
-        for (index, load) in process.loads.iter().enumerate() {
-            let family = families
-                .entry(&load.module.label)
-                .or_insert_with(|| Family::of(load.module));
-            if let Some(family) = family.clone() {
-                sightings.push(Sighting {
-                    index,
-                    load,
-                    family,
-                });
-            }
+/// `findings` are the run's own. They get their causes, and those of the start-up join them.
+pub fn diagnose(outcome: &Outcome, findings: &mut Vec<Finding>) -> Diagnosis {
+    let history = &outcome.record.history;
+    let mut conclusions = Conclusions::default();
+    let mut processes = Vec::new();
+    for (position, process) in history.processes.iter().enumerate() {
+        tools::examine(history, process, &mut conclusions);
+        rocm::examine(history, process, &mut conclusions);
+        nvidia::examine(process, &mut conclusions);
+        settings::examine(history, process, &mut conclusions);
+        let sightings = copies::sightings(process);
+        let has_news = sightings.iter().any(|sighting| sighting.is_own);
+        if has_news {
+            copies::examine(process, &sightings, &mut conclusions);
         }
-        diagnosis
-            .warnings
-            .extend(settings::warnings(process, processes));
-        let has_news = sightings
-            .iter()
-            .any(|sighting| sighting.index >= process.inherited.unwrap_or(0));
-        if position > 0 && !has_news {
-            continue;
+        if position == 0 || has_news || uses_a_runtime(process) {
+            processes.push(ProcessRow {
+                pid: process.pid,
+                program: process.program.clone(),
+                variables: process.variables.clone(),
+                libraries: sightings.iter().map(copies::row).collect(),
+                timeline: events::story(history, process),
+            });
         }
-        for [first, second] in sightings.iter().array_combinations() {
-            if !first.overlaps(second) {
-                continue;
-            }
-            match conflict(first, second) {
-                Some(Conflict::Fault(finding)) => findings.push(*finding),
-                Some(Conflict::Warning(warning)) => diagnosis.warnings.push(warning),
-                None => {}
-            }
-        }
-        for Sighting { load, family, .. } in &sightings {
-            if family.class == Class::Profiler {
-                diagnosis.profilers.push(load.module.label.clone());
-            }
-        }
-        let libraries = sightings.iter().map(row).collect();
-        diagnosis.processes.push(ProcessRow {
-            pid: process.pid.as_raw(),
-            program: process.program.clone(),
-            variables: process.variables.clone(),
-            libraries,
-        });
     }
-    diagnosis.warnings = diagnosis.warnings.into_iter().unique().collect();
-    diagnosis.profilers = diagnosis.profilers.into_iter().unique().collect();
-    let findings = findings.into_iter().unique_by(|finding| finding.id.clone());
-    (diagnosis, findings.collect())
-}
+    crashes::explain(outcome, findings);
+    forks::explain(outcome, findings, &mut conclusions);
 
-fn loaded_by(load: &Load) -> String {
-    match load.origin {
-        Origin::Preloaded => "LD_PRELOAD".into(),
-        Origin::NeededBy(module) => format!("needed by {}", module.name()),
-        Origin::OpenedBy(Some(module)) => format!("opened by {}", module.name()),
-        Origin::OpenedBy(None) => "opened by the program".into(),
+    // A tool that fails to load is why rocprofiler-sdk aborts, so those of the start-up lead.
+    let all = conclusions.findings.into_iter().chain(findings.drain(..));
+    let (duplicates, others): (Vec<Finding>, Vec<Finding>) = all
+        .unique_by(|finding| finding.id.clone())
+        .partition(|finding| finding.kind == Kind::DuplicateLibrary);
+    *findings = [others, duplicates].concat();
+    Diagnosis {
+        processes,
+        profilers: profilers(history),
+        warnings: conclusions.warnings.into_iter().unique().collect(),
+        events: events::rows(history),
+        output: outcome.output.whole(),
     }
 }
 
-fn row(Sighting { load, family, .. }: &Sighting) -> LoadRow {
-    LoadRow {
-        role: family.name.into(),
-        path: load.module.label.clone(),
-        loaded_by: loaded_by(load),
-        can_register: family.can_register,
-        unloaded: load.unloaded_before.is_some(),
-    }
+fn profilers(history: &History) -> Vec<String> {
+    let libraries = history.profilers().into_iter();
+    libraries.map(|library| library.label.clone()).collect()
 }
 
-enum Conflict {
-    Fault(Box<Finding>),
-    Warning(Warning),
-}
-
-fn conflict(first: &Sighting, second: &Sighting) -> Option<Conflict> {
-    let labels = [&first.load.module.label, &second.load.module.label];
-    let one = format!("{} ({})", labels[0], loaded_by(first.load));
-    let other = format!("{} ({})", labels[1], loaded_by(second.load));
-    if first.family.is_legacy_roctx() && second.family.is_sdk_roctx() {
-        return Some(Conflict::Warning(Warning::LegacyRoctxShadows {
-            legacy: one,
-            sdk: other,
-        }));
-    }
-    let is_copy = first.family.stem.is_some()
-        && first.family.stem == second.family.stem
-        && labels[0] != labels[1];
-    if !is_copy {
-        return None;
-    }
-    let name = first.family.name;
-    if first.family.tolerates_copies {
-        return Some(Conflict::Warning(Warning::TwoCopies {
-            name: name.into(),
-            copies: [one, other],
-        }));
-    }
-    let signature = format!("{} {}", labels[0], labels[1]);
-    let summary = format!("two copies of {name} are loaded at once: {one} and {other}");
-    let finding = Finding::new(Kind::DuplicateLibrary, &signature, summary).without_race();
-    Some(Conflict::Fault(Box::new(finding)))
+fn uses_a_runtime(process: &Process) -> bool {
+    process.own_events().iter().any(|event| {
+        matches!(
+            event.what,
+            What::Call { .. }
+                | What::Register { .. }
+                | What::NvtxStart { .. }
+                | What::Attach { .. }
+        )
+    })
 }

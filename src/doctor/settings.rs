@@ -1,44 +1,95 @@
-//! Settings that are known to fail without a word.
+//! Variables that are known to fail without a word, and launchers that lose them.
 
+use itertools::Itertools;
+
+use super::family::{Class, Family};
+use super::{Conclusions, uses_a_runtime};
 use crate::checks;
 use crate::environment::{
-    REGISTER_LIBRARY, ROCP_TOOLS, dropped_tool, named_preloads, named_tools,
-    obstacle_to_registration,
+    REGISTER_LIBRARY, TOOL_VARIABLES, named_preloads, obstacle_to_hsa, obstacle_to_registration,
+    preloads,
 };
 use crate::note::Warning;
-use crate::supervise::ProcessLoads;
+use crate::startup::{Event, History, Process, What};
 
-/// `all` are the run's processes, since a launcher passes tools on to its children.
-pub fn warnings(process: &ProcessLoads, all: &[ProcessLoads]) -> Vec<Warning> {
-    let variable = |name: &str| {
+pub fn examine(history: &History, process: &Process, conclusions: &mut Conclusions) {
+    let warnings = &mut conclusions.warnings;
+    let variables = process.variables_at(u64::MAX);
+    let variable = |name: &str| variables.get(name).cloned();
+    let obstacles = [
+        obstacle_to_registration(variable),
+        obstacle_to_hsa(variable),
+    ];
+    warnings.extend(obstacles.into_iter().flatten().map(Warning::Obstacle));
+
+    // A launcher passes preloads on to its children, which may be the only ones that can load them.
+    let is_loaded = |entry: &str| history.processes.iter().any(|any| any.has_loaded(entry));
+    let named = named_preloads(|name| process.variables.get(name).cloned());
+    let missing = checks::never_loaded(&named, is_loaded);
+    warnings.extend(missing.into_iter().map(Warning::PreloadNeverLoaded));
+
+    warnings.extend(inherited_library(history, process));
+    warnings.extend(dropped_variables(history, process));
+}
+
+/// The SDK sets it for its own children, and a profiler library in the process outranks it.
+fn inherited_library(history: &History, process: &Process) -> Option<Warning> {
+    let library = process.variables.get(REGISTER_LIBRARY)?;
+    let is_outranked = |process: &Process| {
+        let mut loads = process.loads().map(|load| load.module);
+        loads.any(|module| {
+            process.came_at_start(module) && module.elf.exports("rocprofiler_set_api_table")
+        })
+    };
+    let is_harmless = |event: &Event| match event.what {
+        What::Deliver { profiler, .. } => !profiler.answers_to(library) || !profiler.takes_tools(),
+        _ => event.configured().is_some(),
+    };
+    let is_harmless =
+        history.events().any(is_harmless) || history.processes.iter().any(is_outranked);
+    (!library.is_empty() && !is_harmless).then(|| Warning::RegisterLibraryInherited {
+        library: library.clone(),
+    })
+}
+
+fn dropped_variables(history: &History, process: &Process) -> Option<Warning> {
+    let launcher = history.ancestors(process).next()?;
+    if process.inherited.is_some() {
+        return None;
+    }
+    let tool_variables = TOOL_VARIABLES.iter().map(|&(name, _)| name);
+    let mut names = tool_variables.chain([REGISTER_LIBRARY]).collect_vec();
+    if preloads_a_profiler(launcher) {
+        names.insert(0, "LD_PRELOAD");
+    }
+    let has = |process: &Process, name: &str| {
         process
             .variables
             .get(name)
-            .filter(|value| !value.is_empty())
-            .cloned()
+            .is_some_and(|value| !value.is_empty())
     };
-    let is_loaded = |entry: &str| {
-        let mut loads = all.iter().flat_map(|process| &process.loads);
-        loads.any(|load| load.module.answers_to(entry))
-    };
-    let mut warnings = Vec::new();
-    let mut tools = named_tools(variable);
+    names.retain(|name| has(launcher, name) && !has(process, name));
+    if names.is_empty() {
+        return None;
+    }
+    let mut heirs = std::iter::once(process).chain(history.descendants(process));
+    let victim = heirs.find(|heir| {
+        uses_a_runtime(heir) && heir.events.iter().all(|event| event.attached().is_none())
+    })?;
+    Some(Warning::VariablesDropped {
+        launcher: launcher.name(),
+        program: victim.name(),
+        names: names.into_iter().map(String::from).collect(),
+    })
+}
 
-    if let Some(dropped) = variable(ROCP_TOOLS).as_deref().and_then(dropped_tool) {
-        tools.retain(|tool| tool.entry != dropped);
-        warnings.push(Warning::ToolDropped {
-            tool: dropped.into(),
-        });
-    }
-    if let Some(library) = variable(REGISTER_LIBRARY) {
-        warnings.push(Warning::RegisterLibraryInherited { library });
-    }
-    if let Some(obstacle) = obstacle_to_registration(variable) {
-        warnings.push(Warning::Obstacle(obstacle));
-    }
-    let named = [named_preloads(variable), tools].concat();
-    for library in checks::never_loaded(&named, is_loaded) {
-        warnings.push(Warning::NeverLoaded(library));
-    }
-    warnings
+fn preloads_a_profiler(process: &Process) -> bool {
+    let list = process
+        .variables
+        .get("LD_PRELOAD")
+        .map_or("", String::as_str);
+    process.loads().any(|load| {
+        preloads(list).any(|entry| load.module.answers_to(entry))
+            && Family::of(load.module).is_some_and(|family| family.class == Class::Profiler)
+    })
 }

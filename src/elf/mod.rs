@@ -12,7 +12,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use memmap2::{Mmap, MmapMut};
-use object::read::elf::{ElfFile64, FileHeader, ProgramHeader};
+use object::read::elf::{ElfFile64, FileHeader, ProgramHeader, Sym};
 use object::{Endianness, Object, ObjectSection, ObjectSegment, ObjectSymbol};
 
 pub use maps::mapped;
@@ -94,10 +94,20 @@ impl Elf {
         ElfFile64::parse(&*self.bytes).expect("it parsed when it was opened")
     }
 
+    /// Goes through the hash table, as the loader does, since a library may have a million symbols.
     pub fn exports(&self, symbol: &str) -> bool {
-        self.object()
-            .dynamic_symbols()
-            .any(|entry| !entry.is_undefined() && entry.name() == Ok(symbol))
+        let object = self.object();
+        let (endian, name) = (object.endian(), symbol.as_bytes());
+        let Ok(Some((table, _))) = object.elf_section_table().gnu_hash(endian, &*self.bytes) else {
+            let mut symbols = object.dynamic_symbols();
+            return symbols.any(|entry| !entry.is_undefined() && entry.name() == Ok(symbol));
+        };
+        let (symbols, hash) = (
+            object.elf_dynamic_symbol_table(),
+            object::elf::gnu_hash(name),
+        );
+        let found = table.find(endian, name, hash, None, symbols, &Default::default());
+        found.is_some_and(|(_, entry)| !entry.is_undefined(endian))
     }
 
     /// Whether the file imports or exports `symbol`.

@@ -50,6 +50,7 @@ pub struct Module {
     /// Where it was in the process that it was copied from; 0 for a file.
     pub(super) copied_at: u64,
     build_id: OnceLock<String>,
+    soname: OnceLock<Option<String>>,
     pub(super) purpose: OnceLock<Purpose>,
     exports: OnceLock<HashMap<String, u64>>,
     pub(super) functions: OnceLock<Vec<Function>>,
@@ -73,6 +74,12 @@ impl PartialEq for Module {
 }
 
 impl Eq for Module {}
+
+impl std::fmt::Debug for Module {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        f.write_str(&self.label)
+    }
+}
 
 impl std::hash::Hash for Module {
     fn hash<H: std::hash::Hasher>(&self, hasher: &mut H) {
@@ -128,6 +135,7 @@ impl Module {
             copied_at,
             elf,
             build_id: OnceLock::new(),
+            soname: OnceLock::new(),
             purpose: OnceLock::new(),
             exports: OnceLock::new(),
             functions: OnceLock::new(),
@@ -166,7 +174,7 @@ impl Module {
         let name = self.name();
         name.strip_prefix(entry)
             .is_some_and(|rest| rest.is_empty() || rest.starts_with('.'))
-            || self.elf.soname().as_deref() == Some(entry)
+            || self.soname.get_or_init(|| self.elf.soname()).as_deref() == Some(entry)
     }
 
     /// Whether a person might call it so: as the loader does, or by its name without `lib`.
@@ -223,6 +231,11 @@ impl Module {
         self.runtime == Some("libc")
     }
 
+    /// Whether it is libc, the loader, or the `libdl` that older systems have apart.
+    pub fn is_glibc(&self) -> bool {
+        self.is_libc() || self.is_loader() || self.runtime == Some("libdl")
+    }
+
     pub fn is_loader(&self) -> bool {
         self.runtime.is_some_and(|name| name.starts_with("ld"))
     }
@@ -244,7 +257,7 @@ impl Module {
     }
 
     /// What the file has for `offset` and the rest of its segment.
-    pub(super) fn bytes_at(&self, offset: u64) -> &[u8] {
+    pub fn bytes_at(&self, offset: u64) -> &[u8] {
         let Some(Segment {
             addresses, file, ..
         }) = self.segment_at(offset)
@@ -280,6 +293,11 @@ impl Module {
 }
 
 impl Mapped {
+    pub fn addresses(&self) -> Range<u64> {
+        let extent = &self.module.extent;
+        self.bias + extent.start..self.bias + extent.end
+    }
+
     pub fn contains(&self, address: u64) -> bool {
         self.module
             .extent
@@ -314,9 +332,7 @@ impl Mapped {
             sections.eh_frame_hdr_svma = tables.index.map(span);
             sections.eh_frame_hdr = tables.index.map(|(_, bytes)| bytes);
         }
-        let extent = &self.module.extent;
-        let addresses = self.bias + extent.start..self.bias + extent.end;
-        framehop::Module::new(String::new(), addresses, self.bias, sections)
+        framehop::Module::new(String::new(), self.addresses(), self.bias, sections)
     }
 }
 

@@ -1,5 +1,7 @@
 //! What a library is for, which decides whether a hunt in a program searches it, and how soon.
 
+use regtest_fwd::Role;
+
 use super::Module;
 
 /// How the names of GPU runtimes, marker libraries and profilers begin.
@@ -54,6 +56,16 @@ impl Module {
     /// Whether it is one of the modules that come with Python.
     pub fn is_extension(&self) -> bool {
         self.label.contains("/lib-dynload/")
+    }
+
+    /// Whether it is rocprofiler-sdk, which records nothing itself and serves tools.
+    pub fn takes_tools(&self) -> bool {
+        self.elf.exports("rocprofiler_force_configure")
+    }
+
+    pub fn is_legacy_roctx(&self) -> bool {
+        self.name().starts_with(Role::LEGACY_ROCTX_STEM)
+            && !self.elf.links_to(Role::Register.first_call())
     }
 
     pub fn purpose(&self) -> Purpose {

@@ -169,6 +169,37 @@ impl Module {
             .map_or_else(unnamed, |symbol| demangle(&symbol.name))
     }
 
+    /// The function around `offset`, if it has a name. For a few questions to a huge library, this
+    /// is much faster than building its table of symbols.
+    pub fn name_at(&self, offset: u64) -> Option<String> {
+        let object = self.elf.object();
+        let mut symbols = object.dynamic_symbols().chain(object.symbols());
+        let symbol = symbols.find(|symbol| {
+            offset.wrapping_sub(symbol.address()) < symbol.size()
+                && symbol.kind() == SymbolKind::Text
+        })?;
+        Some(demangle(symbol.name().ok()?))
+    }
+
+    /// Each function that it exports, with its offset.
+    pub fn exported_functions(&self) -> Vec<(&str, u64)> {
+        let object = self.elf.object();
+        let functions = object
+            .dynamic_symbols()
+            .filter(|symbol| symbol.is_definition() && symbol.kind() == SymbolKind::Text);
+        functions
+            .filter_map(|symbol| Some((symbol.name().ok()?, symbol.address())))
+            .collect()
+    }
+
+    /// Whether it has this function and keeps it from other libraries, as a version script can.
+    pub fn hides(&self, function: &str) -> bool {
+        let object = self.elf.object();
+        let mut symbols = object.symbols();
+        symbols.any(|symbol| symbol.is_definition() && symbol.name() == Ok(function))
+            && !self.elf.exports(function)
+    }
+
     /// `rt_init+0x2c`, or `libfoo.so+0x112c`.
     pub fn place(&self, offset: u64) -> String {
         match self.symbol_at(offset) {

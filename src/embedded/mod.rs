@@ -3,6 +3,7 @@
 //! Their sources are the crates under `libs/`, which `build.rs` compiles.
 
 pub mod abi;
+mod cache;
 
 use std::fs::File;
 use std::io::Write;
@@ -46,14 +47,11 @@ impl Embedded {
 
     /// The library behind a path of `/proc/PID/maps`, if it is one of ours.
     pub fn mapped_as(path: &Path) -> Option<Self> {
-        let name = path
-            .to_str()?
-            .strip_prefix("/memfd:regtest-")?
-            .trim_end_matches(" (deleted)");
-        STAND_INS
-            .into_iter()
-            .chain([PROBE, PLUGIN])
-            .find(|library| library.name == name)
+        let mut all = STAND_INS.into_iter().chain([PROBE, PLUGIN]);
+        match path.to_str()?.strip_prefix("/memfd:regtest-") {
+            Some(name) => all.find(|library| library.name == name.trim_end_matches(" (deleted)")),
+            None => all.find(|&library| cache::is_file_of(library, path)),
+        }
     }
 
     pub fn is_stand_in(label: &str) -> bool {
@@ -63,6 +61,15 @@ impl Embedded {
     /// What reports call it, in place of a path.
     pub fn label(self) -> String {
         format!("builtin:{}", self.name)
+    }
+
+    /// A path by which a trial opens the library. rocprofiler-sdk complains of a "broken symbolic
+    /// link" for each library in memory, so `under_sdk` prefers a file.
+    pub fn path_to_load(self, under_sdk: bool) -> Result<PathBuf> {
+        if under_sdk && let Ok(file) = cache::file_of(self) {
+            return Ok(file);
+        }
+        self.materialise()
     }
 
     /// Gives the library a path that lasts as long as the process. No file system is touched, so

@@ -31,6 +31,8 @@ pub struct Baseline {
     pub trials: Vec<(Schedule, Arc<Outcome>)>,
     pub dropped: Vec<DroppedOrder>,
     pub traced: bool,
+    /// Whether trials must be watched for their hand-overs to a profiler, which slows them.
+    pub needs_watching: bool,
     pub notes: Vec<Note>,
     /// Those that a trial looks up. They are learned only once there is a fault to save.
     pub variables: OnceLock<BTreeSet<String>>,
@@ -50,6 +52,9 @@ impl Baseline {
         );
         baseline.started = started;
         baseline.traced = runner.traced;
+        let mut runs = baseline.trials.iter().map(|(_, run)| run);
+        baseline.needs_watching =
+            baseline.outcome.needs_watching || runs.any(|run| run.needs_watching);
         baseline.notes.extend(baseline.outcome.probes.clone());
         if let Some(why) = tracing_refused() {
             baseline.notes.push(Note::TracingRefused {
@@ -90,6 +95,7 @@ impl Baseline {
             trials: Vec::new(),
             dropped: Vec::new(),
             traced: false,
+            needs_watching: false,
             notes: Vec::new(),
             variables: OnceLock::new(),
         })
@@ -229,6 +235,7 @@ impl Baseline {
     pub fn runner(&self) -> Result<Runner> {
         let mut runner = Runner::new(&self.profile.scenario)?;
         runner.traced = self.traced;
+        runner.watches_hand_overs = self.needs_watching;
         Ok(runner)
     }
 

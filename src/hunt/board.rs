@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use super::hold::{Chart, Planner, ProgramPlanner, RacePlanner};
 use super::ledger::{Circumstances, Example, Lead, Ledger, Ruling};
 use super::{Baseline, Settings, Strategy, crossed, lockstep};
-use crate::checks::Fate;
+use crate::checks::{self, Fate};
 use crate::finding::Span;
 use crate::interrupt;
 use crate::scenario::{Schedule, Subject};
@@ -100,6 +100,8 @@ pub struct Board<'a> {
     is_aborted: bool,
     /// The timeline of one trial that passed.
     pub sample: Option<Vec<Span>>,
+    /// Whether any trial handed the profiler two tables at once.
+    pub has_overlapped: bool,
 }
 
 fn planner(baseline: &Baseline, settings: &Settings) -> Option<Box<dyn Planner>> {
@@ -146,10 +148,11 @@ impl<'a> Board<'a> {
             is_examining: false,
             loaded: BTreeSet::new(),
             forcing_until: None,
-            may_fork: is_race,
+            may_fork: is_race && !baseline.needs_watching,
             jobs: settings.jobs,
             is_aborted: false,
             sample: None,
+            has_overlapped: false,
         };
         let mut how = Circumstances {
             was_alone: true,
@@ -383,6 +386,7 @@ impl<'a> Board<'a> {
             return;
         }
         account.finished += 1;
+        self.has_overlapped |= checks::registrations_overlapped(&outcome.record);
         if outcome.findings.is_empty() {
             if !is_survey {
                 self.sample

@@ -10,10 +10,11 @@ use super::board::Board;
 use super::examine::Examiner;
 use super::hold::{Chart, Planner};
 use super::ledger::{Entry, Standing};
+use super::overlap::{self, Provoked};
 use super::{Baseline, Fault, Settings, Strategy, examine};
 use crate::finding::{Kind, Rate, Seen};
 use crate::interrupt;
-use crate::note::Note;
+use crate::note::{Note, TrialNote};
 use crate::report::Coverage;
 use crate::scenario::Subject;
 
@@ -60,10 +61,22 @@ pub fn conclude(mut board: Board, baseline: &Baseline, settings: &Settings) -> R
             stall: hang.example.outcome.suspicious_stall(),
         });
     }
+    let mut has_overlapped = board.has_overlapped;
+    if faults.is_empty() && !has_overlapped {
+        match overlap::provoke(baseline, settings)? {
+            Provoked::Nothing => {}
+            Provoked::Overlap => has_overlapped = true,
+            Provoked::Fault(fault) => faults.push(*fault),
+        }
+    }
+    if has_overlapped {
+        notes.push(TrialNote::RegistrationsOverlapped.into());
+    }
     if let Some(planner) = board.planner.as_ref().filter(|_| faults.is_empty()) {
         notes.extend(planner.notes()?);
     }
-    if !board.may_fork && baseline.profile.scenario.subject() == Subject::Race {
+    let is_race = baseline.profile.scenario.subject() == Subject::Race;
+    if is_race && !board.may_fork && !baseline.needs_watching {
         notes.push(Note::ForkBreaksLibraries);
     }
     Ok(Conclusion {
@@ -144,6 +157,7 @@ fn unless_tracing_interrupts(
 ) -> Result<Option<Entry>> {
     let best = &entry.best;
     let is_suspect = best.schedule.is_of_command()
+        && !best.finding.kind.is_of_registration()
         && best.outcome.met_ignored_signal
         && best.outcome.fate.may_be_giving_up()
         && !best.is_steady();

@@ -368,6 +368,9 @@ impl Example {
     }
 
     fn may_be_overrun(&self) -> bool {
-        self.outcome.let_time_pass && self.outcome.fate.may_be_giving_up()
+        // Two registrations that only a sleep keeps apart will overlap on some machine.
+        let is_overlap = self.finding.kind == Kind::LostRegistration
+            && self.outcome.record.history.has_refused_overlap();
+        self.outcome.let_time_pass && self.outcome.fate.may_be_giving_up() && !is_overlap
     }
 }

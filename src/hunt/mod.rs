@@ -10,6 +10,7 @@ mod hold;
 mod ledger;
 mod lockstep;
 mod needs;
+mod overlap;
 mod shrink;
 mod words;
 

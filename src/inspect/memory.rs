@@ -30,6 +30,13 @@ impl Memory {
         self.read_array(address).map(u64::from_ne_bytes)
     }
 
+    /// The C string at `address`. One that is longer than a path may be is cut short.
+    pub fn text(&self, address: u64) -> Option<String> {
+        let bytes = self.read(address, libc::PATH_MAX as usize)?;
+        let text = bytes.split(|&byte| byte == 0).next()?;
+        Some(String::from_utf8_lossy(text).into_owned())
+    }
+
     pub fn write(&self, address: u64, bytes: &[u8]) -> Option<()> {
         self.0.as_ref()?.write_all_at(bytes, address).ok()
     }

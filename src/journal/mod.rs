@@ -7,6 +7,7 @@ mod barrier;
 mod gates;
 mod mailbox;
 mod manifest;
+mod offers;
 mod record;
 mod stage;
 mod tools;
@@ -23,6 +24,7 @@ use regtest_fwd::Role;
 pub use gates::{Gate, Gates};
 pub use mailbox::Mailbox;
 pub use manifest::{BoundStep, Expectation, Failure, LoadedLibrary, Manifest, Sight};
+pub use offers::Offers;
 pub use record::{CallRecord, Record, Registration};
 pub use stage::{Phase, Stage};
 pub use tools::{MAX_NAMED_TOOLS, ToolFlags, ToolsSeen};
@@ -51,6 +53,7 @@ pub struct Journal {
     pub races: AtomicU32,
     /// Bit `i` is set if closing library `i` left it loaded.
     pub stayed_loaded: AtomicU64,
+    racing_pid: AtomicI32,
     /// The first thread that called `exit`.
     pub exit_tid: AtomicI32,
     /// When thread-0 called `exit` or `fork`, under `during`.
@@ -61,6 +64,7 @@ pub struct Journal {
     /// A bit for each role whose hook a library took for itself, so that the probe missed it.
     hooks_ceded: AtomicU32,
     pub counts: Counts,
+    pub offers: Offers,
     pub tids: [AtomicI32; MAX_THREADS],
     pub slots: [Slot; MAX_CALLS],
     /// From the supervisor: what to load, and how to run the next trial.
@@ -132,6 +136,22 @@ impl Journal {
         let _ = self.exit_tid.compare_exchange(0, tid, Release, Relaxed);
     }
 
+    /// Makes this process the one whose first race is recorded.
+    pub fn claim_race(&self) {
+        self.racing_pid
+            .store(nix::unistd::getpid().as_raw(), Relaxed);
+    }
+
+    /// False in a forked child, and once libraries have been reloaded: either may register again.
+    pub fn is_in_first_race(&self) -> bool {
+        self.racing_pid.load(Relaxed) == nix::unistd::getpid().as_raw()
+            && !self.counts.frozen.load(Relaxed)
+    }
+
+    pub fn probe_has_seen(&self, role: Role) -> bool {
+        self.registrations().iter().any(|entry| entry.role == role)
+    }
+
     pub fn cede_hook(&self, role: Role) {
         self.hooks_ceded.fetch_or(role_bit(role), Relaxed);
     }
@@ -179,6 +199,7 @@ impl Journal {
         for registration in &self.counts.registrations {
             registration.api.store(0, Relaxed);
         }
+        self.offers.clear();
         self.failure.clear();
         self.tools.clear();
         self.sanitizer.clear();

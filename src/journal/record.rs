@@ -8,6 +8,10 @@ use super::{Journal, Manifest, Stage, ToolsSeen, racer_among, role_bit};
 use crate::embedded::abi::{Api, OPS};
 use crate::finding::{Activity, Span};
 use crate::scenario::{Actor, Call, Plan};
+use crate::startup::{Event, History, Process};
+
+/// From inside, a thread that is no racer has no name.
+const OTHER_THREAD: &str = "another thread";
 
 #[derive(Debug, Clone, Default)]
 pub struct Record {
@@ -16,6 +20,8 @@ pub struct Record {
     pub calls: Vec<CallRecord>,
     pub tids: Vec<i32>,
     pub registrations: Vec<Registration>,
+    /// What the trial saw of its own registrations, or the fuller account of a supervisor.
+    pub history: History,
     /// The calls that the probe saw, by [`crate::embedded::abi::Op`].
     pub seen: [u64; OPS],
     pub joined_sdk: bool,
@@ -68,7 +74,8 @@ impl Journal {
         let ceded = self.hooks_ceded.load(Relaxed);
         let roles = Role::ALL.iter().copied();
         let sanitizer = self.sanitizer.read_bytes();
-        Record {
+        let mut record = Record {
+            history: History::default(),
             stage: self.stage(),
             calls: self.calls(plan),
             tids: self.tids[..plan.threads]
@@ -92,7 +99,18 @@ impl Journal {
             tools: self.tools.read(),
             hooks_ceded: roles.filter(|&role| ceded & role_bit(role) != 0).collect(),
             sanitizer: sanitizer.map(|line| String::from_utf8_lossy(&line).into_owned()),
+        };
+        let events = self.offers.read();
+        if !events.is_empty() {
+            let process = Process {
+                events,
+                ..Process::default()
+            };
+            record.set_history(History {
+                processes: vec![process],
+            });
         }
+        record
     }
 
     fn calls(&self, plan: &Plan) -> Vec<CallRecord> {
@@ -112,7 +130,7 @@ impl Journal {
         calls
     }
 
-    fn registrations(&self) -> Vec<Registration> {
+    pub(super) fn registrations(&self) -> Vec<Registration> {
         let mut registrations = Vec::new();
         for entry in &self.counts.registrations {
             let api = entry.api.load(Acquire);
@@ -135,6 +153,19 @@ impl Record {
     /// Which racing thread `tid` is.
     pub fn racer(&self, tid: i32) -> Option<usize> {
         racer_among(self.tids.iter().copied(), self.child_pid, tid)
+    }
+
+    /// Takes the history in, with the racers under their own names.
+    pub fn set_history(&mut self, mut history: History) {
+        let processes = history.processes.iter_mut();
+        for event in processes.flat_map(|process| &mut process.events) {
+            if let Some(racer) = self.racer(event.tid) {
+                event.thread = Actor::Racer(racer).to_string();
+            } else if event.thread.is_empty() {
+                event.thread = OTHER_THREAD.into();
+            }
+        }
+        self.history = history;
     }
 
     pub fn finished_calls(&self) -> impl Iterator<Item = &CallRecord> {
@@ -167,10 +198,21 @@ impl Record {
         if self.races > 0 {
             return spans;
         }
+        let offers = self
+            .history
+            .events()
+            .filter(|event| event.registers().is_some());
+        spans.extend(offers.clone().map(Event::span));
         for registration in &self.registrations {
+            if offers
+                .clone()
+                .any(|offer| offer.registers() == Some(registration.role.name()))
+            {
+                continue;
+            }
             let thread = match self.racer(registration.tid) {
                 Some(index) => Actor::Racer(index).to_string(),
-                None => "other".into(),
+                None => OTHER_THREAD.into(),
             };
             spans.push(Span {
                 thread,

@@ -26,6 +26,8 @@ pub enum Note {
     NeedsAllThreads { threads: usize, alone: String },
     PreloadsDropped { programs: Vec<String> },
     InputIgnored,
+    NoProfiler,
+    StartUpTruncated { program: String },
     DoubleInit { variable: String, place: String },
     StagesMerged,
     StageLifted,
@@ -64,12 +66,14 @@ impl fmt::Display for Note {
             }
             Note::TracingRefused { why } => write!(
                 f,
-                "holds and stacks are unavailable, because ptrace is refused here ({why})"
+                "holds and stacks are unavailable, because ptrace is refused here ({why}); \
+                 nor are a command's registrations witnessed"
             ),
             Note::TracingChangesOutcome => write!(
                 f,
                 "tracing changes how it ends, so verdicts come from untraced runs, \
-                 which have no holds or stacks and do not see a child process crash"
+                 which have no holds or stacks and see neither a child process crash \
+                 nor a command's registrations"
             ),
             Note::LeakSanitizerWatched => write!(
                 f,
@@ -95,6 +99,16 @@ impl fmt::Display for Note {
                 f,
                 "the preloads did not reach {}, so the run says nothing about them there",
                 programs.join(", ")
+            ),
+            Note::NoProfiler => write!(
+                f,
+                "runtimes registered but no profiler attached, \
+                 so a lost registration could not have shown"
+            ),
+            Note::StartUpTruncated { program } => write!(
+                f,
+                "{program} loaded libraries, set variables or forked so often \
+                 that only the first times were recorded"
             ),
             Note::InputIgnored => write!(
                 f,

@@ -4,16 +4,76 @@ use std::fmt;
 
 use serde::{Serialize, Serializer};
 
-use crate::environment::{Named, Obstacle, REGISTER_LIBRARY, ROCP_TOOLS};
+use crate::environment::{NVTX_INJECTION, Named, Obstacle, REGISTER_LIBRARY, ROCP_TOOLS};
 
+/// Libraries and callers are in words already, as in "start in libfoo.so".
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
 pub enum Warning {
-    ToolDropped { tool: String },
-    RegisterLibraryInherited { library: String },
+    ToolDropped {
+        tool: String,
+    },
+    RegisterLibraryInherited {
+        library: String,
+    },
     Obstacle(Obstacle),
-    NeverLoaded(Named),
-    LegacyRoctxShadows { legacy: String, sdk: String },
-    TwoCopies { name: String, copies: [String; 2] },
+    PreloadNeverLoaded(Named),
+    ToolNeverLoaded {
+        tool: Named,
+        exists: bool,
+    },
+    ToolNeverAsked(Named),
+    ToolDeclined {
+        tool: String,
+        function: &'static str,
+    },
+    /// It exports its entry point or hides it, and a runtime has registered without it.
+    ToolUnseen {
+        tool: String,
+        runtime: String,
+        is_hidden: bool,
+    },
+    ProfilerWithoutTool {
+        profiler: String,
+    },
+    VariablesDropped {
+        launcher: String,
+        program: String,
+        names: Vec<String>,
+    },
+    /// A refusal that would lose a trace under a profiler, or loses only a minor one.
+    Refused {
+        cause: String,
+        has_profiler: bool,
+    },
+    CompilerTableMissed {
+        start: String,
+    },
+    CannotRegister {
+        runtime: String,
+        library: String,
+    },
+    SubscriberRefused {
+        tool: String,
+        status: i32,
+        first: Option<String>,
+    },
+    NvtxUnhooked {
+        unhooked: Vec<String>,
+        hooked: Vec<String>,
+        tool: String,
+        has_started_early: bool,
+    },
+    FailedAfterFork {
+        cause: String,
+    },
+    LegacyRoctxShadows {
+        legacy: String,
+        sdk: String,
+    },
+    TwoCopies {
+        name: String,
+        copies: [String; 2],
+    },
 }
 
 impl fmt::Display for Warning {
@@ -26,13 +86,120 @@ impl fmt::Display for Warning {
             ),
             Warning::RegisterLibraryInherited { library } => write!(
                 f,
-                "{REGISTER_LIBRARY} is inherited, so the runtimes' tables go to {library} \
-                 whichever profiler you start; unset it unless you mean that"
+                "{REGISTER_LIBRARY} is inherited, so the runtimes' tables go to {library} unless \
+                 another profiler library is preloaded or linked; unset it unless you mean that"
             ),
             Warning::Obstacle(obstacle) => obstacle.fmt(f),
-            Warning::NeverLoaded(Named { variable, entry }) => {
+            Warning::PreloadNeverLoaded(Named { variable, entry }) => {
                 write!(f, "{entry}, named in {variable}, never loaded")
             }
+            Warning::ToolNeverLoaded { tool, exists } => write!(
+                f,
+                "{}, named in {}, never loaded, since no runtime asked for it{}",
+                tool.entry,
+                tool.variable,
+                if *exists {
+                    ""
+                } else {
+                    "; nor is there such a file"
+                }
+            ),
+            Warning::ToolNeverAsked(Named { variable, entry }) => write!(
+                f,
+                "{entry}, named in {variable}, was loaded but never asked to attach, \
+                 so it records nothing"
+            ),
+            Warning::ToolDeclined { tool, function } => write!(
+                f,
+                "{tool} was asked to attach, and its {function} declined, so it records nothing"
+            ),
+            Warning::ToolUnseen {
+                tool,
+                runtime,
+                is_hidden: true,
+            } => write!(
+                f,
+                "{tool} has a rocprofiler_configure but does not export it, \
+                 so {runtime} registered without it; export it if that tool is meant to trace"
+            ),
+            Warning::ToolUnseen { tool, runtime, .. } => write!(
+                f,
+                "{tool} is a tool, and was never asked: {runtime} had registered before it was in \
+                 the global scope; if it is meant to trace, name it in {ROCP_TOOLS}"
+            ),
+            Warning::ProfilerWithoutTool { profiler } => write!(
+                f,
+                "{profiler} got the runtimes' tables, but no tool attached to it, \
+                 so nothing is recorded; name one in {ROCP_TOOLS}"
+            ),
+            Warning::VariablesDropped {
+                launcher,
+                program,
+                names,
+            } => write!(
+                f,
+                "{launcher} dropped {} when it started {program}, which then used a runtime with \
+                 no profiler; have it pass them on, or put the profiler after it",
+                names.join(" and ")
+            ),
+            Warning::Refused {
+                cause,
+                has_profiler: true,
+            } => write!(f, "{cause} Its calls cannot be traced."),
+            Warning::Refused { cause, .. } => write!(
+                f,
+                "{cause} No profiler was attached; under one, that would lose a trace."
+            ),
+            Warning::CompilerTableMissed { start } => write!(
+                f,
+                "HIP's compiler table was offered{start} before the tool was there, so calls such \
+                 as __hipPushCallConfiguration are not traced; HIP's own API is another table"
+            ),
+            Warning::CannotRegister { runtime, library } => write!(
+                f,
+                "{runtime} was used from {library}, which is built without rocprofiler-register, \
+                 so rocprofiler-sdk cannot trace it"
+            ),
+            Warning::SubscriberRefused {
+                tool,
+                status,
+                first: Some(first),
+            } => write!(
+                f,
+                "cuptiSubscribe was refused (status {status}) for {tool}, because {first} had \
+                 subscribed first; CUPTI takes one subscriber, so run one profiler at a time"
+            ),
+            Warning::SubscriberRefused { tool, status, .. } => write!(
+                f,
+                "cuptiSubscribe failed (status {status}) for {tool}, so it gets no callbacks"
+            ),
+            Warning::NvtxUnhooked {
+                unhooked,
+                hooked,
+                tool,
+                has_started_early,
+            } => {
+                write!(f, "each library has its own copy of NVTX, and ")?;
+                write!(
+                    f,
+                    "the one in {} did not call {tool}",
+                    unhooked.join(" and ")
+                )?;
+                if !hooked.is_empty() {
+                    write!(f, ", as that in {} did", hooked.join(" and "))?;
+                }
+                if *has_started_early {
+                    write!(f, "; it started before {NVTX_INJECTION} was set, ")?;
+                    write!(
+                        f,
+                        "so its ranges are lost; set that before the program starts"
+                    )
+                } else {
+                    write!(f, ", so its ranges are lost; ")?;
+                    write!(f, "a hook in {NVTX_INJECTION} reaches every copy")
+                }
+            }
+            Warning::FailedAfterFork { cause } => f.write_str(cause),
             Warning::LegacyRoctxShadows { legacy, sdk } => write!(
                 f,
                 "the legacy ROCTx {legacy} shadows the SDK's {sdk}, \

@@ -12,6 +12,9 @@ pub fn render(page: &mut Page, finding: &Finding) {
     if let Some(cause) = &finding.cause {
         facts.push(vec!["cause".into(), cause.clone()]);
     }
+    if let Some(advice) = &finding.advice {
+        facts.push(vec!["advice".into(), advice.clone()]);
+    }
     for seen in &finding.rates {
         let noun = format!("{} trials", seen.strategy);
         facts.push(vec!["seen".into(), rate(seen.rate, &noun)]);
@@ -22,10 +25,10 @@ pub fn render(page: &mut Page, finding: &Finding) {
     if let Some(replayed) = finding.replay_rate {
         facts.push(vec!["replayed".into(), rate(replayed, "new processes")]);
     }
-    if let Some(command) = &finding.replay_command {
-        facts.push(vec!["replay".into(), command.clone()]);
-    }
     page.table(2, facts);
+    if let Some(command) = &finding.replay_command {
+        page.verbatim(&format!("  replay    {command}"));
+    }
 
     timeline_text::render(page, &finding.timeline);
     // With many threads, most are stuck in the same place.

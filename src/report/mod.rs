@@ -20,10 +20,12 @@ pub use progress::Bar;
 pub use sink::{Output, Sink, print, save_junit_error};
 
 use crate::checks::{self, Witness};
+use crate::environment::{Named, named_tools};
 use crate::finding::{Finding, Span};
 use crate::journal::{Manifest, Record};
 use crate::note::{Note, TrialNote};
 use crate::scenario::{Scenario, Subject};
+use crate::startup::{History, Process};
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Serialize)]
 #[serde(rename_all = "lowercase")]
@@ -170,11 +172,14 @@ impl Report {
         if record.stage_lifted && record.unfinished_calls().next().is_none() {
             self.notes.push(Note::StageLifted);
         }
-        if self.witness.iter().any(|witness| witness.overlapped) {
+        if checks::registrations_overlapped(record) {
             self.notes.push(TrialNote::RegistrationsOverlapped.into());
         }
         for tool in checks::tools_never_loaded(manifest, record) {
             self.notes.push(TrialNote::NeverLoaded(tool).into());
+        }
+        if self.runs_command {
+            self.note_missing_profilers(&record.history);
         }
         if record.races == 0 {
             return;
@@ -185,6 +190,21 @@ impl Report {
             .filter(|(_, library)| library.path.is_ok());
         for (row, (index, _)) in self.libraries.iter_mut().zip(opened) {
             row.unloaded = Some(record.stayed_loaded & (1 << index) == 0);
+        }
+    }
+
+    fn note_missing_profilers(&mut self, history: &History) {
+        let processes = || history.processes.iter();
+        let has_registered = history.events().any(|event| event.registers().is_some());
+        if has_registered && !processes().any(Process::has_rocm_profiler) {
+            self.notes.push(Note::NoProfiler);
+        }
+        let named: Vec<Named> = processes()
+            .flat_map(|process| named_tools(|name| process.variables.get(name).cloned()))
+            .collect();
+        let is_loaded = |entry: &str| processes().any(|process| process.has_loaded(entry));
+        for tool in checks::never_loaded(&named, is_loaded) {
+            self.notes.push(TrialNote::NeverLoaded(tool).into());
         }
     }
 

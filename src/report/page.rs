@@ -1,7 +1,11 @@
 //! Builds terminal text. Whatever goes through here stays text, whatever bytes a library printed.
 
 use anstyle::{AnsiColor, Style};
-use comfy_table::{Table, presets};
+use textwrap::core::display_width;
+use textwrap::{Options, WordSplitter};
+
+const COLUMNS: usize = 80;
+const GAP: usize = 2;
 
 pub const PLAIN: Style = Style::new();
 pub const BOLD: Style = Style::new().bold();
@@ -33,8 +37,30 @@ pub struct Page {
 }
 
 impl Page {
+    /// Wraps at spaces, and keeps the indentation. A word is never broken, however long.
     pub fn line(&mut self, style: Style, text: &str) {
-        self.text += &format!("{style}{}{style:#}\n", printable(text).trim_end());
+        let text = printable(text);
+        let words = text.trim_start();
+        let indent = &text[..text.len() - words.len()];
+        self.wrapped(style, indent, words);
+    }
+
+    /// For what must stay one line, such as a command to paste.
+    pub fn verbatim(&mut self, text: &str) {
+        self.text += printable(text).trim_end();
+        self.text.push('\n');
+    }
+
+    /// `words` follow `lead`, and further lines start below the first of them.
+    fn wrapped(&mut self, style: Style, lead: &str, words: &str) {
+        let margin = " ".repeat(display_width(lead));
+        let options = Options::new(COLUMNS.saturating_sub(margin.len()))
+            .break_words(false)
+            .word_splitter(WordSplitter::NoHyphenation);
+        for (index, line) in textwrap::wrap(words, options).iter().enumerate() {
+            let line = format!("{}{line}", if index == 0 { lead } else { &margin });
+            self.text += &format!("{style}{}{style:#}\n", line.trim_end());
+        }
     }
 
     /// A blank line and a heading.
@@ -43,18 +69,34 @@ impl Page {
         self.line(style, title);
     }
 
-    /// Aligned columns. No rows print nothing.
+    /// Aligned columns, of which the last wraps. Where that would leave it too little room, each
+    /// row's cells run on after its first. No rows print nothing.
     pub fn table(&mut self, indent: usize, rows: impl IntoIterator<Item = Vec<String>>) {
-        let mut table = Table::new();
-        table.load_style(presets::NOTHING).add_rows(
-            rows.into_iter()
-                .map(|row| row.into_iter().map(|cell| printable(&cell))),
-        );
-        for column in table.column_iter_mut() {
-            column.set_padding((0, 2));
+        const NARROWEST: usize = 36;
+        let rows = printable_rows(rows);
+        let widths = column_widths(&rows);
+        let Some((&last, others)) = widths.split_last() else {
+            return;
+        };
+        let lead = indent + others.iter().map(|width| width + GAP).sum::<usize>();
+        let aligned = if lead + last.min(NARROWEST) <= COLUMNS {
+            others
+        } else {
+            &others[..others.len().min(1)]
+        };
+        for row in &rows {
+            let (first, rest) = row.split_at(aligned.len().min(row.len()));
+            let rest = rest.join("  ");
+            self.wrapped(PLAIN, &align(indent, first, aligned), rest.trim_end());
         }
-        for line in table.lines() {
-            self.line(PLAIN, &format!("{:indent$}{line}", ""));
+    }
+
+    /// Aligned columns that never wrap, for a table that is read downwards.
+    pub fn grid(&mut self, indent: usize, rows: impl IntoIterator<Item = Vec<String>>) {
+        let rows = printable_rows(rows);
+        let widths = column_widths(&rows);
+        for row in &rows {
+            self.verbatim(&align(indent, row, &widths));
         }
     }
 
@@ -65,5 +107,46 @@ impl Page {
             self.section(BOLD, title);
             self.table(2, rows);
         }
+    }
+}
+
+fn printable_rows(rows: impl IntoIterator<Item = Vec<String>>) -> Vec<Vec<String>> {
+    let cells = |row: Vec<String>| row.iter().map(|cell| printable(cell)).collect();
+    rows.into_iter().map(cells).collect()
+}
+
+fn column_widths(rows: &[Vec<String>]) -> Vec<usize> {
+    let mut widths = Vec::new();
+    for row in rows {
+        widths.resize(widths.len().max(row.len()), 0);
+        for (width, cell) in widths.iter_mut().zip(row) {
+            *width = display_width(cell).max(*width);
+        }
+    }
+    widths
+}
+
+fn align(indent: usize, cells: &[String], widths: &[usize]) -> String {
+    let mut line = " ".repeat(indent);
+    for (cell, width) in cells.iter().zip(widths) {
+        line += cell;
+        line += &" ".repeat(width + GAP - display_width(cell));
+    }
+    line
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_last_column_wraps_and_a_long_path_stays_whole() {
+        let path = "/a-b".repeat(30);
+        let mut page = Page::default();
+        page.table(2, [vec!["cause".into(), "word ".repeat(20) + &path]]);
+        let lines: Vec<&str> = page.text.lines().collect();
+        assert!(lines[0].starts_with("  cause  word") && lines[0].len() <= COLUMNS);
+        assert!(lines[1].starts_with("         word"));
+        assert_eq!(lines[2].trim_start(), path);
     }
 }

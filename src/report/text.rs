@@ -12,6 +12,13 @@ use crate::checks::Witness;
 pub fn render(report: &Report) -> String {
     let mut page = Page::default();
     page.line(BOLD, &headline(report));
+    // A support engineer wants the conclusion first, and the evidence after it.
+    let leads_with_findings = report.command == CommandName::Doctor;
+    if leads_with_findings {
+        verdict(&mut page, report);
+        findings(&mut page, report);
+        report.details.render(&mut page);
+    }
 
     let mut libraries = Vec::new();
     // The doctor has a fuller list of its own.
@@ -34,10 +41,9 @@ pub fn render(report: &Report) -> String {
     };
     page.titled_table(title, report.witness.iter().map(witness));
     page.titled_table("Phases", report.phases.iter().map(phase));
-    report.details.render(&mut page);
-
-    for finding in &report.findings {
-        finding_text::render(&mut page, finding);
+    if !leads_with_findings {
+        report.details.render(&mut page);
+        findings(&mut page, report);
     }
     if !report.notes.is_empty() {
         page.line(PLAIN, "");
@@ -49,12 +55,30 @@ pub fn render(report: &Report) -> String {
     page.text
 }
 
+fn findings(page: &mut Page, report: &Report) {
+    for finding in &report.findings {
+        finding_text::render(page, finding);
+    }
+}
+
+/// The roles that are stand-ins, if they run beside libraries that are not.
+fn stand_ins_among_real(report: &Report) -> Option<String> {
+    let (stand_ins, real): (Vec<&LibraryRow>, Vec<&LibraryRow>) = report
+        .libraries
+        .iter()
+        .partition(|library| library.stand_in);
+    let mut roles = stand_ins.iter().map(|library| &library.role);
+    (!stand_ins.is_empty() && !real.is_empty()).then(|| roles.join(", "))
+}
+
 fn headline(report: &Report) -> String {
     let mut line = format!("regtest: {}", report.headline);
     if !report.runs_command {
         line += &format!(", {} stack", report.stack);
     }
-    if report.stand_in {
+    if let Some(roles) = stand_ins_among_real(report) {
+        line += &format!(" (with stand-ins for {roles})");
+    } else if report.stand_in {
         line += " (stand-ins, not real GPU libraries)";
     }
     line
@@ -124,15 +148,23 @@ fn witness(witness: &Witness) -> Vec<String> {
     } = witness;
     let seen = match (&witness.reason, witness.role) {
         (Some(reason), _) => {
-            return vec![witness.role.to_string(), format!("not witnessed: {reason}")];
+            let words = match &witness.handed_to {
+                Some(profiler) => format!("handed to {profiler}; its calls were not counted"),
+                None => format!("not witnessed: {reason}"),
+            };
+            return vec![witness.role.to_string(), words];
         }
         (None, Role::Roctx | Role::Nvtx) if calls_made + pops_made > 0 => {
-            format!(", {calls} of {calls_made} pushes, {pops} of {pops_made} pops")
+            format!(
+                ", {calls} of {calls_made} pushes, {pops} of {pops_made} pops through the table"
+            )
         }
-        (None, Role::Hip) if *calls_made > 0 => format!(", {calls} of {calls_made} calls"),
+        (None, Role::Hip) if *calls_made > 0 => {
+            format!(", {calls} of {calls_made} calls through the table")
+        }
         (None, Role::Hsa) if *calls_made > 0 && witness.registrations > 0 => {
             format!(
-                ", {} (those under way at registration are unseen by design)",
+                ", {} through the table (those under way at registration are unseen by design)",
                 counted(*calls, "call")
             )
         }
@@ -167,8 +199,14 @@ fn verdict(page: &mut Page, report: &Report) {
             skipped.push(&phase.name);
         }
     }
-    let unseen = report.witness.iter().filter(|witness| !witness.witnessed);
-    let unseen = unseen.map(|witness| witness.role).join(", ");
+    let unwitnessed = |is_handed_over: bool| {
+        let witnesses = report
+            .witness
+            .iter()
+            .filter(|witness| !witness.witnessed && witness.handed_to.is_some() == is_handed_over);
+        witnesses.map(|witness| witness.role).join(", ")
+    };
+    let (uncounted, unseen) = (unwitnessed(true), unwitnessed(false));
 
     let mut remarks = vec![gist];
     if report.steps.iter().any(|step| step.no_device) {
@@ -177,10 +215,19 @@ fn verdict(page: &mut Page, report: &Report) {
     if !skipped.is_empty() {
         remarks.push(format!("skipped {}", skipped.join(", ")));
     }
+    if !uncounted.is_empty() {
+        remarks.push(format!(
+            "{uncounted} reached your profiler, with calls not counted"
+        ));
+    }
     if !unseen.is_empty() {
         remarks.push(format!("{unseen} not witnessed"));
     }
-    if report.stand_in {
+    if let Some(roles) = stand_ins_among_real(report) {
+        remarks.push(format!(
+            "on stand-ins for {roles}, so only the other libraries were tested"
+        ));
+    } else if report.stand_in {
         remarks.push("on stand-ins, which says nothing about real GPU libraries".into());
     }
     let remarks = remarks.join("; ");

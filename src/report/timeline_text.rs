@@ -55,7 +55,7 @@ pub fn render(page: &mut Page, spans: &[Span]) {
     }
     page.line(PLAIN, "");
     let more = events.len() - (rows.len() - 1);
-    page.table(2, rows);
+    page.grid(2, rows);
     if more > 0 {
         page.line(PLAIN, &format!("  ({more} more events are in --trace)"));
     }
@@ -125,6 +125,10 @@ fn words(span: &Span, is_interrupted: bool) -> (String, Option<String>) {
         // The schedule above has the place in full.
         Activity::Hold if name.len() > 40 => ("  held".into(), Some("  released".into())),
         Activity::Hold => (format!("  {name}"), Some("  released".into())),
+        Activity::Registration if span.has_failed => (format!("  {name} {result}"), None),
+        Activity::Registration if is_interrupted && span.result.is_some() => {
+            (format!("  {name} ..."), Some("  ... done".into()))
+        }
         _ => (format!("  {name}"), None),
     }
 }

@@ -2,7 +2,9 @@
 
 use regtest_fwd::Role;
 
-use super::{Argument, Group, Library, Range, Scenario, Step, ThreadFact};
+use super::{Argument, Group, Library, Range, Returns, Scenario, Step, ThreadFact};
+
+pub const FAT_BINARY_CALL: &str = "__hipRegisterFatBinary";
 
 /// A scenario that races the roles of `libraries`.
 pub fn scenario(name: &str, mut libraries: Vec<Library>) -> Scenario {
@@ -76,4 +78,27 @@ fn group(role: Role) -> Option<Group> {
         steps,
         ..Group::default()
     })
+}
+
+/// Adds the call that code from hipcc makes in its constructors, if the scenario races HIP.
+pub fn add_fat_binary_call(scenario: &mut Scenario) {
+    // HIP registers its compiler table and then declines a wrapper without the magic number, so
+    // that no device is ever asked to load this.
+    const WRAPPER: &str = "this is no fat binary's wrapper";
+    let library = Role::Hip.name();
+    if scenario.steps().all(|step| step.library != library) {
+        return;
+    }
+    let step = Step {
+        library: library.into(),
+        call: FAT_BINARY_CALL.into(),
+        args: vec![Argument::Text(WRAPPER.into())],
+        returns: Returns::Void,
+        ..Step::default()
+    };
+    let group = Group {
+        steps: vec![step],
+        ..Group::default()
+    };
+    scenario.groups.insert(0, group);
 }

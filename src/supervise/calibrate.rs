@@ -3,13 +3,14 @@
 use anyhow::{Result, bail};
 use itertools::Itertools;
 
-use super::{Job, LoaderLog, Outcome, ProcessLoads, Runner, StallRules};
+use super::{Job, LoaderLog, Outcome, Runner, StallRules};
 use crate::checks::{self, Fate};
 use crate::elf::file_name;
 use crate::environment::Named;
 use crate::journal::Failure;
 use crate::note::Note;
 use crate::scenario::Schedule;
+use crate::startup::Process;
 
 /// A flaky command differs now and then; tracing is to blame only if it differs this often in a row.
 const ROUNDS: u32 = 15;
@@ -27,7 +28,7 @@ impl Runner {
         let schedule = Schedule::default();
         let can_trace = self.traced;
         let first = self.run(Job::new(&schedule))?;
-        let kind = |outcome: &Outcome| outcome.findings.first().map(|finding| finding.kind);
+        let kind = Outcome::kind_seen_untraced;
         let rounds = if first.elapsed.as_millis() < 300 {
             ROUNDS
         } else {
@@ -70,7 +71,7 @@ impl Runner {
     /// that uses ptrace itself does.
     pub fn tracing_causes(&mut self, schedule: &Schedule, failed: &Outcome) -> Result<bool> {
         let is_childs = matches!(&failed.fate, Fate::Killed(_, scene) if scene.child.is_some());
-        if !self.traced || failed.findings.is_empty() || is_childs {
+        if !self.traced || failed.kind_seen_untraced().is_none() || is_childs {
             return Ok(false);
         }
         let suspicious = Some(failed.suspicious_stall());
@@ -85,7 +86,7 @@ impl Runner {
                 ..Job::new(schedule)
             });
             let has_traced = std::mem::replace(&mut self.traced, true);
-            if outcome?.findings.is_empty() == has_traced {
+            if outcome?.kind_seen_untraced().is_none() == has_traced {
                 return Ok(false);
             }
         }
@@ -112,23 +113,21 @@ impl Runner {
         let schedule = Schedule::default();
         let (outcome, missing);
         if self.traced {
-            outcome = self.run(Job {
-                watch_loads: true,
-                ..Job::new(&schedule)
-            })?;
-            let lacks_preloads = |image: &&ProcessLoads| {
-                !scenario.preload.iter().all(|entry| image.has_loaded(entry))
-            };
+            self.watches_hand_overs = true;
+            outcome = self.run(Job::new(&schedule))?;
+            let images = &outcome.record.history.processes;
+            let lacks_preloads =
+                |image: &&Process| !scenario.preload.iter().all(|entry| image.has_loaded(entry));
             // A launcher may load them, and then replace itself with a program that does not.
-            let first = outcome.loads.first().map(|image| image.pid);
-            let last = outcome.loads.iter().rfind(|image| Some(image.pid) == first);
+            let first = images.first().map(|image| image.pid);
+            let last = images.iter().rfind(|image| Some(image.pid) == first);
             missing = checks::never_loaded(&wanted, |entry| match last {
                 Some(last) if scenario.preload.iter().any(|preload| preload == entry) => {
                     last.has_loaded(entry)
                 }
-                _ => outcome.loads.iter().any(|image| image.has_loaded(entry)),
+                _ => images.iter().any(|image| image.has_loaded(entry)),
             });
-            let others = outcome.loads.iter().filter(lacks_preloads);
+            let others = images.iter().filter(lacks_preloads);
             let programs = others
                 .map(|image| file_name(&image.program))
                 .unique()

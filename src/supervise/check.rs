@@ -58,7 +58,7 @@ impl Runner {
         if let Some(folder) = &self.folder {
             folder.announce(&mut variables);
         }
-        let (mut output, pipe) = Capture::new()?;
+        let (mut output, pipe) = Capture::new(false)?;
         let mut child = Child::start(&Launch {
             words: vec!["/bin/sh".into(), "-c".into(), check.into()],
             variables: &variables,
@@ -72,6 +72,7 @@ impl Runner {
         drop(pipe);
         let schedule = Schedule::default();
         let setting = Setting {
+            detail: None,
             job: &Job {
                 cut_off: job.cut_off,
                 ..Job::new(&schedule)

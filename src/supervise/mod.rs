@@ -30,7 +30,7 @@ use std::time::Duration;
 
 pub use catch::{Catch, HoldOutcome, Partner};
 pub use loader_log::LoaderLog;
-pub use observers::{Census, Entrance, Load, Origin, ProcessLoads};
+pub use observers::{Census, Entrance};
 pub use outcome::Outcome;
 pub use runner::Runner;
 pub use scope::{Scope, Survey};
@@ -50,10 +50,14 @@ pub struct Job<'a> {
     pub manner: Manner,
     /// Record the sites that are reached once every hold has caught its thread.
     pub survey: Option<&'a Survey>,
-    /// Record the libraries that each process loads.
-    pub watch_loads: bool,
+    /// Record each process's whole start-up, and not only its hand-overs to a profiler.
+    pub watch_start_up: bool,
     /// Record which variables of the environment are looked up.
     pub watch_variables: bool,
+    /// Keep much more of the output than a finding shows.
+    pub keep_output: bool,
+    /// How long the probe takes over each table.
+    pub probe_dwell_us: u32,
     /// Inherited variables that a new process is not to have.
     pub unset: &'a [String],
     /// Leave a process that has a fault of this kind stopped, for a debugger.
@@ -102,8 +106,10 @@ impl<'a> Job<'a> {
             fresh: true,
             manner: Manner::AsScheduled,
             survey: None,
-            watch_loads: false,
+            watch_start_up: false,
             watch_variables: false,
+            keep_output: false,
+            probe_dwell_us: 0,
             unset: &[],
             stop_at: None,
             stall: StallRules::FIRST_RUN,
@@ -114,11 +120,6 @@ impl<'a> Job<'a> {
     fn needs_breakpoints(&self) -> bool {
         let turns = self.schedule.turns.as_ref();
         self.survey.is_some()
-            || self.watches_loading()
             || turns.is_some_and(|turns| !turns.holds.is_empty() || !turns.entrances.is_empty())
-    }
-
-    fn watches_loading(&self) -> bool {
-        self.watch_loads || self.watch_variables
     }
 }

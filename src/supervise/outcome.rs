@@ -8,13 +8,14 @@ use nix::unistd::Pid;
 
 use super::output::Output;
 use super::stacks::ThreadStack;
-use super::{Census, HoldOutcome, ProcessLoads, StallRules, Trace};
+use super::{Census, HoldOutcome, StallRules, Trace};
 use crate::checks::{self, Evidence, Fate, ToolNeverLoaded};
 use crate::elf::file_name;
 use crate::finding::{Activity, Finding, Frame, Kind, Span, Stack};
 use crate::journal::{Failure, Manifest, Record, Stage};
 use crate::note::Note;
 use crate::scenario::{Actor, During, Scenario, Schedule, Subject};
+use crate::startup::{History, What};
 
 /// What the supervisor saw from outside.
 pub struct Observed {
@@ -29,7 +30,8 @@ pub struct Observed {
     pub victim: Option<(Actor, Option<u64>)>,
     /// Who waits for whom in a hang, as far as that is known.
     pub hang_cause: Option<String>,
-    pub loads: Vec<ProcessLoads>,
+    /// If start-ups were watched. The outcome moves it into its record.
+    pub(super) history: Option<History>,
     /// A thread slept, spun or waited with a time limit while we kept another back.
     pub let_time_pass: bool,
     /// In a command: during a hold a thread slept or waited with a time limit, or the hold was long.
@@ -62,6 +64,8 @@ pub struct Outcome {
     pub manifest: Arc<Manifest>,
     pub record: Record,
     pub output: Output,
+    /// It had hand-overs to a profiler that only a watcher outside can see.
+    pub needs_watching: bool,
     during: Option<During>,
     /// When each call began that returned what it should not have.
     failed_calls: Vec<u64>,
@@ -82,8 +86,13 @@ impl Outcome {
         manifest: Arc<Manifest>,
         mut record: Record,
         output: Output,
-        observed: Observed,
+        mut observed: Observed,
     ) -> Self {
+        let mut needs_watching = false;
+        if let Some(history) = observed.history.take() {
+            needs_watching = tells_more(&history, &record.history);
+            record.set_history(history);
+        }
         // A sanitizer in a child process or a command reaches us only through what it prints.
         record.sanitizer = record.sanitizer.or_else(|| output.sanitizer_summary());
         let evidence = Evidence {
@@ -110,6 +119,7 @@ impl Outcome {
             findings,
             failure: loader_failure(evidence, &output),
             missing_tool,
+            needs_watching,
             during: scenario.during,
             failed_calls,
             manifest,
@@ -131,6 +141,14 @@ impl Outcome {
     /// A trial whose check did not finish has not passed.
     pub(super) fn cut_off(&mut self) {
         self.observed.fate = Fate::CutOff;
+    }
+
+    /// The kind of its gravest fault, of those that would show without tracing too.
+    pub fn kind_seen_untraced(&self) -> Option<Kind> {
+        let of_hand_overs = checks::hand_overs(&self.record.history);
+        let is_unseen = |finding: &Finding| of_hand_overs.iter().any(|own| own.id == finding.id);
+        let first = self.findings.iter().find(|finding| !is_unseen(finding));
+        first.map(|finding| finding.kind)
     }
 
     pub fn finding(&self, id: &str) -> Option<&Finding> {
@@ -161,7 +179,7 @@ impl Outcome {
     pub fn timeline(&self, schedule: &Schedule) -> Vec<Span> {
         let mut spans = self.record.timeline(&self.manifest);
         for span in spans.iter_mut().filter(|span| span.result.is_some()) {
-            span.has_failed = self.failed_calls.contains(&span.started);
+            span.has_failed |= self.failed_calls.contains(&span.started);
         }
         spans.extend(self.lifecycle_span());
         for (hold, outcome) in schedule.holds().iter().zip(&self.holds) {
@@ -251,11 +269,28 @@ impl Outcome {
         }
         if finding.kind == Kind::Hang {
             finding.cause = self.hang_cause.clone();
+        } else if let Some(own) = self.finding(&finding.id) {
+            // Another trial of the same fault may have cast its threads otherwise.
+            finding.cause = own.cause.clone();
         }
         finding.output = self.output.excerpt();
         finding.timeline = self.timeline(schedule);
         finding
     }
+}
+
+/// Whether watching from `outside` showed a hand-over that the trial did not see from `inside`.
+fn tells_more(outside: &History, inside: &History) -> bool {
+    let offers = |history: &History| {
+        let events = history.events();
+        events.filter(|event| event.registers().is_some()).count()
+    };
+    let mut events = outside.events();
+    offers(outside) > offers(inside)
+        || events.any(|event| {
+            event.attached().is_some() || matches!(event.what, What::ForceConfigure { .. })
+        })
+        || !checks::hand_overs(outside).is_empty()
 }
 
 fn moment(thread: &Actor, name: &str, at: u64) -> Span {
@@ -326,7 +361,7 @@ impl Outcome {
             ended: 0,
             victim: None,
             hang_cause: None,
-            loads: Vec::new(),
+            history: None,
             let_time_pass: false,
             has_helpers: false,
             probes: None,
@@ -340,6 +375,7 @@ impl Outcome {
             findings: Vec::from_iter(kind.map(|kind| Finding::new(kind, "", String::new()))),
             failure: None,
             missing_tool: None,
+            needs_watching: false,
             during: None,
             failed_calls: Vec::new(),
             manifest: Arc::default(),

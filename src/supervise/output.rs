@@ -21,6 +21,8 @@ pub struct Output {
     /// Everything from the start of a sanitizer's first report.
     report: Vec<u8>,
     bytes: u64,
+    /// Everything from the start, up to a limit, if that was asked for.
+    whole: Option<Vec<u8>>,
 }
 
 impl Output {
@@ -29,6 +31,9 @@ impl Output {
         self.head
             .extend(&new[..new.len().min(KEPT - self.head.len())]);
         self.tail.extend(new);
+        if let Some(whole) = &mut self.whole {
+            whole.extend(&new[..new.len().min(LONGEST_REPORT - whole.len())]);
+        }
         if self.report.is_empty() {
             let marks = REPORT_MARKS.map(|mark| memmem::find(&self.tail, mark.as_bytes()));
             if let Some(mark) = marks.into_iter().flatten().min() {
@@ -60,6 +65,17 @@ impl Output {
             .collect()
     }
 
+    /// All the lines that were kept, and a last one that says so if there were more.
+    pub fn whole(&self) -> Option<Vec<String>> {
+        let whole = self.whole.as_ref()?;
+        let text = String::from_utf8_lossy(whole);
+        let mut lines: Vec<String> = text.lines().map(str::to_owned).collect();
+        if let more @ 1.. = self.bytes - whole.len() as u64 {
+            lines.push(format!("(and {more} more bytes)"));
+        }
+        Some(lines)
+    }
+
     /// The last line of a sanitizer's first report, without its label.
     pub fn sanitizer_summary(&self) -> Option<String> {
         let report = String::from_utf8_lossy(&self.report);
@@ -88,7 +104,7 @@ pub struct Capture {
 }
 
 impl Capture {
-    pub fn new() -> Result<(Self, PipeWriter)> {
+    pub fn new(keeps_whole: bool) -> Result<(Self, PipeWriter)> {
         let (pipe, writer) = std::io::pipe()?;
         // Never waiting for the end of the pipe means that a grandchild cannot stall us by holding it.
         fcntl(&pipe, FcntlArg::F_SETFL(OFlag::O_NONBLOCK))?;
@@ -97,7 +113,10 @@ impl Capture {
         let capture = Self {
             pipe,
             buffer: vec![0; 64 << 10],
-            output: Output::default(),
+            output: Output {
+                whole: keeps_whole.then(Vec::new),
+                ..Output::default()
+            },
         };
         Ok((capture, writer))
     }

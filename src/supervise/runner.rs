@@ -13,6 +13,7 @@ use anyhow::{Context, Result, bail, ensure};
 use super::check::TrialFolder;
 use super::family::Family;
 use super::lineage::Lineage;
+use super::observers::Detail;
 use super::outcome::Observed;
 use super::output::Capture;
 use super::session::{Ending, Race, Session, Setting};
@@ -28,6 +29,8 @@ use crate::trial;
 /// Runs one trial at a time. It belongs to the thread that made it, as tracees and timers do.
 pub struct Runner {
     pub traced: bool,
+    /// Whether hand-overs to a profiler are watched from outside, which takes a new process each time.
+    pub watches_hand_overs: bool,
     pub(super) scenario: Scenario,
     environment: Environment,
     journal: &'static Journal,
@@ -59,6 +62,7 @@ impl Runner {
         let (journal, journal_file) = Journal::create()?;
         let mut runner = Self {
             traced: tracing_refused().is_none(),
+            watches_hand_overs: true,
             scenario: Scenario::default(),
             environment: Environment::default(),
             journal,
@@ -117,11 +121,12 @@ impl Runner {
         journal.clear(&plan);
         journal.schedule.post(job.schedule)?;
         journal.traced.store(self.traced, Relaxed);
+        journal.counts.dwell_us.store(job.probe_dwell_us, Relaxed);
         let cannot_trace_itself = self.traced || tracing_refused().is_some();
         journal.skips_leak_check.store(cannot_trace_itself, Relaxed);
         journal.inspect_exit.store(job.stop_at.is_some(), Relaxed);
 
-        let may_fork = self.traced && !job.fresh;
+        let may_fork = self.traced && !job.fresh && !self.watches_hand_overs;
         if let Some(server) = self.server.take_if(|_| may_fork) {
             return self.run_forked(&job, &plan, server);
         }
@@ -164,7 +169,7 @@ impl Runner {
                 "the command's folder {directory} does not exist"
             );
         }
-        let (output, pipe) = Capture::new()?;
+        let (output, pipe) = Capture::new(job.keep_output)?;
         self.tracer.tick_every(Duration::ZERO);
         // The child must not inherit the confinement.
         if let Some((cores, _)) = &self.home {
@@ -278,8 +283,14 @@ impl Runner {
                 findings.iter().any(|finding| finding.kind == kind)
             })
         };
+        let detail = if job.watch_start_up {
+            Some(Detail::Whole)
+        } else {
+            self.watches_hand_overs.then_some(Detail::HandOver)
+        };
         let setting = Setting {
             job,
+            detail: detail.filter(|_| self.traced),
             race: (scenario.subject() == Subject::Race).then_some(Race { journal, plan }),
             timeout: scenario.timeout,
             traced: self.traced,

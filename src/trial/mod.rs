@@ -51,6 +51,7 @@ pub fn race(
         journal,
     );
     loaded.attach_probe(journal);
+    journal.claim_race();
     for race in 1.. {
         journal.enter(Stage::Racing);
         race::run(scenario, schedule, plan, loaded, journal);

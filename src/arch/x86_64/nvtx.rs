@@ -47,6 +47,20 @@ pub unsafe fn static_hook(
             std::slice::from_raw_parts(address as *const u8, segment.addresses.end - address)
         })
     };
+    let pointer = hook_pointer(constant_from, return_address)?;
+    let is_variable = segments
+        .clone()
+        .any(|segment| segment.is_writable && segment.addresses.contains(&pointer));
+    // SAFETY: it is an aligned word in one of the segments.
+    is_variable.then(|| unsafe { AtomicUsize::from_ptr(pointer as *mut usize) }.load(Relaxed))
+}
+
+/// Where the pointer is, given an address in that code. `constant_from` gives the library's code
+/// and constants from an address on.
+pub fn hook_pointer<'a>(
+    constant_from: impl Fn(usize) -> Option<&'a [u8]>,
+    near: usize,
+) -> Option<usize> {
     let decode = |address: usize| {
         let code = constant_from(address)?;
         Some(
@@ -68,7 +82,7 @@ pub unsafe fn static_hook(
     };
 
     let mut nearest_first =
-        (1..REACH).flat_map(|distance| [return_address - distance, return_address + distance]);
+        (1..REACH).flat_map(|distance| [near.saturating_sub(distance), near + distance]);
     let naming = nearest_first.find(names_variable)?;
     let getenv = follow(naming, Pointers::Null, &decode, is_call)?;
     let load = follow(
@@ -80,17 +94,8 @@ pub unsafe fn static_hook(
     // Where static injection is compiled out, that load is of something else, which is not called.
     let call = follow(load.next_ip() as usize, Pointers::Set, &decode, is_call)?;
     let pointer = load.ip_rel_memory_address() as usize;
-    let is_variable = segments
-        .clone()
-        .any(|segment| segment.is_writable && segment.addresses.contains(&pointer));
-    if call.op0_kind() != OpKind::Register
-        || !is_variable
-        || !pointer.is_multiple_of(size_of::<usize>())
-    {
-        return None;
-    }
-    // SAFETY: it is an aligned word in one of the segments.
-    Some(unsafe { AtomicUsize::from_ptr(pointer as *mut usize) }.load(Relaxed))
+    let is_called = call.op0_kind() == OpKind::Register;
+    (is_called && pointer.is_multiple_of(size_of::<usize>())).then_some(pointer)
 }
 
 /// Every branch on the way tests a pointer; this says how those tests come out.

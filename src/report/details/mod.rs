@@ -6,7 +6,7 @@ mod orders;
 
 use serde::Serialize;
 
-pub use doctor::{Diagnosis, LoadRow, ProcessRow};
+pub use doctor::{Diagnosis, EventKind, EventRow, LoadRow, ProcessRow, StoryRow};
 pub use hunt::{Coverage, DroppedOrder, HoldCoverage, LibraryCoverage};
 pub use orders::{Cause, OrderRow, Orders, RuleRow, Via, ViaRow};
 

@@ -109,7 +109,7 @@ impl Orders {
             if via == Via::Preload
                 && let Some(line) = &self.ld_preload
             {
-                page.line(PLAIN, &format!("  works: {line}"));
+                page.verbatim(&format!("  works: {line}"));
             } else if let Some(order) = &experiment.working_order {
                 page.line(PLAIN, &format!("  works: {}", self.names(order)));
             }

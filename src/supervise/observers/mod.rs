@@ -4,10 +4,10 @@ mod census;
 mod entrances;
 mod exits;
 mod holds;
-mod loads;
 mod program_holds;
 mod program_survey;
 mod recorder;
+mod startup;
 mod survey;
 mod variables;
 
@@ -17,9 +17,9 @@ pub use census::{Census, CensusTaker, Entrance};
 pub use entrances::{Entrances, Queue};
 pub use exits::Exits;
 pub use holds::Holds;
-pub use loads::{Load, Loads, Origin, ProcessLoads};
 pub use program_holds::{Held, ProgramHolds};
 pub use program_survey::ProgramSurveyor;
+pub use startup::{Detail, StartUps};
 pub use survey::Surveyor;
 pub use variables::Variables;
 
@@ -70,7 +70,10 @@ pub trait Observer {
 
     fn on_exec(&mut self, family: &mut Family, process: Pid) {}
 
-    fn on_fork(&mut self, parent: Pid, child: Pid) {}
+    fn on_fork(&mut self, family: &mut Family, parent: &Stopped, child: Pid) {}
+
+    /// A process has ended with this wait status, and is about to be forgotten.
+    fn on_exit(&mut self, family: &mut Family, process: Pid, status: i32) {}
 
     /// `parent` has started `child` in its own process.
     fn on_thread(&mut self, family: &mut Family, parent: &Stopped, child: Pid) {}

@@ -1,7 +1,6 @@
 //! Learns which variables of the environment the program and its libraries look up.
 
 use std::collections::BTreeSet;
-use std::ffi::CStr;
 
 use super::{Hit, Observer, Reaction};
 use crate::space::{AddressSpace, Change, Owner};
@@ -9,7 +8,6 @@ use crate::supervise::family::Family;
 use crate::tracee::Stopped;
 
 const LOOKUPS: [&str; 2] = ["getenv", "secure_getenv"];
-const LONGEST_NAME: usize = 256;
 
 #[derive(Default)]
 pub struct Variables(pub BTreeSet<String>);
@@ -21,9 +19,7 @@ fn name_asked_for(space: &AddressSpace, hit: &Hit) -> Option<String> {
     if library.is_some_and(|mapped| mapped.module.is_libc() || mapped.module.is_loader()) {
         return None;
     }
-    let bytes = space.memory.read(hit.registers.argument(0), LONGEST_NAME)?;
-    let name = CStr::from_bytes_until_nul(&bytes).ok()?;
-    Some(name.to_str().ok()?.into())
+    space.memory.text(hit.registers.argument(0))
 }
 
 impl Observer for Variables {

@@ -17,7 +17,7 @@ use nix::unistd::Pid;
 use super::Job;
 use super::family::Family;
 use super::hang::HangDetector;
-use super::observers::Cue;
+use super::observers::{Cue, Detail};
 use super::outcome::Observed;
 use super::output::Capture;
 use super::stacks::ThreadStack;
@@ -49,6 +49,8 @@ pub struct Setting<'a> {
     pub race: Option<Race<'a>>,
     pub timeout: Duration,
     pub traced: bool,
+    /// How much of the start-up is recorded, if any.
+    pub detail: Option<Detail>,
     pub tracer: &'a mut Tracer,
     pub output: &'a mut Capture,
     /// Whether a trial that meets this fate is to be left stopped for a debugger.
@@ -140,7 +142,7 @@ impl<'a> Session<'a> {
             holds: observers.take_hold_outcomes(),
             trace: observers.take_trace(),
             census: observers.census.map(|taker| taker.census),
-            loads: observers.loads.unwrap_or_default().0,
+            history: observers.start_ups.map(|observer| observer.history),
             variables: observers.variables.unwrap_or_default().0,
             has_helpers: self.family.lineage.has_helpers(),
             met_ignored_signal: self.incidents.met_ignored_signal,

@@ -3,7 +3,7 @@
 use super::{Setting, Steering};
 use crate::supervise::keeper::Keeper;
 use crate::supervise::observers::{
-    CensusTaker, Holds, Loads, Observer, ProgramSurveyor, Surveyor, Variables,
+    CensusTaker, Holds, Observer, ProgramSurveyor, StartUps, Surveyor, Variables,
 };
 use crate::supervise::turns::Director;
 use crate::supervise::{HoldOutcome, Manner, Trace};
@@ -16,7 +16,7 @@ pub struct Observers<'a> {
     pub steering: Option<Steering<'a>>,
     pub program_surveyor: Option<ProgramSurveyor<'a>>,
     pub census: Option<CensusTaker<'a>>,
-    pub loads: Option<Loads>,
+    pub start_ups: Option<StartUps>,
     pub variables: Option<Variables>,
 }
 
@@ -25,7 +25,7 @@ impl<'a> Observers<'a> {
         let job = setting.job;
         let is_sham = job.manner == Manner::Sham;
         let mut observers = Self {
-            loads: job.watch_loads.then(Loads::default),
+            start_ups: setting.detail.map(StartUps::new),
             variables: job.watch_variables.then(Variables::default),
             ..Self::default()
         };
@@ -56,7 +56,7 @@ impl<'a> Observers<'a> {
             self.surveyor.as_mut().map(|observer| observer as _),
             self.program_surveyor.as_mut().map(|observer| observer as _),
             self.census.as_mut().map(|observer| observer as _),
-            self.loads.as_mut().map(|observer| observer as _),
+            self.start_ups.as_mut().map(|observer| observer as _),
             self.variables.as_mut().map(|observer| observer as _),
         ];
         steering.chain(others.into_iter().flatten())

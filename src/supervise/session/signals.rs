@@ -105,6 +105,7 @@ impl Session<'_> {
             state += &format!(" at address {address:#x}");
         }
         let scene = Scene {
+            pid: process.as_raw(),
             tid: tid.as_raw(),
             function: stack.culprit_name(),
             child: is_child.then(|| program_of(tid)),

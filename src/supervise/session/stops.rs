@@ -63,6 +63,11 @@ impl Session<'_> {
             self.early.insert(tid, None);
             return None;
         }
+        if self.family.processes.contains_key(&tid) {
+            for observer in self.observers.each() {
+                observer.on_exit(&mut self.family, tid, status);
+            }
+        }
         self.family.remove(tid);
         for observer in self.observers.each() {
             observer.on_end(tid);
@@ -78,7 +83,7 @@ impl Session<'_> {
             if is_thread {
                 observer.on_thread(&mut self.family, &parent, child);
             } else {
-                observer.on_fork(home, child);
+                observer.on_fork(&mut self.family, &parent, child);
             }
         }
         self.detector.stop_stepping();
@@ -98,7 +103,8 @@ impl Session<'_> {
             observer.on_exec(&mut self.family, thread.tid());
         }
         let job = self.setting.job;
-        if job.watches_loading() || self.setting.race.is_none() && job.needs_breakpoints() {
+        let watches_loading = self.setting.detail.is_some() || job.watch_variables;
+        if watches_loading || self.setting.race.is_none() && job.needs_breakpoints() {
             self.watch_libraries(thread);
         }
         // A race's helper that runs programs again and again does not get the race anywhere.

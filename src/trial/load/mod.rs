@@ -9,12 +9,14 @@ use std::path::PathBuf;
 use anyhow::{Result, bail};
 use regtest_fwd::{Function, Library, Role, Runtime};
 
-use super::probe::{HSA_NO_REGISTER, Probe};
+use super::probe::{Probe, offers};
 use super::profiler::Profiler;
 use super::{set_variable, tools};
 use crate::cores::Cores;
 use crate::embedded::PLUGIN;
+use crate::environment::HSA_NO_REGISTER;
 use crate::journal::{Journal, Manifest};
+use crate::scenario::stacks::FAT_BINARY_CALL;
 use crate::scenario::{During, Range, Scenario, Step};
 use source::{Source, StandIns};
 
@@ -54,7 +56,7 @@ impl Loaded {
             probe: None,
         };
         if scenario.during == Some(During::Constructor) {
-            loaded.plugin = Some(PLUGIN.materialise()?);
+            loaded.plugin = Some(PLUGIN.path_to_load(Profiler::may_be_sdk())?);
         }
         // The probe comes first, because a constructor may make a runtime's first call.
         if scenario.probe {
@@ -63,6 +65,9 @@ impl Loaded {
         loaded.open_libraries(scenario, journal)?;
         if let Some(probe) = &loaded.probe {
             probe.take_remaining_seats()?;
+            if loaded.can_reach_register() {
+                offers::watch(journal);
+            }
         }
         loaded.cores = Cores::allowed();
         loaded.manifest = loaded.describe(scenario, &preloaded)?;
@@ -93,6 +98,7 @@ impl Loaded {
     pub fn note_lost_seats(&self, journal: &Journal) {
         if let Some(probe) = &self.probe {
             probe.note_lost_seats(journal);
+            offers::note_other_takers(&self.manifest, journal);
         }
     }
 
@@ -114,6 +120,13 @@ impl Loaded {
     fn register(&self) -> Option<Function> {
         self.runtimes()
             .find_map(|runtime| runtime.function(Role::Register.first_call()).ok())
+    }
+
+    fn can_reach_register(&self) -> bool {
+        let register = Role::Register.first_call();
+        let mut sources = self.sources.iter();
+        Library::process().function(register).is_ok()
+            || sources.any(|source| matches!(source.function(register), Ok(Some(_))))
     }
 
     fn find_profiler(&self) -> Result<Profiler> {
@@ -147,7 +160,12 @@ impl Loaded {
         for step in scenario.steps() {
             let source = self.source_of(scenario, step);
             let takes_thread_name = source.is_mock() && step.range == Some(Range::Pop);
-            let bound = source.function(&step.call)?.map(|function| Bound {
+            let function = match source.function(&step.call) {
+                // Mocks lack it, and the rest of their race is still worth running.
+                Err(_) if step.call == FAT_BINARY_CALL && source.runtime().is_some() => None,
+                found => found?,
+            };
+            let bound = function.map(|function| Bound {
                 function,
                 takes_thread_name,
             });

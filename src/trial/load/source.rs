@@ -9,6 +9,7 @@ use regtest_fwd::{Error, Function, Library, OpenMode, Role, Runtime, Scope};
 use crate::embedded::Embedded;
 use crate::environment::variable;
 use crate::scenario::{self, Scenario};
+use crate::trial::profiler::Profiler;
 use crate::trial::sanitizer;
 
 /// The paths of the built-in libraries in use.
@@ -22,7 +23,7 @@ impl StandIns {
                 && let Some(role) = library.role
             {
                 let stand_in = Embedded::stand_in(role).context("no such stand-in")?;
-                paths.insert(role, stand_in.materialise()?);
+                paths.insert(role, stand_in.path_to_load(Profiler::may_be_sdk())?);
             }
         }
         Ok(Self(paths))

@@ -1,6 +1,7 @@
 //! Seats the probe wherever neither the user's profiler nor a library's own hook is sitting.
 
 mod nvtx_hook;
+pub mod offers;
 mod sights;
 
 use std::path::{Path, PathBuf};
@@ -16,8 +17,6 @@ use crate::embedded::abi::Counts;
 use crate::environment::{CUDA_INJECTION, NVTX_INJECTION, REGISTER_LIBRARY, variable};
 use crate::journal::Journal;
 use crate::scenario::Scenario;
-
-pub const HSA_NO_REGISTER: &str = "HSA_TOOLS_DISABLE_REGISTER";
 
 /// A variable that names the one library to which some runtimes report.
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -65,7 +64,7 @@ pub struct Probe {
 impl Probe {
     /// Loads the probe, and takes the free seats of the scenario's roles.
     pub fn install(scenario: &Scenario, journal: &'static Journal) -> Result<Self> {
-        let path = PROBE.materialise()?;
+        let path = PROBE.path_to_load(Profiler::may_be_sdk())?;
         // SAFETY: the probe is ours.
         let library = unsafe { Library::open(&path, OpenMode::default()) }?;
         let probe = Self {

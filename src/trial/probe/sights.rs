@@ -6,10 +6,11 @@ use itertools::Itertools;
 use procfs::process::{MMPermissions, MMapPath, Process};
 use regtest_fwd::{Library, Role, Runtime};
 
-use super::{HSA_NO_REGISTER, Probe, Seat};
+use super::{Probe, Seat};
 use crate::elf::{Elf, file_name};
 use crate::environment::{
-    REGISTER_LIBRARY, ROCP_TOOLS, obstacle_to_registration, variable, with_tool,
+    HSA_NO_REGISTER, HSA_TOOLS, REGISTER_LIBRARY, ROCP_TOOLS, obstacle_to_hsa,
+    obstacle_to_registration, variable, with_tool,
 };
 use crate::journal::{Expectation, Sight};
 use crate::trial::profiler::Profiler;
@@ -117,7 +118,7 @@ impl Probe {
             // The driver is closed source, so its silence proves nothing.
             return Expectation::Uncertain("the driver did not load its injection library".into());
         }
-        if role == Role::Hsa && variable(HSA_NO_REGISTER).as_deref() == Some("1") {
+        if role == Role::Hsa && obstacle_to_hsa(variable).is_some() {
             return Expectation::Blind(format!("{HSA_NO_REGISTER} is set"));
         }
 
@@ -158,7 +159,7 @@ impl Probe {
         if hook.file() != push.file() {
             return None;
         }
-        let has_tracer = variable("HSA_TOOLS_LIB").is_some()
+        let has_tracer = variable(HSA_TOOLS).is_some()
             || Library::is_loaded(Path::new("libroctracer64.so.4"))
             || has_library_that_calls(LEGACY_HOOK);
         if has_tracer {

@@ -1,0 +1,91 @@
+//! Runtimes that started before the profiler was there.
+
+use super::lost_table;
+use super::missed::Missed;
+use crate::elf::Module;
+use crate::environment::obstacle_to_registration;
+use crate::finding::Finding;
+use crate::startup::{Event, Process, Runtime, What, code, table_title};
+
+/// Tables that were offered when register saw no tool, in a process that has one.
+pub fn check(process: &Process) -> Vec<Finding> {
+    let Some((arrival, tool)) = first_listener(process) else {
+        return Vec::new();
+    };
+    let mut findings = Vec::new();
+    for event in &process.events {
+        // Every program from hipcc registers that table before `main`, and traces well without it.
+        if let What::Register { name, table } = &event.what
+            && event.result == Some(code::NO_TOOLS)
+            && name != Runtime::HipCompiler.name()
+            && !process.has_delivered(name)
+            && !has_gone_by(process, *table, arrival)
+        {
+            findings.push(early_start(process, (name, event), (tool, arrival)));
+        }
+    }
+    findings
+}
+
+/// The first tool to attach. A profiler library that takes no tools is its own listener.
+fn first_listener(process: &Process) -> Option<(&Event, &'static Module)> {
+    process.own_events().iter().find_map(|event| {
+        let listener = match event.what {
+            What::Deliver { profiler, .. } if !profiler.takes_tools() => event.attached(),
+            _ => event.configured(),
+        };
+        Some((event, listener?))
+    })
+}
+
+/// Whether the library with this table had been unloaded when the profiler came.
+fn has_gone_by(process: &Process, table: u64, arrival: &Event) -> bool {
+    let home = process.events.iter().position(|event| {
+        let load = event.loaded();
+        load.is_some_and(|load| load.addresses.contains(&table))
+    });
+    let unload = home.and_then(|position| process.unload_after(position));
+    unload.is_some_and(|unload| unload.started < arrival.started)
+}
+
+fn early_start(
+    process: &Process,
+    (name, offer): (&str, &Event),
+    (tool, arrival): (&Module, &Event),
+) -> Finding {
+    let start = format!(
+        "{} was started on {}{}, when rocprofiler-register saw no tool (code 1).",
+        table_title(name),
+        offer.thread,
+        process.prompted_by(offer)
+    );
+    let finding = lost_table(name);
+    let variables = process.variables_at(offer.started);
+    if let Some(obstacle) = obstacle_to_registration(|name| variables.get(name).cloned()) {
+        let advice = format!("Unset {}.", obstacle.name());
+        return (finding.without_race()).explained(format!("{start} {obstacle}."), Some(advice));
+    }
+    let is_race = offer.tid != arrival.tid;
+    let finding = Finding {
+        race: is_race,
+        ..finding
+    };
+    if arrival.started < offer.started {
+        let cause = format!("{start} {} had attached by then.", tool.name());
+        return finding.explained(cause, None);
+    }
+    let mut calls = process.calls_around(arrival);
+    let how = match calls.find(|outer| matches!(outer.what, What::ForceConfigure { .. })) {
+        Some(force) => format!(
+            ", through rocprofiler_force_configure{}",
+            force.caller.after("from")
+        ),
+        None => String::new(),
+    };
+    let missed = Missed::at(process, tool, offer);
+    let cause = format!(
+        "{start} {} It attached later{how}, and the table was not offered again.",
+        missed.in_words(tool)
+    );
+    finding.explained(cause, Some(missed.advice(tool)))
+}

@@ -1,0 +1,114 @@
+//! The libraries that matter in a process, and those of them that are there twice.
+
+use itertools::Itertools;
+
+use super::Conclusions;
+use super::family::Family;
+use crate::finding::{Finding, Kind};
+use crate::note::Warning;
+use crate::report::LoadRow;
+use crate::startup::{Event, Load, Process, What};
+
+/// A library that matters, as one process loaded it.
+pub struct Sighting<'a> {
+    event: &'a Event,
+    load: &'a Load,
+    unloaded: Option<u64>,
+    family: Family,
+    /// False if it came with a fork.
+    pub is_own: bool,
+}
+
+impl Sighting<'_> {
+    /// Whether the two were ever in the process together.
+    fn overlaps(&self, later: &Sighting) -> bool {
+        self.unloaded.is_none_or(|end| later.event.started < end)
+    }
+
+    fn in_words(&self) -> String {
+        format!("{} ({})", self.load.module.label, self.load.origin)
+    }
+}
+
+pub fn sightings(process: &Process) -> Vec<Sighting<'_>> {
+    let mut sightings = Vec::new();
+    for (position, event) in process.events.iter().enumerate() {
+        let Some(load) = event.loaded() else {
+            continue;
+        };
+        if let Some(family) = Family::of(load.module) {
+            sightings.push(Sighting {
+                event,
+                load,
+                unloaded: process.unload_after(position).map(|unload| unload.started),
+                family,
+                is_own: position >= process.inherited.unwrap_or(0),
+            });
+        }
+    }
+    sightings
+}
+
+pub fn row(sighting: &Sighting) -> LoadRow {
+    LoadRow {
+        role: sighting.family.name.into(),
+        path: sighting.load.module.label.clone(),
+        loaded_by: sighting.load.origin.to_string(),
+        can_register: sighting.family.can_register,
+        unloaded: sighting.unloaded.is_some(),
+    }
+}
+
+pub fn examine(process: &Process, sightings: &[Sighting], conclusions: &mut Conclusions) {
+    for [first, second] in sightings.iter().array_combinations() {
+        if !first.overlaps(second) {
+            continue;
+        }
+        if first.family.is_legacy_roctx()
+            && second.family.is_sdk_roctx()
+            && shadows(process, first, second)
+        {
+            conclusions.warnings.push(Warning::LegacyRoctxShadows {
+                legacy: first.in_words(),
+                sdk: second.in_words(),
+            });
+        }
+        note_copies(first, second, conclusions);
+    }
+}
+
+/// A library that was opened locally supplies only what came with that one `dlopen`.
+fn shadows(process: &Process, first: &Sighting, second: &Sighting) -> bool {
+    match process
+        .calls_around(first.event)
+        .next()
+        .map(|call| &call.what)
+    {
+        Some(What::Open { is_global, .. }) => {
+            *is_global || first.event.within == second.event.within
+        }
+        _ => process.came_at_start(first.load.module),
+    }
+}
+
+fn note_copies(first: &Sighting, second: &Sighting, conclusions: &mut Conclusions) {
+    let labels = [&first.load.module.label, &second.load.module.label];
+    let is_copy = first.family.stem.is_some()
+        && first.family.stem == second.family.stem
+        && labels[0] != labels[1];
+    if !is_copy {
+        return;
+    }
+    let (name, one, other) = (first.family.name, first.in_words(), second.in_words());
+    if first.family.tolerates_copies {
+        conclusions.warnings.push(Warning::TwoCopies {
+            name: name.into(),
+            copies: [one, other],
+        });
+        return;
+    }
+    let signature = format!("{} {}", labels[0], labels[1]);
+    let summary = format!("two copies of {name} are loaded at once: {one} and {other}");
+    let finding = Finding::new(Kind::DuplicateLibrary, &signature, summary);
+    conclusions.findings.push(finding.without_race());
+}

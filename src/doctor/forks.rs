@@ -1,0 +1,98 @@
+//! Children that fail in a runtime which their parent had started before the fork.
+
+use super::Conclusions;
+use crate::checks::Fate;
+use crate::finding::{Finding, Kind};
+use crate::note::Warning;
+use crate::startup::{Event, Process, Runtime, What};
+use crate::supervise::Outcome;
+
+const ADVICE: &str = "Start the workers with exec (in Python, the \"spawn\" method), \
+                      or fork before that first call.";
+/// What Python prints when a worker has handed its exception to the parent, and lives on.
+const RELAYED: [&str; 2] = ["RemoteTraceback", "in DataLoader worker"];
+
+/// Gives the run's failure its cause, or warns if the run did not fail for that.
+pub fn explain(outcome: &Outcome, findings: &mut [Finding], conclusions: &mut Conclusions) {
+    let mut failure = findings.iter_mut().find(|finding| {
+        matches!(
+            finding.kind,
+            Kind::Exit | Kind::Crash | Kind::Hang | Kind::WrongResult
+        )
+    });
+    let mut warning = None;
+    for child in &outcome.record.history.processes {
+        let Some((call, cause)) = failure_in(outcome, child) else {
+            continue;
+        };
+        let has_recovered =
+            child.status() == Some(0) && outcome.output.line_with(&RELAYED).is_none();
+        let is_to_blame = match &outcome.fate {
+            Fate::Killed(_, scene) => scene.tid == call.tid,
+            Fate::Hung(_) => {
+                call.ended.is_none() || child.status().is_some_and(|status| status != 0)
+            }
+            Fate::Exited(_) => !has_recovered,
+            Fate::CutOff => false,
+        };
+        if let Some(finding) = failure.take_if(|_| is_to_blame) {
+            let known = finding
+                .cause
+                .take()
+                .map_or(String::new(), |known| format!(" {known}"));
+            finding.cause = Some(cause + &known);
+            finding.advice = Some(ADVICE.into());
+            return;
+        }
+        warning.get_or_insert(Warning::FailedAfterFork {
+            cause: format!("{cause} {ADVICE}"),
+        });
+    }
+    conclusions.warnings.extend(warning);
+}
+
+/// The child's first call that went wrong in a runtime that it had inherited, and that in words.
+fn failure_in<'a>(outcome: &Outcome, child: &'a Process) -> Option<(&'a Event, String)> {
+    let parents = &child.events[..child.inherited?];
+    child.own_events().iter().find_map(|call| {
+        let What::Call {
+            runtime, function, ..
+        } = call.what
+        else {
+            return None;
+        };
+        let start = parents.iter().find(|event| has_started(event, runtime))?;
+        let mishap = match (call.result, &outcome.fate) {
+            (Some(result), _) if runtime.has_failed(function, result) => {
+                format!("returned {result}")
+            }
+            (None, Fate::Hung(_)) if child.status().is_none() => "never returned".into(),
+            (None, Fate::Killed(_, scene)) if scene.tid == call.tid => "crashed".into(),
+            _ => return None,
+        };
+        let state = match start.ended {
+            Some(_) => "had been started",
+            None => "was being started",
+        };
+        let cause = format!(
+            "{runtime} {state} in the parent{} before the fork. \
+             In the forked child, process {}, {function}{} then {mishap}.",
+            child.prompted_by(start),
+            child.pid,
+            call.caller.after("from")
+        );
+        Some((call, cause))
+    })
+}
+
+/// A start that failed in the parent would fail in the child with or without the fork.
+fn has_started(event: &Event, wanted: Runtime) -> bool {
+    match event.what {
+        What::Call {
+            runtime, function, ..
+        } if runtime == wanted => event
+            .result
+            .is_none_or(|result| !runtime.has_failed(function, result)),
+        _ => false,
+    }
+}

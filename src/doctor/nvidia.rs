@@ -1,0 +1,108 @@
+//! CUPTI's one subscriber, and NVTX's many copies.
+
+use itertools::Itertools;
+
+use super::Conclusions;
+use crate::elf::{Module, file_name};
+use crate::environment::NVTX_INJECTION;
+use crate::note::Warning;
+use crate::startup::{Entry, Event, Process, What};
+
+pub fn examine(process: &Process, conclusions: &mut Conclusions) {
+    conclusions.warnings.extend(refused_subscribers(process));
+    conclusions.warnings.extend(unhooked_copies(process));
+}
+
+fn refused_subscribers(process: &Process) -> Vec<Warning> {
+    let mut warnings = Vec::new();
+    for (position, event) in process.own_positions() {
+        let Some(tool) = subscriber(event) else {
+            continue;
+        };
+        let Some(status @ 1..) = event.result else {
+            continue;
+        };
+        let first = subscription_during(process, event);
+        let mut later = process.events[position..].iter();
+        let has_subscribed = first.and_then(subscriber) == Some(tool)
+            || later.any(|retry| subscriber(retry) == Some(tool) && retry.has_succeeded());
+        if !has_subscribed {
+            warnings.push(Warning::SubscriberRefused {
+                tool: in_words(event),
+                status,
+                first: first.map(in_words),
+            });
+        }
+    }
+    warnings
+}
+
+fn subscriber(event: &Event) -> Option<&'static Module> {
+    match event.what {
+        What::Attach {
+            entry: Entry::CuptiSubscribe,
+            tool,
+        } => Some(tool),
+        _ => None,
+    }
+}
+
+/// The subscription that stood while `refused` was under way.
+fn subscription_during<'a>(process: &'a Process, refused: &Event) -> Option<&'a Event> {
+    let mut standing = None;
+    for event in &process.events {
+        if subscriber(event).is_some()
+            && event.has_succeeded()
+            && Some(event.started) < refused.ended
+        {
+            standing = Some(event);
+        } else if matches!(event.what, What::Unsubscribe)
+            && event.result == Some(0)
+            && event.ended.is_some_and(|ended| ended < refused.started)
+        {
+            standing = None;
+        }
+    }
+    standing
+}
+
+fn in_words(subscription: &Event) -> String {
+    let tool = subscriber(subscription)
+        .map(Module::name)
+        .unwrap_or_default();
+    format!("{tool}{}", subscription.caller.after("from"))
+}
+
+fn unhooked_copies(process: &Process) -> Option<Warning> {
+    let hooks = process.events.iter().filter_map(|event| match event.what {
+        What::Attach {
+            entry: Entry::NvtxInjection { copy, .. },
+            tool,
+        } => Some((copy?, tool, event)),
+        _ => None,
+    });
+    let starts = process
+        .own_events()
+        .iter()
+        .filter_map(|event| match event.what {
+            What::NvtxStart { copy } => Some((copy, event)),
+            _ => None,
+        });
+    let variable_at = |time: u64| process.variables_at(time).remove(NVTX_INJECTION);
+    // A copy that had the variable and still has no hook is the story of the tool that it names.
+    let unhooked = starts.filter(|&(copy, start)| {
+        variable_at(start.started).is_none() && hooks.clone().all(|(other, ..)| other != copy)
+    });
+    let unhooked = unhooked.map(|(copy, _)| copy.name()).unique().collect_vec();
+
+    let working = hooks.filter(|(.., event)| event.attached().is_some());
+    let named = variable_at(u64::MAX);
+    let tool = working.clone().next().map(|(_, tool, _)| tool.name());
+    let tool = tool.or(named.as_ref().map(file_name))?;
+    (!unhooked.is_empty()).then(|| Warning::NvtxUnhooked {
+        unhooked,
+        hooked: working.map(|(copy, ..)| copy.name()).unique().collect(),
+        tool,
+        has_started_early: named.is_some(),
+    })
+}

@@ -1,0 +1,168 @@
+//! What can keep ROCm's tables from a tool, beyond what the checks see in any run.
+
+use regtest_fwd::Role;
+
+use super::Conclusions;
+use crate::checks;
+use crate::elf::{Module, file_name};
+use crate::environment::{ROCP_TOOLS, named_tools};
+use crate::finding::{Finding, Kind};
+use crate::note::Warning;
+use crate::startup::{Entry, Event, History, Origin, Process, Runtime, What, code, table_title};
+
+pub fn examine(history: &History, process: &Process, conclusions: &mut Conclusions) {
+    let has_profiler = process.has_rocm_profiler();
+    let has_tool = process
+        .events
+        .iter()
+        .any(|event| event.configured().is_some());
+    for (position, event) in process.own_positions() {
+        // With a profiler, every refusal but that of an unknown name is a finding already.
+        let is_unknown = event.result == Some(code::UNKNOWN_NAME);
+        if is_unknown == has_profiler
+            && let Some(cause) = checks::refusal_in_words(process, event)
+        {
+            let warning = Warning::Refused {
+                cause,
+                has_profiler,
+            };
+            conclusions.warnings.push(warning);
+        }
+        if event.registers().is_some() {
+            conclusions
+                .findings
+                .extend(missing_profiler(process, position));
+        }
+        if has_tool {
+            conclusions.warnings.extend(untraceable(process, event));
+        }
+    }
+    examine_unasked_tools(history, process, has_tool, conclusions);
+}
+
+/// Register wanted to open the profiler library during this registration, and could not.
+fn missing_profiler(process: &Process, registration: usize) -> Option<Finding> {
+    let is_inside = |event: &&Event| event.within == Some(registration);
+    let mut inside = process.events[registration..].iter().filter(is_inside);
+    if process.has_rocm_profiler() {
+        return None;
+    }
+    let (name, error) = inside.find_map(|event| match &event.what {
+        What::Open { name, error, .. } => Some((name, error.as_ref()?)),
+        _ => None,
+    })?;
+    let file = file_name(name);
+    let summary = format!("the profiler library {file} failed to load, so nothing is traced");
+    let cause =
+        format!("rocprofiler-register was told of a tool, and could not open {name}: {error}.");
+    let advice =
+        "Put it and what it needs on LD_LIBRARY_PATH, or unset the variable that asks for it.";
+    let finding = Finding::new(Kind::LoadError, &file, summary).without_race();
+    Some(finding.explained(cause, Some(advice.into())))
+}
+
+/// In a process with a tool: a part of the stack that it will not hear from, though nothing is wrong.
+fn untraceable(process: &Process, event: &Event) -> Option<Warning> {
+    let compiler = Runtime::HipCompiler.name();
+    match event.what {
+        What::Register { ref name, .. }
+            if name == compiler
+                && event.result == Some(code::NO_TOOLS)
+                && !process.has_delivered(compiler) =>
+        {
+            Some(Warning::CompilerTableMissed {
+                start: process.prompted_by(event),
+            })
+        }
+        What::Call {
+            runtime, library, ..
+        } if runtime.is_rocm() && runtime != Runtime::HipCompiler => {
+            let mut offers = process.events.iter().filter_map(Event::registers);
+            let can_register = library.elf.links_to(Role::Register.first_call())
+                || offers.any(|name| name == runtime.name());
+            (!can_register).then(|| Warning::CannotRegister {
+                runtime: runtime.to_string(),
+                library: library.name(),
+            })
+        }
+        _ => None,
+    }
+}
+
+/// Libraries that are tools by their code, that no variable names, and that nobody asked.
+fn examine_unasked_tools(
+    history: &History,
+    process: &Process,
+    has_tool: bool,
+    conclusions: &mut Conclusions,
+) {
+    let mut offers = process.own_events().iter().filter_map(Event::registers);
+    let Some(runtime) = offers.find(|&name| name != Runtime::HipCompiler.name()) else {
+        return;
+    };
+    let start = process.profiler_start();
+    let mut is_explained = false;
+    for load in process.loads() {
+        let library = load.module;
+        if !is_unasked_tool(process, library, load.origin) {
+            continue;
+        }
+        let is_hidden = !library.elf.exports(Entry::Configure.function());
+        let loaded = process.load_of(library).map_or(0, |event| event.started);
+        let is_late = start
+            .and_then(|start| start.ended)
+            .is_some_and(|ended| ended < loaded);
+        if start.is_some() && !has_tool && (is_hidden || is_late) {
+            let finding = checks::tool_left_out(history, process, library);
+            conclusions.findings.push(finding);
+            is_explained = true;
+        } else if start.is_none() || is_hidden || is_late {
+            conclusions.warnings.push(Warning::ToolUnseen {
+                tool: library.name(),
+                runtime: table_title(runtime).into(),
+                is_hidden,
+            });
+        }
+    }
+    is_explained |= process.events.iter().any(|event| {
+        matches!(
+            event.what,
+            What::ForceConfigure { .. }
+                | What::Attach {
+                    entry: Entry::Configure,
+                    ..
+                }
+        )
+    });
+    if let Some(What::Deliver { profiler, .. }) = start.map(|start| &start.what)
+        && profiler.takes_tools()
+        && !is_explained
+    {
+        conclusions.warnings.push(Warning::ProfilerWithoutTool {
+            profiler: profiler.name(),
+        });
+    }
+}
+
+fn is_unasked_tool(process: &Process, library: &'static Module, origin: Origin) -> bool {
+    let function = Entry::Configure.function();
+    let is_profiler = library.elf.exports("rocprofiler_set_api_table");
+    if library.is_infrastructure() || is_profiler || process.has_asked(library) {
+        return false;
+    }
+    // The checks have the ones that asked in vain, and the named ones have their own account.
+    let has_asked_itself = process
+        .events
+        .iter()
+        .any(|event| matches!(event.what, What::ForceConfigure { tool } if tool == library));
+    let variables = process.variables_at(u64::MAX);
+    let named = named_tools(|name| variables.get(name).cloned());
+    let mut named = named.iter().filter(|tool| tool.variable == ROCP_TOOLS);
+    if has_asked_itself || named.any(|tool| library.answers_to(&tool.entry)) {
+        return false;
+    }
+    // Reading every library's full table of symbols would take longer than the run.
+    let may_hide_it = origin == Origin::Preloaded
+        || (library.elf.needed().iter()).any(|name| name.starts_with("librocprofiler-sdk.so"));
+    library.elf.exports(function) || may_hide_it && library.hides(function)
+}

@@ -1,0 +1,73 @@
+//! The start-up of each process, as a list of events: what loaded, who started which runtime, and
+//! which profiler it was handed to. Observers write it, and the checks and the doctor read it.
+
+mod event;
+mod process;
+mod runtime;
+mod words;
+
+use itertools::Itertools;
+
+pub use event::{Caller, Entry, Event, Load, Origin, What};
+pub use process::Process;
+pub use runtime::{Runtime, code, table_title};
+
+use crate::elf::Module;
+
+/// Every process of one trial, in the order in which they began.
+#[derive(Debug, Clone, Default)]
+pub struct History {
+    pub processes: Vec<Process>,
+}
+
+impl History {
+    /// Each event once, though a forked process has its parent's too.
+    pub fn events(&self) -> impl Iterator<Item = &Event> + Clone {
+        self.processes.iter().flat_map(Process::own_events)
+    }
+
+    /// The user's profilers and tools that really attached, in any process.
+    pub fn profilers(&self) -> Vec<&'static Module> {
+        let attached = self.events().filter_map(Event::attached);
+        attached.unique().collect()
+    }
+
+    /// The process that this one was forked from or replaced, then that one's, and so on.
+    pub fn ancestors<'a>(&'a self, process: &'a Process) -> impl Iterator<Item = &'a Process> {
+        let parent = |process: &Process| Some(&self.processes[process.parent?]);
+        std::iter::successors(parent(process), move |process| parent(process))
+    }
+
+    /// The write by which an earlier process left this variable to `process`.
+    pub fn writer_of<'a>(
+        &'a self,
+        process: &'a Process,
+        variable: &str,
+    ) -> Option<(&'a Process, &'a Event)> {
+        let is_write = |event: &&Event| matches!(&event.what, What::SetVariable { name, .. } if name == variable);
+        self.ancestors(process)
+            .find_map(|ancestor| Some((ancestor, ancestor.own_events().iter().rfind(is_write)?)))
+    }
+
+    pub fn has_refused_overlap(&self) -> bool {
+        self.events()
+            .any(|event| event.registers().is_some() && event.result == Some(code::OVERLAP))
+    }
+
+    /// Whether the profiler library was handed two tables at once.
+    pub fn has_overlapping_deliveries(&self) -> bool {
+        self.processes.iter().any(|process| {
+            let events = process.own_events().iter();
+            let deliveries = events.filter(|event| matches!(event.what, What::Deliver { .. }));
+            let mut pairs = deliveries.array_combinations();
+            pairs.any(|[one, other]| one.tid != other.tid && one.overlaps(other))
+        })
+    }
+
+    pub fn descendants<'a>(&'a self, process: &'a Process) -> impl Iterator<Item = &'a Process> {
+        self.processes.iter().filter(move |other| {
+            self.ancestors(other)
+                .any(|ancestor| std::ptr::eq(ancestor, process))
+        })
+    }
+}

@@ -1,0 +1,157 @@
+//! One program image: a process from its `exec` or `fork` to its end or its next `exec`.
+
+use std::collections::BTreeMap;
+
+use super::{Entry, Event, Load, Origin, What, code};
+use crate::elf::{Module, file_name};
+
+#[derive(Debug, Clone, Default)]
+pub struct Process {
+    pub pid: i32,
+    pub program: String,
+    /// As it started, and only those that bear on loading and profiling.
+    pub variables: BTreeMap<String, String>,
+    /// The position in the history of the image that it was forked from or has replaced.
+    pub parent: Option<usize>,
+    /// It is a fork, and these many of its events are its parent's.
+    pub inherited: Option<usize>,
+    /// In the order in which they began.
+    pub events: Vec<Event>,
+    /// It had more loads and writes to variables than are kept.
+    pub is_truncated: bool,
+}
+
+impl Process {
+    pub fn name(&self) -> String {
+        file_name(&self.program)
+    }
+
+    pub fn own_events(&self) -> &[Event] {
+        &self.events[self.inherited.unwrap_or(0)..]
+    }
+
+    /// Its own events, each with its position among all.
+    pub fn own_positions(&self) -> impl Iterator<Item = (usize, &Event)> {
+        (self.inherited.unwrap_or(0)..).zip(self.own_events())
+    }
+
+    pub fn loads(&self) -> impl Iterator<Item = &Load> {
+        self.events.iter().filter_map(Event::loaded)
+    }
+
+    pub fn has_loaded(&self, entry: &str) -> bool {
+        self.loads().any(|load| load.module.answers_to(entry))
+    }
+
+    /// The event by which `module` first came.
+    pub fn load_of(&self, module: &Module) -> Option<&Event> {
+        let is_it = |event: &&Event| event.loaded().is_some_and(|load| load.module == module);
+        self.events.iter().find(is_it)
+    }
+
+    /// The event by which the library of the load at `position` went again.
+    pub fn unload_after(&self, position: usize) -> Option<&Event> {
+        let module = self.events[position].loaded()?.module;
+        let is_it = |event: &&Event| matches!(event.what, What::Unload(gone) if gone == module);
+        self.events[position..].iter().find(is_it)
+    }
+
+    /// Whether a library came with the program, before any `dlopen`.
+    pub fn came_at_start(&self, module: &Module) -> bool {
+        let mut first_loads = self
+            .loads()
+            .take_while(|load| !matches!(load.origin, Origin::OpenedBy(_)));
+        first_loads.any(|load| load.module == module)
+    }
+
+    /// The calls that the event's thread was in, innermost first.
+    pub fn calls_around<'a>(&'a self, event: &Event) -> impl Iterator<Item = &'a Event> + use<'a> {
+        let outer = |event: &Event| Some(&self.events[event.within?]);
+        std::iter::successors(outer(event), move |event| outer(event))
+    }
+
+    /// The variables as its own writes had left them by this time.
+    pub fn variables_at(&self, time: u64) -> BTreeMap<String, String> {
+        let mut variables = self.variables.clone();
+        for event in self.events.iter().filter(|event| event.started <= time) {
+            if let What::SetVariable { name, value } = &event.what {
+                match value {
+                    Some(value) => variables.insert(name.clone(), value.clone()),
+                    None => variables.remove(name),
+                };
+            }
+        }
+        variables
+    }
+
+    /// Its wait status, if it ended by itself.
+    pub fn status(&self) -> Option<i32> {
+        match self.own_events().last()?.what {
+            What::Exit(status) => Some(status),
+            _ => None,
+        }
+    }
+
+    /// Whether the table of this name reached a profiler library at some time.
+    pub fn has_delivered(&self, table: &str) -> bool {
+        self.events.iter().any(|event| {
+            let is_about_it = matches!(
+                &event.what,
+                What::Register { name, .. } | What::Deliver { name, .. } if name == table
+            );
+            is_about_it && event.result == Some(code::DELIVERED)
+        })
+    }
+
+    /// The event by which rocprofiler-sdk came to choose its tools, which it does once.
+    pub fn profiler_start(&self) -> Option<&Event> {
+        self.events.iter().find(|event| match event.what {
+            What::Deliver { .. } => event.attached().is_some(),
+            What::Attach { entry, .. } => entry == Entry::Configure,
+            _ => false,
+        })
+    }
+
+    /// Whether a tool has been asked to attach, or has been taken on at its own request.
+    pub fn has_asked(&self, wanted: &Module) -> bool {
+        self.events.iter().any(|event| match event.what {
+            What::Attach { entry, tool } => entry == Entry::Configure && tool == wanted,
+            What::ForceConfigure { tool } => tool == wanted && event.result == Some(0),
+            _ => false,
+        })
+    }
+
+    /// Whether anybody, even regtest's probe, was there to take ROCm's tables.
+    pub fn has_rocm_profiler(&self) -> bool {
+        self.events.iter().any(|event| match event.what {
+            What::Register { .. } => {
+                matches!(event.result, Some(code::DELIVERED | code::PROFILER_ERROR))
+            }
+            What::Deliver { .. } => true,
+            _ => event.configured().is_some(),
+        })
+    }
+}
+
+#[cfg(test)]
+impl Process {
+    /// Adds a registration on thread `tid`, which lasts over `times`.
+    pub fn example_registration(
+        &mut self,
+        name: &str,
+        tid: i32,
+        times: std::ops::Range<u64>,
+        result: i32,
+    ) -> &mut Event {
+        let what = What::Register {
+            name: name.into(),
+            table: 8,
+        };
+        self.events.push_mut(Event {
+            thread: format!("thread-{tid}"),
+            ended: Some(times.end),
+            result: Some(result),
+            ..Event::new(what, tid, times.start)
+        })
+    }
+}

@@ -1,0 +1,145 @@
+//! The functions of a library whose calls are events of the start-up.
+
+use std::collections::HashMap;
+use std::sync::{LazyLock, Mutex};
+
+use crate::elf::Module;
+use crate::startup::{Entry, Runtime};
+use crate::workers::lock;
+
+/// How much of a start-up is recorded.
+#[derive(Debug, Clone, Copy, PartialEq, PartialOrd)]
+pub enum Detail {
+    /// Loads, and each step from a runtime to a profiler. A run hardly notices that.
+    HandOver,
+    /// Also first calls, failed loads and writes to variables, each with its caller.
+    Whole,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Hook {
+    Register,
+    Resend,
+    Deliver,
+    ForceConfigure,
+    /// A tool's own entry point.
+    Tool(Entry),
+    NvtxTool,
+    /// A function to which a tool passes its callback, as the argument with this index.
+    Subscription(Entry, usize),
+    Unsubscribe,
+    Api(Runtime, &'static str),
+    Open,
+    /// Where the loader gives up, with its reason.
+    LoaderError,
+    GetVariable,
+    SetVariable,
+    PutVariable,
+    UnsetVariable,
+}
+
+const HAND_OVERS: [(&str, Hook); 16] = [
+    ("rocprofiler_register_library_api_table", Hook::Register),
+    (
+        "rocprofiler_register_invoke_all_registrations",
+        Hook::Resend,
+    ),
+    (
+        "rocprofiler_register_invoke_nonpropagated_registrations",
+        Hook::Resend,
+    ),
+    ("rocprofiler_set_api_table", Hook::Deliver),
+    ("rocprofiler_force_configure", Hook::ForceConfigure),
+    ("rocprofiler_configure", Hook::Tool(Entry::Configure)),
+    ("OnLoad", Hook::Tool(Entry::OnLoad)),
+    ("InitializeInjection", Hook::Tool(Entry::CudaInjection)),
+    ("InitializeInjectionNvtx2", Hook::NvtxTool),
+    ("InitializeInjectionNvtx2Preinject", Hook::NvtxTool),
+    (
+        "cuptiSubscribe",
+        Hook::Subscription(Entry::CuptiSubscribe, 1),
+    ),
+    (
+        "cuptiSubscribe_v2",
+        Hook::Subscription(Entry::CuptiSubscribe, 1),
+    ),
+    (
+        "cuptiActivityRegisterCallbacks",
+        Hook::Subscription(Entry::CuptiActivity, 1),
+    ),
+    ("cuptiUnsubscribe", Hook::Unsubscribe),
+    (
+        "hipRegisterTracerCallback",
+        Hook::Subscription(Entry::TracerCallback, 0),
+    ),
+    (
+        "roctxRegisterTracerCallback",
+        Hook::Subscription(Entry::TracerCallback, 0),
+    ),
+];
+
+/// Whatever stands in front of these ends up calling libc's or the loader's own.
+const IN_C_RUNTIME: [(&str, Hook); 6] = [
+    ("dlopen", Hook::Open),
+    ("_dl_signal_exception", Hook::LoaderError),
+    ("getenv", Hook::GetVariable),
+    ("setenv", Hook::SetVariable),
+    ("putenv", Hook::PutVariable),
+    ("unsetenv", Hook::UnsetVariable),
+];
+
+impl Hook {
+    pub fn is_part_of(self, detail: Detail) -> bool {
+        match self {
+            // Which of two ROCTx libraries is called decides whether ranges reach the profiler.
+            Hook::Api(Runtime::Roctx, _) => true,
+            Hook::Api(..)
+            | Hook::Open
+            | Hook::LoaderError
+            | Hook::GetVariable
+            | Hook::SetVariable
+            | Hook::PutVariable
+            | Hook::UnsetVariable => detail == Detail::Whole,
+            _ => true,
+        }
+    }
+}
+
+/// Each hook with its offset. A library is read once, for all trials.
+pub fn hooks_in(module: &'static Module) -> &'static [(u64, Hook)] {
+    type Known = HashMap<&'static Module, &'static [(u64, Hook)]>;
+    static KNOWN: LazyLock<Mutex<Known>> = LazyLock::new(Mutex::default);
+    lock(&KNOWN)
+        .entry(module)
+        .or_insert_with(|| find_hooks(module).leak())
+}
+
+/// Whether the library is a runtime or rocprofiler-register, and so only passes a call on.
+pub fn is_go_between(module: &'static Module) -> bool {
+    let mut hooks = hooks_in(module).iter();
+    hooks.any(|(_, hook)| matches!(hook, Hook::Api(..) | Hook::Register))
+}
+
+fn find_hooks(module: &'static Module) -> Vec<(u64, Hook)> {
+    if module.is_regtest {
+        return Vec::new();
+    }
+    let exports = module.exported_functions();
+    let mut named = HAND_OVERS.to_vec();
+    if module.is_glibc() {
+        named.extend(IN_C_RUNTIME);
+    }
+    let mut hooks = Vec::new();
+    for &(name, offset) in &exports {
+        let found = named.iter().find(|(known, _)| *known == name);
+        hooks.extend(found.map(|&(_, hook)| (offset, hook)));
+    }
+
+    let api = exports.iter().filter(|(name, _)| Runtime::may_own(name));
+    let has_export = |wanted: &str| api.clone().any(|&(name, _)| name == wanted);
+    for runtime in Runtime::all_in(module, has_export) {
+        let functions = api.clone().filter(|(name, _)| runtime.is_started_by(name));
+        hooks.extend(functions.map(|&(name, offset)| (offset, Hook::Api(runtime, name))));
+    }
+    hooks
+}

@@ -1,0 +1,138 @@
+//! Records each process's start-up from outside, whoever its profiler is.
+
+mod hooks;
+mod loads;
+mod read;
+mod scribe;
+mod watch;
+
+use std::collections::BTreeMap;
+
+use fnv::FnvHashMap;
+use nix::unistd::Pid;
+
+pub use hooks::Detail;
+
+use super::{Hit, Observer, Reaction};
+use crate::environment::matters;
+use crate::space::{Change, Owner};
+use crate::startup::{History, Process, What};
+use crate::supervise::family::Family;
+use crate::tracee::Stopped;
+use scribe::Scribe;
+use watch::Watch;
+
+pub struct StartUps {
+    detail: Detail,
+    pub history: History,
+    watches: FnvHashMap<Pid, Watch>,
+}
+
+impl StartUps {
+    pub fn new(detail: Detail) -> Self {
+        Self {
+            detail,
+            history: History::default(),
+            watches: FnvHashMap::default(),
+        }
+    }
+
+    fn scribe(&mut self, process: Pid) -> Option<Scribe<'_>> {
+        let watch = self.watches.get_mut(&process)?;
+        Some(Scribe {
+            detail: self.detail,
+            process: &mut self.history.processes[watch.image],
+            watch,
+        })
+    }
+}
+
+impl Observer for StartUps {
+    fn on_exec(&mut self, family: &mut Family, pid: Pid) {
+        let Ok(process) = procfs::process::Process::new(pid.as_raw()) else {
+            return;
+        };
+        let mut variables = BTreeMap::new();
+        for (name, value) in process.environ().unwrap_or_default() {
+            let name = name.to_string_lossy().into_owned();
+            if matters(&name) {
+                variables.insert(name, value.to_string_lossy().into_owned());
+            }
+        }
+        let former = self
+            .watches
+            .insert(pid, Watch::new(self.history.processes.len()));
+        self.history.processes.push(Process {
+            pid: pid.as_raw(),
+            program: process.exe().unwrap_or_default().display().to_string(),
+            variables,
+            parent: former.map(|watch| watch.image),
+            ..Process::default()
+        });
+        if let Some(mut scribe) = self.scribe(pid) {
+            scribe.note(family, pid, What::Exec);
+        }
+    }
+
+    fn on_fork(&mut self, family: &mut Family, parent: &Stopped, child: Pid) {
+        let (tid, image) = (parent.tid(), self.history.processes.len());
+        let Some(mut scribe) = self.scribe(family.threads[&tid].process) else {
+            return;
+        };
+        let copy = Process {
+            pid: child.as_raw(),
+            parent: Some(scribe.watch.image),
+            inherited: Some(scribe.process.events.len()),
+            ..scribe.process.clone()
+        };
+        let watch = scribe.watch.fork(image, tid, child);
+        let fork = What::Fork {
+            child: child.as_raw(),
+        };
+        scribe.note(family, tid, fork);
+        // A runtime that the parent has started may fail at any call of the child's.
+        if scribe.detail == Detail::Whole && family.has_own_space(child) {
+            for event in &copy.events {
+                if let What::Call {
+                    runtime,
+                    library,
+                    is_first: true,
+                    ..
+                } = event.what
+                {
+                    watch.watch_again(family.space(child), runtime, library);
+                }
+            }
+        }
+        self.history.processes.push(copy);
+        self.watches.insert(child, watch);
+    }
+
+    fn on_exit(&mut self, family: &mut Family, process: Pid, status: i32) {
+        if let Some(mut scribe) = self.scribe(process) {
+            scribe.note(family, process, What::Exit(status));
+        }
+        self.watches.remove(&process);
+    }
+
+    fn on_libraries(&mut self, family: &mut Family, thread: &Stopped, change: &Change) {
+        if let Some(mut scribe) = self.scribe(family.threads[&thread.tid()].process) {
+            scribe.note_libraries(family, thread, change);
+        }
+    }
+
+    fn on_breakpoint(&mut self, family: &mut Family, hit: &Hit) -> Reaction {
+        // The child of a `vfork` runs in its parent's memory, and must leave those breakpoints alone.
+        if family.has_own_space(hit.process)
+            && let Some(mut scribe) = self.scribe(hit.process)
+        {
+            if hit.owners.has(Owner::StartUpReturn) {
+                scribe.note_return(family, hit);
+            }
+            if hit.owners.has(Owner::StartUpCall) {
+                scribe.note_call(family, hit);
+            }
+        }
+        Reaction::Pass
+    }
+}

@@ -1,0 +1,208 @@
+//! Reads what a call is about from its thread: the arguments, the result, and who made it.
+
+use nix::errno::Errno;
+
+use super::hooks::{Detail, Hook, hooks_in, is_go_between};
+use crate::arch::nvtx;
+use crate::elf::{Mapped, Module, Purpose};
+use crate::environment::matters;
+use crate::space::AddressSpace;
+use crate::startup::{Caller, Entry, Runtime, What};
+use crate::supervise::observers::Hit;
+use crate::supervise::python;
+use crate::supervise::stacks::RawStack;
+
+/// A thread that is at a breakpoint, and the process around it.
+pub struct Scene<'a> {
+    pub hit: &'a Hit,
+    pub space: &'a AddressSpace,
+}
+
+impl Scene<'_> {
+    fn argument(&self, index: usize) -> u64 {
+        self.hit.registers.argument(index)
+    }
+
+    pub fn text(&self, argument: usize) -> Option<String> {
+        self.space.memory.text(self.argument(argument))
+    }
+
+    /// Only at the first instruction of a function.
+    pub fn return_address(&self) -> Option<u64> {
+        self.space.memory.word(self.hit.registers.stack_pointer())
+    }
+
+    fn module_at(&self, address: u64) -> Option<&'static Module> {
+        Some(self.space.module_at(address)?.module)
+    }
+
+    /// What the call of this hook is about; `None` if it is of no interest.
+    pub fn call(&self, hook: Hook) -> Option<What> {
+        let here = self.module_at(self.hit.registers.pc())?;
+        Some(match hook {
+            Hook::Register => What::Register {
+                name: self.text(0)?,
+                table: self.space.memory.word(self.argument(3)).unwrap_or(0),
+            },
+            Hook::Resend => What::Resend,
+            Hook::Deliver => What::Deliver {
+                name: self.text(0)?,
+                profiler: here,
+            },
+            Hook::ForceConfigure => What::ForceConfigure {
+                tool: self.owner_of_callback(0)?,
+            },
+            // Any plugin may have a function of this name.
+            Hook::Tool(Entry::OnLoad) if !self.has_hsa_on_stack() => return None,
+            Hook::Tool(entry) => What::Attach { entry, tool: here },
+            Hook::NvtxTool => {
+                let tables = self.argument(0);
+                let copy = self.module_at(tables);
+                What::Attach {
+                    entry: Entry::NvtxInjection { copy, tables },
+                    tool: here,
+                }
+            }
+            Hook::Subscription(Entry::TracerCallback, index) if self.argument(index) == 0 => {
+                return None;
+            }
+            Hook::Subscription(entry, index) => What::Attach {
+                entry,
+                tool: self.owner_of_callback(index)?,
+            },
+            Hook::Unsubscribe => What::Unsubscribe,
+            Hook::Api(runtime, function) => What::Call {
+                runtime,
+                library: here,
+                function,
+                is_first: true,
+            },
+            Hook::Open => return self.open(),
+            Hook::SetVariable | Hook::PutVariable | Hook::UnsetVariable => {
+                return self.write_to_variable(hook);
+            }
+            Hook::LoaderError | Hook::GetVariable => return None,
+        })
+    }
+
+    /// The library with the function that is passed, or else the one that passes it.
+    fn owner_of_callback(&self, argument: usize) -> Option<&'static Module> {
+        let owner = self.module_at(self.argument(argument));
+        owner.or_else(|| self.module_at(self.return_address()?))
+    }
+
+    fn has_hsa_on_stack(&self) -> bool {
+        let stack = RawStack::unwind(self.hit.registers, self.space, &[]);
+        let mut hooks = stack
+            .tested_frames()
+            .flat_map(|(module, _)| hooks_in(module));
+        hooks.any(|(_, hook)| matches!(hook, Hook::Api(Runtime::Hsa, _)))
+    }
+
+    fn open(&self) -> Option<What> {
+        let flags = self.argument(1) as i32;
+        if flags & libc::RTLD_NOLOAD != 0 {
+            return None;
+        }
+        Some(What::Open {
+            name: self.text(0)?,
+            is_global: flags & libc::RTLD_GLOBAL != 0,
+            error: None,
+        })
+    }
+
+    fn write_to_variable(&self, hook: Hook) -> Option<What> {
+        let first = self.text(0)?;
+        let (name, value) = match (hook, first.split_once('=')) {
+            (Hook::SetVariable, _) => (first.clone(), Some(self.text(1)?)),
+            (Hook::PutVariable, Some((name, value))) => (name.into(), Some(value.into())),
+            _ => (first.clone(), None),
+        };
+        // regtest's own writes seat the probe, and are no part of the start-up.
+        let is_ours = self
+            .module_at(self.return_address()?)
+            .is_some_and(|module| module.is_regtest);
+        (matters(&name) && !is_ours).then_some(What::SetVariable { name, value })
+    }
+
+    /// At `setenv`: whether it leaves a variable alone that is set already.
+    pub fn keeps_old_value(&self) -> bool {
+        self.argument(2) as i32 == 0
+    }
+
+    /// At `rocprofiler_force_configure`: the tool's function, which it need not export.
+    pub fn forced_function(&self) -> u64 {
+        self.argument(0)
+    }
+
+    /// At `_dl_signal_exception`: the words that `dlerror` would give.
+    pub fn loader_error(&self) -> Option<String> {
+        let memory = &self.space.memory;
+        let field = |offset: u64| memory.text(memory.word(self.argument(1) + offset)?);
+        let mut parts = vec![field(0)?, field(8)?];
+        if let number @ 1.. = self.argument(0) as i32 {
+            parts.push(Errno::from_raw(number).desc().into());
+        }
+        parts.retain(|part| !part.is_empty());
+        Some(parts.join(": "))
+    }
+
+    /// At `getenv`: if the caller is a copy of NVTX, its library and its static hook, which may be 0.
+    pub fn nvtx_copy(&self) -> Option<(&'static Module, u64)> {
+        let caller = self.return_address()?;
+        let Mapped { module, bias } = self.space.module_at(caller)?;
+        let constant_from = |offset: usize| {
+            let bytes = module.bytes_at(offset as u64);
+            (!bytes.is_empty()).then_some(bytes)
+        };
+        let pointer = nvtx::hook_pointer(constant_from, (caller - bias) as usize)?;
+        Some((module, self.space.memory.word(bias + pointer as u64)?))
+    }
+
+    /// The result of the call that has just returned.
+    pub fn result(&self, what: &What) -> i32 {
+        let raw = self.hit.registers.result();
+        match what {
+            What::Attach {
+                entry: Entry::TracerCallback,
+                ..
+            } => 0,
+            What::Attach {
+                entry: Entry::OnLoad,
+                ..
+            } => i32::from(raw as u8 != 0),
+            What::Attach {
+                entry: Entry::Configure,
+                ..
+            }
+            | What::Open { .. } => i32::from(raw != 0),
+            _ => raw as i32,
+        }
+    }
+
+    /// Who is behind `what`, looking through the libraries that only pass its call on.
+    pub fn caller(&self, what: &What, detail: Detail) -> Caller {
+        let threads = match detail {
+            Detail::Whole => python::threads(self.hit.process, self.space),
+            Detail::HandOver => Vec::new(),
+        };
+        let stack = RawStack::unwind(self.hit.registers, self.space, &threads);
+        let python = stack.python_line().map(String::from);
+        let callee = self.module_at(self.hit.registers.pc());
+        let is_skipped = |module: &'static Module| match what {
+            What::Call { .. } | What::Register { .. } => is_go_between(module),
+            What::ForceConfigure { .. } | What::Attach { .. } => Some(module) == callee,
+            _ => false,
+        };
+        // Python's line says more than the interpreter's function, or that of ctypes.
+        let is_told_by_python = |module: &Module| {
+            let is_glue = module.name().starts_with("libffi");
+            python.is_some() && (is_glue || module.purpose() == Purpose::Interpreter)
+        };
+        let code = stack
+            .tested_frames()
+            .find(|&(module, _)| !is_skipped(module))
+            .filter(|&(module, _)| !is_told_by_python(module));
+        Caller { code, python }
+    }
+}

@@ -1,0 +1,260 @@
+//! Turns the stops of one process into its events.
+
+use nix::unistd::Pid;
+
+use super::hooks::{Detail, Hook};
+use super::loads;
+use super::read::Scene;
+use super::watch::Watch;
+use crate::elf::Module;
+use crate::environment::NVTX_INJECTION;
+use crate::journal::now;
+use crate::space::{Change, Owner};
+use crate::startup::{Entry, Event, Origin, Process, Runtime, What, code};
+use crate::supervise::family::Family;
+use crate::supervise::observers::Hit;
+use crate::supervise::stacks::RawStack;
+use crate::tracee::Stopped;
+
+/// A program may load libraries or set variables for ever. Its hand-overs are kept all the same.
+const MOST_EVENTS: usize = 20_000;
+
+pub struct Scribe<'a> {
+    pub detail: Detail,
+    pub process: &'a mut Process,
+    pub watch: &'a mut Watch,
+}
+
+impl Scribe<'_> {
+    /// Adds an event, and gives its position.
+    pub fn note(&mut self, family: &Family, tid: Pid, what: What) -> Option<usize> {
+        let may_repeat = matches!(
+            what,
+            What::Load(_)
+                | What::Unload(_)
+                | What::Open { .. }
+                | What::SetVariable { .. }
+                | What::Fork { .. }
+        );
+        if may_repeat && self.process.events.len() >= MOST_EVENTS {
+            self.process.is_truncated = true;
+            return None;
+        }
+        let thread = family.lineage.actor(family.threads.get(&tid)?.id);
+        self.process.events.push(Event {
+            thread: thread.to_string(),
+            within: self.watch.calls_of(tid).next(),
+            ..Event::new(what, tid.as_raw(), now())
+        });
+        Some(self.process.events.len() - 1)
+    }
+
+    pub fn note_libraries(&mut self, family: &mut Family, thread: &Stopped, change: &Change) {
+        let tid = thread.tid();
+        for &gone in &change.removed {
+            self.watch.remove_library(gone);
+            self.note(family, tid, What::Unload(gone.module));
+        }
+        if change.added.is_empty() {
+            return;
+        }
+        let space = family.space(tid);
+        self.watch.add_libraries(space, &change.added, self.detail);
+        let loads = if self.watch.has_started {
+            let opener = match self.detail {
+                Detail::Whole => RawStack::take(thread, space).culprit(),
+                Detail::HandOver => None,
+            };
+            let opener = opener.map(|(module, _)| module);
+            loads::explain(self.process, space, &change.added, opener)
+        } else {
+            let program = change
+                .added
+                .iter()
+                .filter(|added| !added.module.is_loader());
+            program
+                .map(|&mapped| loads::load(mapped, Origin::Program))
+                .collect()
+        };
+        self.watch.has_started = true;
+        for load in loads {
+            self.note(family, tid, What::Load(load));
+        }
+    }
+
+    pub fn note_call(&mut self, family: &mut Family, hit: &Hit) -> Option<()> {
+        let hook = self.watch.hook_at(hit.registers.pc())?;
+        let space = family.space(hit.tid);
+        self.watch.forget_abandoned_calls(space, hit.tid);
+        let scene = Scene { hit, space };
+        match hook {
+            Hook::GetVariable => return self.note_lookup(family, hit),
+            Hook::LoaderError => return self.note_loader_error(&scene),
+            _ => {}
+        }
+        let mut what = scene.call(hook)?;
+        if self.changes_nothing(&scene, hook, &what) {
+            return None;
+        }
+        if let What::Call {
+            library, is_first, ..
+        } = &mut what
+        {
+            *is_first = self.is_first_call(hook, library);
+        }
+        let mut caller = Default::default();
+        if self.detail == Detail::Whole && has_telling_caller(&what) {
+            caller = scene.caller(&what, self.detail);
+        }
+        let forced = scene.forced_function();
+        match what {
+            What::ForceConfigure { .. } => {
+                self.watch
+                    .add_hook(space, forced, Hook::Tool(Entry::Configure));
+            }
+            What::Call {
+                runtime, library, ..
+            } if !self.has_inherited(runtime) => self.watch.stop_watching(space, runtime, library),
+            What::Call { .. } => space.clear(Owner::StartUpCall, hit.registers.pc()),
+            _ => {}
+        }
+
+        let position = self.note(family, hit.tid, what)?;
+        let event = &mut self.process.events[position];
+        event.caller = caller;
+        if !matches!(event.what, What::SetVariable { .. }) {
+            event.ended = None;
+            let frame = hit.registers.stack_pointer();
+            self.watch
+                .open_call(family.space(hit.tid), hit.tid, position, frame);
+        }
+        Some(())
+    }
+
+    fn changes_nothing(&self, scene: &Scene, hook: Hook, what: &What) -> bool {
+        let What::SetVariable { name, value } = what else {
+            return false;
+        };
+        let old = self.process.variables_at(u64::MAX).remove(name);
+        old == *value || old.is_some() && hook == Hook::SetVariable && scene.keeps_old_value()
+    }
+
+    /// Whether this process has yet to call the runtime that `hook` belongs to, since its library came.
+    fn is_first_call(&self, hook: Hook, module: &Module) -> bool {
+        for event in self.process.own_events().iter().rev() {
+            match (&event.what, hook) {
+                (What::Unload(gone), _) if *gone == module => break,
+                (
+                    What::Call {
+                        runtime, library, ..
+                    },
+                    Hook::Api(called, _),
+                ) if *runtime == called && *library == module => return false,
+                _ => {}
+            }
+        }
+        true
+    }
+
+    /// Whether the runtime was started in the process that this one was forked from.
+    fn has_inherited(&self, runtime: Runtime) -> bool {
+        let parents = &self.process.events[..self.process.inherited.unwrap_or(0)];
+        parents
+            .iter()
+            .any(|event| matches!(event.what, What::Call { runtime: own, .. } if own == runtime))
+    }
+
+    /// A copy of NVTX has no function that could be watched, but it starts by reading its variable.
+    fn note_lookup(&mut self, family: &mut Family, hit: &Hit) -> Option<()> {
+        let space = family.space(hit.tid);
+        self.watch.count_lookup(space, hit.registers.pc());
+        let scene = Scene { hit, space };
+        if scene.text(0)? != NVTX_INJECTION {
+            return None;
+        }
+        let (copy, static_hook) = scene.nvtx_copy()?;
+        let what = What::NvtxStart { copy };
+        let caller = scene.caller(&what, self.detail);
+        self.watch.add_hook(space, static_hook, Hook::NvtxTool);
+        let position = self.note(family, hit.tid, what)?;
+        self.process.events[position].caller = caller;
+        Some(())
+    }
+
+    fn note_loader_error(&mut self, scene: &Scene) -> Option<()> {
+        let innermost = self.watch.calls_of(scene.hit.tid).next()?;
+        if let What::Open { error, .. } = &mut self.process.events[innermost].what {
+            *error = scene.loader_error();
+        }
+        Some(())
+    }
+
+    pub fn note_return(&mut self, family: &mut Family, hit: &Hit) {
+        let (space, address) = (family.space(hit.tid), hit.registers.pc());
+        let stack_pointer = hit.registers.stack_pointer();
+        for position in self.watch.close_calls(hit.tid, address, stack_pointer) {
+            let scene = Scene { hit, space };
+            let event = &mut self.process.events[position];
+            let result = scene.result(&event.what);
+            (event.ended, event.result) = (Some(now()), Some(result));
+            let has_failed = match &mut event.what {
+                What::Register { .. } => result != code::DELIVERED,
+                What::Call {
+                    runtime,
+                    function,
+                    is_first: false,
+                    ..
+                } => runtime.has_failed(function, result),
+                What::Open { error, .. } if result == 0 => {
+                    error.get_or_insert_with(|| "the loader refused it".into());
+                    true
+                }
+                // A constructor may have looked for a symbol in vain.
+                What::Open { error, .. } => {
+                    *error = None;
+                    false
+                }
+                _ => false,
+            };
+            if has_failed {
+                // Programs try many libraries in vain, and reading Python's frames is slow.
+                let is_open = matches!(event.what, What::Open { .. });
+                let detail = if is_open {
+                    Detail::HandOver
+                } else {
+                    self.detail
+                };
+                event.caller = scene.caller(&event.what, detail);
+                self.mark_failed_loads(position);
+            }
+        }
+        if !self.watch.awaits_return_to(address) {
+            space.clear(Owner::StartUpReturn, address);
+        }
+    }
+
+    fn mark_failed_loads(&mut self, call: usize) {
+        if !matches!(self.process.events[call].what, What::Open { .. }) {
+            return;
+        }
+        for event in &mut self.process.events[call..] {
+            if let What::Load(load) = &mut event.what {
+                load.has_failed |= event.within == Some(call);
+            }
+        }
+    }
+}
+
+/// For the other events the caller goes without saying, or matters only if they fail.
+fn has_telling_caller(what: &What) -> bool {
+    matches!(
+        what,
+        What::Call { is_first: true, .. }
+            | What::SetVariable { .. }
+            | What::ForceConfigure { .. }
+            | What::Attach {
+                entry: Entry::CuptiSubscribe | Entry::CuptiActivity | Entry::TracerCallback,
+                ..
+            }
+    )
+}
