@@ -9,7 +9,7 @@ use crate::embedded::abi::Op;
 use crate::finding::{Finding, Kind};
 use crate::journal::{CallRecord, Expectation, Manifest, Record, Registration};
 use crate::scenario::{During, Scenario, Step};
-use crate::startup::{Entry, What};
+use crate::startup::{Entry, What, code};
 
 /// What the probe saw of one role.
 #[derive(Debug, Clone, Serialize)]
@@ -122,6 +122,11 @@ fn witness(role: Role, expectation: &Expectation, calls: &[Made], record: &Recor
         Expectation::Blind(reason) => Some(reason.as_str()),
         Expectation::Callback => None,
         _ if !own.is_empty() => None,
+        Expectation::Uncertain(_) | Expectation::RegistrationThroughSdk
+            if is_refused(role, record) =>
+        {
+            Some("register refused its table")
+        }
         Expectation::Uncertain(reason) => Some(reason.as_str()),
         _ if !started && role == Role::Hsa => {
             Some("HSA registers only once hsa_init has succeeded")
@@ -148,6 +153,13 @@ fn witness(role: Role, expectation: &Expectation, calls: &[Made], record: &Recor
         overlapped: pairs.any(|(one, other)| overlap(one, other)),
         must_register: reason.is_none() && *expectation != Expectation::Callback,
     }
+}
+
+fn is_refused(role: Role, record: &Record) -> bool {
+    record
+        .history
+        .events()
+        .any(|event| event.registers() == Some(role.name()) && event.result == Some(code::OVERLAP))
 }
 
 /// Who besides the probe was handed the role.

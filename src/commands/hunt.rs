@@ -141,6 +141,7 @@ pub fn run(scenario: &Scenario, options: &cli::Hunt) -> Result<Report> {
 
 fn is_race(example: &Example) -> bool {
     match example.schedule.lanes.len() {
+        _ if example.outcome.is_refused_overlap(&example.finding) => true,
         // Of a command with no hold, all that we know is whether it always fails.
         0 if example.schedule.turns.is_none() => {
             example.rate.is_none_or(|rate| rate.failed < rate.trials)

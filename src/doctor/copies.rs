@@ -4,6 +4,7 @@ use itertools::Itertools;
 
 use super::Conclusions;
 use super::family::Family;
+use crate::checks;
 use crate::finding::{Finding, Kind};
 use crate::note::Warning;
 use crate::report::LoadRow;
@@ -67,6 +68,7 @@ pub fn examine(process: &Process, sightings: &[Sighting], conclusions: &mut Conc
         if first.family.is_legacy_roctx()
             && second.family.is_sdk_roctx()
             && shadows(process, first, second)
+            && checks::shadowed_roctx(process).is_none()
         {
             conclusions.warnings.push(Warning::LegacyRoctxShadows {
                 legacy: first.in_words(),

@@ -3,7 +3,7 @@
 use super::family::Family;
 use crate::finding::Span;
 use crate::report::{EventKind, EventRow, StoryRow};
-use crate::startup::{Event, History, Process, What};
+use crate::startup::{Event, History, Process, What, code};
 
 /// `None` for what is recorded only to explain other events.
 fn kind_of(process: &Process, event: &Event) -> Option<EventKind> {
@@ -111,12 +111,12 @@ pub fn story(history: &History, process: &Process) -> Vec<StoryRow> {
         if !is_told || kind_of(process, event).is_none() {
             continue;
         }
-        let mut text = format!("{}{}", event.what, event.caller.after("from"));
-        if let Some(result) = shown_result(event) {
-            text += &format!(" = {result}");
-        } else if event.ended.is_none() {
-            text += " (never returned)";
+        let mut text = event.what.to_string();
+        // The call that a registration is part of has a line of its own.
+        if event.registers().is_none() || event.within.is_none() {
+            text += &event.caller.after("from");
         }
+        text += &result_in_words(event);
         rows.push(StoryRow {
             time_ns: event.started - origin(history),
             thread: event.thread.clone(),
@@ -124,6 +124,25 @@ pub fn story(history: &History, process: &Process) -> Vec<StoryRow> {
         });
     }
     rows
+}
+
+fn result_in_words(event: &Event) -> String {
+    let Some(result) = shown_result(event) else {
+        return if event.ended.is_none() {
+            ": never returned"
+        } else {
+            ""
+        }
+        .into();
+    };
+    match (&event.what, result) {
+        (What::Register { .. }, code::DELIVERED) => ": delivered".into(),
+        (What::Register { .. }, code::NO_TOOLS) => ": no tool".into(),
+        (What::Register { .. }, _) => format!(": refused (code {result})"),
+        (What::Deliver { .. }, 0) => String::new(),
+        (What::Attach { .. }, _) if event.has_succeeded() => ": attached".into(),
+        _ => format!(": returned {result}"),
+    }
 }
 
 fn is_part_of_a_start(process: &Process, event: &Event) -> bool {

@@ -80,7 +80,9 @@ fn untraceable(process: &Process, event: &Event) -> Option<Warning> {
             let mut offers = process.events.iter().filter_map(Event::registers);
             let can_register = library.elf.links_to(Role::Register.first_call())
                 || offers.any(|name| name == runtime.name());
-            (!can_register).then(|| Warning::CannotRegister {
+            // The checks have the legacy ROCTx where it shadows the SDK's.
+            let is_told = library.is_legacy_roctx() && checks::shadowed_roctx(process).is_some();
+            (!can_register && !is_told).then(|| Warning::CannotRegister {
                 runtime: runtime.to_string(),
                 library: library.name(),
             })

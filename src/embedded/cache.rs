@@ -3,20 +3,21 @@
 //! A file is named after its contents and never changes, so trials share it and none has to clear up.
 
 use std::fs::DirBuilder;
+use std::hash::BuildHasher;
 use std::io::Write;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
+use fnv::FnvBuildHasher;
 use nix::sys::statvfs::{FsFlags, statvfs};
 
 use super::Embedded;
-use crate::finding::stable_hash;
 
 const PREFIX: &str = "libregtest-";
 
 fn file_name(library: Embedded) -> String {
-    let hash = stable_hash(library.bytes);
+    let hash = FnvBuildHasher::default().hash_one(library.bytes);
     format!("{PREFIX}{}-{hash:016x}.so", library.name)
 }
 

@@ -239,12 +239,14 @@ impl Baseline {
         Ok(runner)
     }
 
-    /// How long a command takes when it passes; `None` if it never has. Its first run is often slow.
+    /// How long a command takes when it passes, or only loses a race to register; `None` if it never
+    /// has. Its first run is often slow.
     pub fn usual_pass(&self) -> Option<Duration> {
-        let passes = self
-            .trials
-            .iter()
-            .filter(|(_, run)| run.findings.is_empty());
+        let passes = self.trials.iter().filter(|(_, run)| {
+            run.findings
+                .iter()
+                .all(|finding| run.is_refused_overlap(finding))
+        });
         passes.map(|(_, run)| run.elapsed).min()
     }
 

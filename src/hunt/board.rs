@@ -117,6 +117,7 @@ fn planner(baseline: &Baseline, settings: &Settings) -> Option<Box<dyn Planner>>
         // A command that fails every time needs no hold to bring that about.
         Subject::Command(_) => Some(Box::new(ProgramPlanner::new(
             baseline.usual_pass()?,
+            &baseline.outcome.record.history,
             settings,
         ))),
     }

@@ -77,6 +77,9 @@ impl<'a> Examiner<'a> {
         }
         log::debug!("looking for the cause");
         self.learn_variables(&smallest)?;
+        if smallest.is_overlap_in_command() {
+            return Ok(Ruling::Repeated(self.measure(smallest)?));
+        }
         let explained = self.find_cause(&smallest)?;
         let has_moved = explained.schedule != smallest.schedule;
         smallest.cause = explained.cause.clone();
@@ -156,7 +159,7 @@ impl<'a> Examiner<'a> {
 
     /// Whether it fails with the breakpoints alone, as code that reads itself does, and not without.
     fn breakpoints_cause(&mut self, known: &Example) -> Result<bool> {
-        if known.schedule.holds().is_empty() {
+        if known.schedule.holds().is_empty() || known.outcome.is_refused_overlap(&known.finding) {
             return Ok(false);
         }
         for _ in 0..CONTROLS {
@@ -244,6 +247,10 @@ impl<'a> Examiner<'a> {
     }
 
     fn shrink(&mut self, known: &Example) -> Result<Option<Example>> {
+        // It may come by luck so often that it would seem to need no hold.
+        if known.is_overlap_in_command() && known.schedule.holds().len() == 1 {
+            return Ok(None);
+        }
         let profile = &self.baseline.profile;
         let simpler = if known.schedule.is_of_command() {
             shrink::with_fewer_holds(&known.schedule, &known.outcome.holds)
@@ -349,11 +356,13 @@ fn replay(
 }
 
 impl Example {
-    /// The same fault in another trial. Which threads get stuck, and where a damaged heap gives
-    /// way, can vary from run to run, so there the kind is enough.
+    /// The same fault in another trial. Which threads get stuck, where a damaged heap gives way, and
+    /// which runtime loses the race to register can vary from run to run, so there the kind is enough.
     pub(super) fn again_in(&self, schedule: &Schedule, outcome: Outcome) -> Option<Self> {
         let kind = self.finding.kind;
-        let may_vary = kind == Kind::Hang || kind == Kind::Crash && *schedule == self.schedule;
+        let may_vary = kind == Kind::Hang
+            || kind == Kind::Crash && *schedule == self.schedule
+            || self.is_overlap_in_command();
         let alike = outcome
             .findings
             .iter()
@@ -367,10 +376,14 @@ impl Example {
         })
     }
 
+    /// Such a fault has its exact cause already, and one hold anywhere in the registration forces it.
+    fn is_overlap_in_command(&self) -> bool {
+        self.schedule.is_of_command() && self.outcome.is_refused_overlap(&self.finding)
+    }
+
     fn may_be_overrun(&self) -> bool {
         // Two registrations that only a sleep keeps apart will overlap on some machine.
-        let is_overlap = self.finding.kind == Kind::LostRegistration
-            && self.outcome.record.history.has_refused_overlap();
+        let is_overlap = self.outcome.is_refused_overlap(&self.finding);
         self.outcome.let_time_pass && self.outcome.fate.may_be_giving_up() && !is_overlap
     }
 }

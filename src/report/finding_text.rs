@@ -42,7 +42,7 @@ pub fn render(page: &mut Page, finding: &Finding) {
         page.section(PLAIN, "  last output");
     }
     for line in &finding.output {
-        page.line(PLAIN, &format!("    | {line}"));
+        page.quote(4, line);
     }
 }
 

@@ -51,6 +51,11 @@ impl Page {
         self.text.push('\n');
     }
 
+    /// A line that a library or a program printed.
+    pub fn quote(&mut self, indent: usize, text: &str) {
+        self.wrapped(PLAIN, &format!("{:indent$}| ", ""), &printable(text));
+    }
+
     /// `words` follow `lead`, and further lines start below the first of them.
     fn wrapped(&mut self, style: Style, lead: &str, words: &str) {
         let margin = " ".repeat(display_width(lead));

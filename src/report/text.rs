@@ -228,7 +228,7 @@ fn verdict(page: &mut Page, report: &Report) {
             "on stand-ins for {roles}, so only the other libraries were tested"
         ));
     } else if report.stand_in {
-        remarks.push("on stand-ins, which says nothing about real GPU libraries".into());
+        remarks.push("on stand-ins: says nothing about real GPU libraries".into());
     }
     let remarks = remarks.join("; ");
     page.section(style, &format!("{}: {remarks}", word(report.verdict())));

@@ -151,6 +151,13 @@ impl Outcome {
         first.map(|finding| finding.kind)
     }
 
+    /// Whether the finding is a table that was refused because another thread was registering.
+    pub fn is_refused_overlap(&self, finding: &Finding) -> bool {
+        finding.kind == Kind::LostRegistration
+            && finding.race
+            && self.record.history.has_refused_overlap()
+    }
+
     pub fn finding(&self, id: &str) -> Option<&Finding> {
         self.findings.iter().find(|finding| finding.id == id)
     }

@@ -96,10 +96,8 @@ fn it_says_who_can_register_and_which_profiler_was_picked_up() {
         ],
         [true, false]
     );
-    assert_eq!(
-        (&report["profilers"], &report["warnings"]),
-        (&json!([sdk, tool]), &json!([]))
-    );
+    assert_eq!(report["profilers"], json!([sdk, tool]));
+    assert_has(&report["warnings"], "rocprofiler-sdk cannot trace it");
 }
 
 #[test]

@@ -27,4 +27,5 @@ mod sanitizers;
 mod scenario_files;
 mod sound;
 mod support;
+mod traces;
 mod verdicts;

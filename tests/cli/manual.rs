@@ -53,7 +53,7 @@ fn debian_the_ctest_snippet_passes_the_race_and_skips_the_gpu_work() {
         ),
     );
     bench
-        .shell("cmake -S . -B build && ctest --test-dir build")
+        .shell("cmake -S . -B build && ctest --test-dir build --output-on-failure")
         .exits(0)
         .prints("Passed")
         .prints("Skipped");

@@ -210,8 +210,10 @@ impl Run {
 #[track_caller]
 pub fn assert_has(haystack: &(impl ToString + ?Sized), phrase: &str) {
     let haystack = haystack.to_string();
+    // A report may have wrapped its line anywhere in the phrase.
+    let unwrapped = |text: &str| text.split_whitespace().collect::<Vec<_>>().join(" ");
     assert!(
-        haystack.contains(phrase),
+        haystack.contains(phrase) || unwrapped(&haystack).contains(&unwrapped(phrase)),
         "{phrase:?} is not in:\n{haystack}"
     );
 }

@@ -10,6 +10,7 @@ use itertools::Itertools;
 
 pub use missed::tool_left_out;
 pub use refusal::refusal_in_words;
+pub use shadow::check as shadowed_roctx;
 
 use crate::finding::{Finding, Kind};
 use crate::startup::History;

@@ -19,7 +19,10 @@ pub fn check(process: &Process) -> Vec<Finding> {
             && event.result != Some(code::UNKNOWN_NAME)
             && let Some(cause) = refusal_in_words(process, event)
         {
-            findings.push(lost_table(name).explained(cause, advice(process, event)));
+            let mut finding = lost_table(name).explained(cause, advice(process, event));
+            finding.race = event.result == Some(code::OVERLAP)
+                && rival(process, event).is_none_or(|rival| rival.tid != event.tid);
+            findings.push(finding);
         }
     }
     findings

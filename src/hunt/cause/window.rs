@@ -84,6 +84,10 @@ impl Examiner<'_> {
     }
 
     pub(super) fn find_window(&mut self, example: &mut Example, index: usize) -> Result<Window> {
+        // A schedule that there was no time to shrink may have dozens of holds.
+        if index > 0 && self.is_late() {
+            return Ok(Window::default());
+        }
         let surveyed = self.survey_before(example, index)?;
         let hold = &example.schedule.holds()[index];
         let Some((path, start)) = self.path_through(&surveyed.trace, hold) else {

@@ -51,6 +51,12 @@ impl Tally {
         }
     }
 
+    pub fn has_forced(&self, conflicts: &[Conflict]) -> bool {
+        conflicts
+            .iter()
+            .all(|conflict| self.conflicts.get(conflict) == Some(&true))
+    }
+
     /// Says whether another thread, `meanwhile`, ran the very store that one was held at.
     pub fn note_double_init(
         &mut self,

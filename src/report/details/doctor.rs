@@ -124,7 +124,7 @@ impl Diagnosis {
         if let Some(output) = &self.output {
             page.section(BOLD, "Output");
             for line in output {
-                page.verbatim(&format!("  | {line}"));
+                page.quote(2, line);
             }
         }
     }

@@ -111,7 +111,10 @@ impl Probe {
         let role = runtime.role();
         let seat = Seat::of(role);
         if seat != Seat::Register && !self.sits_in(seat) {
-            let taken = Expectation::Blind("your profiler has the probe's place".into());
+            let taken = Expectation::Blind(format!(
+                "{} names your tool, and only hunt and doctor see it attach",
+                seat.variable()
+            ));
             return self.left_to_claimant(seat).unwrap_or(taken);
         }
         if role == Role::Cuda {

@@ -7,6 +7,7 @@
 mod candidates;
 mod entrances;
 mod expand;
+mod hand_overs;
 mod scope;
 
 use std::collections::{BTreeMap, HashMap, HashSet};
@@ -26,12 +27,15 @@ use crate::hunt::Settings;
 use crate::note::Note;
 use crate::report::{HoldCoverage, LibraryCoverage};
 use crate::scenario::{Actor, Crowd, Hold, Schedule};
+use crate::startup::History;
 use crate::supervise::{Census, HoldOutcome, Outcome, Scope, Site, Survey, Trace, Visit};
 use crate::workers::Shard;
 use entrances::Order;
 
 /// A thread may take another path than in the survey, so a hold that it misses is tried again.
 const ATTEMPTS: u32 = 3;
+/// A scout's holds have been reached before, so a miss is bad luck, of which a busy machine has much.
+const SCOUT_ATTEMPTS: u32 = 24;
 const MOST_HOLDS_IN_A_RUN: usize = 64;
 /// The surveys that let other threads go first come after the most promising holds.
 const RANK_OF_OTHER_ORDERS: u32 = 2;
@@ -141,7 +145,7 @@ impl Work {
 
 impl ProgramPlanner {
     /// `usual` is how long the command takes. No thread comes much later than that.
-    pub fn new(usual: Duration, settings: &Settings) -> Self {
+    pub fn new(usual: Duration, history: &History, settings: &Settings) -> Self {
         let mut planner = Self {
             scope: Scope {
                 only: settings.only.clone(),
@@ -163,6 +167,19 @@ impl ProgramPlanner {
             surveyed: None,
             tally: Tally::default(),
         };
+        for (site, hold) in hand_overs::holds(history) {
+            planner.push_holds(Ticket {
+                order: Order::default(),
+                holds: vec![hold],
+                site,
+                forces: Vec::new(),
+                initialises: None,
+                rank: 0,
+                is_required: true,
+                wants_scout: false,
+                attempts: 0,
+            });
+        }
         planner.push(0, Work::free_survey(true));
         for _ in 0..EXTRA_SURVEYS {
             planner.push(u32::MAX, Work::free_survey(false));
@@ -302,8 +319,9 @@ impl ProgramPlanner {
         if outcome.holds.iter().all(HoldOutcome::is_caught) {
             self.tally.has_partial_survey |= !outcome.findings.is_empty();
             self.plan_further_holds(&scout, &outcome.trace);
-        } else if scout.attempts < ATTEMPTS {
-            self.push(scout.rank, Work::Scout(scout));
+        } else if scout.attempts < SCOUT_ATTEMPTS {
+            let delay = scout.attempts / ATTEMPTS * SCOUT_RANKS;
+            self.push(scout.rank + delay, Work::Scout(scout));
         } else {
             self.tally.has_partial_survey = true;
         }

@@ -29,6 +29,8 @@ use crate::workers::Shard;
 
 /// A thread may take another path than in the survey, so a hold that it misses is tried again.
 const ATTEMPTS: u32 = 3;
+/// For a hold that is all that stands between the search and its completeness.
+const LAST_ATTEMPTS: u32 = 12;
 /// Keeps memory flat in a large library, where no budget would reach the rest anyway.
 const MOST_EXTRAS: usize = 20_000;
 
@@ -173,6 +175,24 @@ impl RacePlanner {
         }
     }
 
+    fn try_again(&mut self, mut ticket: Ticket) {
+        ticket.attempts += 1;
+        if !ticket.is_required {
+            return;
+        }
+        if ticket.attempts < ATTEMPTS {
+            self.push(ticket);
+        } else if ticket.attempts < LAST_ATTEMPTS && !self.tally.has_forced(&ticket.forces) {
+            ticket.cost *= 4.0;
+            self.push(ticket);
+        } else {
+            log::debug!(
+                "no thread comes to a hold that would force {} conflicts",
+                ticket.forces.len()
+            );
+        }
+    }
+
     fn note_held(&mut self, ticket: Ticket) {
         self.tally
             .held
@@ -217,13 +237,7 @@ impl Planner for RacePlanner {
             return self.push(ticket);
         }
         if !outcome.holds.iter().all(HoldOutcome::is_caught) {
-            if ticket.is_required && ticket.attempts + 1 < ATTEMPTS {
-                self.push(Ticket {
-                    attempts: ticket.attempts + 1,
-                    ..ticket
-                });
-            }
-            return;
+            return self.try_again(ticket);
         }
         if ticket.survey.is_some() {
             self.tally.has_partial_survey |= ticket.is_required && !outcome.findings.is_empty();

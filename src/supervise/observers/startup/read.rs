@@ -190,7 +190,8 @@ impl Scene<'_> {
         let python = stack.python_line().map(String::from);
         let callee = self.module_at(self.hit.registers.pc());
         let is_skipped = |module: &'static Module| match what {
-            What::Call { .. } | What::Register { .. } => is_go_between(module),
+            What::Register { .. } => is_go_between(module),
+            What::Call { library, .. } => module == *library,
             What::ForceConfigure { .. } | What::Attach { .. } => Some(module) == callee,
             _ => false,
         };
