@@ -121,7 +121,8 @@ pub fn with_tool(list: Option<&str>, tool: &str) -> String {
 
 /// Whether rocprofiler-register reads this value of a switch as false.
 pub fn is_off(value: &str) -> bool {
-    ["0", "off", "false", "no", "n", "f"].contains(&value.to_lowercase().as_str())
+    value.parse() == Ok(0)
+        || ["off", "false", "no", "n", "f"].contains(&value.to_lowercase().as_str())
 }
 
 /// A switch that is set so that it keeps the real runtimes from the profiler.

@@ -54,8 +54,32 @@ pub struct Finding {
     pub stacks: Vec<Stack>,
     /// The last lines that the libraries printed.
     pub output: Vec<String>,
+    /// In an audit: why it does not fail the run.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub excuse: Option<Excuse>,
     #[serde(skip)]
     pub timeline: Vec<Span>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Serialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Excuse {
+    InBaseline,
+    CallerMayBeAtFault,
+    /// No schedule forces it, and the run has a known race that may well be behind it.
+    MayBeKnownRace,
+}
+
+impl fmt::Display for Excuse {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str(match self {
+            Excuse::InBaseline => "the baseline has it too",
+            Excuse::CallerMayBeAtFault => "the caller may be at fault; --strict counts it",
+            Excuse::MayBeKnownRace => {
+                "it came by luck, beside a race that the baseline has; --strict counts it"
+            }
+        })
+    }
 }
 
 impl Finding {
@@ -75,6 +99,7 @@ impl Finding {
             schedule: None,
             stacks: Vec::new(),
             output: Vec::new(),
+            excuse: None,
             timeline: Vec::new(),
         }
     }
@@ -108,6 +133,9 @@ pub struct Seen {
     pub strategy: String,
     #[serde(flatten)]
     pub rate: Rate,
+    /// The trials are those of the load orders that have the fault.
+    #[serde(skip)]
+    pub is_of_failing_orders: bool,
 }
 
 /// `failed` of `trials`, with the 95% Wilson interval of that share.
@@ -162,7 +190,7 @@ pub struct Span {
     pub started: u64,
     /// `None` if the trial ended first.
     pub ended: Option<u64>,
-    pub result: Option<i32>,
+    pub result: Option<i64>,
     /// A call that returned what it should not have.
     pub has_failed: bool,
 }

@@ -8,6 +8,7 @@
 
 mod arch;
 mod as_text;
+mod audit;
 mod checks;
 mod cli;
 mod commands;
@@ -16,6 +17,7 @@ mod doctor;
 mod elf;
 mod embedded;
 mod environment;
+mod export;
 mod finding;
 mod hunt;
 mod inspect;
@@ -24,6 +26,7 @@ mod journal;
 mod note;
 mod orders;
 mod phases;
+mod replay;
 mod report;
 mod scenario;
 mod sigpipe;

@@ -18,6 +18,7 @@
 pub mod gpu;
 
 mod error;
+mod install;
 mod library;
 mod mode;
 mod role;
@@ -25,6 +26,7 @@ mod runtime;
 mod search;
 
 pub use error::{Attempt, Error};
+pub use install::Install;
 pub use library::{Arguments, Function, Library, MAX_ARGUMENTS};
 pub use mode::{OpenMode, Scope};
 pub use role::Role;

@@ -196,8 +196,18 @@ impl Function {
     /// The function takes only integers and pointers, and `arguments` are valid for it.
     #[inline]
     pub unsafe fn call(&self, arguments: &Arguments) -> c_int {
+        // SAFETY: the caller's contract.
+        unsafe { self.call_wide(arguments) as c_int }
+    }
+
+    /// Calls a function that returns a pointer or a 64-bit integer.
+    ///
+    /// # Safety
+    /// As for [`Self::call`].
+    #[inline]
+    pub unsafe fn call_wide(&self, arguments: &Arguments) -> i64 {
         type Widest =
-            unsafe extern "C" fn(usize, usize, usize, usize, usize, usize, usize, usize) -> c_int;
+            unsafe extern "C" fn(usize, usize, usize, usize, usize, usize, usize, usize) -> i64;
         let [a, b, c, d, e, f, g, h] = *arguments;
         // SAFETY: in the C calling convention the caller removes the arguments, so extra ones are harmless.
         unsafe { self.cast::<Widest>()(a, b, c, d, e, f, g, h) }

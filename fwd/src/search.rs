@@ -1,12 +1,12 @@
 use std::env;
 use std::ffi::OsString;
-use std::fs;
 use std::path::{Path, PathBuf};
 
-use crate::{Library, Role};
+use crate::install::Installs;
+use crate::{Install, Library, Role};
 
-/// Where to look for the library of a role: the install that the user named, the loader's search
-/// path, then the usual places.
+/// Where to look for the library of a role: the install that the user named, `LD_LIBRARY_PATH`,
+/// the active conda or Python environment, the loader's own folders, then the usual places.
 #[derive(Debug)]
 pub struct Search {
     role: Role,
@@ -14,6 +14,7 @@ pub struct Search {
     places: Vec<Option<PathBuf>>,
     /// How many of the places belong to an install that the user named.
     named: usize,
+    installs: Vec<Install>,
 }
 
 impl Search {
@@ -24,37 +25,50 @@ impl Search {
 
     /// The search that a process would make whose variables are given by `variable`.
     pub fn with_environment(role: Role, variable: impl Fn(&str) -> Option<OsString>) -> Self {
-        let (root_variables, usual_roots): (&[&str], _) = if role.is_rocm() {
-            (&["ROCM_PATH"], installs("/opt", "rocm"))
-        } else {
-            (&["CUDA_PATH", "CUDA_HOME"], installs("/usr/local", "cuda"))
+        let installs = Installs::find(role.is_rocm(), &variable);
+        let folders_of = |installs: &[Install]| -> Vec<Option<PathBuf>> {
+            let folders = installs.iter().flat_map(|install| &install.folders);
+            folders.cloned().map(Some).collect()
         };
-        let mut places = Vec::new();
-        for name in root_variables {
-            if let Some(root) = variable(name)
-                && !root.is_empty()
-            {
-                places.extend(library_folders(Path::new(&root)).map(Some));
-            }
-        }
+        let mut places = folders_of(&installs.named);
         let named = places.len();
-        places.push(None);
+        let mut active = installs.active;
+        active.retain(|install| install.has(role));
         // The loader read its path at start-up, so it knows nothing of another process's.
-        if let Some(path) = variable("LD_LIBRARY_PATH")
-            && Some(&path) != env::var_os("LD_LIBRARY_PATH").as_ref()
-        {
-            places.extend(env::split_paths(&path).map(Some));
+        let path = variable("LD_LIBRARY_PATH");
+        let is_loaders = active.is_empty() && path == env::var_os("LD_LIBRARY_PATH");
+        if let Some(path) = path.filter(|_| !is_loaders) {
+            places.extend(
+                env::split_paths(&path)
+                    .filter(|folder| folder.is_dir())
+                    .map(Some),
+            );
         }
-        for folder in usual_roots.iter().flat_map(|root| library_folders(root)) {
-            if folder.is_dir() {
-                places.push(Some(folder));
-            }
-        }
+        places.extend(folders_of(&active));
+        places.push(None);
+        let usual = folders_of(&installs.usual).into_iter();
+        places.extend(usual.filter(|place| place.as_deref().is_some_and(Path::is_dir)));
+        let mut installs = [installs.named, active, installs.usual].concat();
+        installs.retain(|install| install.has(role));
         Self {
             role,
             places,
             named,
+            installs,
         }
+    }
+
+    /// Those that have a file for the role, best first. The loader's own folders are not among them.
+    pub fn installs(&self) -> &[Install] {
+        &self.installs
+    }
+
+    /// Whether the loader finds a file for the role by its name alone. Loads nothing.
+    pub fn loader_has_it(&self) -> bool {
+        self.role
+            .file_names()
+            .iter()
+            .any(|name| Library::exists(Path::new(name)))
     }
 
     /// Every name to give the loader, best first.
@@ -101,31 +115,6 @@ impl Search {
             .any(|name| process.function(name).is_ok())
             || self.candidates().any(|name| Library::exists(&name))
     }
-}
-
-fn library_folders(root: &Path) -> [PathBuf; 3] {
-    let multiarch = format!("lib/{}-linux-gnu", env::consts::ARCH);
-    ["lib", "lib64", &multiarch].map(|folder| root.join(folder))
-}
-
-/// `parent/name`, then `parent/name-VERSION` from the newest down.
-fn installs(parent: &str, name: &str) -> Vec<PathBuf> {
-    let version = |path: &Path| -> Option<Vec<u32>> {
-        let text = path
-            .file_name()?
-            .to_str()?
-            .strip_prefix(name)?
-            .strip_prefix('-')?;
-        text.split('.').map(|part| part.parse().ok()).collect()
-    };
-    let entries = fs::read_dir(parent).into_iter().flatten().flatten();
-    let mut found: Vec<(Vec<u32>, PathBuf)> = entries
-        .filter_map(|entry| Some((version(&entry.path())?, entry.path())))
-        .collect();
-    found.sort();
-    std::iter::once(Path::new(parent).join(name))
-        .chain(found.into_iter().rev().map(|(_, path)| path))
-        .collect()
 }
 
 #[cfg(test)]

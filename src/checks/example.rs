@@ -39,7 +39,7 @@ impl Trial {
                     call,
                     started: 1,
                     ended: Some(2),
-                    result,
+                    result: result.into(),
                 });
             }
         }

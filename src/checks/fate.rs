@@ -26,6 +26,10 @@ pub struct Scene {
     pub tid: i32,
     /// The innermost function of a library under test.
     pub function: Option<String>,
+    /// The same, in a form that survives a rebuild.
+    pub function_id: Option<String>,
+    /// What the process that it struck was running, which a launcher may have replaced itself with.
+    pub program: Option<String>,
     /// The program of the child process that it struck, if not the first process.
     pub child: Option<String>,
 }
@@ -124,6 +128,10 @@ fn whereabouts(evidence: Evidence, tid: i32) -> Whereabouts {
     let mut calls = record.unfinished_calls();
     let place = match calls.find(|open| racer.is_none_or(|thread| open.call.thread == thread)) {
         Some(open) => format!("in {}", symbol(evidence.manifest, open.call.step)),
+        None if record.checks.last() == Some(&None) => {
+            let check = &evidence.scenario.checks[record.checks.len() - 1];
+            format!("in {}, after the race", check.call)
+        }
         None => record.stage.to_string(),
     };
     let who = match racer {
@@ -136,13 +144,19 @@ fn whereabouts(evidence: Evidence, tid: i32) -> Whereabouts {
 
 fn crash(evidence: Evidence, signal: i32, scene: &Scene) -> Finding {
     let signal = signal_name(signal);
-    let Whereabouts { place, mut who } = whereabouts(evidence, scene.tid);
+    let Whereabouts { mut place, mut who } = whereabouts(evidence, scene.tid);
+    if let (Some(program), None) = (&scene.program, &scene.child)
+        && evidence.scenario.subject() != Subject::Race
+    {
+        place = format!("in {program}");
+    }
     if let (Some(program), None) = (&scene.child, evidence.record.racer(scene.tid)) {
         who = format!(", in its child process {program}");
     }
     match &scene.function {
         Some(function) if place != format!("in {function}") => {
             let summary = format!("{signal} at {function}, {place}{who}");
+            let function = scene.function_id.as_ref().unwrap_or(function);
             Finding::new(Kind::Crash, &format!("{signal} in {function}"), summary)
         }
         _ => {

@@ -59,7 +59,10 @@ pub enum Unloaded {
     HsaDidNotAsk,
     #[error("none of these runtimes is built with rocprofiler-register")]
     NoRegister,
-    #[error("no library asked for it (the CUDA driver loads tools only with a GPU)")]
+    #[error(
+        "no library asked for it (the CUDA driver loads tools only with a GPU), \
+         or it declined and was closed again; `regtest doctor` tells which"
+    )]
     NobodyAsked,
 }
 

@@ -8,7 +8,7 @@ use regtest_fwd::Role;
 use super::thread_list;
 use crate::finding::{Finding, Kind};
 use crate::journal::{CallRecord, Manifest, Record};
-use crate::scenario::{Actor, Range, Scenario, Step};
+use crate::scenario::{Actor, During, Expect, Range, Returns, Rule, Scenario, Step};
 
 pub fn results(scenario: &Scenario, manifest: &Manifest, record: &Record) -> Vec<Finding> {
     let mut findings = Vec::new();
@@ -20,7 +20,16 @@ pub fn results(scenario: &Scenario, manifest: &Manifest, record: &Record) -> Vec
                 .finished_calls()
                 .filter(|record| record.call.step == index)
                 .collect();
-            findings.extend(wrong_result(step, &bound.symbol, &calls));
+            let finding = wrong_result(step, &bound.symbol, &calls);
+            findings.extend(finding.or_else(|| disagreement(scenario, step, &calls)));
+        }
+    }
+    for (check, result) in scenario.checks.iter().zip(&record.checks) {
+        if let Some(result) = *result
+            && check.returns != Returns::Void
+            && !check.allows(result)
+        {
+            findings.push(failed_check(check, result, &expected_in_words(check)));
         }
     }
     findings.extend(unbalanced_range(scenario, manifest, record));
@@ -28,6 +37,48 @@ pub fn results(scenario: &Scenario, manifest: &Manifest, record: &Record) -> Vec
         .into_iter()
         .unique_by(|finding| finding.id.clone())
         .collect()
+}
+
+pub fn failed_check(check: &Step, result: i64, expected: &str) -> Finding {
+    let (symbol, result) = (&check.call, check.returns.show(result));
+    let summary = format!("after the race, {symbol} returned {result}; expected {expected}");
+    Finding::new(Kind::WrongResult, &format!("{symbol} afterwards"), summary)
+}
+
+fn expected_in_words(step: &Step) -> String {
+    match step.expected() {
+        Expect::Rule(Rule::Same) => "the same pointer for every thread, and not null".into(),
+        expect => expect.to_string(),
+    }
+}
+
+/// For a step whose threads are all to get the same.
+fn disagreement(scenario: &Scenario, step: &Step, calls: &[&CallRecord]) -> Option<Finding> {
+    if *step.expected() != Expect::Rule(Rule::Same) {
+        return None;
+    }
+    // A forked child rightly has objects of its own.
+    let is_child =
+        |call: &CallRecord| scenario.during == Some(During::Fork) && call.call.thread == 0;
+    let mut calls = calls.to_vec();
+    calls.retain(|call| !is_child(call) && !step.means_no_device(call.result));
+    let first = calls.first()?.result;
+    let (alike, others): (Vec<&CallRecord>, Vec<&CallRecord>) =
+        calls.iter().partition(|call| call.result == first);
+    if others.is_empty() {
+        return None;
+    }
+    let summary = format!(
+        "{} returned {}, but {}; expected the same for every thread",
+        step.call,
+        who_got_what(step, &alike),
+        who_got_what(step, &others)
+    );
+    Some(Finding::new(
+        Kind::WrongResult,
+        &format!("{} differs", step.call),
+        summary,
+    ))
 }
 
 /// The calls that returned something other than their step expects.
@@ -38,29 +89,29 @@ pub fn failed_calls<'a>(
     let steps: Vec<&Step> = scenario.steps().collect();
     record
         .finished_calls()
-        .filter(move |call| !steps[call.call.step].expected().allows(call.result))
+        .filter(move |call| !steps[call.call.step].allows(call.result))
 }
 
 /// Whether the results of a step say, with one voice, that there is no GPU.
-pub fn no_device(step: &Step, results: impl IntoIterator<Item = i32>) -> bool {
+pub fn no_device(step: &Step, results: impl IntoIterator<Item = i64>) -> bool {
     let mut results = results.into_iter().peekable();
-    results.peek().is_some() && results.all(|result| step.no_device.contains(&result))
+    results.peek().is_some() && results.all(|result| step.means_no_device(result))
 }
 
 fn wrong_result(step: &Step, symbol: &str, calls: &[&CallRecord]) -> Option<Finding> {
     let (deviceless, others): (Vec<&CallRecord>, Vec<&CallRecord>) = calls
         .iter()
-        .partition(|call| step.no_device.contains(&call.result));
+        .partition(|call| step.means_no_device(call.result));
     let wrong: Vec<&CallRecord> = others
         .iter()
         .copied()
-        .filter(|call| !step.expected().allows(call.result))
+        .filter(|call| !step.allows(call.result))
         .collect();
     if !wrong.is_empty() {
         let summary = format!(
             "{symbol} returned {}; expected {}",
-            who_got_what(&wrong),
-            step.expected()
+            who_got_what(step, &wrong),
+            expected_in_words(step)
         );
         // The value stays out of the signature: it may be a count or a part of an address.
         let mut finding = Finding::new(Kind::WrongResult, symbol, summary);
@@ -74,8 +125,8 @@ fn wrong_result(step: &Step, symbol: &str, calls: &[&CallRecord]) -> Option<Find
     }
     let summary = format!(
         "{symbol} both succeeded and found no device: it returned {}, but {}",
-        who_got_what(&others),
-        who_got_what(&deviceless)
+        who_got_what(step, &others),
+        who_got_what(step, &deviceless)
     );
     Some(Finding::new(
         Kind::WrongResult,
@@ -85,16 +136,22 @@ fn wrong_result(step: &Step, symbol: &str, calls: &[&CallRecord]) -> Option<Find
 }
 
 /// `1 or 7 to thread-0, thread-2`
-fn who_got_what(calls: &[&CallRecord]) -> String {
+fn who_got_what(step: &Step, calls: &[&CallRecord]) -> String {
     let values = calls.iter().map(|call| call.result).sorted().dedup();
     let threads = thread_list(calls.iter().map(|call| call.call.thread));
-    format!("{} to {threads}", values.take(4).join(" or "))
+    format!(
+        "{} to {threads}",
+        values
+            .take(4)
+            .map(|value| step.returns.show(value))
+            .join(" or ")
+    )
 }
 
 fn unbalanced_range(scenario: &Scenario, manifest: &Manifest, record: &Record) -> Option<Finding> {
     let steps: Vec<&Step> = scenario.steps().collect();
     // For each thread and library, what the pushes of the open ranges returned.
-    let mut open: HashMap<(usize, &str), Vec<i32>> = HashMap::new();
+    let mut open: HashMap<(usize, &str), Vec<i64>> = HashMap::new();
     for CallRecord { call, result, .. } in record.finished_calls() {
         let step = steps[call.step];
         let (Some(range), Some(bound)) = (step.range, &manifest.steps[call.step]) else {

@@ -316,7 +316,7 @@ mod tests {
         ceded.record.hooks_ceded.push(Role::Nvtx);
         let mut no_gpu = Trial::watched(Role::Hsa, Expectation::Registration);
         for call in &mut no_gpu.record.calls {
-            call.result = Role::Hsa.no_device_codes()[0];
+            call.result = Role::Hsa.no_device_codes()[0].into();
         }
         let trials = [
             Trial::watched(Role::Hip, Expectation::Blind("taken".into())),

@@ -1,10 +1,10 @@
-//! Parses `--call 'LIB:SYMBOL(ARGS)=EXPECTED'`.
+//! Parses `--call 'LIB:SYMBOL(ARGS)->TYPE=EXPECTED'`, and `--check`.
 
 use anyhow::{Context, Result, anyhow, ensure};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
-use crate::scenario::{Expect, Step};
+use crate::scenario::{Expect, Returns, Rule, Step};
 
 /// A step whose `library` is still the path as typed.
 pub fn parse(text: &str) -> Result<Step> {
@@ -26,7 +26,7 @@ pub fn parse(text: &str) -> Result<Step> {
             "the arguments `{arguments}` are not integers and \"quoted strings\" between commas"
         )
     })?;
-    let rest = rest.trim();
+    let (returns, rest) = return_type(rest.trim())?;
     ensure!(
         rest.is_empty() || rest.starts_with('='),
         "`{rest}` follows the arguments, where =EXPECTED belongs"
@@ -39,6 +39,7 @@ pub fn parse(text: &str) -> Result<Step> {
         library: library.into(),
         call: symbol.into(),
         args,
+        returns,
         expect,
         ..Step::default()
     })
@@ -59,7 +60,8 @@ fn split(text: &str) -> Option<Split<'_>> {
             .find(|c: char| !c.is_alphanumeric() && !"_.$".contains(c))
             .unwrap_or(call.len());
         let (symbol, rest) = (&call[..end], call[end..].trim_start());
-        let is_call = !symbol.is_empty() && (rest.is_empty() || rest.starts_with(['(', '=']));
+        let is_call = !symbol.is_empty()
+            && (rest.is_empty() || rest.starts_with(['(', '=']) || rest.starts_with("->"));
         if !library.is_empty() && is_call {
             return Some(Split {
                 library,
@@ -71,9 +73,25 @@ fn split(text: &str) -> Option<Split<'_>> {
     None
 }
 
+/// Takes `->TYPE` from the front of `text`, if it is there.
+fn return_type(text: &str) -> Result<(Returns, &str)> {
+    let Some(text) = text.strip_prefix("->") else {
+        return Ok((Returns::Int, text));
+    };
+    let (name, rest) = text.split_at(text.find('=').unwrap_or(text.len()));
+    let returns = word(name.trim())
+        .with_context(|| format!("the type `{name}` is not int, int64, pointer or void"))?;
+    Ok((returns, rest))
+}
+
+/// One of the words that a scenario file has for a `T`.
+fn word<T: DeserializeOwned>(text: &str) -> Option<T> {
+    T::deserialize(toml::Value::from(text)).ok()
+}
+
 fn expectation(text: &str) -> Result<Expect> {
-    if text == "any" {
-        return Ok(Expect::ANY);
+    if let Some(rule) = word::<Rule>(text) {
+        return Ok(Expect::Rule(rule));
     }
     let inner = text
         .strip_prefix('[')
@@ -83,7 +101,8 @@ fn expectation(text: &str) -> Result<Expect> {
         Ok(&[value]) => Ok(Expect::One(value)),
         Ok(values) if !values.is_empty() => Ok(Expect::AnyOf(values.into())),
         _ => Err(anyhow!(
-            "the expected result `{text}` is not an integer, a list such as 0,100 or `any`"
+            "the expected result `{text}` is not an integer, a list such as 0,100, \
+             `any`, `nonzero`, `same` or `serial`"
         )),
     }
 }
@@ -123,8 +142,11 @@ mod tests {
     #[test]
     fn arguments_and_result_have_defaults() {
         let step = parse("libz.so.1:f").unwrap();
-        assert!(step.args.is_empty() && step.expected().allows(0) && !step.expected().allows(1));
-        assert!(parse("l:f=any").unwrap().expected().allows(7));
+        assert!(step.args.is_empty() && step.allows(0) && !step.allows(1));
+        assert!(parse("l:f=any").unwrap().allows(7));
+        let pointer = parse("l:f() -> pointer").unwrap();
+        assert!(pointer.allows(1 << 32) && !pointer.allows(0));
+        assert!(!parse("l:f->int64=0").unwrap().allows(1 << 32));
     }
 
     #[test]
@@ -136,6 +158,7 @@ mod tests {
             ("l:f(x)", "quoted"),
             ("l:f()3", "follows"),
             ("l:f=", "expected"),
+            ("l:f->long", "int64"),
         ];
         for (text, cause) in cases {
             assert!(

@@ -28,18 +28,20 @@ impl Target {
         let mut notes = Vec::new();
 
         let wants_rocm = ROCM_ROLES.into_iter().any(is_searched_for);
-        if let Some(root) = variable("ROCM_PATH")
+        let mut roots = ["ROCM_PATH", "ROCM_HOME"].into_iter();
+        if let Some((name, root)) = roots.find_map(|name| Some((name, variable(name)?)))
             && !ROCM_ROLES.into_iter().any(is_installed)
         {
             let root = root.display().to_string();
             ensure!(
                 !wants_rocm || self.stack != Some(Stack::Rocm),
-                "ROCM_PATH is {root}, which has no HIP, HSA or ROCTx library in lib, lib64 or a \
+                "{name} is {root}, which has no HIP, HSA or ROCTx library in lib, lib64 or a \
                  multiarch folder; correct it, or unset it to test the machine's own ROCm"
             );
             // `auto` may have gone on to another stack for this very reason.
             if wants_rocm || (self.detects_stack() && scenario.subject() == Subject::Race) {
-                notes.push(TrialNote::EmptyRocmPath { root }.into());
+                let variable = name.into();
+                notes.push(TrialNote::EmptyRocmPath { variable, root }.into());
             }
         }
 

@@ -66,6 +66,15 @@ pub enum Command {
   regtest doctor -- python -c 'import torch'
   regtest doctor --show-output -- rocprofv3 --hip-trace -- ./app")]
     Doctor(Doctor),
+    /// Race, hunt, try each --during and a reload, within one budget; a baseline excuses known faults
+    #[command(after_help = "Examples:
+  regtest audit --stack rocm --json > known.json
+  regtest audit --stack rocm --baseline known.json --time 10min")]
+    Audit(Audit),
+    /// Turn a replay file into a bug report, and a C file that shows the fault without regtest
+    #[command(after_help = "Example:
+  regtest export regtest-findings/crash-1f0c22aa-90b1.toml --out report")]
+    Export(Export),
     /// Print a completion script for a shell
     #[command(after_help = "Example:
   regtest completions bash > ~/.local/share/bash-completion/completions/regtest")]
@@ -136,6 +145,43 @@ pub struct Orders {
     pub work: Work,
     #[command(flatten)]
     pub subject: Subject,
+}
+
+#[derive(Debug, Args)]
+pub struct Audit {
+    /// How long all parts may take together
+    #[arg(long, value_parser = parse_duration, default_value = "2min")]
+    pub time: Duration,
+    /// The --json report of an earlier audit. Only faults that are not in it fail this one
+    #[arg(long, value_name = "FILE")]
+    pub baseline: Option<PathBuf>,
+    /// Also fail where the caller may be at fault, and for luck beside a known race
+    #[arg(long)]
+    pub strict: bool,
+    /// Where replay files go
+    #[arg(long, value_name = "DIR", default_value = "regtest-findings")]
+    pub out: PathBuf,
+    #[command(flatten)]
+    pub work: Work,
+    #[command(flatten)]
+    pub subject: Subject,
+}
+
+#[derive(Debug, Args)]
+pub struct Export {
+    /// A replay file, which can run any code, like a script
+    pub file: PathBuf,
+    /// The folder for report.md, replay.toml and reproducer.c
+    #[arg(long, value_name = "DIR", default_value = "regtest-report")]
+    pub out: PathBuf,
+    /// How many times to run the replay, and the C file
+    #[arg(long, value_name = "K", default_value_t = 20, value_parser = value_parser!(u64).range(1..))]
+    pub trials: u64,
+    /// Take the library with this name or role from another path
+    #[arg(long, value_name = "NAME=PATH", value_parser = target::pair)]
+    pub lib: Vec<(String, String)>,
+    #[command(flatten)]
+    pub output: Output,
 }
 
 #[derive(Debug, Args)]

@@ -84,7 +84,7 @@ impl Target {
             None => std::env::var_os(name),
         };
         let preloads: Vec<Elf> = self
-            .preload
+            .preloads()
             .iter()
             .filter_map(|path| Elf::open(Path::new(path)).ok())
             .collect();

@@ -11,6 +11,7 @@ use regtest_fwd::OpenMode;
 use super::call;
 use super::stack::Stack;
 use crate::elf::Elf;
+use crate::environment::preloads;
 use crate::scenario::{
     During, Fault, Group, Library, MAX_RACES, MAX_THREADS, Scenario, Step, locate, stacks,
 };
@@ -43,7 +44,8 @@ pub struct Target {
         conflicts_with = "call"
     )]
     pub(super) only: Vec<String>,
-    /// Race any C function that returns an int. EXPECTED is 0 by default, and may be a list or `any`
+    /// Race any C function. EXPECTED is 0 by default, or a list, `any`, `nonzero`, or `same` for
+    /// every thread. Unless it returns an int, put ->pointer, ->int64 or ->void before the =
     #[arg(
         long,
         value_name = "LIB:SYMBOL(ARGS)=EXPECTED",
@@ -52,6 +54,15 @@ pub struct Target {
     )]
     #[arg(value_parser = call::parse)]
     call: Vec<Step>,
+    /// Call this once after all threads have finished. EXPECTED may also be `serial`: what it gives
+    /// when the same threads run one after another
+    #[arg(
+        long,
+        value_name = "LIB:SYMBOL(ARGS)=EXPECTED",
+        help_heading = "Target"
+    )]
+    #[arg(value_parser = call::parse)]
+    check: Vec<Step>,
     /// Read the race from a TOML file, which can run any code, like a script
     #[arg(long, value_name = "FILE", help_heading = "Target")]
     scenario: Option<PathBuf>,
@@ -70,9 +81,9 @@ pub struct Target {
     /// Your profiler tool; it is an error if it never loads
     #[arg(long, value_name = "LIB", help_heading = "Process")]
     tool: Vec<String>,
-    /// Add a library to LD_PRELOAD; for `orders`, one of the libraries to permute
+    /// Add a library, or a list such as a:b, to LD_PRELOAD; for `orders`, the libraries to permute
     #[arg(long, value_name = "LIB", help_heading = "Process")]
-    pub preload: Vec<String>,
+    preload: Vec<String>,
     /// Set a variable
     #[arg(long, value_name = "K=V", help_heading = "Process", value_parser = pair)]
     pub(super) env: Vec<(String, String)>,
@@ -104,7 +115,7 @@ fn thread_count(text: &str) -> Result<usize> {
         Ok(count @ 1..=MAX_THREADS) => Ok(count),
         _ => bail!(
             "give a thread count from 1 to {MAX_THREADS}, \
-             or start with a command: hunt, replay, orders, doctor"
+             or start with a command: hunt, replay, orders, doctor, audit, export"
         ),
     }
 }
@@ -135,13 +146,16 @@ impl Target {
             None if self.call.is_empty() => self.stack_scenario()?,
             None => self.call_scenario()?,
         };
+        for check in &self.check {
+            let check = with_library(&mut scenario, check)?;
+            scenario.checks.push(check);
+        }
         scenario.threads = self.threads.unwrap_or(scenario.threads);
         scenario.timeout = self.timeout.unwrap_or(scenario.timeout);
         scenario.probe &= !self.no_probe;
         scenario.fault = self.fault.or(scenario.fault);
         scenario.during = self.during.first().copied().or(scenario.during);
-        let is_stack = self.scenario.is_none() && self.call.is_empty();
-        if is_stack && scenario.during == Some(During::Constructor) {
+        if self.is_stack() && scenario.during == Some(During::Constructor) {
             stacks::add_fat_binary_call(&mut scenario);
         }
         scenario.reload = self.reload.or(scenario.reload);
@@ -152,8 +166,8 @@ impl Target {
             scenario.check_command = Some(check.clone());
         }
         scenario.env.extend(self.env.clone());
-        for library in &self.preload {
-            scenario.preload.push(here(library)?);
+        for library in self.preloads() {
+            scenario.preload.push(here(&library)?);
         }
         for library in &mut scenario.libraries {
             library.open = self.open_mode.or(library.open);
@@ -163,9 +177,29 @@ impl Target {
         Ok(scenario)
     }
 
+    /// The libraries of `--preload` as typed. What is not one file may be a pasted `LD_PRELOAD`.
+    pub fn preloads(&self) -> Vec<String> {
+        let mut libraries = Vec::new();
+        for text in &self.preload {
+            let list = text.strip_prefix("LD_PRELOAD=").unwrap_or(text);
+            let mut entries = preloads(list).peekable();
+            if entries.peek().is_none() || Path::new(text).exists() {
+                libraries.push(text.clone());
+            } else {
+                libraries.extend(entries.map(String::from));
+            }
+        }
+        libraries
+    }
+
+    /// Whether the calls are those that regtest knows for each role.
+    pub fn is_stack(&self) -> bool {
+        self.scenario.is_none() && self.call.is_empty()
+    }
+
     /// Whether the options leave it to the machine which stack runs.
     pub(super) fn detects_stack(&self) -> bool {
-        let is_stack = self.scenario.is_none() && self.call.is_empty() && self.fault.is_none();
+        let is_stack = self.is_stack() && self.fault.is_none();
         match self.stack {
             Some(stack) => is_stack && stack == Stack::Auto,
             None => is_stack && self.lib.is_empty(),
@@ -178,7 +212,11 @@ impl Target {
             || self.fault.is_some()
             || self.open_mode.is_some();
         ensure!(
-            !races && self.lib.is_empty() && self.call.is_empty() && self.only.is_empty(),
+            !races
+                && self.lib.is_empty()
+                && self.call.is_empty()
+                && self.only.is_empty()
+                && self.check.is_empty(),
             "give either a target to race or a command after --, not both"
         );
         Ok(Scenario {
@@ -217,28 +255,34 @@ impl Target {
     fn call_scenario(&self) -> Result<Scenario> {
         let mut scenario = Scenario::default();
         for step in &self.call {
-            let path = Some(here(&step.library)?);
-            let known = scenario
-                .libraries
-                .iter()
-                .find(|library| library.path == path)
-                .map(|library| library.name.clone());
-            let name = known.unwrap_or_else(|| {
-                scenario.add_library(Library {
-                    path,
-                    ..Library::default()
-                })
-            });
+            let step = with_library(&mut scenario, step)?;
             scenario.groups.push(Group {
-                steps: vec![Step {
-                    library: name,
-                    ..step.clone()
-                }],
+                steps: vec![step],
                 ..Group::default()
             });
         }
         Ok(scenario)
     }
+}
+
+/// The step with its library's name in place of the path as typed. A new library is added.
+fn with_library(scenario: &mut Scenario, step: &Step) -> Result<Step> {
+    let path = Some(here(&step.library)?);
+    let mut libraries = scenario.libraries.iter();
+    let known = libraries.find(|library| {
+        library.path == path || library.name == step.library && library.path.is_none()
+    });
+    let library = match known {
+        Some(known) => known.name.clone(),
+        None => scenario.add_library(Library {
+            path,
+            ..Library::default()
+        }),
+    };
+    Ok(Step {
+        library,
+        ..step.clone()
+    })
 }
 
 /// Makes the library called `name` come from `path`.

@@ -11,9 +11,9 @@ use crate::finding::{Finding, Kind, stable_hash};
 use crate::hunt::{self, Baseline, Example, Fault, News, Settings, Strategy, schedule_in_words};
 use crate::note::Note;
 use crate::report::{Bar, CommandName, Details, Report, counted};
-use crate::scenario::{Replay, Scenario, Subject};
+use crate::scenario::{Replay, Scenario, Schedule, Subject};
 use crate::tracee::tracing_refused;
-use crate::{cli, interrupt};
+use crate::{cli, interrupt, replay};
 
 const DEFAULT_TIME: Duration = Duration::from_secs(10);
 
@@ -57,7 +57,19 @@ pub fn run(scenario: &Scenario, options: &cli::Hunt) -> Result<Report> {
         shard: options.work.shard,
         only: options.within.clone(),
     };
-    let folder = std::path::absolute(&options.out)?;
+    let mut report = search(scenario, &settings, &options.out)?.report;
+    report.must_be_complete = options.complete;
+    Ok(report)
+}
+
+pub struct Searched {
+    pub report: Report,
+    /// For each finding, the schedule that forces it, if any.
+    pub schedules: Vec<Option<Schedule>>,
+}
+
+pub fn search(scenario: &Scenario, settings: &Settings, out: &Path) -> Result<Searched> {
+    let folder = std::path::absolute(out)?;
     let nearest = folder
         .ancestors()
         .find(|path| path.exists())
@@ -70,7 +82,7 @@ pub fn run(scenario: &Scenario, options: &cli::Hunt) -> Result<Report> {
     })?;
 
     let bar = Bar::new();
-    let hunted = hunt::hunt(scenario, &settings, |news| match news {
+    let hunted = hunt::hunt(scenario, settings, |news| match news {
         // The final attempt to save it says what went wrong.
         News::Confirmed(baseline, example) => _ = save(baseline, example, &folder),
         News::Progress(progress) => {
@@ -109,7 +121,6 @@ pub fn run(scenario: &Scenario, options: &cli::Hunt) -> Result<Report> {
     if !hunted.coverage.complete {
         report.conclusion += "; that does not prove that there is no race";
     }
-    report.must_be_complete = options.complete;
     for note in hunted.notes {
         if !report.notes.contains(&note) {
             report.notes.push(note);
@@ -136,7 +147,14 @@ pub fn run(scenario: &Scenario, options: &cli::Hunt) -> Result<Report> {
     report.details = Details::Hunt {
         coverage: hunted.coverage,
     };
-    Ok(report)
+    let schedules = hunted.faults.iter().map(|Fault { example, .. }| {
+        let is_forced = example.is_steady() && (example.is_forced() || !is_race(example));
+        is_forced.then(|| replay::anchored(&example.schedule))
+    });
+    Ok(Searched {
+        report,
+        schedules: schedules.collect(),
+    })
 }
 
 fn is_race(example: &Example) -> bool {
@@ -167,15 +185,9 @@ fn finding(fault: &Fault, replay: Option<PathBuf>) -> Finding {
     shown
         .stacks
         .extend(holds.filter_map(|held| held.catch()?.stack()));
-    let of_data = example.cause.as_ref().map(|cause| &cause.text);
-    let cause = match (of_data, &shown.cause) {
-        (Some(data), Some(hang)) if shown.kind == Kind::Hang => Some(format!("{data} Then {hang}")),
-        (Some(data), Some(hand_over)) => Some(format!("{hand_over} {data}")),
-        (data, other) => data.or(other.as_ref()).cloned(),
-    };
     Finding {
         id: example.id(),
-        cause,
+        cause: cause(example),
         race: is_race(example),
         replay_command: replay.as_ref().map(command),
         replay,
@@ -183,6 +195,18 @@ fn finding(fault: &Fault, replay: Option<PathBuf>) -> Finding {
         rates: fault.rates.clone(),
         schedule: schedule_in_words(&example.schedule, example.shown()),
         ..shown
+    }
+}
+
+/// What the holds showed of the data, with what the trial itself shows of a hang or a hand-over.
+fn cause(example: &Example) -> Option<String> {
+    let of_data = example.cause.as_ref().map(|cause| cause.text.clone());
+    match (of_data, example.shown().cause_of(&example.finding)) {
+        (Some(data), Some(hang)) if example.finding.kind == Kind::Hang => {
+            Some(format!("{data} Then {hang}"))
+        }
+        (Some(data), Some(hand_over)) => Some(format!("{hand_over} {data}")),
+        (data, other) => data.or(other),
     }
 }
 
@@ -197,11 +221,12 @@ fn save(baseline: &Baseline, example: &Example, folder: &Path) -> Result<Option<
     file.replay = Some(Replay {
         kind: example.finding.kind,
         summary: example.finding.summary.clone(),
+        cause: cause(example),
         race: is_race(example),
         reproduced: rate.failed,
         trials: rate.trials,
         withheld,
-        schedule: example.schedule.clone(),
+        schedule: replay::anchored(&example.schedule),
     });
     file.write(&path)?;
     Ok(Some(path))

@@ -1,11 +1,14 @@
 //! The commands. Each turns its options into a report, and the report into an exit status.
 
+mod audit;
 mod doctor;
+mod export;
 mod hunt;
 mod manual;
 mod orders;
 mod plain;
 mod replay;
+mod single;
 
 use std::ffi::OsStr;
 use std::io::Write;
@@ -56,11 +59,27 @@ pub fn run() -> Result<i32> {
         Some(Command::Doctor(options)) => supervise(&options.subject, |scenario| {
             doctor::run(scenario, options.show_output)
         }),
+        Some(Command::Audit(options)) => {
+            supervise(&options.subject, |scenario| audit::run(scenario, options))
+        }
+        Some(Command::Export(options)) => {
+            start_logging(&options.output);
+            report_on(&options.output, || export::run(options))
+        }
         Some(Command::Completions { shell }) => manual::completions(*shell).map(|()| status::CLEAN),
         Some(Command::Man { folder }) => manual::pages(folder.as_deref()).map(|()| status::CLEAN),
         Some(Command::Replay(options)) => {
             start_logging(&options.output);
-            report_on(&options.output, || replay::run(options))
+            report_on(&options.output, || {
+                let options = replay::Options {
+                    file: &options.file,
+                    libraries: &options.lib,
+                    trials: options.trials,
+                    stop: options.stop,
+                    watches_loads: false,
+                };
+                Ok(replay::run(&options)?.report)
+            })
         }
     }
 }

@@ -6,7 +6,7 @@ use anyhow::{Result, bail, ensure};
 use itertools::Itertools;
 
 use crate::cli::{self, ViaChoice};
-use crate::environment::{Environment, fits_ld_preload};
+use crate::environment::{Environment, fits_ld_preload, preloads, variable};
 use crate::finding::{Finding, Kind, Rate, Seen};
 use crate::interrupt;
 use crate::journal::Failure;
@@ -17,7 +17,7 @@ use crate::orders::{
 use crate::report::{
     Bar, CommandName, Details, OrderRow, Orders, Report, RuleRow, ViaRow, counted,
 };
-use crate::scenario::{Scenario, Schedule, Subject};
+use crate::scenario::{Scenario, Schedule, Subject, locate};
 use crate::supervise::Runner;
 use crate::tracee::tracing_refused;
 use crate::workers::{Shard, lock};
@@ -26,7 +26,12 @@ use crate::workers::{Shard, lock};
 const MOST_CHECKED: usize = 6;
 
 pub fn run(scenario: &Scenario, options: &cli::Orders) -> Result<Report> {
-    let given = &options.subject.target.preload;
+    let mut scenario = scenario.clone();
+    let mut given = options.subject.target.preloads();
+    if given.is_empty() {
+        given = take_inherited_preloads(&mut scenario)?;
+    }
+    let (scenario, given) = (&scenario, &given);
     let vias: Vec<Via> = options
         .via
         .iter()
@@ -34,7 +39,7 @@ pub fn run(scenario: &Scenario, options: &cli::Orders) -> Result<Report> {
         .copied()
         .unique()
         .collect();
-    let mut setup = set_up(scenario, options, &vias)?;
+    let mut setup = set_up(scenario, given.len(), options, &vias)?;
     let mut notes = Vec::new();
     let early_fault = calibrate(scenario, &mut setup, &mut notes)?;
 
@@ -118,11 +123,31 @@ impl ViaChoice {
     }
 }
 
-fn set_up(scenario: &Scenario, options: &cli::Orders, vias: &[Via]) -> Result<Setup> {
-    let count = options.subject.target.preload.len();
+/// Moves the entries of `LD_PRELOAD` to the end of the scenario's preloads, and gives them.
+fn take_inherited_preloads(scenario: &mut Scenario) -> Result<Vec<String>> {
+    const NAME: &str = "LD_PRELOAD";
+    let given = scenario.env.insert(NAME.into(), String::new());
+    let list = given.or_else(|| variable(NAME)).unwrap_or_default();
+    let entries: Vec<String> = preloads(&list).map(String::from).collect();
+    for entry in &entries {
+        // The loader searches for a bare name, even if the current folder has such a file.
+        let is_path = entry.contains('/');
+        let path = if is_path {
+            locate(entry, Path::new("."))?
+        } else {
+            entry.clone()
+        };
+        scenario.preload.push(path);
+    }
+    cli::check_files(scenario)?;
+    Ok(entries)
+}
+
+/// The last `count` of the scenario's preloads are the ones to permute.
+fn set_up(scenario: &Scenario, count: usize, options: &cli::Orders, vias: &[Via]) -> Result<Setup> {
     ensure!(
         (2..=MOST_LIBRARIES).contains(&count),
-        "give 2 to {MOST_LIBRARIES} libraries to permute, each with --preload"
+        "give 2 to {MOST_LIBRARIES} libraries to permute, with --preload or in LD_PRELOAD"
     );
     ensure!(
         scenario.subject() == Subject::Race || vias == [Via::Preload],
@@ -217,8 +242,7 @@ fn check_something_loaded(experiments: &[(Lab, Experiment)], notes: &mut Vec<Not
 }
 
 fn add_findings(report: &mut Report, lab: &Lab) {
-    let runs: u64 = lab.tallies().map(|(_, tally)| tally.runs).sum();
-    report.trials += runs;
+    report.trials += lab.tallies().map(|(_, tally)| tally.runs).sum::<u64>();
     let by_fault = lab
         .tallies()
         .filter_map(|(_, tally)| Some((tally.fault.clone()?, tally)))
@@ -235,7 +259,11 @@ fn add_findings(report: &mut Report, lab: &Lab) {
             finding.race = tallies.iter().all(|tally| tally.is_flaky());
             finding.rates.push(Seen {
                 strategy: lab.via.to_string(),
-                rate: Rate::new(tallies.iter().map(|tally| tally.failures).sum(), runs),
+                rate: Rate::new(
+                    tallies.iter().map(|tally| tally.failures).sum(),
+                    tallies.iter().map(|tally| tally.runs).sum(),
+                ),
+                is_of_failing_orders: true,
             });
         }
     }

@@ -1,5 +1,6 @@
 //! `regtest replay`: run the schedule that a hunt saved, and vary nothing.
 
+use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
@@ -12,6 +13,7 @@ use crate::environment::variable;
 use crate::finding::{Finding, Kind, Rate};
 use crate::hunt::{self, Settings, Strategy, schedule_in_words};
 use crate::note::Note;
+use crate::replay::Fit;
 use crate::report::{CommandName, Details, Report, counted};
 use crate::scenario::{Replay, Scenario, Schedule, Subject};
 use crate::supervise::{HoldOutcome, Job, Outcome, Runner, StallRules};
@@ -19,13 +21,31 @@ use crate::tracee::tracing_refused;
 use crate::workers::Shard;
 use crate::{cli, interrupt};
 
-pub fn run(options: &cli::Replay) -> Result<Report> {
+/// How to run a replay file.
+pub struct Options<'a> {
+    pub file: &'a Path,
+    pub libraries: &'a [(String, String)],
+    pub trials: Option<u64>,
+    pub stop: bool,
+    /// Record which libraries load, even where the fault does not call for it.
+    pub watches_loads: bool,
+}
+
+pub struct Replayed {
+    pub report: Report,
+    /// As it ran: with the libraries that were given, and the holds where they are in those.
+    pub scenario: Scenario,
+    /// The trial that the report shows.
+    pub outcome: Outcome,
+}
+
+pub fn run(options: &Options) -> Result<Replayed> {
     let name = options.file.display();
-    let mut scenario = Scenario::read(&options.file)?;
+    let mut scenario = Scenario::read(options.file)?;
     let mut replay = scenario.replay.take().with_context(|| {
         format!("{name} is a scenario with no schedule; run it with --scenario, or hunt in it")
     })?;
-    for (library, path) in &options.lib {
+    for (library, path) in options.libraries {
         cli::redirect(&mut scenario, library, path)?;
     }
     scenario.validate()?;
@@ -38,15 +58,25 @@ pub fn run(options: &cli::Replay) -> Result<Report> {
     }
 
     let mut runner = Runner::new(&scenario)?;
-    // A race sees its own registrations, so it need not run otherwise than it did in the hunt.
-    runner.watches_hand_overs =
-        scenario.subject() != Subject::Race || replay.kind.is_of_registration();
     let mut notes = Vec::new();
-    if let Some(schedule) = schedule_for_our_stand_ins(&scenario, &replay, &mut runner)? {
+    let mut first = None;
+    if crate::replay::has_anchors(&replay.schedule) {
+        first = fit_to_build(&mut replay, &mut runner, options, &mut notes)?;
+    } else if let Some(schedule) = schedule_for_our_stand_ins(&scenario, &replay, &mut runner)? {
         replay.schedule = schedule;
         notes.push(Note::StandInsRebuilt);
     }
-    let mut tally = Tally::new(&replay);
+    // A race sees its own registrations, so it need not run otherwise than it did in the hunt.
+    runner.watches_hand_overs = options.watches_loads
+        || scenario.subject() != Subject::Race
+        || replay.kind.is_of_registration();
+    let has_moved = notes
+        .iter()
+        .any(|note| matches!(note, Note::HoldsFoundAgain { .. }));
+    let mut tally = Tally::new(&replay, has_moved);
+    if let Some(outcome) = first {
+        tally.add(outcome)?;
+    }
     let wanted = options.trials.unwrap_or_else(|| trials_needed(&replay));
     let unset = |name: &&String| variable(name).is_none();
     let names: Vec<String> = replay.withheld.iter().filter(unset).cloned().collect();
@@ -86,14 +116,57 @@ pub fn run(options: &cli::Replay) -> Result<Report> {
         }
         tally.add(outcome)?;
     }
-    let mut report = tally.report(&scenario, options)?;
+    let (mut report, outcome) = tally.report(&scenario, options)?;
     ensure!(
         !report.findings.is_empty() || names.is_empty(),
         "the fault did not come back, but that says nothing: {}",
         Note::SecretsUnset { names }
     );
     report.notes.extend(notes);
-    Ok(report)
+    scenario.replay = Some(replay);
+    Ok(Replayed {
+        report,
+        scenario,
+        outcome,
+    })
+}
+
+/// Runs a trial to learn which builds load, and moves the holds if those are others. Gives the
+/// trial if it counts.
+fn fit_to_build(
+    replay: &mut Replay,
+    runner: &mut Runner,
+    options: &Options,
+    notes: &mut Vec<Note>,
+) -> Result<Option<Outcome>> {
+    let outcome = runner.run(Job {
+        stop_at: options.stop.then_some(replay.kind),
+        stall: stall_rules(replay),
+        ..Job::new(&replay.schedule)
+    })?;
+    let has_failed = !outcome.findings.is_empty();
+    match crate::replay::fit(&replay.schedule, &outcome.record.history) {
+        Fit::AsItIs => return Ok(Some(outcome).filter(|outcome| outcome.fate != Fate::CutOff)),
+        Fit::Moved { schedule, holds } => {
+            replay.schedule = schedule;
+            notes.push(Note::HoldsFoundAgain { holds });
+        }
+        Fit::Gone(_) if has_failed => {}
+        Fit::Gone(place) => bail!(
+            "that place is gone: a hold was at {place}, and this build has nothing that is surely \
+             the same. That does not show that the fault is fixed; hunt again, with this file as --scenario"
+        ),
+    }
+    // It had no holds, but a failure in any run counts.
+    Ok(has_failed.then_some(outcome))
+}
+
+fn stall_rules(replay: &Replay) -> StallRules {
+    StallRules {
+        may_be_slow: replay.kind != Kind::Hang,
+        lifts_stages: false,
+        shortened: None,
+    }
 }
 
 /// The stand-ins' addresses change with each build of regtest. Their faults do not, so the holds of
@@ -144,6 +217,8 @@ fn trials_needed(replay: &Replay) -> u64 {
 /// What the trials have shown so far.
 struct Tally<'a> {
     replay: &'a Replay,
+    /// The holds were found again in another build.
+    has_moved: bool,
     trials: u64,
     reproduced: u64,
     missed_holds: u64,
@@ -154,9 +229,10 @@ struct Tally<'a> {
 }
 
 impl<'a> Tally<'a> {
-    fn new(replay: &'a Replay) -> Self {
+    fn new(replay: &'a Replay, has_moved: bool) -> Self {
         Self {
             replay,
+            has_moved,
             trials: 0,
             reproduced: 0,
             missed_holds: 0,
@@ -174,9 +250,12 @@ impl<'a> Tally<'a> {
         {
             return Err(missing.into());
         }
-        check_build(self.replay, &outcome)?;
+        let schedule = &self.replay.schedule;
+        if outcome.findings.is_empty() || !crate::replay::has_anchors(schedule) {
+            check_build(self.replay, &outcome)?;
+        }
         self.trials += 1;
-        self.missed_holds += u64::from(!outcome.holds.iter().all(HoldOutcome::is_caught));
+        self.missed_holds += u64::from(!crate::replay::has_run(schedule, &outcome, self.has_moved));
         if outcome.findings.iter().any(|finding| finding.kind == kind) {
             self.reproduced += 1;
             self.recorded = Some(outcome);
@@ -189,7 +268,7 @@ impl<'a> Tally<'a> {
     }
 
     /// Unless a number of trials was asked for, the first failure is answer enough.
-    fn is_settled(&self, options: &cli::Replay) -> bool {
+    fn is_settled(&self, options: &Options) -> bool {
         let recorded = self.recorded.as_ref();
         recorded.is_some_and(|outcome| outcome.stopped.is_some() || options.trials.is_none())
     }
@@ -199,15 +278,11 @@ impl<'a> Tally<'a> {
         let mut failures = self.recorded.iter().chain(&self.other);
         match failures.find(|outcome| outcome.fate.is_timeout()) {
             Some(hang) => hang.stall_rules_after(),
-            None => StallRules {
-                may_be_slow: self.replay.kind != Kind::Hang,
-                lifts_stages: false,
-                shortened: None,
-            },
+            None => stall_rules(self.replay),
         }
     }
 
-    fn report(self, scenario: &Scenario, options: &cli::Replay) -> Result<Report> {
+    fn report(self, scenario: &Scenario, options: &Options) -> Result<(Report, Outcome)> {
         let (replay, schedule) = (self.replay, &self.replay.schedule);
         let shown = [&self.recorded, &self.other, &self.passed]
             .into_iter()
@@ -224,10 +299,10 @@ impl<'a> Tally<'a> {
         report.timeline = shown.timeline(schedule);
         report.trials = self.trials;
         report.threads = schedule.lanes.len().max(1);
-        let file = file_name(&options.file);
+        let file = file_name(options.file);
         report.headline = format!("replay of {file}{}", super::circumstances(scenario));
         report.conclusion = format!(
-            "the {} did not come back in {}; it did in {} of {} when recorded",
+            "the schedule ran and passes: the {} did not come back in {}; it did in {} of {} when recorded",
             replay.kind,
             counted(self.trials, "trial"),
             replay.reproduced,
@@ -235,7 +310,7 @@ impl<'a> Tally<'a> {
         );
         let describe = |outcome: &Outcome, finding: &Finding| Finding {
             race: replay.race,
-            replay: Some(options.file.clone()),
+            replay: Some(options.file.into()),
             schedule: schedule_in_words(schedule, outcome),
             ..outcome.illustrated(finding, schedule)
         };
@@ -246,6 +321,7 @@ impl<'a> Tally<'a> {
                 .find(|found| found.kind == replay.kind)
         {
             let mut finding = describe(outcome, found);
+            finding.cause = finding.cause.or_else(|| replay.cause.clone());
             finding.replay_rate = Some(Rate::new(self.reproduced, self.trials));
             report.findings.push(finding);
         }
@@ -270,8 +346,10 @@ impl<'a> Tally<'a> {
         report.details = Details::Replay {
             reproduced: self.reproduced,
             stopped_pid: shown.stopped.map(Pid::as_raw),
+            found_again: self.has_moved,
         };
-        Ok(report)
+        let shown = self.recorded.or(self.other).or(self.passed);
+        Ok((report, shown.context("no trial ended")?))
     }
 }
 

@@ -8,7 +8,7 @@ use crate::checks;
 use crate::finding::{Finding, Kind};
 use crate::note::Warning;
 use crate::report::LoadRow;
-use crate::startup::{Event, Load, Process, What};
+use crate::startup::{Event, Load, Process, Runtime, What};
 
 /// A library that matters, as one process loaded it.
 pub struct Sighting<'a> {
@@ -69,6 +69,7 @@ pub fn examine(process: &Process, sightings: &[Sighting], conclusions: &mut Conc
             && second.family.is_sdk_roctx()
             && shadows(process, first, second)
             && checks::shadowed_roctx(process).is_none()
+            && !is_bypassed(process, first)
         {
             conclusions.warnings.push(Warning::LegacyRoctxShadows {
                 legacy: first.in_words(),
@@ -91,6 +92,12 @@ fn shadows(process: &Process, first: &Sighting, second: &Sighting) -> bool {
         }
         _ => process.came_at_start(first.load.module),
     }
+}
+
+/// Whether the ranges have in fact all gone to the SDK's.
+fn is_bypassed(process: &Process, legacy: &Sighting) -> bool {
+    let is_called = |event: &Event| matches!(event.what, What::Call { library, .. } if library == legacy.load.module);
+    process.has_delivered(Runtime::Roctx.name()) && !process.events.iter().any(is_called)
 }
 
 fn note_copies(first: &Sighting, second: &Sighting, conclusions: &mut Conclusions) {

@@ -162,7 +162,7 @@ pub fn timeline(history: &History) -> Vec<Span> {
             spans.push(Span {
                 thread: format!("{} {} {}", process.name(), process.pid, event.thread),
                 name: format!("{}{}", event.what, event.caller.after("from")),
-                result: shown_result(event),
+                result: shown_result(event).map(i64::from),
                 ..event.span()
             });
         }

@@ -11,6 +11,16 @@ const ADVICE: &str = "Start the workers with exec (in Python, the \"spawn\" meth
                       or fork before that first call.";
 /// What Python prints when a worker has handed its exception to the parent, and lives on.
 const RELAYED: [&str; 2] = ["RemoteTraceback", "in DataLoader worker"];
+/// Python's errors that no runtime's status turns into.
+const UNRELATED: [&str; 7] = [
+    "FileNotFoundError: ",
+    "ImportError: ",
+    "ModuleNotFoundError: ",
+    "NameError: ",
+    "KeyError: ",
+    "TypeError: ",
+    "ZeroDivisionError: ",
+];
 
 /// Gives the run's failure its cause, or warns if the run did not fail for that.
 pub fn explain(outcome: &Outcome, findings: &mut [Finding], conclusions: &mut Conclusions) {
@@ -28,11 +38,13 @@ pub fn explain(outcome: &Outcome, findings: &mut [Finding], conclusions: &mut Co
         let has_recovered =
             child.status() == Some(0) && outcome.output.line_with(&RELAYED).is_none();
         let is_to_blame = match &outcome.fate {
-            Fate::Killed(_, scene) => scene.tid == call.tid,
+            Fate::Killed(signal, scene) => {
+                scene.tid == call.tid && (call.ended.is_none() || *signal == libc::SIGABRT)
+            }
             Fate::Hung(_) => {
                 call.ended.is_none() || child.status().is_some_and(|status| status != 0)
             }
-            Fate::Exited(_) => !has_recovered,
+            Fate::Exited(_) => !has_recovered && outcome.output.line_with(&UNRELATED).is_none(),
             Fate::CutOff => false,
         };
         if let Some(finding) = failure.take_if(|_| is_to_blame) {
@@ -48,7 +60,30 @@ pub fn explain(outcome: &Outcome, findings: &mut [Finding], conclusions: &mut Co
             cause: format!("{cause} {ADVICE}"),
         });
     }
+    if let Some(finding) = failure
+        && let Some(cause) = refusal_by_pytorch(outcome)
+    {
+        (finding.cause, finding.advice) = (Some(cause), Some(ADVICE.into()));
+    }
     conclusions.warnings.extend(warning);
+}
+
+/// PyTorch knows of the fork, and gives up in the child before it calls the runtime.
+fn refusal_by_pytorch(outcome: &Outcome) -> Option<String> {
+    outcome
+        .output
+        .line_with(&["re-initialize CUDA in forked subprocess"])?;
+    outcome.record.history.processes.iter().find_map(|child| {
+        let parents = &child.events[..child.inherited?];
+        parents.iter().find_map(|start| match start.what {
+            What::Call { runtime, .. } if runtime != Runtime::HipCompiler => Some(format!(
+                "{runtime} had been started in the parent{} before the fork. \
+                 PyTorch then refused to use it in a forked child.",
+                child.prompted_by(start)
+            )),
+            _ => None,
+        })
+    })
 }
 
 /// The child's first call that went wrong in a runtime that it had inherited, and that in words.

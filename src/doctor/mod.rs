@@ -16,6 +16,7 @@ use itertools::Itertools;
 
 pub use events::timeline;
 
+use crate::checks::Fate;
 use crate::finding::{Finding, Kind};
 use crate::note::Warning;
 use crate::report::{Diagnosis, ProcessRow};
@@ -53,6 +54,12 @@ pub fn diagnose(outcome: &Outcome, findings: &mut Vec<Finding>) -> Diagnosis {
             });
         }
     }
+    if let Some(warning) = left_behind(outcome) {
+        // One of those might yet have asked for the tool.
+        let warnings = &mut conclusions.warnings;
+        warnings.retain(|warning| !matches!(warning, Warning::ToolNeverLoaded { .. }));
+        warnings.insert(0, warning);
+    }
     crashes::explain(outcome, findings);
     forks::explain(outcome, findings, &mut conclusions);
 
@@ -69,6 +76,27 @@ pub fn diagnose(outcome: &Outcome, findings: &mut Vec<Finding>) -> Diagnosis {
         events: events::rows(history),
         output: outcome.output.whole(),
     }
+}
+
+/// The processes that were ended because the command had, unless a profiler has attached elsewhere.
+fn left_behind(outcome: &Outcome) -> Option<Warning> {
+    let history = &outcome.record.history;
+    if !matches!(outcome.fate, Fate::Exited(_)) || !history.profilers().is_empty() {
+        return None;
+    }
+    let latest = history
+        .processes
+        .iter()
+        .rev()
+        .unique_by(|process| process.pid);
+    let running = latest.filter(|process| process.status().is_none());
+    let programs = running.map(Process::name).unique().collect_vec();
+    // A race is let go of early under LeakSanitizer, and its end is then not recorded.
+    let has_seen_an_end = history
+        .processes
+        .iter()
+        .any(|process| process.status().is_some());
+    (has_seen_an_end && !programs.is_empty()).then_some(Warning::LeftBehind { programs })
 }
 
 fn profilers(history: &History) -> Vec<String> {

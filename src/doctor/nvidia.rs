@@ -8,6 +8,8 @@ use crate::environment::NVTX_INJECTION;
 use crate::note::Warning;
 use crate::startup::{Entry, Event, Process, What};
 
+const INVALID_PARAMETER: i32 = 1;
+
 pub fn examine(process: &Process, conclusions: &mut Conclusions) {
     conclusions.warnings.extend(refused_subscribers(process));
     conclusions.warnings.extend(unhooked_copies(process));
@@ -30,7 +32,7 @@ fn refused_subscribers(process: &Process) -> Vec<Warning> {
             warnings.push(Warning::SubscriberRefused {
                 tool: in_words(event),
                 status,
-                first: first.map(in_words),
+                first: first.filter(|_| status != INVALID_PARAMETER).map(in_words),
             });
         }
     }
@@ -70,7 +72,10 @@ fn in_words(subscription: &Event) -> String {
     let tool = subscriber(subscription)
         .map(Module::name)
         .unwrap_or_default();
-    format!("{tool}{}", subscription.caller.after("from"))
+    match subscription.caller.in_words() {
+        Some(caller) => format!("{tool} (asked by {caller})"),
+        None => tool,
+    }
 }
 
 fn unhooked_copies(process: &Process) -> Option<Warning> {

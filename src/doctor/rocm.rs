@@ -118,7 +118,16 @@ fn examine_unasked_tools(
             let finding = checks::tool_left_out(history, process, library);
             conclusions.findings.push(finding);
             is_explained = true;
-        } else if start.is_none() || is_hidden || is_late {
+        } else if let Some(What::Deliver { profiler, .. }) = start.map(|start| &start.what)
+            && !is_hidden
+            && !is_late
+        {
+            conclusions.warnings.push(Warning::ToolPassedOver {
+                tool: library.name(),
+                profiler: profiler.name(),
+            });
+            is_explained = true;
+        } else if is_hidden || !process.came_at_start(library) {
             conclusions.warnings.push(Warning::ToolUnseen {
                 tool: library.name(),
                 runtime: table_title(runtime).into(),

@@ -2,12 +2,12 @@
 
 use itertools::Itertools;
 
+use super::Conclusions;
 use super::family::{Class, Family};
-use super::{Conclusions, uses_a_runtime};
 use crate::checks;
 use crate::environment::{
-    REGISTER_LIBRARY, TOOL_VARIABLES, named_preloads, obstacle_to_hsa, obstacle_to_registration,
-    preloads,
+    CUDA_INJECTION, NVTX_INJECTION, REGISTER_LIBRARY, TOOL_VARIABLES, named_preloads,
+    obstacle_to_hsa, obstacle_to_registration, preloads,
 };
 use crate::note::Warning;
 use crate::startup::{Event, History, Process, What};
@@ -57,30 +57,45 @@ fn dropped_variables(history: &History, process: &Process) -> Option<Warning> {
     if process.inherited.is_some() {
         return None;
     }
+    let has = |process: &Process, name: &str| {
+        let value = process.variables.get(name);
+        value.is_some_and(|value| !value.is_empty())
+    };
     let tool_variables = TOOL_VARIABLES.iter().map(|&(name, _)| name);
     let mut names = tool_variables.chain([REGISTER_LIBRARY]).collect_vec();
-    if preloads_a_profiler(launcher) {
+    names.retain(|name| has(launcher, name) && !has(process, name));
+    if preloads_a_profiler(launcher) && !preloads_a_profiler(process) {
         names.insert(0, "LD_PRELOAD");
     }
-    let has = |process: &Process, name: &str| {
-        process
-            .variables
-            .get(name)
-            .is_some_and(|value| !value.is_empty())
-    };
-    names.retain(|name| has(launcher, name) && !has(process, name));
     if names.is_empty() {
         return None;
     }
     let mut heirs = std::iter::once(process).chain(history.descendants(process));
     let victim = heirs.find(|heir| {
-        uses_a_runtime(heir) && heir.events.iter().all(|event| event.attached().is_none())
+        names.iter().any(|name| would_have_read(heir, name))
+            && heir.events.iter().all(|event| event.attached().is_none())
     })?;
+    names.retain(|name| would_have_read(victim, name));
     Some(Warning::VariablesDropped {
         launcher: launcher.name(),
         program: victim.name(),
         names: names.into_iter().map(String::from).collect(),
     })
+}
+
+/// Whether the process started a runtime to which the variable means something.
+fn would_have_read(process: &Process, variable: &str) -> bool {
+    process
+        .own_events()
+        .iter()
+        .any(|event| match (&event.what, variable) {
+            (What::NvtxStart { .. }, NVTX_INJECTION | "LD_PRELOAD") => true,
+            (What::Call { .. } | What::Register { .. }, "LD_PRELOAD") => true,
+            (What::Call { runtime, .. }, CUDA_INJECTION) => !runtime.is_rocm(),
+            (_, CUDA_INJECTION | NVTX_INJECTION) => false,
+            (What::Call { runtime, .. }, _) => runtime.is_rocm(),
+            (what, _) => matches!(what, What::Register { .. }),
+        })
 }
 
 fn preloads_a_profiler(process: &Process) -> bool {

@@ -172,7 +172,10 @@ fn named_too_late(
     let mut descendants = history.descendants(process);
     let may_be_for_a_child = descendants
         .any(|child| child.inherited.is_none() && child.events[0].started > write.started);
-    if !is_own || may_be_for_a_child || library_of(process, tool).is_some() {
+    let variables = process.variables_at(u64::MAX);
+    let is_still_named = named_tools(|name| variables.get(name).cloned()).contains(tool);
+    let was_asked = history.processes.iter().any(|any| has_asked(any, tool));
+    if !is_own || may_be_for_a_child || !is_still_named || was_asked {
         return None;
     }
     let mut earlier = process
@@ -198,9 +201,9 @@ fn named_too_late(
         Some((event, runtime))
     })?;
     let name = file_name(&tool.entry);
-    let summary = format!("{runtime} started before {name} was named, so it runs untraced");
+    let summary = format!("{runtime} started before {name} was named, so that tool misses it");
     let cause = format!(
-        "{runtime} was started on {}{}. {} was set only after that{}, so {name} never loaded.",
+        "{runtime} was started on {}{}. {} was set only after that{}, so it was never read.",
         start.thread,
         process.prompted_by(start),
         tool.variable,
@@ -210,20 +213,32 @@ fn named_too_late(
     Some(Finding::new(Kind::LostRegistration, &name, summary).explained(cause, Some(advice)))
 }
 
+/// One library may be named in several variables, and each stands for an entry point of its own.
+fn has_asked(process: &Process, named: &Named) -> bool {
+    let Some(library) = library_of(process, named) else {
+        return false;
+    };
+    process.own_events().iter().any(|event| match event.what {
+        What::Attach { entry, tool } => {
+            let is_of_a_variable = TOOL_VARIABLES
+                .iter()
+                .any(|&(_, own)| own == entry.function());
+            (!is_of_a_variable || Some(entry.function()) == entry_point(named))
+                && depends_on(process, library, tool)
+        }
+        _ => false,
+    })
+}
+
 /// A launcher names tools for its children, so one counts as used if any process used it.
 fn unused(history: &History, process: &Process, tool: Named) -> Option<Warning> {
     let mut is_loaded = false;
     for other in &history.processes {
-        let library = library_of(other, &tool);
-        let is_asked = |event: &Event| match (&event.what, library) {
-            (What::Attach { tool, .. }, Some(library)) => depends_on(other, library, tool),
-            _ => false,
-        };
         let has_finding = failed_load(other, &tool).or_else(|| missing_entry(other, &tool));
-        if other.own_events().iter().any(is_asked) || has_finding.is_some() {
+        if has_asked(other, &tool) || has_finding.is_some() {
             return None;
         }
-        is_loaded |= library.is_some();
+        is_loaded |= library_of(other, &tool).is_some();
     }
     let list = process.variables_at(u64::MAX).remove(ROCP_TOOLS);
     let is_dropped =

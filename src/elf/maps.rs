@@ -66,9 +66,17 @@ pub fn mapped(pid: Pid) -> Vec<Mapped> {
 }
 
 /// Each file is read once, and kept for the life of this process.
+static BY_FILE: Mutex<BTreeMap<(PathBuf, u64), Option<&'static Module>>> =
+    Mutex::new(BTreeMap::new());
+
+/// Among those that any process has been seen to have.
+pub fn module_with_build_id(build_id: &str) -> Option<&'static Module> {
+    let known = BY_FILE.lock().ok()?;
+    let mut modules = known.values().flatten().copied();
+    modules.find(|module| module.build_id() == build_id)
+}
+
 fn module_of(pid: Pid, mapping: &Mapping, all: &[Mapping]) -> Option<&'static Module> {
-    static BY_FILE: Mutex<BTreeMap<(PathBuf, u64), Option<&'static Module>>> =
-        Mutex::new(BTreeMap::new());
     static UNLINKED_BY_BUILD: Mutex<BTreeMap<String, &'static Module>> =
         Mutex::new(BTreeMap::new());
     let embedded = Embedded::mapped_as(&mapping.path);

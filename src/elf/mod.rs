@@ -1,6 +1,7 @@
 //! Reads what regtest needs from library files, without loading them.
 
 mod functions;
+mod lasting;
 mod links;
 mod maps;
 mod module;
@@ -15,7 +16,8 @@ use memmap2::{Mmap, MmapMut};
 use object::read::elf::{ElfFile64, FileHeader, ProgramHeader, Sym};
 use object::{Endianness, Object, ObjectSection, ObjectSegment, ObjectSymbol};
 
-pub use maps::mapped;
+pub use lasting::stem_of;
+pub use maps::{mapped, module_with_build_id};
 pub use module::{Mapped, Module};
 pub use purpose::Purpose;
 pub use symbols::demangle;

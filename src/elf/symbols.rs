@@ -16,7 +16,7 @@ use crate::finding::Frame;
 pub struct Symbol {
     pub extent: Range<u64>,
     /// Mangled.
-    name: String,
+    pub(super) name: String,
 }
 
 /// In address order. Of several names for one thing, the exported and plainest one stays.
@@ -109,11 +109,11 @@ impl Module {
             .get_or_init(|| symbols_of(&self.elf, SymbolKind::Text))
     }
 
-    fn symbol_at(&self, offset: u64) -> Option<&Symbol> {
+    pub(super) fn symbol_at(&self, offset: u64) -> Option<&Symbol> {
         spanning(self.symbols(), offset)
     }
 
-    fn variable_at(&self, offset: u64) -> Option<&Symbol> {
+    pub(super) fn variable_at(&self, offset: u64) -> Option<&Symbol> {
         let variables = self
             .variables
             .get_or_init(|| symbols_of(&self.elf, SymbolKind::Data));

@@ -481,6 +481,7 @@ mod tests {
 
     fn baseline() -> Baseline {
         Baseline {
+            needs_watching: false,
             started: Instant::now(),
             profile: Profile::example(),
             schedule: Schedule::default(),

@@ -39,6 +39,7 @@ pub fn conclude(mut board: Board, baseline: &Baseline, settings: &Settings) -> R
             Seen {
                 strategy: strategy.map_or("one-thread".into(), |strategy| name(strategy, baseline)),
                 rate: Rate::new(count, trials),
+                is_of_failing_orders: false,
             }
         });
         faults.push(Fault {

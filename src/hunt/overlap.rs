@@ -47,6 +47,7 @@ pub fn provoke(baseline: &Baseline, settings: &Settings) -> Result<Provoked> {
             let seen = Seen {
                 strategy: "slow-profiler".into(),
                 rate: Rate::new(1, trials),
+                is_of_failing_orders: false,
             };
             let example = Example {
                 finding,

@@ -13,7 +13,8 @@ use crate::supervise::{Catch, HoldOutcome};
 pub fn simpler(profile: &Profile, schedule: &Schedule, can_take_turns: bool) -> Vec<Schedule> {
     let lanes = &schedule.lanes;
     let mut found = Vec::new();
-    if lanes.len() > 1 && profile.scenario.during.is_none() && !profile.needs_all_threads {
+    let needs_all_calls = profile.needs_all_threads || profile.scenario.has_fixed_check();
+    if lanes.len() > 1 && profile.scenario.during.is_none() && !needs_all_calls {
         // If one thread can bring it about by making the calls of two, it is no race.
         found.push(Schedule::solo(
             [&lanes[0].groups[..], &lanes[1].groups].concat(),
@@ -24,6 +25,8 @@ pub fn simpler(profile: &Profile, schedule: &Schedule, can_take_turns: bool) -> 
             found.extend(with_a_hold_less(schedule, current));
             if !profile.needs_all_threads {
                 found.extend(with_a_thread_less(profile, schedule, current));
+            }
+            if !needs_all_calls {
                 found.extend(with_fewer_calls(profile, schedule));
             }
         }

@@ -14,7 +14,7 @@ mod tools;
 
 use std::fs::File;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU32, AtomicU64};
+use std::sync::atomic::{AtomicBool, AtomicI32, AtomicI64, AtomicU32, AtomicU64};
 
 use anyhow::{Context, Result, ensure};
 use nix::sys::memfd::{MFdFlags, memfd_create};
@@ -30,7 +30,7 @@ pub use stage::{Phase, Stage};
 pub use tools::{MAX_NAMED_TOOLS, ToolFlags, ToolsSeen};
 
 use crate::embedded::abi::Counts;
-use crate::scenario::{MAX_CALLS, MAX_THREADS, Plan};
+use crate::scenario::{MAX_CALLS, MAX_CHECKS, MAX_THREADS, Plan};
 
 /// All zeroes is the empty state of every field.
 #[repr(C)]
@@ -67,9 +67,12 @@ pub struct Journal {
     pub offers: Offers,
     pub tids: [AtomicI32; MAX_THREADS],
     pub slots: [Slot; MAX_CALLS],
+    pub checks: [Slot; MAX_CHECKS],
     /// From the supervisor: what to load, and how to run the next trial.
     pub scenario: Mailbox,
     pub schedule: Mailbox,
+    /// The order in which the threads are to run one after another, or nothing for a race.
+    pub serial_order: Mailbox,
     /// From the trial: what was loaded, or why regtest could not do its job.
     pub manifest: Mailbox,
     pub failure: Mailbox,
@@ -83,7 +86,7 @@ pub struct Journal {
 pub struct Slot {
     pub started: AtomicU64,
     pub ended: AtomicU64,
-    pub result: AtomicI32,
+    pub result: AtomicI64,
 }
 
 impl Journal {
@@ -200,6 +203,10 @@ impl Journal {
             registration.api.store(0, Relaxed);
         }
         self.offers.clear();
+        for check in &self.checks {
+            check.started.store(0, Relaxed);
+            check.ended.store(0, Relaxed);
+        }
         self.failure.clear();
         self.tools.clear();
         self.sanitizer.clear();

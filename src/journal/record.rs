@@ -18,6 +18,8 @@ pub struct Record {
     pub stage: Stage,
     /// The calls that began, thread by thread.
     pub calls: Vec<CallRecord>,
+    /// One for each of the scenario's checks that began: its result, once it has returned.
+    pub checks: Vec<Option<i64>>,
     pub tids: Vec<i32>,
     pub registrations: Vec<Registration>,
     /// What the trial saw of its own registrations, or the fuller account of a supervisor.
@@ -46,7 +48,7 @@ pub struct CallRecord {
     pub started: u64,
     pub ended: Option<u64>,
     /// Meaningless until the call has ended, and for a `void` function.
-    pub result: i32,
+    pub result: i64,
 }
 
 #[derive(Debug, Clone, Copy)]
@@ -78,6 +80,7 @@ impl Journal {
             history: History::default(),
             stage: self.stage(),
             calls: self.calls(plan),
+            checks: self.check_results(),
             tids: self.tids[..plan.threads]
                 .iter()
                 .map(|tid| tid.load(Relaxed))
@@ -128,6 +131,16 @@ impl Journal {
             }
         }
         calls
+    }
+
+    fn check_results(&self) -> Vec<Option<i64>> {
+        let begun = self
+            .checks
+            .iter()
+            .take_while(|slot| slot.started.load(Relaxed) > 0);
+        begun
+            .map(|slot| (slot.ended.load(Acquire) > 0).then(|| slot.result.load(Relaxed)))
+            .collect()
     }
 
     pub(super) fn registrations(&self) -> Vec<Registration> {

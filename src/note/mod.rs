@@ -43,6 +43,7 @@ pub enum Note {
     OtherFault { recorded: Kind },
     HoldsMissed { trials: u64 },
     StandInsRebuilt,
+    HoldsFoundAgain { holds: Vec<String> },
     ProgramsClosed { programs: Vec<String> },
     NoSecondThread,
     SecretInCommand,
@@ -102,8 +103,8 @@ impl fmt::Display for Note {
             ),
             Note::NoProfiler => write!(
                 f,
-                "runtimes registered but no profiler attached, \
-                 so a lost registration could not have shown"
+                "runtimes started but no profiler attached, or none with a tool, \
+                 so this says nothing about traces; `regtest doctor` says why"
             ),
             Note::StartUpTruncated { program } => write!(
                 f,
@@ -179,6 +180,17 @@ impl fmt::Display for Note {
             Note::HoldsMissed { trials } => {
                 write!(f, "in {trials} trials, a thread never reached its hold")
             }
+            Note::HoldsFoundAgain { holds } if holds.is_empty() => {
+                write!(
+                    f,
+                    "this is another build, in which the schedule's places were found again"
+                )
+            }
+            Note::HoldsFoundAgain { holds } => write!(
+                f,
+                "this is another build, in which the holds were found again: at {}",
+                holds.join("; at ")
+            ),
             Note::StandInsRebuilt => write!(
                 f,
                 "another build of regtest wrote this file, \

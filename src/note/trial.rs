@@ -13,7 +13,7 @@ pub enum TrialNote {
     NeverLoaded(Named),
     RegistrationsOverlapped,
     HuntForDetails,
-    EmptyRocmPath { root: String },
+    EmptyRocmPath { variable: String, root: String },
     ToolkitWithoutNvtx { variable: String, root: String },
 }
 
@@ -37,9 +37,9 @@ impl fmt::Display for TrialNote {
                 "two registrations ran at once, which a profiler must allow for; \
                  that alone is no fault"
             ),
-            TrialNote::EmptyRocmPath { root } => write!(
+            TrialNote::EmptyRocmPath { variable, root } => write!(
                 f,
-                "ROCM_PATH is {root}, which has no HIP, HSA or ROCTx library, \
+                "{variable} is {root}, which has no HIP, HSA or ROCTx library, \
                  so this run says nothing about that install"
             ),
             TrialNote::ToolkitWithoutNvtx { variable, root } => write!(

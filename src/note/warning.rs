@@ -32,8 +32,15 @@ pub enum Warning {
         runtime: String,
         is_hidden: bool,
     },
+    ToolPassedOver {
+        tool: String,
+        profiler: String,
+    },
     ProfilerWithoutTool {
         profiler: String,
+    },
+    LeftBehind {
+        programs: Vec<String>,
     },
     VariablesDropped {
         launcher: String,
@@ -126,6 +133,16 @@ impl fmt::Display for Warning {
                 f,
                 "{tool} is a tool, and was never asked: {runtime} had registered before it was in \
                  the global scope; if it is meant to trace, name it in {ROCP_TOOLS}"
+            ),
+            Warning::ToolPassedOver { tool, profiler } => write!(
+                f,
+                "{tool} is a tool, but the tables went to {profiler}, which never asked it to attach"
+            ),
+            Warning::LeftBehind { programs } => write!(
+                f,
+                "the command ended while {} still ran in the background, and so did the watch; \
+                 what that would have done is not known, so have the command wait for it",
+                programs.join(" and ")
             ),
             Warning::ProfilerWithoutTool { profiler } => write!(
                 f,

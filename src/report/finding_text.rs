@@ -9,6 +9,9 @@ use crate::finding::{Finding, Frame, Rate, Stack};
 pub fn render(page: &mut Page, finding: &Finding) {
     page.section(BAD, &format!("{}: {}", finding.kind, finding.summary));
     let mut facts = Vec::new();
+    if let Some(excuse) = finding.excuse {
+        facts.push(vec!["excused".into(), excuse.to_string()]);
+    }
     if let Some(cause) = &finding.cause {
         facts.push(vec!["cause".into(), cause.clone()]);
     }
@@ -16,7 +19,10 @@ pub fn render(page: &mut Page, finding: &Finding) {
         facts.push(vec!["advice".into(), advice.clone()]);
     }
     for seen in &finding.rates {
-        let noun = format!("{} trials", seen.strategy);
+        let mut noun = format!("{} trials", seen.strategy);
+        if seen.is_of_failing_orders {
+            noun += " in the orders that fail";
+        }
         facts.push(vec!["seen".into(), rate(seen.rate, &noun)]);
     }
     if let Some(schedule) = &finding.schedule {
@@ -29,7 +35,11 @@ pub fn render(page: &mut Page, finding: &Finding) {
     if let Some(command) = &finding.replay_command {
         page.verbatim(&format!("  replay    {command}"));
     }
+    evidence(page, finding);
+}
 
+/// The timeline, the stacks and the last output.
+pub fn evidence(page: &mut Page, finding: &Finding) {
     timeline_text::render(page, &finding.timeline);
     // With many threads, most are stuck in the same place.
     for alike in finding

@@ -3,7 +3,7 @@
 use quick_junit::{NonSuccessKind, TestCase, TestCaseStatus, TestSuite};
 
 use super::page::{Page, printable};
-use super::{Report, Verdict, finding_text};
+use super::{Details, Report, Verdict, finding_text};
 
 pub fn render(report: &Report) -> anyhow::Result<String> {
     let stand_in = if report.stand_in { " (stand-ins)" } else { "" };
@@ -29,13 +29,20 @@ pub fn render(report: &Report) -> anyhow::Result<String> {
         status
     };
 
-    if report.findings.is_empty() {
+    if report.verdict() != Verdict::Fault {
         add(&report.command.to_string(), TestCaseStatus::success());
         if let Some(coverage) = report.partial_search() {
             add("complete search", skipped(&coverage.worth()));
         }
     }
     for finding in &report.findings {
+        if let Some(excuse) = finding.excuse {
+            add(
+                &finding.id,
+                skipped(&format!("{}: {excuse}", finding.summary)),
+            );
+            continue;
+        }
         let mut page = Page::default();
         finding_text::render(&mut page, finding);
         let mut status = TestCaseStatus::non_success(NonSuccessKind::Failure);
@@ -44,6 +51,15 @@ pub fn render(report: &Report) -> anyhow::Result<String> {
             .set_message(printable(&finding.summary))
             .set_description(page.text);
         add(&finding.id, status);
+    }
+    if let Details::Audit(audit) = &report.details {
+        for part in &audit.parts {
+            match part.verdict {
+                Verdict::Clean => add(&part.name.to_string(), TestCaseStatus::success()),
+                Verdict::Fault => {}
+                _ => add(&part.name.to_string(), skipped(&part.summary)),
+            }
+        }
     }
     for skip in &report.skipped {
         add(&skip.role, skipped(&skip.reason));

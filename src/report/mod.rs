@@ -4,7 +4,9 @@
 
 mod details;
 mod finding_text;
+mod installs;
 mod junit;
+mod markdown;
 mod page;
 mod progress;
 mod sink;
@@ -15,17 +17,20 @@ mod trace;
 use serde::Serialize;
 
 pub use details::*;
+pub use markdown::{BugReport, Machine};
 pub use page::printable;
 pub use progress::Bar;
 pub use sink::{Output, Sink, print, save_junit_error};
 
 use crate::checks::{self, Witness};
+use crate::elf::Module;
 use crate::environment::{Named, named_tools};
 use crate::finding::{Finding, Span};
 use crate::journal::{Manifest, Record};
 use crate::note::{Note, TrialNote};
-use crate::scenario::{Scenario, Subject};
-use crate::startup::{History, Process};
+use crate::scenario::{Returns, Scenario, Subject};
+use crate::startup::{History, What};
+use installs::InstallRow;
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Serialize)]
 #[serde(rename_all = "lowercase")]
@@ -50,6 +55,8 @@ pub enum CommandName {
     Replay,
     Orders,
     Doctor,
+    Audit,
+    Export,
 }
 
 impl std::fmt::Display for CommandName {
@@ -76,8 +83,10 @@ pub struct Report {
     pub threads: usize,
     pub trials: u64,
     pub libraries: Vec<LibraryRow>,
+    pub installs: Vec<InstallRow>,
     pub skipped: Vec<Skip>,
     pub steps: Vec<StepRow>,
+    pub checks: Vec<CheckRow>,
     /// How far apart the threads began their first calls.
     pub start_spread_ns: Option<u64>,
     pub witness: Vec<Witness>,
@@ -121,11 +130,22 @@ pub struct Skip {
 pub struct StepRow {
     pub name: String,
     /// One for each thread; null for `void`, and where the call was not made or did not return.
-    pub results: Vec<Option<i32>>,
+    pub results: Vec<Option<i64>>,
     /// How many calls returned, and how many never did.
     pub returned: usize,
     pub unfinished: usize,
     pub no_device: bool,
+    #[serde(skip)]
+    pub returns: Returns,
+}
+
+#[derive(Debug, Serialize)]
+pub struct CheckRow {
+    pub name: String,
+    pub expected: String,
+    /// Null for `void`, and where the call was not made or did not return.
+    pub result: Option<i64>,
+    pub has_run: bool,
 }
 
 #[derive(Debug, Clone, Serialize)]
@@ -159,6 +179,7 @@ impl Report {
                 Err(reason) => report.skipped.push(Skip { role, reason }),
             }
         }
+        report.installs = installs::rows(scenario, &report.libraries);
         // A trial that died while loading leaves no manifest.
         report.stand_in = scenario.libraries.iter().any(|library| library.builtin)
             || report.libraries.iter().any(|library| library.stand_in);
@@ -169,6 +190,15 @@ impl Report {
     pub fn observe(&mut self, scenario: &Scenario, manifest: &Manifest, record: &Record) {
         self.witness = checks::witnesses(scenario, manifest, record);
         self.timeline = record.timeline(manifest);
+        for (index, check) in scenario.checks.iter().enumerate() {
+            let result = record.checks.get(index).copied().flatten();
+            self.checks.push(CheckRow {
+                name: check.call.clone(),
+                expected: check.expected().to_string(),
+                result: result.filter(|_| check.returns != Returns::Void),
+                has_run: result.is_some(),
+            });
+        }
         if record.stage_lifted && record.unfinished_calls().next().is_none() {
             self.notes.push(Note::StageLifted);
         }
@@ -195,8 +225,11 @@ impl Report {
 
     fn note_missing_profilers(&mut self, history: &History) {
         let processes = || history.processes.iter();
-        let has_registered = history.events().any(|event| event.registers().is_some());
-        if has_registered && !processes().any(Process::has_rocm_profiler) {
+        let has_offered = history
+            .events()
+            .any(|event| matches!(event.what, What::Register { .. } | What::Attach { .. }));
+        let is_listener = |library: &&'static Module| !library.takes_tools();
+        if has_offered && !history.profilers().iter().any(is_listener) {
             self.notes.push(Note::NoProfiler);
         }
         let named: Vec<Named> = processes()
@@ -218,6 +251,7 @@ impl Report {
                 returned: 0,
                 unfinished: 0,
                 no_device: false,
+                returns: step.returns,
             };
             for call in record.calls.iter().filter(|call| call.call.step == index) {
                 if call.ended.is_none() {
@@ -236,7 +270,7 @@ impl Report {
     }
 
     /// The coverage of a hunt that did not search everything.
-    fn partial_search(&self) -> Option<&Coverage> {
+    pub fn partial_search(&self) -> Option<&Coverage> {
         match &self.details {
             Details::Hunt { coverage } if !coverage.complete => Some(coverage),
             _ => None,
@@ -244,7 +278,7 @@ impl Report {
     }
 
     pub fn verdict(&self) -> Verdict {
-        if !self.findings.is_empty() {
+        if self.findings.iter().any(|finding| finding.excuse.is_none()) {
             Verdict::Fault
         } else if self.must_be_complete && self.partial_search().is_some() {
             Verdict::Inconclusive

@@ -96,6 +96,11 @@ impl Page {
         }
     }
 
+    pub fn fits(indent: usize, rows: &[Vec<String>]) -> bool {
+        let widths = column_widths(rows).into_iter();
+        indent + widths.map(|width| width + GAP).sum::<usize>() <= COLUMNS + GAP
+    }
+
     /// Aligned columns that never wrap, for a table that is read downwards.
     pub fn grid(&mut self, indent: usize, rows: impl IntoIterator<Item = Vec<String>>) {
         let rows = printable_rows(rows);

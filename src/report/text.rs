@@ -3,14 +3,21 @@
 use itertools::Itertools;
 use regtest_fwd::Role;
 
+use super::installs::InstallRow;
 use super::page::{BAD, BOLD, CAUTION, GOOD, PLAIN, Page};
 use super::{
-    CommandName, LibraryRow, PhaseRow, Report, StepRow, Verdict, counted, elapsed, finding_text,
+    CheckRow, CommandName, LibraryRow, PhaseRow, Report, StepRow, Verdict, counted, elapsed,
+    finding_text,
 };
 use crate::checks::Witness;
 
 pub fn render(report: &Report) -> String {
     let mut page = Page::default();
+    if report.command == CommandName::Export {
+        page.line(BOLD, &headline(report));
+        report.details.render(&mut page);
+        return page.text;
+    }
     page.line(BOLD, &headline(report));
     // A support engineer wants the conclusion first, and the evidence after it.
     let leads_with_findings = report.command == CommandName::Doctor;
@@ -29,13 +36,19 @@ pub fn render(report: &Report) -> String {
         libraries.push(vec![skip.role.clone(), format!("SKIPPED: {}", skip.reason)]);
     }
     page.titled_table("Libraries", libraries);
+    if report.installs.iter().any(|install| install.path.is_some()) {
+        page.titled_table("Installs", report.installs.iter().map(InstallRow::cells));
+    }
     let title = match report.start_spread_ns {
         Some(spread) => format!("Steps (the threads started within {})", elapsed(spread)),
         None => "Steps".into(),
     };
     page.titled_table(&title, report.steps.iter().map(step));
+    if report.command == CommandName::Race {
+        page.titled_table("Checks", report.checks.iter().map(check));
+    }
     let title = match report.command {
-        CommandName::Hunt => "Probe, on one thread",
+        CommandName::Hunt | CommandName::Audit => "Probe, on one thread",
         CommandName::Orders => "Probe, in one order",
         _ => "Probe",
     };
@@ -92,7 +105,7 @@ fn phase(row: &PhaseRow) -> Vec<String> {
     ]
 }
 
-fn word(verdict: Verdict) -> &'static str {
+pub(super) fn word(verdict: Verdict) -> &'static str {
     match verdict {
         Verdict::Clean => "clean",
         Verdict::Fault => "FAULT",
@@ -120,7 +133,7 @@ fn step(row: &StepRow) -> Vec<String> {
     let tally = row.results.iter().flatten().counts();
     let mut parts = Vec::new();
     for (result, count) in tally.iter().sorted().take(SHOWN) {
-        parts.push(format!("{count} × {result}"));
+        parts.push(format!("{count} × {}", row.returns.show(**result)));
     }
     if tally.len() > SHOWN {
         parts.push(format!("{} other values", tally.len() - SHOWN));
@@ -136,6 +149,15 @@ fn step(row: &StepRow) -> Vec<String> {
     }
     let remark = if row.no_device { "no device" } else { "" };
     vec![row.name.clone(), parts.join(", "), remark.into()]
+}
+
+fn check(row: &CheckRow) -> Vec<String> {
+    let words = match row.result {
+        Some(result) => format!("{result} (expected: {})", row.expected),
+        None if row.has_run => "void".into(),
+        None => "not reached".into(),
+    };
+    vec![row.name.clone(), words]
 }
 
 fn witness(witness: &Witness) -> Vec<String> {
@@ -179,7 +201,11 @@ fn witness(witness: &Witness) -> Vec<String> {
 fn verdict(page: &mut Page, report: &Report) {
     let (style, gist) = match report.verdict() {
         Verdict::Fault => {
-            let kinds = report.findings.iter().map(|finding| finding.kind);
+            let failing = report
+                .findings
+                .iter()
+                .filter(|finding| finding.excuse.is_none());
+            let kinds = failing.map(|finding| finding.kind);
             (BAD, kinds.unique().join(", "))
         }
         Verdict::Skipped => (

@@ -55,10 +55,20 @@ pub fn render(page: &mut Page, spans: &[Span]) {
     }
     page.line(PLAIN, "");
     let more = events.len() - (rows.len() - 1);
-    page.grid(2, rows);
+    if Page::fits(2, &rows) {
+        page.grid(2, rows);
+    } else {
+        page.table(2, rows[1..].iter().map(|row| in_one_lane(&rows[0], row)));
+    }
     if more > 0 {
         page.line(PLAIN, &format!("  ({more} more events are in --trace)"));
     }
+}
+
+/// The time, the thread and the event, for a terminal that has no room for a column each.
+fn in_one_lane(heading: &[String], row: &[String]) -> Vec<String> {
+    let lane = row.iter().rposition(|cell| !cell.is_empty()).unwrap_or(0);
+    vec![row[0].clone(), heading[lane].clone(), row[lane].clone()]
 }
 
 /// Threads that were held, registered, failed or never returned are the ones worth a column.

@@ -32,20 +32,7 @@ impl Scenario {
         let mut scenario = Self::parse(&text).map_err(|error| anyhow!("{name}:{error}"))?;
 
         let absolute = path::absolute(path)?;
-        let folder = absolute.parent().unwrap_or(&absolute);
-        let libraries = scenario
-            .libraries
-            .iter_mut()
-            .filter_map(|library| library.path.as_mut());
-        for file in libraries
-            .chain(&mut scenario.preload)
-            .chain(&mut scenario.tool)
-        {
-            *file = locate(file, folder)?;
-        }
-        if let Some(directory) = &mut scenario.directory {
-            *directory = locate(&format!("{directory}/"), folder)?;
-        }
+        scenario.resolve_paths(absolute.parent().unwrap_or(&absolute))?;
         Ok(scenario)
     }
 
@@ -91,13 +78,13 @@ impl Scenario {
 
     /// Writes the file whole or not at all, so that shards can share a folder.
     pub fn write(&self, path: &Path) -> Result<()> {
-        let text = format!(
-            "# Running this file runs the code that it names, as a script would.\n{}",
-            self.to_toml()?
-        );
         let folder = path.parent().unwrap_or(path);
         let write = || -> Result<()> {
             std::fs::create_dir_all(folder)?;
+            let text = format!(
+                "# Running this file runs the code that it names, as a script would.\n{}",
+                self.with_relative_paths(folder)?.to_toml()?
+            );
             let mut file = tempfile::Builder::new()
                 .permissions(Permissions::from_mode(0o666))
                 .tempfile_in(folder)?;
@@ -122,6 +109,10 @@ impl VisitMut for AsPeopleWrite {
     fn visit_table_like_kv_mut(&mut self, mut key: KeyMut, item: &mut Item) {
         match (key.get(), item.as_integer()) {
             ("args", _) if item.is_array_of_tables() => {
+                item.make_value();
+                key.fmt();
+            }
+            ("anchor", _) => {
                 item.make_value();
                 key.fmt();
             }

@@ -4,6 +4,7 @@
 //! default, and never rename, remove or redefine one.
 
 mod file;
+mod paths;
 mod plan;
 mod schedule;
 pub mod stacks;
@@ -19,9 +20,9 @@ use serde::{Deserialize, Serialize};
 
 pub use file::locate;
 pub use plan::{Call, Plan};
-pub use schedule::{Actor, Crowd, Hold, Place, Release, Schedule, Turns};
-pub use step::{Argument, Expect, Range, Returns, Step, ThreadFact};
-pub use validate::{MAX_CALLS, MAX_LIBRARIES, MAX_RACES, MAX_THREADS};
+pub use schedule::{Actor, Anchor, Crowd, Hold, Place, Release, Schedule, Turns};
+pub use step::{Argument, Expect, Range, Returns, Rule, Step, ThreadFact};
+pub use validate::{MAX_CALLS, MAX_CHECKS, MAX_LIBRARIES, MAX_RACES, MAX_THREADS};
 
 use crate::embedded::abi::fault;
 use crate::finding::Kind;
@@ -59,6 +60,9 @@ pub struct Scenario {
     pub libraries: Vec<Library>,
     #[serde(rename = "group", skip_serializing_if = "Vec::is_empty")]
     pub groups: Vec<Group>,
+    /// Called once, in this order, after all threads have finished.
+    #[serde(rename = "check", skip_serializing_if = "Vec::is_empty")]
+    pub checks: Vec<Step>,
     /// Present in a replay file.
     pub replay: Option<Replay>,
 }
@@ -91,6 +95,7 @@ impl Default for Scenario {
             env: BTreeMap::new(),
             libraries: Vec::new(),
             groups: Vec::new(),
+            checks: Vec::new(),
             replay: None,
         }
     }
@@ -100,6 +105,18 @@ impl Scenario {
     /// Every step in file order. A step's position here is its index everywhere else.
     pub fn steps(&self) -> impl Iterator<Item = &Step> {
         self.groups.iter().flat_map(|group| &group.steps)
+    }
+
+    pub fn has_serial_check(&self) -> bool {
+        let mut checks = self.checks.iter();
+        checks.any(|check| *check.expected() == Expect::Rule(Rule::Serial))
+    }
+
+    /// Whether a trial may pass or fail for which calls it makes, and not only for their order.
+    pub fn has_fixed_check(&self) -> bool {
+        let mut checks = self.checks.iter();
+        self.check_command.is_some()
+            || checks.any(|check| *check.expected() != Expect::Rule(Rule::Serial))
     }
 
     pub fn role_of(&self, step: &Step) -> Option<Role> {
@@ -198,6 +215,7 @@ impl Group {
 pub struct Replay {
     pub kind: Kind,
     pub summary: String,
+    pub cause: Option<String>,
     pub race: bool,
     /// The rate that the hunt measured: `reproduced` of `trials` newly executed processes.
     pub reproduced: u64,

@@ -77,6 +77,25 @@ pub struct Hold {
     /// passed one of these and had its turn, or cannot.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub until: Vec<Place>,
+    pub anchor: Option<Anchor>,
+}
+
+/// What an instruction is, so that it can be found again in another build.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Anchor {
+    /// `None` where the library has no name for these.
+    pub function: Option<String>,
+    pub line: Option<String>,
+    /// The variable that it uses, with `*` if through that pointer, or the function that it calls.
+    pub data: Option<String>,
+    /// It stores or calls, and does not only load.
+    pub changes: bool,
+    /// It is the `nth` of `of` sites in the function that do the same, counted from 1.
+    pub nth: usize,
+    pub of: usize,
+    /// A hash of the function's instructions, without the addresses in them.
+    pub shape: String,
 }
 
 /// An instruction, named as a hold names its own.
@@ -86,6 +105,7 @@ pub struct Place {
     pub file: String,
     pub build_id: String,
     pub offset: u64,
+    pub anchor: Option<Anchor>,
 }
 
 /// Threads of a command, of which a hold takes whichever gets there first.

@@ -16,7 +16,8 @@ pub struct Step {
     pub args: Vec<Argument>,
     #[serde(default, skip_serializing_if = "is_default")]
     pub returns: Returns,
-    /// Defaults to 0, or to anything for a range, which is judged by its balance.
+    /// Defaults to 0, to `nonzero` for a pointer, and to anything for a range, which is judged by
+    /// its balance.
     pub expect: Option<Expect>,
     /// Results that mean "no GPU": clean from every thread, a fault beside an expected result.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
@@ -27,10 +28,32 @@ pub struct Step {
 impl Step {
     pub fn expected(&self) -> &Expect {
         static ZERO: Expect = Expect::One(0);
-        static ANY: Expect = Expect::Any(Any::Any);
-        self.expect
-            .as_ref()
-            .unwrap_or(if self.range.is_some() { &ANY } else { &ZERO })
+        static ANY: Expect = Expect::Rule(Rule::Any);
+        static NONZERO: Expect = Expect::Rule(Rule::Nonzero);
+        match &self.expect {
+            Some(expect) => expect,
+            None if self.range.is_some() => &ANY,
+            None if self.returns == Returns::Pointer => &NONZERO,
+            None => &ZERO,
+        }
+    }
+
+    /// Whether one result is right, as far as can be told without the others.
+    pub fn allows(&self, result: i64) -> bool {
+        match self.expected() {
+            Expect::Rule(Rule::Any | Rule::Serial) => true,
+            // Threads that all get no object would agree too.
+            Expect::Rule(Rule::Same) => self.returns != Returns::Pointer || result != 0,
+            Expect::Rule(Rule::Nonzero) => result != 0,
+            expect => {
+                let mut values = expect.values().into_iter().flatten();
+                values.any(|&value| self.returns.narrow(value) == result)
+            }
+        }
+    }
+
+    pub fn means_no_device(&self, result: i64) -> bool {
+        self.no_device.iter().any(|&code| i64::from(code) == result)
     }
 }
 
@@ -63,7 +86,26 @@ pub enum ThreadFact {
 pub enum Returns {
     #[default]
     Int,
+    Int64,
+    Pointer,
     Void,
+}
+
+impl Returns {
+    /// The part of a register that such a function has set.
+    pub fn narrow(self, register: i64) -> i64 {
+        match self {
+            Returns::Int | Returns::Void => (register as i32).into(),
+            Returns::Int64 | Returns::Pointer => register,
+        }
+    }
+
+    pub fn show(self, result: i64) -> String {
+        match self {
+            Returns::Pointer => format!("{result:#x}"),
+            _ => result.to_string(),
+        }
+    }
 }
 
 /// A pop must return the depth that its push returned.
@@ -78,43 +120,42 @@ pub enum Range {
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(
     untagged,
-    expecting = r#"`expect` is an integer, a list of integers or "any""#
+    expecting = r#"`expect` is an integer, a list of integers, "any", "nonzero", "same" or "serial""#
 )]
 pub enum Expect {
     One(i64),
     AnyOf(Vec<i64>),
-    Any(Any),
+    Rule(Rule),
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
-pub enum Any {
+pub enum Rule {
     Any,
+    Nonzero,
+    /// Every thread gets the same.
+    Same,
+    /// Of a check: what it gives when the same threads run one after another.
+    Serial,
 }
 
 impl Expect {
-    pub const ANY: Self = Self::Any(Any::Any);
-
-    /// The results that are right, or `None` if all are.
+    /// The results that are right, or `None` if a rule decides.
     pub fn values(&self) -> Option<&[i64]> {
         match self {
             Expect::One(value) => Some(std::slice::from_ref(value)),
             Expect::AnyOf(values) => Some(values),
-            Expect::Any(_) => None,
+            Expect::Rule(_) => None,
         }
-    }
-
-    pub fn allows(&self, result: i32) -> bool {
-        self.values()
-            .is_none_or(|values| values.iter().any(|&value| value as i32 == result))
     }
 }
 
 impl fmt::Display for Expect {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        match self.values() {
-            Some(values) => write!(f, "{}", values.iter().format(" or ")),
-            None => write!(f, "any"),
+        match self {
+            Expect::One(value) => write!(f, "{value}"),
+            Expect::AnyOf(values) => write!(f, "{}", values.iter().format(" or ")),
+            Expect::Rule(rule) => rule.serialize(f),
         }
     }
 }

@@ -29,7 +29,7 @@ fn group() -> impl Strategy<Value = Group> {
     let expect = prop_oneof![
         result().prop_map(Expect::One),
         collection::vec(result(), 1..4).prop_map(Expect::AnyOf),
-        Just(Expect::ANY)
+        Just(Expect::Rule(Rule::Any))
     ];
     let range = option::of(sample::select(&[Range::Push, Range::Pop][..]));
     let step = (
@@ -67,6 +67,7 @@ fn replay() -> impl Strategy<Value = Replay> {
     ];
     let hold = (actor, text(), text(), 0..1u64 << 40, 1..9u32).prop_map(
         |(thread, file, build_id, offset, occurrence)| Hold {
+            anchor: None,
             thread,
             file,
             build_id,
@@ -92,6 +93,7 @@ fn replay() -> impl Strategy<Value = Replay> {
     );
     (text(), any::<bool>(), lanes, option::of(turns)).prop_map(
         |(summary, barriers, lanes, turns)| Replay {
+            cause: None,
             kind: Kind::LostCall,
             summary,
             race: barriers,

@@ -5,13 +5,16 @@ use std::time::Duration;
 use itertools::Itertools;
 use regtest_fwd::{MAX_ARGUMENTS, Role};
 
-use super::{Actor, Argument, Returns, Scenario, Schedule, Step, Subject, ThreadFact};
+use super::{
+    Actor, Argument, During, Expect, Returns, Rule, Scenario, Schedule, Step, Subject, ThreadFact,
+};
 use crate::embedded::Embedded;
 
 pub const MAX_THREADS: usize = 1024;
 pub const MAX_RACES: u32 = 500;
 const MAX_STEPS: usize = 256;
 pub const MAX_CALLS: usize = MAX_THREADS * MAX_STEPS;
+pub const MAX_CHECKS: usize = 16;
 pub const MAX_LIBRARIES: usize = 64;
 const MAX_BUFFER: usize = 64 << 10;
 /// What the arguments of all calls may take together.
@@ -80,12 +83,13 @@ impl Scenario {
         if self.subject() != Subject::Race {
             let alone = self.libraries.is_empty()
                 && self.groups.is_empty()
+                && self.checks.is_empty()
                 && self.during.is_none()
                 && self.reload.is_none();
             require!(
                 alone,
                 "command",
-                "a command runs as it is, without libraries, steps, `during` or `reload`"
+                "a command runs as it is, without libraries, steps, checks, `during` or `reload`"
             );
         } else {
             require!(
@@ -94,6 +98,7 @@ impl Scenario {
                 "`directory` needs a `command`"
             );
             self.validate_groups()?;
+            self.validate_checks()?;
         }
         require!(
             (self.check_command.as_ref()).is_none_or(|check| !check.trim().is_empty()),
@@ -255,8 +260,49 @@ impl Scenario {
                 );
             }
             for (position, step) in group.steps.iter().enumerate() {
-                self.validate_step(step, &format!("group.{index}.step.{position}"))?;
+                let at = format!("group.{index}.step.{position}");
+                self.validate_step(step, &at)?;
+                require!(
+                    *step.expected() != Expect::Rule(Rule::Serial),
+                    "{at}.expect",
+                    "only a check can expect `serial`, since each thread has its own result of {}",
+                    step.call
+                );
             }
+        }
+        Ok(())
+    }
+
+    fn validate_checks(&self) -> Result<(), Mistake> {
+        require!(
+            self.checks.len() <= MAX_CHECKS,
+            "check.{MAX_CHECKS}",
+            "more than {MAX_CHECKS} checks"
+        );
+        for (index, check) in self.checks.iter().enumerate() {
+            let (at, call) = (format!("check.{index}"), &check.call);
+            self.validate_step(check, &at)?;
+            require!(
+                self.during != Some(During::Exit),
+                "{at}",
+                "{call} would never run, since the process exits during the race"
+            );
+            require!(
+                *check.expected() != Expect::Rule(Rule::Same),
+                "{at}.expect",
+                "{call} runs once, so it has nothing to be the `same` as"
+            );
+            let is_plain = check.range.is_none()
+                && check.no_device.is_empty()
+                && !check
+                    .args
+                    .iter()
+                    .any(|argument| matches!(argument, Argument::Thread { .. }));
+            require!(
+                is_plain,
+                "{at}",
+                "a check has no `range`, no `no_device`, and no thread for an argument"
+            );
         }
         Ok(())
     }
@@ -299,12 +345,16 @@ impl Scenario {
                 Argument::Integer(_) | Argument::Thread { .. } => {}
             }
         }
+        require!(
+            step.returns != Returns::Void
+                || step
+                    .expect
+                    .as_ref()
+                    .is_none_or(|expect| *expect == Expect::Rule(Rule::Any)),
+            "{at}.expect",
+            "{call} returns void, so nothing can be expected of it"
+        );
         if let Some(values) = step.expect.as_ref().and_then(|expect| expect.values()) {
-            require!(
-                step.returns == Returns::Int,
-                "{at}.expect",
-                "{call} returns void, so nothing can be expected of it"
-            );
             require!(
                 !values.is_empty(),
                 "{at}.expect",
@@ -312,9 +362,9 @@ impl Scenario {
             );
             let fits = |value: &i64| (i64::from(i32::MIN)..=i64::from(u32::MAX)).contains(value);
             require!(
-                values.iter().all(fits),
+                step.returns != Returns::Int || values.iter().all(fits),
                 "{at}.expect",
-                "an expected result of {call} does not fit an int"
+                "an expected result of {call} does not fit an int; say that it returns int64"
             );
         }
         Ok(())

@@ -182,7 +182,7 @@ impl Event {
             name: self.what.to_string(),
             started: self.started,
             ended: self.ended,
-            result: self.result,
+            result: self.result.map(i64::from),
             has_failed: is_refused,
         }
     }

@@ -48,9 +48,7 @@ impl TrialFolder {
 impl Runner {
     /// Adds the check's verdict to a trial that has passed so far.
     pub(super) fn check(&mut self, job: &Job, outcome: &mut Outcome) -> Result<()> {
-        let has_passed = outcome.fate == Fate::Exited(0)
-            && outcome.findings.is_empty()
-            && outcome.failure.is_none();
+        let has_passed = outcome.has_passed();
         let Some(check) = self.scenario.check_command.as_ref().filter(|_| has_passed) else {
             return Ok(());
         };

@@ -19,6 +19,7 @@ mod patience;
 mod python;
 mod runner;
 mod scope;
+mod serial;
 mod session;
 mod stacks;
 mod touches;
@@ -54,6 +55,8 @@ pub struct Job<'a> {
     pub watch_start_up: bool,
     /// Record which variables of the environment are looked up.
     pub watch_variables: bool,
+    /// Let the threads run one after another, in this order.
+    pub serial_order: Option<&'a [usize]>,
     /// Keep much more of the output than a finding shows.
     pub keep_output: bool,
     /// How long the probe takes over each table.
@@ -108,6 +111,7 @@ impl<'a> Job<'a> {
             survey: None,
             watch_start_up: false,
             watch_variables: false,
+            serial_order: None,
             keep_output: false,
             probe_dwell_us: 0,
             unset: &[],

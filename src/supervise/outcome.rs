@@ -129,6 +129,10 @@ impl Outcome {
         }
     }
 
+    pub fn has_passed(&self) -> bool {
+        self.fate == Fate::Exited(0) && self.findings.is_empty() && self.failure.is_none()
+    }
+
     pub(super) fn fail_check(&mut self, status: i32, output: Output) {
         let summary = format!("the check command exited with status {status}");
         let finding = Finding::new(Kind::WrongResult, &summary, summary.clone());
@@ -264,6 +268,14 @@ impl Outcome {
         stack
     }
 
+    /// As this trial shows it. Another trial of the same fault may have cast its threads otherwise.
+    pub fn cause_of(&self, finding: &Finding) -> Option<String> {
+        if finding.kind == Kind::Hang {
+            return self.hang_cause.clone();
+        }
+        self.finding(&finding.id).unwrap_or(finding).cause.clone()
+    }
+
     /// One of this trial's findings, with the evidence that a report shows.
     pub fn illustrated(&self, finding: &Finding, schedule: &Schedule) -> Finding {
         let mut finding = finding.clone();
@@ -274,12 +286,7 @@ impl Outcome {
                 .map(|stack| self.symbolise(stack))
                 .collect();
         }
-        if finding.kind == Kind::Hang {
-            finding.cause = self.hang_cause.clone();
-        } else if let Some(own) = self.finding(&finding.id) {
-            // Another trial of the same fault may have cast its threads otherwise.
-            finding.cause = own.cause.clone();
-        }
+        finding.cause = self.cause_of(&finding);
         finding.output = self.output.excerpt();
         finding.timeline = self.timeline(schedule);
         finding

@@ -16,6 +16,7 @@ use super::lineage::Lineage;
 use super::observers::Detail;
 use super::outcome::Observed;
 use super::output::Capture;
+use super::serial::SerialResults;
 use super::session::{Ending, Race, Session, Setting};
 use super::{Job, Outcome};
 use crate::checks::{self, Evidence, Fate};
@@ -40,6 +41,7 @@ pub struct Runner {
     /// The core that this thread and its server keep to, if any.
     home: Option<(Cores, usize)>,
     server: Option<Server>,
+    pub(super) serial: SerialResults,
 }
 
 /// A process that has loaded the libraries and forks the trials. Between them it is stopped.
@@ -71,6 +73,7 @@ impl Runner {
             folder: None,
             home: None,
             server: None,
+            serial: SerialResults::default(),
         };
         runner.switch_to(scenario)?;
         Ok(runner)
@@ -91,6 +94,7 @@ impl Runner {
             self.folder = Some(folder);
         }
         self.scenario = scenario.clone();
+        self.serial = SerialResults::default();
         self.journal.scenario.post(scenario)
     }
 
@@ -109,10 +113,11 @@ impl Runner {
         }
         let mut outcome = self.run_unchecked(job)?;
         self.check(&job, &mut outcome)?;
+        self.compare_with_serial(&job, &mut outcome)?;
         Ok(outcome)
     }
 
-    fn run_unchecked(&mut self, job: Job) -> Result<Outcome> {
+    pub(super) fn run_unchecked(&mut self, job: Job) -> Result<Outcome> {
         if job.fresh {
             self.retire_server();
         }
@@ -120,6 +125,10 @@ impl Runner {
         let plan = Plan::new(&self.scenario, job.schedule);
         journal.clear(&plan);
         journal.schedule.post(job.schedule)?;
+        match job.serial_order {
+            Some(order) => journal.serial_order.post(&order)?,
+            None => journal.serial_order.clear(),
+        }
         journal.traced.store(self.traced, Relaxed);
         journal.counts.dwell_us.store(job.probe_dwell_us, Relaxed);
         let cannot_trace_itself = self.traced || tracing_refused().is_some();

@@ -123,6 +123,12 @@ impl RawStack {
         let (module, offset) = self.culprit()?;
         Some(module.function_name(offset))
     }
+
+    /// The same for an id, which must be the same in the next build.
+    pub fn culprit_id(&self) -> Option<String> {
+        let (module, offset) = self.culprit()?;
+        Some(module.lasting_name(offset))
+    }
 }
 
 impl ThreadStack {

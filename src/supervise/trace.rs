@@ -25,6 +25,7 @@ impl Site {
             occurrence,
             independent: false,
             until: Vec::new(),
+            anchor: None,
         }
     }
 
@@ -33,6 +34,7 @@ impl Site {
             file: self.module.name(),
             build_id: self.module.build_id().into(),
             offset: self.offset,
+            anchor: None,
         }
     }
 }

@@ -14,6 +14,7 @@ mod probe;
 mod profiler;
 mod race;
 pub mod sanitizer;
+mod serial;
 mod tools;
 mod variables;
 
@@ -71,6 +72,7 @@ pub fn race(
     }
     loaded.note_lost_seats(journal);
     journal.enter(Stage::Raced);
+    race::check(scenario, loaded, journal);
     or_abandon(tools::look_after_race(journal), journal);
 }
 

@@ -9,11 +9,12 @@ use std::time::Duration;
 use anyhow::Context;
 use regtest_fwd::{Arguments, Function};
 
+use super::serial::Queue;
 use super::{Loaded, fatal, lifecycle, or_abandon, sanitizer};
 use crate::arch::{Request, request, without_catching};
 use crate::cores::THIS_THREAD;
 use crate::journal::{Gate, Gates, Journal, Slot, now};
-use crate::scenario::{Actor, Argument, Plan, Scenario, Schedule, Step, ThreadFact};
+use crate::scenario::{Actor, Argument, Plan, Returns, Scenario, Schedule, Step, ThreadFact};
 
 /// What C libraries expect, where Rust would give 2 MiB.
 const STACK_BYTES: usize = 8 << 20;
@@ -24,6 +25,7 @@ struct Prepared<'a> {
     round: usize,
     function: &'a Function,
     arguments: Arguments,
+    returns: Returns,
     slot: &'a Slot,
 }
 
@@ -31,8 +33,8 @@ impl Prepared<'_> {
     fn make(&self) {
         self.slot.started.store(now(), Relaxed);
         // SAFETY: the scenario's author vouches for the arguments, and their storage is never freed.
-        let result = unsafe { self.function.call(&self.arguments) };
-        self.slot.result.store(result, Relaxed);
+        let result = unsafe { self.function.call_wide(&self.arguments) };
+        self.slot.result.store(self.returns.narrow(result), Relaxed);
         self.slot.ended.store(now(), Release);
     }
 }
@@ -93,6 +95,7 @@ pub fn run(
     // With turns, the supervisor is the barrier: it lets threads through one at a time.
     let takes_turns = schedule.turns.is_some() && journal.traced.load(Relaxed);
 
+    let queue = journal.serial_order.read().map(Queue::new);
     let home = loaded.cores.current();
     let racer = |thread: usize| {
         journal.tids[thread].store(nix::unistd::gettid().as_raw(), Relaxed);
@@ -131,6 +134,7 @@ pub fn run(
                         .for_each(Prepared::make)
                 })
             };
+            let _turn = queue.as_ref().map(|queue| queue.wait_for_turn(thread));
             match scenario.during.filter(|_| thread == 0) {
                 Some(during) => or_abandon(
                     lifecycle::run(during, &calls, threads, loaded, journal),
@@ -196,18 +200,39 @@ fn prepare<'a>(
         } else {
             &steps[call.step].args
         };
-        let mut arguments = Arguments::default();
-        for (word, argument) in arguments.iter_mut().zip(given) {
-            *word = as_word(argument, call.thread);
-        }
         lanes[call.thread].push(Prepared {
             round: call.round,
             function: &bound.function,
-            arguments,
+            arguments: as_words(given, call.thread),
+            returns: steps[call.step].returns,
             slot,
         });
     }
     lanes
+}
+
+/// Makes the scenario's checks, on this thread.
+pub fn check(scenario: &Scenario, loaded: &Loaded, journal: &Journal) {
+    let checks = scenario.checks.iter().zip(&loaded.checks);
+    for ((check, function), slot) in checks.zip(&journal.checks) {
+        let call = Prepared {
+            round: 0,
+            function,
+            arguments: as_words(&check.args, 0),
+            returns: check.returns,
+            slot,
+        };
+        without_catching(&|| call.make());
+        journal.beat();
+    }
+}
+
+fn as_words(given: &[Argument], thread: usize) -> Arguments {
+    let mut arguments = Arguments::default();
+    for (word, argument) in arguments.iter_mut().zip(given) {
+        *word = as_word(argument, thread);
+    }
+    arguments
 }
 
 /// Strings and buffers are leaked, since a library may keep the pointer.

@@ -3,13 +3,18 @@
 //! A test whose name starts with `debian_`, `conda_` or `pypi_` needs packages that
 //! `scripts/test` installs. A bare `cargo test` lists those as ignored.
 
+mod audit;
 mod bad_input;
 mod buffers;
 mod causes;
+mod checks;
 mod doctor;
 mod endings;
+mod export;
 mod hooks;
 mod hunt;
+mod installs;
+mod lasting;
 mod layers;
 mod lifecycle;
 mod manual;

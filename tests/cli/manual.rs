@@ -64,7 +64,16 @@ fn every_command_has_an_example_a_completion_and_a_manual_page() {
     let bench = Bench::new();
     bench.run("man pages").exits(0);
     bench.run("--help").exits(0).prints("Examples:");
-    for command in ["hunt", "replay", "orders", "doctor", "completions", "man"] {
+    for command in [
+        "hunt",
+        "replay",
+        "orders",
+        "doctor",
+        "audit",
+        "export",
+        "completions",
+        "man",
+    ] {
         bench
             .run(&format!("{command} --help"))
             .exits(0)

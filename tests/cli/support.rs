@@ -7,6 +7,13 @@ use serde_json::Value;
 
 pub const REGTEST: &str = env!("CARGO_BIN_EXE_regtest");
 pub const ROOT: &str = env!("CARGO_MANIFEST_DIR");
+/// The target for [`Bench::tracer`], and the flag that makes an unrelated change to it.
+pub const TRACER: &str = "--call t.so:trace_event --check t.so:trace_count=serial";
+pub const UNRELATED: &str = concat!(
+    "-include ",
+    env!("CARGO_MANIFEST_DIR"),
+    "/tests/fixtures/unrelated.h"
+);
 
 /// A folder to run in, with the fixture libraries that a test builds there.
 pub struct Bench(tempfile::TempDir);
@@ -21,6 +28,11 @@ impl Bench {
         let bench = Self::new();
         bench.library("b.so", "behaviours.c", "-g");
         bench
+    }
+
+    /// Builds the manual's tracer as `t.so`, in which two threads can each open a session.
+    pub fn tracer(&self, flags: &str) {
+        self.library("t.so", "../../examples/tracer.c", flags);
     }
 
     pub fn path(&self, name: &str) -> PathBuf {

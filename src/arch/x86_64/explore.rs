@@ -1,6 +1,7 @@
 //! Finds the instructions of a function, and tells them from data that lies among them.
 
 use std::collections::BTreeMap;
+use std::hash::Hasher;
 
 use iced_x86::{
     Decoder, DecoderOptions, FlowControl, Instruction, InstructionInfoFactory, Mnemonic, OpAccess,
@@ -138,6 +139,44 @@ impl Body {
             }
         }
         accesses
+    }
+
+    /// Equal for the same instructions, wherever they and what they refer to have been put.
+    pub fn shape(&self) -> u64 {
+        let mut hasher = fnv::FnvHasher::default();
+        for instruction in self.instructions.values() {
+            if instruction.mnemonic() == Mnemonic::Nop {
+                continue;
+            }
+            // Names, since the decoder's numbers for them may change.
+            let registers = [
+                instruction.op0_register(),
+                instruction.op1_register(),
+                instruction.memory_base(),
+            ];
+            hasher.write(format!("{:?}{registers:?}", instruction.mnemonic()).as_bytes());
+            if ![Register::RIP, Register::None].contains(&instruction.memory_base()) {
+                hasher.write(&instruction.memory_displacement64().to_le_bytes());
+            }
+        }
+        hasher.finish()
+    }
+
+    /// Where the pointer came from through which the instruction at `address` reaches memory, if
+    /// the latest instruction to set it names a fixed address.
+    pub fn source_of_pointer(&self, address: u64) -> Option<Reference> {
+        let pointer = self.instructions.get(&address)?.memory_base();
+        let mut factory = InstructionInfoFactory::new();
+        let mut earlier = self.instructions.range(..address).rev();
+        let (_, setter) = earlier.find(|(_, instruction)| {
+            let mut used = factory.info(instruction).used_registers().iter();
+            instruction.is_call_near() && pointer == Register::RAX
+                || used.any(|used| {
+                    used.register().full_register() == pointer
+                        && !matches!(used.access(), OpAccess::Read | OpAccess::CondRead)
+                })
+        })?;
+        reference(setter).filter(|source| !matches!(source, Reference::Branch(_)))
     }
 }
 

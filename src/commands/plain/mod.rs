@@ -11,18 +11,16 @@ use std::sync::{Mutex, OnceLock};
 use anyhow::{Context, Result, ensure};
 use nix::sys::signal::{SigSet, SigmaskHow};
 
+use super::single::{self, PROBE_DWELL_US};
 use crate::embedded::abi::OPS;
 use crate::journal::Journal;
 use crate::note::Note;
 use crate::phases::{self, Finished};
 use crate::report::Sink;
-use crate::scenario::{Plan, Scenario, Schedule, Subject};
+use crate::scenario::{Plan, Scenario, Subject};
 use crate::trial::fatal;
 use crate::workers::lock;
 use crate::{cli, sigpipe, trial};
-
-/// About as long as a small profiler takes over a table, which is the window that real faults need.
-const PROBE_DWELL_US: u32 = 1000;
 
 struct Run {
     scenario: Scenario,
@@ -45,18 +43,21 @@ pub fn run(scenario: Scenario, notes: Vec<Note>, options: &cli::Race) -> Result<
         scenario.subject() == Subject::Race,
         "this scenario runs a command; use it with hunt, orders or doctor"
     );
-    ensure!(
-        scenario.check_command.is_none(),
-        "a check command runs after the process has ended; use it with hunt, orders or doctor"
-    );
-    options.phases.phases()?;
+    let phases = options.phases.phases()?;
+    if scenario.check_command.is_some() || scenario.has_serial_check() {
+        ensure!(
+            phases.is_empty(),
+            "--phase runs in regtest's own process, and so cannot have a check command or `serial`"
+        );
+        return super::report_on(&options.output, || {
+            let mut report = single::run(&scenario, options.crossed)?;
+            report.notes.extend(notes);
+            Ok(report)
+        });
+    }
     let sink = Sink::open(&options.output)?;
     let sink = handover::prepare_process(&scenario, sink, options.output.json)?;
-    let schedule = if options.crossed {
-        Schedule::crossed(&scenario, scenario.threads)
-    } else {
-        Schedule::lockstep(&scenario, scenario.threads)
-    };
+    let schedule = single::schedule(&scenario, options.crossed);
     let (journal, _file) = Journal::create()?;
     journal.counts.dwell_us.store(PROBE_DWELL_US, Relaxed);
     let plan = Plan::new(&scenario, &schedule);

@@ -5,7 +5,7 @@ use anyhow::{Result, bail};
 use super::Run;
 use super::ending::Ending;
 use crate::checks::{self, Evidence, Fate};
-use crate::commands::circumstances;
+use crate::commands::single;
 use crate::elf::file_name;
 use crate::finding::{Finding, Kind};
 use crate::journal::{Failure, Manifest, Record, Stage};
@@ -29,14 +29,8 @@ impl Run {
         }
 
         let mut report = Report::new(CommandName::Race, scenario, &manifest);
-        let manner = if self.crossed {
-            "crossed"
-        } else {
-            "in lockstep"
-        };
-        let threads = counted(scenario.threads, "thread");
         report.trials = 1;
-        report.headline = format!("{threads} {manner}{}", circumstances(scenario));
+        report.headline = single::headline(scenario, self.crossed);
         report.conclusion = format!("no fault in {}", counted(record.races + 1, "race"));
         report.notes.extend(self.notes.iter().cloned());
         report.add_steps(scenario, &manifest, &record);

@@ -35,7 +35,7 @@ pub(super) fn cause(scenario: &Scenario, outcome: &Outcome, windows: &[Window]) 
     let mut signature = None;
     if let Some((victim, releaser, touch)) = release {
         if touch.home == Home::Environment {
-            let writer = releaser.site.module.function_name(releaser.site.offset);
+            let writer = releaser.site.module.lasting_name(releaser.site.offset);
             signature = Some(format!("environment {writer}"));
         }
         sentences.push(release_in_words(scenario, victim, releaser, touch));

@@ -90,6 +90,17 @@ impl Coverage {
         format!("the search is partial, with {forced} of {all} forced, and {rest}")
     }
 
+    /// For a search that is not complete.
+    pub fn in_short(&self) -> String {
+        let conflicts: usize = self.libraries.iter().map(|library| library.conflicts).sum();
+        let forced: usize = self.libraries.iter().map(|library| library.forced).sum();
+        let trials = counted(self.trials.values().sum::<u64>(), "trial");
+        format!(
+            "no fault in {trials}, with {forced} of {} forced",
+            counted(conflicts, "conflict")
+        )
+    }
+
     pub(super) fn render(&self, page: &mut Page) {
         let mut rows = Vec::new();
         if !self.trials.is_empty() {

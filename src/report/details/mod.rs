@@ -1,12 +1,16 @@
 //! The parts of a report that belong to one command, as JSON and as text.
 
+mod audit;
 mod doctor;
+mod export;
 mod hunt;
 mod orders;
 
 use serde::Serialize;
 
+pub use audit::{Audit, FaultRow, Part, PartRow, Status};
 pub use doctor::{Diagnosis, EventKind, EventRow, LoadRow, ProcessRow, StoryRow};
+pub use export::Export;
 pub use hunt::{Coverage, DroppedOrder, HoldCoverage, LibraryCoverage};
 pub use orders::{Cause, OrderRow, Orders, RuleRow, Via, ViaRow};
 
@@ -25,9 +29,13 @@ pub enum Details {
         reproduced: u64,
         /// The process that `--stop` left for a debugger.
         stopped_pid: Option<i32>,
+        /// Whether the holds were found again in another build.
+        found_again: bool,
     },
     Orders(Orders),
     Doctor(Diagnosis),
+    Audit(Audit),
+    Export(Export),
 }
 
 impl Details {
@@ -37,6 +45,8 @@ impl Details {
             Details::Hunt { coverage } => coverage.render(page),
             Details::Orders(orders) => orders.render(page),
             Details::Doctor(diagnosis) => diagnosis.render(page),
+            Details::Audit(audit) => audit.render(page),
+            Details::Export(export) => export.render(page),
         }
     }
 }

@@ -89,9 +89,7 @@ impl Session<'_> {
                 && (suspects.proof == Proof::Cycle || self.is_at_work(stuck.tid))
         };
         let telling: Vec<&Stuck> = threads.iter().filter(is_telling).collect();
-        let places = telling
-            .iter()
-            .filter_map(|stuck| stuck.stack.culprit_name());
+        let places = telling.iter().filter_map(|stuck| stuck.stack.culprit_id());
         let hang = Hang {
             proof: suspects.proof,
             places: places.sorted().dedup().collect(),

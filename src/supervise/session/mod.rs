@@ -35,6 +35,8 @@ const TICK: Duration = Duration::from_millis(4);
 const QUICK_TICK: Duration = Duration::from_micros(200);
 /// How long calls may take before it is worth a closer look, where the schedule does not say.
 const UNHURRIED: Duration = Duration::from_millis(50);
+/// The same for a single run whose timing is on show. A closer look would halve its speed.
+const UNHURRIED_START_UP: Duration = Duration::from_secs(5);
 
 /// What a race has and a command lacks.
 #[derive(Clone, Copy)]
@@ -93,7 +95,11 @@ impl<'a> Session<'a> {
         let job = setting.job;
         let takes_turns = setting.traced && setting.race.is_some();
         let turns = job.schedule.turns.as_ref().filter(|_| takes_turns);
-        let usual = turns.map_or(UNHURRIED, |turns| turns.patience.saturating_mul(2));
+        let usual = match turns {
+            Some(turns) => turns.patience.saturating_mul(2),
+            None if job.watch_start_up => UNHURRIED_START_UP,
+            None => UNHURRIED,
+        };
         let timeout = setting
             .timeout
             .min(job.stall.shortened.unwrap_or(Duration::MAX));

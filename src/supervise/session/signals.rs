@@ -108,6 +108,8 @@ impl Session<'_> {
             pid: process.as_raw(),
             tid: tid.as_raw(),
             function: stack.culprit_name(),
+            function_id: stack.culprit_id(),
+            program: Some(program_of(tid)),
             child: is_child.then(|| program_of(tid)),
         };
         let stack = self.label(tid, state, stack);

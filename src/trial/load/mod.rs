@@ -6,7 +6,7 @@ mod source;
 
 use std::path::PathBuf;
 
-use anyhow::{Result, bail};
+use anyhow::{Context, Result, bail};
 use regtest_fwd::{Function, Library, Role, Runtime};
 
 use super::probe::{Probe, offers};
@@ -30,6 +30,8 @@ pub struct Loaded {
     pub manifest: Manifest,
     /// One for each step; `None` where its library is absent.
     pub steps: Vec<Option<Bound>>,
+    /// One for each check.
+    pub checks: Vec<Function>,
     /// The library for `during = "constructor"`, ready to be opened.
     pub plugin: Option<PathBuf>,
     /// As the libraries left them, and before a supervisor confines the process that forks the trials.
@@ -49,6 +51,7 @@ impl Loaded {
         let mut loaded = Self {
             manifest: Manifest::default(),
             steps: Vec::new(),
+            checks: Vec::new(),
             plugin: None,
             cores: Cores::default(),
             sources: Vec::new(),
@@ -170,6 +173,16 @@ impl Loaded {
                 takes_thread_name,
             });
             self.steps.push(bound);
+        }
+        for check in &scenario.checks {
+            let function = self.source_of(scenario, check).function(&check.call)?;
+            let absent = || {
+                format!(
+                    "{} cannot be checked: {} is not installed",
+                    check.call, check.library
+                )
+            };
+            self.checks.push(function.with_context(absent)?);
         }
         if self.steps.iter().all(Option::is_none) {
             let reasons = itertools::join(self.sources.iter().filter_map(Source::absence), "\n");

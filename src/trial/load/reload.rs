@@ -22,6 +22,7 @@ impl Loaded {
     ) -> Result<()> {
         self.shut_down_hsa(record);
         self.steps.clear();
+        self.checks.clear();
         for source in self.sources.drain(..).rev() {
             // SAFETY: the functions were dropped above, and the race is over.
             unsafe { source.close() };

@@ -42,7 +42,7 @@ impl Probe {
         let mut sights = Vec::new();
         for runtime in runtimes {
             let role = runtime.role();
-            let mut expectation = probe.expectation(runtime, &under_register);
+            let mut expectation = probe.expectation(runtime, &under_register, profiler);
             let must_register = matches!(
                 expectation,
                 Expectation::Registration | Expectation::RegistrationThroughSdk
@@ -107,7 +107,12 @@ impl Probe {
         }
     }
 
-    fn expectation(&self, runtime: &Runtime, under_register: &Expectation) -> Expectation {
+    fn expectation(
+        &self,
+        runtime: &Runtime,
+        under_register: &Expectation,
+        profiler: &Profiler,
+    ) -> Expectation {
         let role = runtime.role();
         let seat = Seat::of(role);
         if seat != Seat::Register && !self.sits_in(seat) {
@@ -143,6 +148,11 @@ impl Probe {
             runtime.function(register).is_ok() || Library::process().function(register).is_ok();
         if has_register && supplier.is_some_and(|elf| elf.links_to(register)) {
             under_register.clone()
+        } else if *profiler == Profiler::Sdk && runtime.function(LEGACY_HOOK).is_ok() {
+            // Counting its ranges would look as if the user's tool had them.
+            Expectation::Blind(format!(
+                "{name} never registers, so your tool gets no ranges"
+            ))
         } else if let Some(expectation) = self.legacy_roctx(runtime) {
             expectation
         } else if has_register {

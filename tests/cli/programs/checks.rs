@@ -33,6 +33,6 @@ fn a_check_that_cannot_run_is_no_fault_and_no_pass() {
             .refuses(cause);
     }
     bench
-        .run("--stack builtin --check-command true")
-        .refuses("use it with hunt");
+        .run("--stack builtin --check-command ./missing")
+        .refuses("could not run");
 }

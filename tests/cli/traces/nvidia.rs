@@ -63,6 +63,8 @@ fn a_child_that_fails_in_its_parents_runtime_has_that_for_a_cause() {
         "before the fork",
     );
     quiet(&bench, &line("fork cuInit cuDeviceGet!"));
+    let crashed = bench.finding(&line("cuInit fork cuDeviceGet no_such_function"), "crash");
+    assert_eq!(crashed["cause"], Value::Null);
     let unrelated = bench.finding(&line("cuInit fork exec false"), "exit");
     assert_eq!(unrelated["cause"], Value::Null);
 }

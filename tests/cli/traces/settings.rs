@@ -98,3 +98,36 @@ fn a_switch_that_turns_registration_off_is_the_cause_of_what_follows() {
         .exits(0)
         .prints("ROCPROF_OUTPUT_PATH=/o");
 }
+
+#[test]
+fn a_preloaded_tool_can_be_overwritten_or_passed_over() {
+    let bench = rocm("");
+    let (preloaded, child) = ("--preload tool.so", format!("./script {RUNTIMES} hipInit"));
+    let overwritten = warnings(
+        &bench,
+        preloaded,
+        &format!("exec env LD_PRELOAD=libm.so.6 {child}"),
+    );
+    assert_has(&overwritten, "env dropped LD_PRELOAD");
+    assert_eq!(
+        warnings(&bench, preloaded, &format!("exec env {child}")),
+        json!([])
+    );
+    bench.library("other.so", "profilers.c", "-DPROFILER");
+    let passed_over = warnings(
+        &bench,
+        &format!("{preloaded} --preload other.so"),
+        &format!("exec {child}"),
+    );
+    assert_has(&passed_over, "went to other.so, which never asked it");
+}
+
+#[test]
+fn a_child_that_outlives_the_command_is_owned_up_to() {
+    let bench = Bench::new();
+    assert_has(
+        &bench.clean("doctor -- sh -c 'sleep 60 &'")["warnings"],
+        "in the background",
+    );
+    quiet(&bench, "doctor -- sh -c 'true & wait'");
+}

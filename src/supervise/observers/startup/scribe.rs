@@ -93,7 +93,7 @@ impl Scribe<'_> {
             _ => {}
         }
         let mut what = scene.call(hook)?;
-        if self.changes_nothing(&scene, hook, &what) {
+        if self.changes_nothing(&scene, hook, &what) || self.is_passed_on(hit.tid, &what) {
             return None;
         }
         if let What::Call {
@@ -137,6 +137,21 @@ impl Scribe<'_> {
         };
         let old = self.process.variables_at(u64::MAX).remove(name);
         old == *value || old.is_some() && hook == Hook::SetVariable && scene.keeps_old_value()
+    }
+
+    /// `cuptiSubscribe` calls its own newer version.
+    fn is_passed_on(&self, tid: Pid, what: &What) -> bool {
+        let outer = self.watch.calls_of(tid).next();
+        match (what, outer.map(|outer| &self.process.events[outer].what)) {
+            (
+                What::Attach { entry, tool },
+                Some(What::Attach {
+                    entry: outer,
+                    tool: same,
+                }),
+            ) => *entry == Entry::CuptiSubscribe && entry == outer && tool == same,
+            _ => false,
+        }
     }
 
     /// Whether this process has yet to call the runtime that `hook` belongs to, since its library came.

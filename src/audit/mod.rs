@@ -1,0 +1,59 @@
+//! What an audit runs, and how it tells a baseline's faults from new ones.
+
+mod baseline;
+mod recheck;
+
+use anyhow::{Result, bail};
+
+pub use baseline::{Baseline, is_same_fault};
+pub use recheck::{Recheck, recheck};
+
+use crate::report::Part;
+use crate::scenario::{During, Scenario, Subject, stacks};
+
+/// Each part, with its share of the time. What one leaves over goes to the later ones.
+pub const PARTS: [(Part, u32); 6] = [
+    (Part::Race, 0),
+    (Part::Reload, 0),
+    (Part::Hunt, 4),
+    (Part::DuringConstructor, 2),
+    (Part::DuringFork, 1),
+    (Part::DuringExit, 1),
+];
+
+const RELOADS: u32 = 3;
+
+/// The scenario as one part runs it. `Err` says why that part does not apply.
+pub fn scenario_for(part: Part, given: &Scenario, is_stack: bool) -> Result<Scenario> {
+    let mut scenario = given.clone();
+    match part {
+        Part::Race | Part::Hunt => return Ok(scenario),
+        _ if scenario.subject() != Subject::Race => bail!("a command runs as it is"),
+        Part::Reload => scenario.reload = Some(RELOADS),
+        Part::DuringConstructor => scenario.during = Some(During::Constructor),
+        Part::DuringFork => scenario.during = Some(During::Fork),
+        Part::DuringExit => scenario.during = Some(During::Exit),
+    }
+    if part == Part::DuringConstructor && is_stack {
+        stacks::add_fat_binary_call(&mut scenario);
+    }
+    // What is right after a whole race is not after one that a thread has left, or after three.
+    if part != Part::DuringConstructor {
+        scenario.checks.clear();
+        scenario.check_command = None;
+    }
+    scenario.validate()?;
+    Ok(scenario)
+}
+
+pub fn may_be_callers_fault(part: Part) -> bool {
+    matches!(part, Part::DuringFork | Part::DuringExit)
+}
+
+/// The calls of each group. A schedule means the same in any scenario that agrees in these.
+pub fn groups_of(scenario: &Scenario) -> Vec<Vec<String>> {
+    let groups = scenario.groups.iter();
+    groups
+        .map(|group| group.steps.iter().map(|step| step.call.clone()).collect())
+        .collect()
+}

@@ -1,0 +1,293 @@
+//! `regtest audit`: every kind of run within one budget, and one report.
+
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, ensure};
+use clap::ValueEnum;
+use itertools::Itertools;
+
+use super::hunt::{self, Searched};
+use super::single;
+use crate::audit::{self, Baseline, PARTS, Recheck};
+use crate::finding::{Excuse, Finding};
+use crate::hunt::{Settings, Strategy};
+use crate::report::{
+    Audit, CommandName, Details, FaultRow, Part, PartRow, Report, Status, Verdict, counted,
+};
+use crate::scenario::{Scenario, Schedule, Subject};
+use crate::{cli, interrupt};
+
+/// Even a part whose time the others have used up gets this long.
+const SHORTEST_PART: Duration = Duration::from_millis(500);
+
+struct Auditor<'a> {
+    options: &'a cli::Audit,
+    baseline: Option<Baseline>,
+    deadline: Instant,
+    /// That of the first part, with the findings and notes of all.
+    report: Option<Report>,
+    parts: Vec<PartRow>,
+    faults: Vec<(FaultRow, Finding)>,
+    /// The ids of the baseline's faults whose schedules have passed.
+    gone: Vec<String>,
+}
+
+pub fn run(scenario: &Scenario, options: &cli::Audit) -> Result<Report> {
+    ensure!(
+        scenario.during.is_none() && scenario.reload.is_none(),
+        "an audit tries each --during and a reload by itself; leave them out"
+    );
+    let mut auditor = Auditor {
+        options,
+        baseline: options
+            .baseline
+            .as_deref()
+            .map(Baseline::read)
+            .transpose()?,
+        deadline: Instant::now() + options.time,
+        report: None,
+        parts: Vec::new(),
+        faults: Vec::new(),
+        gone: Vec::new(),
+    };
+    let mut shares_left: u32 = PARTS.iter().map(|&(_, share)| share).sum();
+    for (part, share) in PARTS {
+        ensure!(
+            !interrupt::requested(),
+            "interrupted before every part had run"
+        );
+        match audit::scenario_for(part, scenario, options.subject.target.is_stack()) {
+            Ok(scenario) => {
+                let share = f64::from(share) / f64::from(shares_left);
+                let share = if scenario.subject() == Subject::Race {
+                    share
+                } else {
+                    1.0
+                };
+                auditor.run_part(part, &scenario, share)?;
+            }
+            Err(reason) => auditor.parts.push(PartRow {
+                name: part,
+                verdict: Verdict::Skipped,
+                summary: reason.to_string(),
+                trials: 0,
+                seconds: 0.0,
+            }),
+        }
+        shares_left -= share;
+    }
+    ensure!(
+        !interrupt::requested(),
+        "interrupted before every part had run"
+    );
+    Ok(auditor.conclude(scenario))
+}
+
+impl Auditor<'_> {
+    /// `share` is of the time that is left.
+    fn run_part(&mut self, part: Part, scenario: &Scenario, share: f64) -> Result<()> {
+        let (started, known) = (Instant::now(), self.faults.len());
+        let Searched {
+            mut report,
+            schedules,
+        } = match part {
+            Part::Race | Part::Reload => race_both_ways(scenario)?,
+            _ => hunt::search(scenario, &self.settings(share), &self.options.out)?,
+        };
+        for (finding, schedule) in std::mem::take(&mut report.findings)
+            .into_iter()
+            .zip(schedules)
+        {
+            self.add_fault(part, scenario, finding, schedule);
+        }
+        self.recheck(part, scenario)?;
+
+        let kinds = self.faults[known..].iter().map(|(fault, _)| fault.kind);
+        let kinds = kinds.unique().join(", ");
+        let (verdict, summary) = match report.partial_search() {
+            _ if !kinds.is_empty() => (Verdict::Fault, kinds),
+            Some(coverage) => (Verdict::Inconclusive, coverage.in_short()),
+            None => (Verdict::Clean, report.conclusion.clone()),
+        };
+        self.parts.push(PartRow {
+            name: part,
+            verdict,
+            summary,
+            trials: report.trials,
+            seconds: started.elapsed().as_secs_f64(),
+        });
+        match &mut self.report {
+            Some(first) => first.notes.extend(report.notes),
+            None => self.report = Some(report),
+        }
+        Ok(())
+    }
+
+    fn settings(&self, share: f64) -> Settings {
+        let left = self.deadline.saturating_duration_since(Instant::now());
+        let time = left.mul_f64(share).max(SHORTEST_PART);
+        Settings {
+            // Forcing and measuring what the search finds comes on top of it.
+            time: Some(time * 3 / 4),
+            trials: None,
+            extra_time: time / 4,
+            seed: self.options.work.seed,
+            jobs: self.options.work.jobs(),
+            strategies: Strategy::value_variants().into(),
+            // A known fault must not hide a new one.
+            keep_going: true,
+            until_complete: true,
+            shard: self.options.work.shard,
+            only: Vec::new(),
+        }
+    }
+
+    fn add_fault(
+        &mut self,
+        part: Part,
+        scenario: &Scenario,
+        finding: Finding,
+        schedule: Option<Schedule>,
+    ) {
+        let fault = FaultRow {
+            id: finding.id.clone(),
+            kind: finding.kind,
+            summary: finding.summary.clone(),
+            part,
+            race: finding.race,
+            status: None,
+            groups: audit::groups_of(scenario),
+            schedule,
+        };
+        self.faults.push((fault, finding));
+    }
+
+    /// Runs the schedules of the baseline's faults that this part has not met again.
+    fn recheck(&mut self, part: Part, scenario: &Scenario) -> Result<()> {
+        let old = self.baseline.iter().flat_map(|baseline| &baseline.faults);
+        for old in old.filter(|old| old.part == part).cloned().collect_vec() {
+            if self
+                .faults
+                .iter()
+                .any(|(new, _)| audit::is_same_fault(&old, new))
+            {
+                continue;
+            }
+            match audit::recheck(scenario, &old)? {
+                Recheck::Fails(finding, schedule) => {
+                    self.add_fault(part, scenario, *finding, Some(schedule));
+                }
+                Recheck::Passes => self.gone.push(old.id),
+                Recheck::NotReached => {}
+            }
+        }
+        Ok(())
+    }
+
+    /// Each fault once, as the part has it that blames the library most surely and forces it.
+    fn distinct_faults(&mut self) -> Vec<(FaultRow, Finding)> {
+        let mut faults = std::mem::take(&mut self.faults);
+        faults.sort_by_key(|(fault, finding)| {
+            (
+                audit::may_be_callers_fault(fault.part),
+                fault.schedule.is_none(),
+                finding.replay.is_none(),
+            )
+        });
+        faults
+            .into_iter()
+            .unique_by(|(fault, _)| fault.id.clone())
+            .collect()
+    }
+
+    fn conclude(mut self, scenario: &Scenario) -> Report {
+        let (mut faults, mut findings): (Vec<FaultRow>, Vec<Finding>) =
+            self.distinct_faults().into_iter().unzip();
+        if let Some(baseline) = &self.baseline {
+            baseline.compare(&mut faults, &self.gone);
+        }
+        for (fault, finding) in faults.iter().zip(&mut findings) {
+            finding.excuse = excuse(fault, &faults, self.options.strict);
+        }
+        let mut report = self.report.unwrap_or_default();
+        report.command = CommandName::Audit;
+        report.trials = self.parts.iter().map(|part| part.trials).sum();
+        report.headline = match scenario.subject() {
+            Subject::Command(words) => format!("audit of {}", super::shell_words(words)),
+            Subject::Race => format!("audit with up to {}", counted(scenario.threads, "thread")),
+        };
+        report.conclusion = conclusion(&self.parts, findings.len());
+        report.notes = report.notes.into_iter().unique().collect();
+        report.findings = findings;
+        report.details = Details::Audit(Audit {
+            parts: self.parts,
+            faults,
+        });
+        report
+    }
+}
+
+/// In lockstep, and then crossed if that passes.
+fn race_both_ways(scenario: &Scenario) -> Result<Searched> {
+    let mut is_crossed = false;
+    let mut report = single::run(scenario, is_crossed)?;
+    if report.findings.is_empty() && scenario.groups.len() > 1 {
+        is_crossed = true;
+        let crossed = single::run(scenario, is_crossed)?;
+        // The calls may not work in another order, on one thread either.
+        if crossed.findings.is_empty() || single::works_in_every_rotation(scenario)? {
+            report = crossed;
+        }
+        report.trials = 2;
+    }
+    // What strikes every thread alike needs no luck, so a pass of the same run shows it gone.
+    let schedule = |finding: &Finding| {
+        let is_certain = !finding.race && scenario.subject() == Subject::Race;
+        is_certain.then(|| single::schedule(scenario, is_crossed))
+    };
+    Ok(Searched {
+        schedules: report.findings.iter().map(schedule).collect(),
+        report,
+    })
+}
+
+fn excuse(fault: &FaultRow, all: &[FaultRow], is_strict: bool) -> Option<Excuse> {
+    let is_known_race = |other: &FaultRow| {
+        other.status == Some(Status::Unchanged)
+            && other.race
+            && !audit::may_be_callers_fault(other.part)
+    };
+    if fault.status == Some(Status::Unchanged) {
+        Some(Excuse::InBaseline)
+    } else if is_strict {
+        None
+    } else if audit::may_be_callers_fault(fault.part) {
+        Some(Excuse::CallerMayBeAtFault)
+    } else if fault.race && fault.schedule.is_none() && all.iter().any(is_known_race) {
+        Some(Excuse::MayBeKnownRace)
+    } else {
+        None
+    }
+}
+
+/// For an audit that passes, in which every finding has an excuse.
+fn conclusion(parts: &[PartRow], findings: usize) -> String {
+    let mut words = match findings {
+        0 => "no fault".to_owned(),
+        count => format!(
+            "nothing that fails the audit, but {}",
+            counted(count, "excused fault")
+        ),
+    };
+    for (verdict, lead) in [
+        (Verdict::Inconclusive, "searched in part:"),
+        (Verdict::Skipped, "skipped"),
+    ] {
+        let alike = parts.iter().filter(|part| part.verdict == verdict);
+        let names = alike.map(|part| part.name).join(", ");
+        if !names.is_empty() {
+            words += &format!("; {lead} {names}");
+        }
+    }
+    words
+}

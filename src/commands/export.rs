@@ -1,0 +1,147 @@
+//! `regtest export`: a bug report from a replay file, with a C file that needs no regtest.
+
+use std::path::Path;
+
+use anyhow::{Context, Result, bail, ensure};
+use itertools::Itertools;
+
+use super::replay::{self, Replayed};
+use crate::elf::{self, Purpose, file_name};
+use crate::finding::{Finding, Rate};
+use crate::journal::Stage;
+use crate::report::{BugReport, CommandName, Details, Export, Report};
+use crate::scenario::{Expect, Replay, Scenario};
+use crate::supervise::{Job, Outcome, Runner};
+use crate::{cli, export};
+
+const REPORT: &str = "report.md";
+const REPLAY: &str = "replay.toml";
+const REPRODUCER: &str = "reproducer.c";
+
+pub fn run(options: &cli::Export) -> Result<Report> {
+    let folder = std::path::absolute(&options.out)?;
+    std::fs::create_dir_all(&folder)
+        .with_context(|| format!("cannot create {}; choose another --out", folder.display()))?;
+    let Replayed {
+        mut report,
+        scenario,
+        outcome,
+    } = replay::run(&replay::Options {
+        file: &options.file,
+        libraries: &options.lib,
+        trials: Some(options.trials),
+        stop: false,
+        watches_loads: true,
+    })?;
+    let (finding, replay_rate) = recorded_fault(&mut report)?;
+    let replay = scenario
+        .replay
+        .as_ref()
+        .context("the replay has no schedule")?;
+    let mut export = Export {
+        files: vec![folder.join(REPORT), folder.join(REPLAY)],
+        replay_rate,
+        reproducer_rate: None,
+        reproducer_missing: None,
+    };
+    scenario.write(&folder.join(REPLAY))?;
+
+    let path = folder.join(REPRODUCER);
+    let source = source(&scenario, replay, &outcome);
+    match &source {
+        Ok(source) => {
+            write(&path, source)?;
+            export.files.push(path.clone());
+            match export::measure(&path, options.trials) {
+                Ok(rate) => export.reproducer_rate = Some(rate),
+                Err(error) => {
+                    export.reproducer_missing = Some(format!("The C file was not run: {error:#}."))
+                }
+            }
+        }
+        Err(error) => export.reproducer_missing = Some(format!("There is no C file: {error:#}.")),
+    }
+    let bug_report = BugReport {
+        finding: &finding,
+        libraries: libraries(replay, &outcome, &finding),
+        machine: export::machine(),
+        export: &export,
+        reproducer: source.is_ok().then_some(REPRODUCER),
+    };
+    write(&folder.join(REPORT), &bug_report.to_markdown(REPLAY))?;
+
+    report.command = CommandName::Export;
+    report.headline = format!("export of {}", file_name(&options.file));
+    report.details = Details::Export(export);
+    Ok(report)
+}
+
+/// Takes the findings out, since an export that has worked is no failure.
+fn recorded_fault(report: &mut Report) -> Result<(Finding, Rate)> {
+    let findings = std::mem::take(&mut report.findings);
+    let recorded = findings
+        .into_iter()
+        .find_map(|finding| Some((finding.replay_rate?, finding)));
+    let (rate, finding) =
+        recorded.context("the recorded fault does not come back, so there is nothing to report")?;
+    Ok((finding, rate))
+}
+
+fn source(scenario: &Scenario, replay: &Replay, outcome: &Outcome) -> Result<String> {
+    if let Some(obstacle) = export::obstacle(scenario, &outcome.manifest, replay.kind) {
+        bail!(obstacle);
+    }
+    ensure!(
+        outcome.record.stage >= Stage::Racing,
+        "the fault comes before the race"
+    );
+    let mut scenario = scenario.clone();
+    if scenario.has_serial_check() {
+        let results = Runner::new(&scenario)?.serial_results(&Job::new(&replay.schedule))?;
+        for (check, result) in scenario
+            .checks
+            .iter_mut()
+            .zip(results.context("interrupted")?)
+        {
+            if let Some(result) = result {
+                check.expect = Some(Expect::One(result));
+            }
+        }
+    }
+    export::source(&scenario, replay, outcome)
+}
+
+/// Those that were called, held or on a stack, and any GPU library.
+fn libraries(replay: &Replay, outcome: &Outcome, finding: &Finding) -> Vec<(String, String)> {
+    let called = outcome
+        .manifest
+        .libraries
+        .iter()
+        .filter_map(|library| library.path.as_ref().ok());
+    let called = called.collect_vec();
+    let frames = finding.stacks.iter().flat_map(|stack| &stack.frames);
+    let on_stacks = frames.map(|frame| &frame.library).collect_vec();
+    let loads = outcome
+        .record
+        .history
+        .processes
+        .iter()
+        .flat_map(|process| process.loads());
+    let mut modules = loads.map(|load| load.module).collect_vec();
+    modules.retain(|module| {
+        !module.is_regtest
+            && (called.contains(&&module.label)
+                || on_stacks.contains(&&module.name())
+                || module.purpose() == Purpose::GpuStack)
+    });
+    let holds = replay.schedule.holds().iter();
+    modules.extend(holds.filter_map(|hold| elf::module_with_build_id(&hold.build_id)));
+    let distinct = modules.into_iter().unique();
+    distinct
+        .map(|module| (module.label.clone(), module.build_id().into()))
+        .collect()
+}
+
+fn write(path: &Path, text: &str) -> Result<()> {
+    std::fs::write(path, text).with_context(|| format!("cannot write {}", path.display()))
+}

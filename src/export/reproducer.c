@@ -1,0 +1,471 @@
+// Shows a fault in the libraries below, by forcing one order of threads. For Linux on x86-64.
+//
+//     cc reproducer.c -ldl -pthread && ./a.out [PATH...]
+//
+// Paths replace those of `libraries`, in order. The status is 0 if the fault does not show, 2 if
+// nothing was tested, and anything else if it shows.
+//
+// The threads run one at a time. A *hold* parks one of them just before an instruction of a library,
+// with a breakpoint, until the others have finished or blocked. That is only what the kernel's
+// scheduler may do at any time. Nothing else in the libraries is changed.
+#define _GNU_SOURCE
+#include <dirent.h>
+#include <dlfcn.h>
+#include <link.h>
+#include <linux/futex.h>
+#include <pthread.h>
+#include <signal.h>
+#include <stdatomic.h>
+#include <stdint.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/syscall.h>
+#include <time.h>
+#include <ucontext.h>
+#include <unistd.h>
+
+#define COUNT(array) (int)(sizeof(array) / sizeof *(array))
+#define ONE_OF(...) {(const int64_t[]){__VA_ARGS__}, COUNT(((const int64_t[]){__VA_ARGS__}))}
+#define TEXT(text) (intptr_t)(char[]){text}
+#define BUFFER(bytes) (intptr_t)(long double[((bytes) + 15) / 16]){0}
+
+enum { AFTERWARDS = -1, A_HELPER = -1, FAULT = 1, NOT_TESTED = 2 };
+
+struct values { const int64_t *values; int count; };
+
+struct library {
+    const char *path, *build_id;
+    int flags;
+    void *handle;
+    struct link_map *map;
+};
+
+// A function, and what it is to return.
+struct step {
+    int library;
+    const char *symbol;
+    int is_wide, is_nonzero, is_same;
+    struct values expected;
+    struct values no_device; // right only if every thread gets one of these
+    enum { NO_RANGE, PUSH, POP } range;
+    int64_t (*function)(intptr_t, intptr_t, intptr_t, intptr_t, intptr_t, intptr_t, intptr_t, intptr_t);
+};
+
+// Threads meet before each round.
+struct call {
+    int thread, stage, round, step;
+    intptr_t arguments[8];
+    int64_t result;
+};
+
+// Each is set when the one before has caught its thread.
+struct hold {
+    int thread, library;
+    uintptr_t offset;
+    int visit;
+    const char *place;
+    uint8_t *address;
+    atomic_int go, is_holding;
+};
+
+// ---------------------------------------------------------------- The race
+
+// TABLES
+
+// ---------------------------------------------------------------- Loading
+
+static void quit(int status, const char *what, const char *detail) {
+    fprintf(stderr, "%s%s\n", what, detail);
+    _exit(status);
+}
+
+// The loader reads its variables once, so the program starts again with them.
+static void set_variables(char **words) {
+    if (!variables[0] || getenv("REPRODUCER_HAS_VARIABLES")) return;
+    for (int index = 0; variables[index]; index += 2) setenv(variables[index], variables[index + 1], 1);
+    setenv("REPRODUCER_HAS_VARIABLES", "1", 1);
+    execv("/proc/self/exe", words);
+    quit(NOT_TESTED, "cannot start again", "");
+}
+
+struct identity { uintptr_t base; char text[256]; };
+
+// The linker's build id, or for want of one a hash of the code.
+static int identify(struct dl_phdr_info *info, size_t size, void *data) {
+    struct identity *identity = data;
+    if (info->dlpi_addr != identity->base || !size) return 0;
+    uint64_t code = 0;
+    for (const ElfW(Phdr) *part = info->dlpi_phdr; part < info->dlpi_phdr + info->dlpi_phnum; part++) {
+        const uint8_t *at = (const uint8_t *)(info->dlpi_addr + part->p_vaddr), *end = at + part->p_filesz;
+        if (part->p_type == PT_LOAD && part->p_flags & PF_X) {
+            uint64_t hash = 0xcbf29ce484222325;
+            while (at < end) hash = (hash ^ *at++) * 0x100000001b3;
+            code ^= hash;
+        }
+        while (part->p_type == PT_NOTE && at < end) {
+            const ElfW(Nhdr) *note = (const void *)at;
+            const uint8_t *bytes = at + sizeof *note + (note->n_namesz + 3) / 4 * 4;
+            if (note->n_type == NT_GNU_BUILD_ID && !strcmp((const char *)(note + 1), "GNU")) {
+                for (unsigned i = 0; i < note->n_descsz && i < 127; i++) sprintf(identity->text + 2 * i, "%02x", bytes[i]);
+                return 1;
+            }
+            at = bytes + (note->n_descsz + 3) / 4 * 4;
+        }
+    }
+    sprintf(identity->text, "code-%016llx", (unsigned long long)code);
+    return 1;
+}
+
+static void load(int paths, char **path) {
+    for (int index = 0; index < COUNT(libraries); index++) {
+        struct library *library = &libraries[index];
+        if (index < paths) library->path = path[index];
+        library->handle = dlopen(library->path, library->flags);
+        if (!library->handle) quit(NOT_TESTED, dlerror(), "");
+        dlinfo(library->handle, RTLD_DI_LINKMAP, &library->map);
+        struct identity identity = {library->map->l_addr, ""};
+        dl_iterate_phdr(identify, &identity);
+        if (strcmp(identity.text, library->build_id))
+            quit(NOT_TESTED, library->path, " is another build than the one that this file is for");
+    }
+    for (struct step *step = steps; step < steps + COUNT(steps); step++) {
+        if (!step->symbol) continue;
+        *(void **)&step->function = dlsym(libraries[step->library].handle, step->symbol);
+        if (!step->function) quit(NOT_TESTED, dlerror(), "");
+    }
+}
+
+// ---------------------------------------------------------------- Breakpoints
+
+enum { BREAKPOINT = 0xcc, TRAP_FLAG = 0x100 };
+#define SET_ASIDE_SIGNAL (SIGRTMIN + 7)
+
+static struct racer {
+    pthread_t thread;
+    atomic_int tid, round, go;
+    _Atomic enum { STARTING, AT_GATE, CALLING, SET_ASIDE, ENDED } position;
+    uint8_t *_Atomic wakes_at; // it is to be set aside when it gets there
+} racers[THREADS];
+
+static struct { uint8_t *address, original; } points[COUNT(holds) + 64];
+static atomic_int point_count, awaited, visits;
+static __thread struct racer *self;
+static __thread uint8_t *stepping_over;
+
+// Not through libc, where there may be a breakpoint.
+static void futex(atomic_int *word, long operation, long value) {
+    register long timeout __asm__("r10") = 0;
+    long number = SYS_futex;
+    __asm__ volatile("syscall" : "+a"(number) : "D"(word), "S"(operation), "d"(value), "r"(timeout) : "rcx", "r11", "memory");
+}
+
+static void wait_for(atomic_int *go) {
+    while (!atomic_exchange(go, 0)) futex(go, FUTEX_WAIT_PRIVATE, 0);
+}
+
+static void let_go(atomic_int *go) {
+    *go = 1;
+    futex(go, FUTEX_WAKE_PRIVATE, 1);
+}
+
+static int point_at(const uint8_t *address) {
+    for (int index = 0; index < point_count; index++)
+        if (points[index].address == address) return index;
+    return -1;
+}
+
+static void add_point(uint8_t *address) {
+    if (point_at(address) >= 0) return;
+    void *page = (void *)((uintptr_t)address & -4096);
+    if (point_count == COUNT(points) || mprotect(page, 4096, PROT_READ | PROT_WRITE | PROT_EXEC))
+        quit(NOT_TESTED, "cannot set a breakpoint", "");
+    points[point_count].address = address;
+    points[point_count].original = *address;
+    point_count++;
+}
+
+static int is_wanted(const uint8_t *address) {
+    for (int index = 0; index < THREADS; index++)
+        if (racers[index].wakes_at == address) return 1;
+    return holds[awaited].address == address;
+}
+
+static void update_point(uint8_t *address) {
+    if (address) *address = is_wanted(address) ? BREAKPOINT : points[point_at(address)].original;
+}
+
+static void step_aside(int signal) {
+    (void)signal;
+    if (self->position != CALLING) return;
+    self->position = SET_ASIDE;
+    wait_for(&self->go);
+}
+
+static void on_trap(int signal, siginfo_t *info, void *context) {
+    greg_t *registers = ((ucontext_t *)context)->uc_mcontext.gregs;
+    (void)info;
+    if (stepping_over) {
+        registers[REG_EFL] &= ~TRAP_FLAG;
+        update_point(stepping_over);
+        stepping_over = NULL;
+        return;
+    }
+    uint8_t *here = (uint8_t *)--registers[REG_RIP];
+    struct hold *hold = &holds[awaited];
+    if (point_at(here) < 0) _exit(FAULT);
+    if (self && self->wakes_at == here) {
+        self->wakes_at = NULL;
+        update_point(here);
+        step_aside(signal);
+    } else if (hold->address == here && hold->thread == (self ? self - racers : A_HELPER) && ++visits == hold->visit) {
+        visits = 0;
+        hold->is_holding = 1;
+        awaited++;
+        update_point(here);
+        update_point(holds[awaited].address);
+        wait_for(&hold->go);
+    } else if (is_wanted(here)) {
+        *here = points[point_at(here)].original;
+        stepping_over = here;
+        registers[REG_EFL] |= TRAP_FLAG;
+    }
+}
+
+static void set_holds(void) {
+    sigaction(SIGTRAP, &(struct sigaction){.sa_sigaction = on_trap, .sa_flags = SA_SIGINFO | SA_RESTART}, NULL);
+    sigaction(SET_ASIDE_SIGNAL, &(struct sigaction){.sa_handler = step_aside, .sa_flags = SA_RESTART}, NULL);
+    for (struct hold *hold = holds; hold->place; hold++) {
+        hold->address = (uint8_t *)(libraries[hold->library].map->l_addr + hold->offset);
+        add_point(hold->address);
+    }
+    update_point(holds[0].address);
+}
+
+// ---------------------------------------------------------------- Turns
+
+static void pause_briefly(void) { nanosleep(&(struct timespec){.tv_nsec = 200000}, NULL); }
+
+static double now_ms(void) {
+    struct timespec time;
+    clock_gettime(CLOCK_MONOTONIC, &time);
+    return time.tv_sec * 1e3 + time.tv_nsec / 1e6;
+}
+
+// What the kernel says of a thread.
+struct state { int is_running, is_blocked; uint8_t *resumes_at; };
+
+static struct state state_of(int tid) {
+    char path[64], line[256] = "";
+    sprintf(path, "/proc/self/task/%d/syscall", tid);
+    FILE *file = fopen(path, "r");
+    if (!file) return (struct state){0};
+    int has_line = fgets(line, sizeof line, file) != NULL;
+    fclose(file);
+    long number;
+    unsigned long timeout, pc;
+    if (sscanf(line, "%ld %*x %*x %*x %lx %*x %*x %*x %lx", &number, &timeout, &pc) != 3)
+        return (struct state){.is_running = has_line};
+    return (struct state){.is_blocked = number == SYS_futex && !timeout, .resumes_at = (uint8_t *)pc};
+}
+
+// Whether every racer has finished or blocked, and no thread of the libraries' own runs.
+static int is_quiet(void) {
+    int quiet = 1;
+    for (struct racer *racer = racers; racer < racers + THREADS; racer++)
+        quiet &= racer->position == ENDED || state_of(racer->tid).is_blocked;
+    DIR *tasks = opendir("/proc/self/task");
+    for (struct dirent *task; tasks && (task = readdir(tasks));) {
+        int tid = atoi(task->d_name);
+        quiet &= !tid || tid == getpid() || !state_of(tid).is_running;
+    }
+    if (tasks) closedir(tasks);
+    return quiet;
+}
+
+// A thread that spins or sleeps is waited for only so long.
+static void settle(void) {
+    double give_up = now_ms() + PATIENCE_MS;
+    while (!(is_quiet() && is_quiet()) && now_ms() < give_up) pause_briefly();
+}
+
+static int is_held(int thread) {
+    for (struct hold *hold = holds; hold->place; hold++)
+        if (hold->is_holding && hold->thread == thread) return 1;
+    return 0;
+}
+
+// Racers that wait would otherwise race with the released thread the moment that it woke them. A
+// signal could make up for a wake-up that the library has lost, so a blocked one gets a breakpoint.
+static void set_waiters_aside(void) {
+    for (struct racer *racer = racers; racer < racers + THREADS; racer++) {
+        if (racer->position != CALLING || is_held(racer - racers)) continue;
+        struct state state = state_of(racer->tid);
+        if (state.is_blocked) {
+            add_point(state.resumes_at);
+            racer->wakes_at = state.resumes_at;
+            update_point(state.resumes_at);
+        } else {
+            pthread_kill(racer->thread, SET_ASIDE_SIGNAL);
+            for (int tries = 0; tries < 5000 && racer->position == CALLING; tries++) pause_briefly();
+        }
+    }
+}
+
+static int release_a_hold(void) {
+    struct hold *chosen = NULL;
+    for (struct hold *hold = holds; hold->place; hold++)
+        if (hold->is_holding && (!chosen || RELEASES_NEWEST)) chosen = hold;
+    if (!chosen) return 0;
+    set_waiters_aside();
+    chosen->is_holding = 0;
+    let_go(&chosen->go);
+    return 1;
+}
+
+// Lets the first racer go that is at this position, in this round or an earlier one.
+static int start_first(unsigned position, int round) {
+    for (int index = 0; index < THREADS; index++) {
+        struct racer *racer = &racers[(FIRST_THREAD + index) % THREADS];
+        if (racer->position == position && racer->round <= round) {
+            racer->position = CALLING;
+            let_go(&racer->go);
+            return 1;
+        }
+    }
+    return 0;
+}
+
+static int last_round_of_stage(int round) {
+    int stage = 0, last = round;
+    for (struct call *call = calls; call < calls + COUNT(calls); call++)
+        if (call->thread != AFTERWARDS && call->round == round) stage = call->stage;
+    for (struct call *call = calls; call < calls + COUNT(calls); call++)
+        if (call->stage == stage && call->round > last) last = call->round;
+    return last;
+}
+
+// Whenever nothing moves, makes the first move that it can.
+static void direct(void) {
+    for (int index = 0; index < THREADS; index++)
+        while (racers[index].position == STARTING) pause_briefly();
+    set_holds();
+    for (;;) {
+        settle();
+        int round = ROUNDS;
+        for (struct racer *racer = racers; racer < racers + THREADS; racer++)
+            if (racer->position != ENDED && racer->round < round) round = racer->round;
+        if (start_first(AT_GATE, round) || start_first(SET_ASIDE, ROUNDS) || release_a_hold() ||
+            start_first(AT_GATE, last_round_of_stage(round)))
+            alarm(HANG_SECONDS + PATIENCE_MS / 1000 + 1);
+        else if (round == ROUNDS)
+            return;
+        else
+            pause_briefly();
+    }
+}
+
+// ---------------------------------------------------------------- The calls
+
+static pthread_barrier_t barrier;
+static atomic_int is_over;
+
+static void make_calls(int thread, int round) {
+    for (struct call *call = calls; call < calls + COUNT(calls); call++) {
+        if (call->thread != thread || call->round != round) continue;
+        intptr_t *a = call->arguments;
+        int64_t result = steps[call->step].function(a[0], a[1], a[2], a[3], a[4], a[5], a[6], a[7]);
+        call->result = steps[call->step].is_wide ? result : (int)result;
+    }
+}
+
+static void *race(void *racer) {
+    self = racer;
+    self->tid = syscall(SYS_gettid);
+    for (int round = 0; round < ROUNDS; round++) {
+        self->round = round;
+        self->position = AT_GATE;
+        if (TAKES_TURNS) wait_for(&self->go);
+        else pthread_barrier_wait(&barrier);
+        make_calls(self - racers, round);
+        uint8_t *unused = atomic_exchange(&self->wakes_at, NULL);
+        update_point(unused);
+    }
+    self->position = ENDED;
+    return NULL;
+}
+
+static int is_among(struct values list, int64_t result) {
+    for (int index = 0; index < list.count; index++)
+        if (list.values[index] == result) return 1;
+    return 0;
+}
+
+// What the push returned that a pop closes; the pop's own result if there is none.
+static int64_t pushed_before(const struct call *pop) {
+    int depth = 0;
+    for (const struct call *call = pop; call-- > calls && call->thread == pop->thread;) {
+        const struct step *step = &steps[call->step];
+        if (step->library != steps[pop->step].library) continue;
+        if (step->range == POP) depth++;
+        if (step->range == PUSH && depth-- == 0) return call->result;
+    }
+    return pop->result;
+}
+
+static const char *what_is_wrong(const struct call *call) {
+    const struct step *step = &steps[call->step];
+    int has_no_device = is_among(step->no_device, call->result);
+    for (const struct call *other = calls; other < call; other++) {
+        if (other->step != call->step) continue;
+        if (has_no_device != is_among(step->no_device, other->result)) return "only some threads found a device";
+        if (step->is_same && other->result != call->result) return "another thread got something else";
+    }
+    if (has_no_device) return NULL;
+    if (step->expected.count && !is_among(step->expected, call->result)) return "that was not expected";
+    if (step->is_nonzero && !call->result) return "that was not expected";
+    if (step->range == POP && pushed_before(call) != call->result) return "its push gave another depth";
+    return NULL;
+}
+
+static void on_alarm(int signal) {
+    static const char message[] = "FAULT: it hangs\n";
+    (void)signal, (void)!write(STDERR_FILENO, message, sizeof message - 1);
+    _exit(FAULT);
+}
+
+static void on_early_exit(void) {
+    if (!is_over) quit(FAULT, "FAULT: a library ended the process", "");
+}
+
+int main(int count, char **words) {
+    set_variables(words);
+    signal(SIGALRM, on_alarm);
+    alarm(60 + HANG_SECONDS);
+    atexit(on_early_exit);
+    load(count - 1, words + 1);
+
+    alarm(HANG_SECONDS + 1);
+    pthread_barrier_init(&barrier, NULL, THREADS);
+    for (struct racer *racer = racers; racer < racers + THREADS; racer++)
+        if (pthread_create(&racer->thread, NULL, race, racer)) quit(NOT_TESTED, "cannot start a thread", "");
+    if (TAKES_TURNS) direct();
+    for (int index = 0; index < THREADS; index++) pthread_join(racers[index].thread, NULL);
+    const char *missed = holds[awaited].place;
+    uint8_t *last = holds[awaited].address;
+    awaited = COUNT(holds) - 1;
+    update_point(last);
+    make_calls(AFTERWARDS, 0);
+
+    for (const struct call *call = calls; call < calls + COUNT(calls); call++) {
+        const char *wrong = what_is_wrong(call);
+        if (!wrong) continue;
+        fprintf(stderr, "FAULT: %s returned %lld, and ", steps[call->step].symbol, (long long)call->result);
+        quit(FAULT, wrong, "");
+    }
+    if (missed) quit(NOT_TESTED, "no thread came to the hold at ", missed);
+    // A damaged heap may show only in the libraries' exit handlers.
+    is_over = 1;
+    return 0;
+}

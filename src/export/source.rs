@@ -1,0 +1,294 @@
+//! Writes a race and its schedule as tables of C, into `reproducer.c`.
+
+use std::fmt::Write;
+use std::path::Path;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use itertools::Itertools;
+use regtest_fwd::Scope;
+
+use crate::elf::{self, Module};
+use crate::environment::Environment;
+use crate::finding::Kind;
+use crate::scenario::{
+    Actor, Argument, Expect, Plan, Range, Release, Replay, Returns, Rule, Scenario, Step,
+    ThreadFact,
+};
+use crate::supervise::Outcome;
+
+const TEMPLATE: &str = include_str!("reproducer.c");
+const MARK: &str = "// TABLES\n";
+
+/// A library that the C file opens.
+struct Opened {
+    module: &'static Module,
+    flags: String,
+}
+
+/// `outcome` is a trial of the replay, in which the start-up was watched. No check expects `serial`.
+pub fn source(scenario: &Scenario, replay: &Replay, outcome: &Outcome) -> Result<String> {
+    let mut writer = Writer {
+        outcome,
+        libraries: Vec::new(),
+    };
+    for (library, loaded) in scenario.libraries.iter().zip(&outcome.manifest.libraries) {
+        if let Ok(path) = &loaded.path {
+            let mode = library.open.unwrap_or_default();
+            let binding = if mode.now { "RTLD_NOW" } else { "RTLD_LAZY" };
+            let scope = if mode.scope == Scope::Global {
+                " | RTLD_GLOBAL"
+            } else {
+                ""
+            };
+            writer.open(writer.module_at(path)?, format!("{binding}{scope}"));
+        }
+    }
+    let steps = writer.steps(scenario)?;
+    let holds = writer.holds(replay)?;
+    let parts = [
+        settings(scenario, replay, outcome)?,
+        writer.libraries(),
+        steps,
+        calls(scenario, replay, outcome),
+        holds,
+    ];
+    Ok(TEMPLATE.replacen(MARK, &parts.join("\n"), 1))
+}
+
+struct Writer<'a> {
+    outcome: &'a Outcome,
+    libraries: Vec<Opened>,
+}
+
+impl Writer<'_> {
+    fn module_at(&self, path: &str) -> Result<&'static Module> {
+        let processes = self.outcome.record.history.processes.iter();
+        let mut modules = processes
+            .flat_map(|process| process.loads())
+            .map(|load| load.module);
+        let found =
+            modules.find(|module| module.elf.path == Path::new(path) || module.answers_to(path));
+        found.with_context(|| format!("{path} was not seen to load"))
+    }
+
+    /// Gives the library's index.
+    fn open(&mut self, module: &'static Module, flags: String) -> usize {
+        let known = self
+            .libraries
+            .iter()
+            .position(|opened| opened.module == module);
+        known.unwrap_or_else(|| {
+            self.libraries.push(Opened { module, flags });
+            self.libraries.len() - 1
+        })
+    }
+
+    fn libraries(&self) -> String {
+        let rows = self.libraries.iter().map(|Opened { module, flags }| {
+            format!(
+                "{},\n     {}, {flags}",
+                string(&module.label),
+                string(module.build_id())
+            )
+        });
+        table("struct library libraries", rows)
+    }
+
+    /// The scenario's steps, and then its checks.
+    fn steps(&mut self, scenario: &Scenario) -> Result<String> {
+        let manifest = &self.outcome.manifest;
+        let mut rows = Vec::new();
+        for (step, bound) in scenario.steps().zip(&manifest.steps) {
+            rows.push(match bound {
+                Some(bound) => self.step(step, &bound.symbol, &bound.file)?,
+                None => ".symbol = NULL".into(),
+            });
+        }
+        for check in &scenario.checks {
+            let library = manifest
+                .libraries
+                .iter()
+                .find(|library| library.name == check.library);
+            let path = library.and_then(|library| library.path.as_ref().ok());
+            rows.push(self.step(check, &check.call, path.context("a check has no library")?)?);
+        }
+        Ok(table("struct step steps", rows))
+    }
+
+    fn step(&mut self, step: &Step, symbol: &str, file: &str) -> Result<String> {
+        let library = self.open(self.module_at(file)?, "RTLD_LAZY".into());
+        let mut row = format!(".library = {library}, .symbol = {}", string(symbol));
+        if matches!(step.returns, Returns::Int64 | Returns::Pointer) {
+            row += ", .is_wide = 1";
+        }
+        match (step.returns, step.expected()) {
+            (Returns::Void, _) | (_, Expect::Rule(Rule::Any | Rule::Serial)) => {}
+            (Returns::Pointer, Expect::Rule(Rule::Same)) => {
+                row += ", .is_nonzero = 1, .is_same = 1"
+            }
+            (_, Expect::Rule(Rule::Same)) => row += ", .is_same = 1",
+            (_, Expect::Rule(Rule::Nonzero)) => row += ", .is_nonzero = 1",
+            (returns, expect) => {
+                let values = expect.values().into_iter().flatten();
+                let values = values.map(|&value| returns.narrow(value));
+                write!(row, ", .expected = ONE_OF({})", values.format(", "))?;
+            }
+        }
+        if !step.no_device.is_empty() {
+            write!(
+                row,
+                ",\n     .no_device = ONE_OF({})",
+                step.no_device.iter().format(", ")
+            )?;
+        }
+        match step.range.filter(|_| step.returns != Returns::Void) {
+            Some(Range::Push) => row += ", .range = PUSH",
+            Some(Range::Pop) => row += ", .range = POP",
+            None => {}
+        }
+        Ok(row)
+    }
+
+    fn holds(&mut self, replay: &Replay) -> Result<String> {
+        let mut rows = Vec::new();
+        for hold in replay.schedule.holds() {
+            let module = elf::module_with_build_id(&hold.build_id);
+            let module = module.with_context(|| format!("{} was not seen to load", hold.file))?;
+            let thread = match hold.thread {
+                Actor::Racer(index) => index.to_string(),
+                _ => "A_HELPER".into(),
+            };
+            rows.push(format!(
+                ".thread = {thread}, .library = {}, .offset = {:#x}, .visit = {},\n     .place = {}",
+                self.open(module, "RTLD_LAZY".into()),
+                hold.offset,
+                hold.occurrence,
+                string(&module.origin(hold.offset))
+            ));
+        }
+        rows.push(".place = NULL".into());
+        Ok(table("struct hold holds", rows))
+    }
+}
+
+fn settings(scenario: &Scenario, replay: &Replay, outcome: &Outcome) -> Result<String> {
+    const SHORTEST_STALL: Duration = Duration::from_secs(2);
+    let turns = replay.schedule.turns.as_ref();
+    let patience = turns.map_or(Duration::ZERO, |turns| turns.patience);
+    // A hang is known to come, so nobody need wait through the whole time-out for it.
+    let stall = match replay.kind {
+        Kind::Hang => SHORTEST_STALL
+            .max(outcome.suspicious_stall())
+            .min(scenario.timeout),
+        _ => scenario.timeout,
+    };
+    let constants = [
+        ("THREADS", replay.schedule.lanes.len() as u64),
+        ("TAKES_TURNS", turns.is_some().into()),
+        ("FIRST_THREAD", turns.map_or(0, |turns| turns.first as u64)),
+        (
+            "RELEASES_NEWEST",
+            turns
+                .is_some_and(|turns| turns.release == Release::Newest)
+                .into(),
+        ),
+        (
+            "PATIENCE_MS",
+            50 + 10 * patience.as_millis().min(100_000) as u64,
+        ),
+        ("HANG_SECONDS", stall.as_secs_f64().ceil().min(1e6) as u64),
+    ];
+    let mut text = String::from("enum {\n");
+    for (name, value) in constants {
+        writeln!(text, "    {name} = {value},")?;
+    }
+    text += "};\n\nstatic const char *const variables[] = {\n";
+    for (name, value) in &Environment::of(scenario)?.variables {
+        writeln!(text, "    {}, {},", string(name), string(value))?;
+    }
+    Ok(text + "    NULL,\n};\n")
+}
+
+fn calls(scenario: &Scenario, replay: &Replay, outcome: &Outcome) -> String {
+    let plan = Plan::new(scenario, &replay.schedule);
+    let steps: Vec<&Step> = scenario.steps().collect();
+    let mut rows = Vec::new();
+    for call in plan
+        .calls
+        .iter()
+        .filter(|call| outcome.manifest.steps[call.step].is_some())
+    {
+        let stage = plan
+            .stage_starts
+            .partition_point(|&start| start <= call.round);
+        rows.push(format!(
+            ".thread = {}, .stage = {stage}, .round = {}, .step = {}{}",
+            call.thread,
+            call.round,
+            call.step,
+            arguments(steps[call.step], call.thread)
+        ));
+    }
+    for (index, check) in (steps.len()..).zip(&scenario.checks) {
+        rows.push(format!(
+            ".thread = AFTERWARDS, .step = {index}{}",
+            arguments(check, 0)
+        ));
+    }
+    format!(
+        "enum {{ ROUNDS = {} }};\n{}",
+        plan.rounds,
+        table("struct call calls", rows)
+    )
+}
+
+fn arguments(step: &Step, thread: usize) -> String {
+    let word = |argument: &Argument| match argument {
+        Argument::Integer(value) => value.to_string(),
+        Argument::Text(text) => format!("TEXT({})", string(text)),
+        Argument::Buffer { buffer } => format!("BUFFER({buffer})"),
+        Argument::Thread { thread: fact } => match fact {
+            ThreadFact::Name => format!("TEXT({})", string(&Actor::Racer(thread).to_string())),
+            ThreadFact::Index => thread.to_string(),
+        },
+    };
+    if step.args.is_empty() {
+        return String::new();
+    }
+    format!(
+        ", .arguments = {{{}}}",
+        step.args.iter().map(word).join(", ")
+    )
+}
+
+fn table(declaration: &str, rows: impl IntoIterator<Item = String>) -> String {
+    let rows = rows
+        .into_iter()
+        .map(|row| format!("    {{{row}}},\n"))
+        .join("");
+    format!("static {declaration}[] = {{\n{rows}}};\n")
+}
+
+/// A string literal. Question marks are escaped too, since two of them can start a trigraph.
+fn string(text: &str) -> String {
+    let mut literal = String::from('"');
+    for byte in text.bytes() {
+        match byte {
+            b'"' | b'\\' | b'?' => literal.extend(['\\', byte.into()]),
+            b' '..=b'~' => literal.push(byte.into()),
+            _ => literal += &format!("\\{byte:03o}"),
+        }
+    }
+    literal + "\""
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn text_cannot_leave_its_literal() {
+        assert_eq!(string("a\"\\??/\né1"), r#""a\"\\\?\?/\012\303\2511""#);
+    }
+}

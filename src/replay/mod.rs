@@ -1,0 +1,171 @@
+//! Makes a saved schedule last: it says what each of its places is, and fits it to another build.
+
+mod anchor;
+
+use itertools::Itertools;
+
+use crate::elf::{self, Module, stem_of};
+use crate::scenario::{Anchor, Schedule};
+use crate::startup::History;
+use crate::supervise::Outcome;
+
+/// The part of a hold, of the other side of its conflict, or of an entrance that names an instruction.
+struct Address<'a> {
+    file: &'a mut String,
+    build_id: &'a mut String,
+    offset: &'a mut u64,
+    anchor: &'a mut Option<Anchor>,
+    is_hold: bool,
+}
+
+fn addresses(schedule: &mut Schedule) -> Vec<Address<'_>> {
+    let Some(turns) = &mut schedule.turns else {
+        return Vec::new();
+    };
+    let mut addresses = Vec::new();
+    let mut places = turns.entrances.iter_mut().collect_vec();
+    for hold in &mut turns.holds {
+        places.extend(&mut hold.until);
+        addresses.push(Address {
+            file: &mut hold.file,
+            build_id: &mut hold.build_id,
+            offset: &mut hold.offset,
+            anchor: &mut hold.anchor,
+            is_hold: true,
+        });
+    }
+    addresses.extend(places.into_iter().map(|place| Address {
+        file: &mut place.file,
+        build_id: &mut place.build_id,
+        offset: &mut place.offset,
+        anchor: &mut place.anchor,
+        is_hold: false,
+    }));
+    addresses
+}
+
+/// A schedule that has just run, with an anchor for each of its places.
+pub fn anchored(schedule: &Schedule) -> Schedule {
+    let mut schedule = schedule.clone();
+    for address in addresses(&mut schedule) {
+        let module = elf::module_with_build_id(address.build_id);
+        *address.anchor = module.and_then(|module| anchor::describe(module, *address.offset));
+    }
+    schedule
+}
+
+pub fn has_anchors(schedule: &Schedule) -> bool {
+    let mut schedule = schedule.clone();
+    addresses(&mut schedule)
+        .iter()
+        .any(|address| address.anchor.is_some())
+}
+
+/// How a schedule fits the libraries of a run.
+pub enum Fit {
+    /// None of its libraries is there in another build.
+    AsItIs,
+    Moved {
+        schedule: Schedule,
+        /// Where each hold is now, in words.
+        holds: Vec<String>,
+    },
+    /// A hold's place, in words.
+    Gone(String),
+}
+
+pub fn fit(schedule: &Schedule, history: &History) -> Fit {
+    let loads = history.processes.iter().flat_map(|process| process.loads());
+    let modules = loads.map(|load| load.module).unique().collect_vec();
+    let mut moved = schedule.clone();
+    let mut holds = Vec::new();
+    for address in addresses(&mut moved) {
+        let is_loaded = modules
+            .iter()
+            .any(|module| module.build_id() == address.build_id);
+        let Some(anchor) = address.anchor.clone().filter(|_| !is_loaded) else {
+            continue;
+        };
+        let Some(module) = successor(&modules, address.file, &anchor) else {
+            continue;
+        };
+        match anchor::find(module, &anchor) {
+            Some(offset) => {
+                (*address.file, *address.offset) = (module.name(), offset);
+                *address.build_id = module.build_id().into();
+                *address.anchor = anchor::describe(module, offset);
+                if address.is_hold {
+                    holds.push(module.origin(offset));
+                }
+            }
+            None if address.is_hold => return Fit::Gone(in_words(&anchor, address.file)),
+            // A hold then waits for as long as it may, which only costs time.
+            None => {}
+        }
+    }
+    if moved == *schedule {
+        return Fit::AsItIs;
+    }
+    Fit::Moved {
+        schedule: moved,
+        holds,
+    }
+}
+
+/// The library that has taken the place of `file`, if only by having its function.
+fn successor(modules: &[&'static Module], file: &str, anchor: &Anchor) -> Option<&'static Module> {
+    let namesake = modules.iter().find(|module| module.stem() == stem_of(file));
+    let has_function = |module: &&&Module| {
+        let mut functions = module.functions().iter();
+        !module.is_infrastructure()
+            && anchor.function.is_some()
+            && functions
+                .any(|found| module.plain_function_name(found.extent.start) == anchor.function)
+    };
+    namesake
+        .or_else(|| modules.iter().filter(has_function).exactly_one().ok())
+        .copied()
+}
+
+/// "the read of `ready` in start (hip.c:12) in libhip.so"
+fn in_words(anchor: &Anchor, file: &str) -> String {
+    let mut words = String::from(if anchor.changes {
+        "the store or call"
+    } else {
+        "the read"
+    });
+    if let Some(data) = &anchor.data {
+        words += &format!(" of `{data}`");
+    }
+    if let Some(function) = &anchor.function {
+        words += &format!(" in {function}");
+    }
+    if let Some(line) = &anchor.line {
+        words += &format!(" ({line})");
+    }
+    format!("{words} in {file}")
+}
+
+/// Whether each hold caught its thread. In a schedule that `has_moved` to another build, a later
+/// hold may instead have had its thread kept waiting by the earlier one, which is what a lock is for.
+pub fn has_run(schedule: &Schedule, outcome: &Outcome, has_moved: bool) -> bool {
+    let Some(missed) = outcome.holds.iter().position(|hold| !hold.is_caught()) else {
+        return true;
+    };
+    let before = missed
+        .checked_sub(1)
+        .and_then(|index| outcome.holds[index].catch());
+    let Some((released, waiter)) = before
+        .and_then(|catch| catch.released)
+        .zip(schedule.holds()[missed].thread.racer())
+    else {
+        return false;
+    };
+    let is_another = before.is_some_and(|catch| catch.thread.racer() != Some(waiter));
+    let mut calls = outcome.record.calls.iter();
+    has_moved
+        && is_another
+        && calls.any(|call| {
+            call.call.thread == waiter && call.started < released && call.ended > Some(released)
+        })
+}

@@ -1,0 +1,83 @@
+//! `regtest audit`.
+
+use serde_json::{Value, json};
+
+use crate::support::*;
+
+/// Each search ends as soon as it is complete.
+const AUDIT: &str = "audit 2 --time 20min";
+
+fn statuses(report: &Value) -> Vec<&str> {
+    let faults = report["faults"].as_array().unwrap().iter();
+    let own = faults.filter(|fault| fault["part"] == "hunt" || fault["part"] == "race");
+    own.map(|fault| text(&fault["status"])).collect()
+}
+
+#[test]
+fn a_baseline_tells_new_unchanged_gone_and_not_reached() {
+    let bench = Bench::new();
+    let line = format!("{AUDIT} {TRACER}");
+    bench.tracer("-g -O0 -DFIXED");
+    let sound = bench.clean(&line);
+    let parts = [
+        "race",
+        "reload",
+        "hunt",
+        "during-constructor",
+        "during-fork",
+        "during-exit",
+    ];
+    assert_eq!(column(&sound["parts"], "name"), json!(parts));
+    bench.write("sound.json", sound.to_string());
+
+    bench.tracer("-g -O0");
+    let broken = bench.json(&format!("{line} --baseline sound.json"), 1);
+    assert_eq!(statuses(&broken), ["new"]);
+    bench.write("broken.json", format!("\u{feff}{broken}"));
+
+    let against_broken = format!("{line} --baseline broken.json --junit j.xml");
+    bench.tracer(&format!("-g -O0 {UNRELATED}"));
+    let same = bench.json(&against_broken, 0);
+    assert_eq!(statuses(&same), ["unchanged"]);
+    assert_has(&bench.read("j.xml"), "the baseline has it too");
+
+    bench.tracer("-g -O0 -DFIXED");
+    assert_eq!(statuses(&bench.clean(&against_broken)), ["gone"]);
+    let elsewhere = bench.clean(&format!(
+        "{AUDIT} --call t.so:trace_count --baseline broken.json"
+    ));
+    assert_eq!(statuses(&elsewhere), ["not-reached"]);
+}
+
+#[test]
+fn the_callers_faults_fail_it_only_when_asked() {
+    let bench = Bench::new();
+    bench.library("r.so", "programs/runtime.c", "-DFIXED");
+    let line = format!("{AUDIT} --call r.so:launch");
+    let report = bench.json(&line, 0);
+    assert_eq!(
+        entry(&report["parts"], "name", "during-fork")["verdict"],
+        "fault"
+    );
+    assert_eq!(report["findings"][0]["excuse"], "caller-may-be-at-fault");
+    bench.finding(&format!("{line} --strict"), "hang");
+}
+
+#[test]
+fn what_does_not_apply_is_skipped_and_a_bad_baseline_is_refused() {
+    let bench = Bench::new();
+    bench
+        .run("audit -- true")
+        .exits(0)
+        .prints("skipped reload, during-constructor");
+    bench
+        .run("audit --stack builtin --during fork")
+        .refuses("leave them out");
+    bench.write("hunt.json", r#"{"command": "hunt"}"#);
+    bench.write("empty.json", "");
+    for file in ["hunt.json", "empty.json", "absent.json"] {
+        bench
+            .run(&format!("audit --stack builtin --baseline {file}"))
+            .refuses("is no baseline");
+    }
+}

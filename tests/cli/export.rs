@@ -1,0 +1,83 @@
+//! `regtest export`.
+
+use serde_json::Value;
+
+use crate::support::*;
+
+/// Hunts, exports, and checks the rate of the C file.
+#[track_caller]
+pub fn exported(bench: &Bench, hunt: &str, kind: &str, runs: u64) -> Value {
+    let finding = bench.finding(hunt, kind);
+    let line = format!(
+        "export '{}' --out out --trials {runs}",
+        text(&finding["replay"])
+    );
+    let report = bench.json(&line, 0);
+    let failed = report["reproducer_rate"]["failed"].as_u64();
+    assert!(failed >= Some(runs - 1), "{report:#}");
+    report
+}
+
+fn hunt(target: &str) -> String {
+    format!("hunt --strategy hold --time 3min {target}")
+}
+
+#[test]
+fn the_c_file_shows_the_fault_alone_and_refuses_another_build() {
+    let bench = Bench::new();
+    bench.tracer("-g");
+    exported(&bench, &hunt(TRACER), "wrong-result", 20);
+    let report = bench.read("out/report.md");
+    for phrase in ["## Cause", "`session`", "build id", "glibc", "of 20 runs"] {
+        assert_has(&report, phrase);
+    }
+    bench.json("replay out/replay.toml", 1);
+    let compile = "cc -Wall -Werror out/reproducer.c -ldl -pthread";
+    bench
+        .shell(&format!("{compile} && ./a.out"))
+        .exits(1)
+        .complains("FAULT: trace_count");
+    // Without its holds, it must pass.
+    let unheld = "sed -i '/\\.offset = /,+1d' out/reproducer.c";
+    bench
+        .shell(&format!("{unheld} && {compile} -o unheld && ./unheld"))
+        .exits(0);
+    bench.tracer("-g -DFIXED");
+    bench.shell("./a.out").exits(2).complains("another build");
+    bench
+        .run("export out/replay.toml --out again")
+        .refuses("nothing to report");
+}
+
+#[test]
+fn a_crash_and_a_lost_wake_up_show_too() {
+    for (case, kind, runs) in [("early-publish", "crash", 10), ("missed-wakeup", "hang", 3)] {
+        let bench = Bench::new();
+        bench.library("case.so", &format!("races/{case}.c"), "-Wl,--build-id=none");
+        exported(&bench, &hunt("--call case.so:rt_init"), kind, runs);
+    }
+}
+
+#[test]
+fn users_text_stays_text() {
+    let bench = Bench::new();
+    bench.library("a`*\"??/```\n# b/r.so", "programs/runtime.c", "");
+    let call = r#"--call 'a`*"??/```
+# b/r.so:launch("\"); */ \\ \n")' --env 'ODD="); é'"#;
+    exported(&bench, &hunt(call), "crash", 3);
+    let report = bench.read("out/report.md");
+    assert!(
+        report.contains("````text") && !report.contains("\n# b"),
+        "{report}"
+    );
+}
+
+#[test]
+fn where_no_c_file_can_show_the_fault_the_report_says_why() {
+    let bench = Bench::new();
+    let finding = bench.finding(&hunt("--fault early-publish"), "lost-call");
+    let run = bench.run(&format!("export '{}'", text(&finding["replay"])));
+    run.exits(0)
+        .prints("There is no C file: the libraries are stand-ins");
+    assert!(!bench.path("regtest-report/reproducer.c").exists());
+}

@@ -1,0 +1,54 @@
+//! Finding ROCm and CUDA where people have them.
+
+use crate::support::*;
+
+fn hsa(bench: &Bench, folder: &str) -> String {
+    let file = format!("{folder}/libhsa-runtime64.so.1");
+    bench.library(&file, "runtimes.c", "-DHSA -DFIRST=0 -DLATER=0")
+}
+
+#[test]
+fn each_place_outranks_the_next_and_the_others_are_named() {
+    let bench = Bench::new();
+    let site = "lib/python3.12/site-packages";
+    let mut places = vec![
+        ("ROCM_HOME", "home", hsa(&bench, "home/lib")),
+        ("LD_LIBRARY_PATH", "path", hsa(&bench, "path")),
+        (
+            "VIRTUAL_ENV",
+            "venv",
+            hsa(&bench, &format!("venv/{site}/_rocm_sdk_core/lib")),
+        ),
+        ("CONDA_PREFIX", "conda", hsa(&bench, "conda/lib")),
+    ];
+    while let Some((_, _, best)) = places.first() {
+        let variables = places
+            .iter()
+            .map(|(name, root, _)| format!("{name}={} ", bench.path(root).display()));
+        let report = bench.clean(&format!("{}--only hsa", String::from_iter(variables)));
+        assert_eq!(report["libraries"][0]["path"], **best);
+        assert_eq!(
+            entry(&report["installs"], "source", "CONDA_PREFIX")["taken"],
+            places.len() == 1
+        );
+        places.remove(0);
+    }
+    let wheel = hsa(&bench, &format!("other/{site}/torch/lib"));
+    let line = format!("CONDA_PREFIX={} --only hsa", bench.path("other").display());
+    bench
+        .run(&line)
+        .exits(0)
+        .prints(&wheel)
+        .prints("(PyTorch's wheel)");
+    bench
+        .run("ROCM_HOME=/nowhere --stack rocm")
+        .refuses("ROCM_HOME is /nowhere");
+}
+
+#[test]
+#[ignore = "needs NVIDIA's NVTX wheel"]
+fn pypi_nvtx_is_found_among_pips_packages() {
+    let site = package("nvtx-12.9.79");
+    let report = Bench::new().clean(&format!("PYTHONPATH={site} --stack cuda --only nvtx"));
+    assert_eq!(entry(&report["installs"], "source", "pip")["taken"], true);
+}
