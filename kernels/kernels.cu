@@ -1,7 +1,8 @@
 // The GPU kernels, for AMD and NVIDIA alike. hiprtc compiles this file for the AMD device at hand;
 // scripts/ptx turns it into kernels.ptx for NVIDIA. It includes no header, so neither needs a toolkit.
 //
-// Every wait has its own time limit, so that no kernel can leave a GPU stuck.
+// Every wait has its own time limit, so that no kernel can leave a GPU stuck. Times are in ticks of
+// the device's constant clock, whose rate the host asks the runtime for.
 
 typedef unsigned int u32;
 typedef unsigned long long u64;
@@ -16,7 +17,7 @@ INLINE u32 block_size() { return __nvvm_read_ptx_sreg_ntid_x(); }
 INLINE u32 block_count() { return __nvvm_read_ptx_sreg_nctaid_x(); }
 INLINE void fence() { __nvvm_membar_sys(); }
 INLINE u32 atomic_add(u32 *word, u32 value) { return __nvvm_atom_add_gen_i((int *)word, value); }
-INLINE u64 nanoseconds() {
+INLINE u64 ticks() {
     u64 time;
     asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(time));
     return time;
@@ -28,15 +29,14 @@ INLINE u32 block_size() { return blockDim.x; }
 INLINE u32 block_count() { return gridDim.x; }
 INLINE void fence() { __threadfence_system(); }
 INLINE u32 atomic_add(u32 *word, u32 value) { return atomicAdd(word, value); }
-// The constant-rate counter is taken to tick at 100 MHz. Where it is slower, waits are longer.
-INLINE u64 nanoseconds() {
+INLINE u64 ticks() {
 #if !defined(__HIP_DEVICE_COMPILE__)
     return 0;
 #elif __has_builtin(__builtin_amdgcn_s_memrealtime) && !defined(__GFX11__) && !defined(__GFX12__)
-    return __builtin_amdgcn_s_memrealtime() * 10;
+    return __builtin_amdgcn_s_memrealtime();
 #else
     const u32 get_realtime = 0x83;
-    return __builtin_amdgcn_s_sendmsg_rtnl(get_realtime) * 10;
+    return __builtin_amdgcn_s_sendmsg_rtnl(get_realtime);
 #endif
 }
 #endif
@@ -46,20 +46,33 @@ INLINE u64 grid_size() { return (u64)block_count() * block_size(); }
 
 // Whether `word` came to hold `value` in time.
 INLINE bool await(const volatile u32 *word, u32 value, u64 limit) {
-    for (u64 start = nanoseconds(); *word != value;)
-        if (nanoseconds() - start > limit) return false;
+    for (u64 start = ticks(); *word != value;)
+        if (ticks() - start > limit) return false;
     return true;
 }
 
 // storm
 
-KERNEL tick(u32 *launches) { atomic_add(&launches[0], 1); }
+// `progress` is in host memory, and shows the host that a deep queue moves. Writing it is slow.
+INLINE void count_launch(u32 *launches, volatile u32 *progress) {
+    u32 count = atomic_add(launches, 1) + 1;
+    if (count % 16 == 0) *progress = count;
+}
 
-KERNEL tock(u32 *launches) { atomic_add(&launches[1], 1); }
+KERNEL tick(u32 *launches, volatile u32 *progress) { count_launch(&launches[0], progress); }
 
-KERNEL square(u32 *launches, const u32 *in, u32 *out, u64 count) {
-    if (first_element() == 0) atomic_add(&launches[2], 1);
+KERNEL tock(u32 *launches, volatile u32 *progress) { count_launch(&launches[1], progress); }
+
+KERNEL square(u32 *launches, volatile u32 *progress, const u32 *in, u32 *out, u64 count) {
+    if (first_element() == 0) count_launch(&launches[2], progress);
     for (u64 i = first_element(); i < count; i += grid_size()) out[i] = in[i] * in[i];
+}
+
+// spans
+
+// Its record tells which launch it was by its shape.
+KERNEL mark(u32 *launches) {
+    if (first_element() == 0) atomic_add(launches, 1);
 }
 
 // multistream
@@ -71,7 +84,7 @@ KERNEL overlap(u32 *counters, float *sums, u64 dwell) {
     if (thread_index() < 16) sums[thread_index()] += thread_index() + 1;
     if (thread_index() == 0) {
         // Without a dwell, each kernel ends before the next can be launched.
-        for (u64 start = nanoseconds(); nanoseconds() - start < dwell;) {}
+        for (u64 start = ticks(); ticks() - start < dwell;) {}
         atomic_add(&counters[0], ~0u);
         fence();
     }
@@ -101,7 +114,57 @@ typedef u32 quad __attribute__((ext_vector_type(4)));
 struct Total {
     u64 sum;
     u32 blocks_arrived, timed_out;
+    u32 roll_call, unused;
 };
+
+#ifdef __CUDA_ARCH__
+// A wait at the barrier has a limit of its own, so nothing need be settled beforehand.
+INLINE bool can_sync(Total *, u64) { return true; }
+
+// What `grid.sync()` uses: a word that the driver gives a cooperative launch, in a workspace whose
+// address is in two environment registers. Its top bit flips when the last block arrives.
+INLINE void grid_sync(Total *total, u64 limit) {
+    __syncthreads();
+    if (thread_index() == 0) {
+        u32 high, low;
+        asm("mov.u32 %0, %%envreg1;" : "=r"(high));
+        asm("mov.u32 %0, %%envreg2;" : "=r"(low));
+        u32 *barrier = (u32 *)((u64)high << 32 | low) + 1;
+        const u32 top_bit = 1u << 31;
+        fence();
+        u32 before = atomic_add(barrier, block_index() == 0 ? top_bit - (block_count() - 1) : 1);
+        for (u64 start = ticks(); !((before ^ *(volatile u32 *)barrier) & top_bit);) {
+            if (ticks() - start > limit) {
+                total->timed_out = 1;
+                break;
+            }
+        }
+        fence();
+    }
+    __syncthreads();
+}
+#else
+extern "C" __attribute__((device, convergent)) void __ockl_grid_sync(void);
+
+// AMD's barrier is in hardware and has no limit. So the blocks first prove, within one, that all of
+// them are resident, and the first to know either way decides for all whether they enter it.
+INLINE bool can_sync(Total *total, u64 limit) {
+    const u32 all_present = 1, some_missing = 2;
+    if (thread_index() == 0) {
+        atomic_add(&total->blocks_arrived, 1);
+        bool is_complete = await(&total->blocks_arrived, block_count(), limit);
+        atomicCAS(&total->roll_call, 0u, is_complete ? all_present : some_missing);
+        fence();
+    }
+    __syncthreads();
+    if (*(volatile u32 *)&total->roll_call == all_present) return true;
+    total->timed_out = 1;
+    return false;
+}
+
+// What `grid.sync()` calls.
+INLINE void grid_sync(Total *, u64) { __ockl_grid_sync(); }
+#endif
 
 extern __attribute__((shared)) u64 scratch[];
 
@@ -120,6 +183,8 @@ INLINE u64 block_sum(u64 own) {
 }
 
 KERNEL grid_sum(const u32 *values, u64 count, volatile u64 *partial_sums, Total *total, u64 limit) {
+    if (!can_sync(total, limit)) return;
+
     // Four 16-byte loads in flight for each thread are what it takes to keep the memory busy.
     const quad *quads = (const quad *)values;
     const u64 stride = grid_size(), quad_count = count / 4;
@@ -132,15 +197,8 @@ KERNEL grid_sum(const u32 *values, u64 count, volatile u64 *partial_sums, Total 
     if (first_element() < count % 4) own += values[quad_count * 4 + first_element()];
     own = block_sum(own);
 
-    // The grid-wide sync. It can only complete if all blocks are resident, as a cooperative launch promises.
-    if (thread_index() == 0) {
-        partial_sums[block_index()] = own;
-        fence();
-        atomic_add(&total->blocks_arrived, 1);
-        if (!await(&total->blocks_arrived, block_count(), limit)) total->timed_out = 1;
-        fence();
-    }
-    __syncthreads();
+    if (thread_index() == 0) partial_sums[block_index()] = own;
+    grid_sync(total, limit);
 
     if (block_index() != 0) return;
     own = 0;

@@ -23,7 +23,7 @@ static double now(void) {
 
 int main(int argc, char **argv) {
     if (argc != 2 || !(driver = dlopen("libcuda.so.1", RTLD_LAZY))) return fputs("needs a PTX file and the CUDA driver\n", stderr), 2;
-    void *context, *module, *stream, *tick, *tock, *square, *counters, *in, *out;
+    void *context, *module, *stream, *tick, *tock, *square, *counters, *progress, *in, *out;
     long rounds = 50000, count = 512 * 512, bytes = 448L << 22;
     CALL(cuInit, 0L);
     CALL(cuDevicePrimaryCtxRetain, &context, 0L);
@@ -33,12 +33,13 @@ int main(int argc, char **argv) {
     CALL(cuModuleGetFunction, &tock, module, "tock");
     CALL(cuModuleGetFunction, &square, module, "square");
     CALL(cuMemAlloc_v2, &counters, 12L);
+    CALL(cuMemHostAlloc, &progress, 4L, 3L);
     CALL(cuMemAlloc_v2, &in, bytes);
     CALL(cuMemAlloc_v2, &out, bytes);
     CALL(cuStreamCreate, &stream, 1L);
 
     int (*launch)(void *, int, int, int, int, int, int, int, void *, void **, void **) = dlsym(driver, "cuLaunchKernel");
-    void *arguments[] = {&counters, &in, &out, &count};
+    void *arguments[] = {&counters, &progress, &in, &out, &count};
     double started = now();
     for (long i = 0; i < 2 * rounds; i++) check("launch", launch(i % 2 ? tock : tick, 1, 1, 1, 1, 1, 1, 0, stream, arguments, NULL));
     for (long i = 0; i < rounds; i++) check("launch", launch(square, 512, 1, 1, 256, 1, 1, 0, stream, arguments, NULL));

@@ -13,6 +13,7 @@ mod checks;
 mod cli;
 mod commands;
 mod cores;
+mod devices;
 mod doctor;
 mod elf;
 mod embedded;

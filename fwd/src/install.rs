@@ -21,7 +21,8 @@ pub struct Install {
 impl Install {
     fn at_root(source: &'static str, root: PathBuf) -> Self {
         let multiarch = format!("lib/{}-linux-gnu", env::consts::ARCH);
-        let folders = ["lib", "lib64", &multiarch].map(|folder| root.join(folder));
+        let folders =
+            ["lib", "lib64", &multiarch, "extras/CUPTI/lib64"].map(|folder| root.join(folder));
         Self {
             source,
             root,

@@ -11,6 +11,8 @@ pub enum Role {
     Register,
     Cuda,
     Nvtx,
+    Cudart,
+    Cupti,
 }
 
 impl Role {
@@ -21,6 +23,8 @@ impl Role {
         Role::Register,
         Role::Cuda,
         Role::Nvtx,
+        Role::Cudart,
+        Role::Cupti,
     ];
 
     /// How the file names of the legacy ROCTx start. It does not report to rocprofiler-sdk.
@@ -34,11 +38,13 @@ impl Role {
             Role::Register => "register",
             Role::Cuda => "cuda",
             Role::Nvtx => "nvtx",
+            Role::Cudart => "cudart",
+            Role::Cupti => "cupti",
         }
     }
 
     pub fn is_rocm(self) -> bool {
-        !matches!(self, Role::Cuda | Role::Nvtx)
+        !matches!(self, Role::Cuda | Role::Nvtx | Role::Cudart | Role::Cupti)
     }
 
     /// The symbol by which the role is recognised, which is also its usual first call.
@@ -50,6 +56,8 @@ impl Role {
             Role::Register => "rocprofiler_register_library_api_table",
             Role::Cuda => "cuInit",
             Role::Nvtx => "nvtxRangePushA",
+            Role::Cudart => "cudaFree",
+            Role::Cupti => "cuptiSubscribe",
         }
     }
 
@@ -68,7 +76,12 @@ impl Role {
             // NoDevice and InvalidDevice; HIP 6.1 gives the first caller one and the rest the other.
             Role::Hip => &[100, 101],
             Role::Hsa => &[0x1008],
-            Role::Cuda => &[100],
+            // NoDevice, and StubLibrary from the toolkit's stand-in for the driver.
+            Role::Cuda => &[100, 34],
+            // Also InsufficientDriver, which is what it says of no driver at all.
+            Role::Cudart => &[100, 34, 35],
+            // NotInitialized.
+            Role::Cupti => &[15],
             _ => &[],
         }
     }
@@ -97,6 +110,18 @@ impl Role {
             ],
             Role::Register => &["librocprofiler-register.so.0", "librocprofiler-register.so"],
             Role::Cuda => &["libcuda.so.1", "libcuda.so"],
+            Role::Cudart => &[
+                "libcudart.so.13",
+                "libcudart.so.12",
+                "libcudart.so.11.0",
+                "libcudart.so",
+            ],
+            Role::Cupti => &[
+                "libcupti.so.13",
+                "libcupti.so.12",
+                "libcupti.so.11.8",
+                "libcupti.so",
+            ],
             Role::Nvtx => &[
                 "libnvtx3interop.so.1",
                 "libnvtx3interop.so",

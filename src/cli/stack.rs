@@ -9,15 +9,18 @@ use regtest_fwd::{Role, Search};
 
 use super::Target;
 use super::target::here;
+use crate::devices::Devices;
 use crate::elf::Elf;
 use crate::scenario::{Library, Scenario, stacks};
 
 pub const ROCM_ROLES: [Role; 3] = [Role::Hip, Role::Hsa, Role::Roctx];
 const CUDA_ROLES: [Role; 2] = [Role::Cuda, Role::Nvtx];
+/// Raced only if `--only` or `--lib` names them.
+const FURTHER_CUDA_ROLES: [Role; 2] = [Role::Cudart, Role::Cupti];
 
 #[derive(Debug, Clone, Copy, PartialEq, ValueEnum)]
 pub enum Stack {
-    /// ROCm if it is installed, else CUDA, else the built-in stack
+    /// Whichever of ROCm and CUDA is installed and has its device, ROCm first; else the built-in stack
     Auto,
     Rocm,
     Cuda,
@@ -50,6 +53,10 @@ impl Target {
         };
 
         let mut roles = roles_of(stack, &named);
+        if stack == Some(Stack::Cuda) {
+            let is_named = |role: &Role| named.contains(role) || only.contains(role);
+            roles.extend(FURTHER_CUDA_ROLES.into_iter().filter(is_named));
+        }
         if let Some(stranger) = named.iter().chain(&only).find(|role| !roles.contains(role)) {
             let roles = roles.iter().format(", ");
             bail!("{stranger} is not among the roles in use, which are {roles}");
@@ -97,6 +104,9 @@ impl Target {
         match (named.first(), only.first()) {
             (Some(role), _) | (None, Some(role)) if !role.is_rocm() => Stack::Cuda,
             (Some(&role), _) if role != Role::Register => Stack::Rocm,
+            (None, None) if Devices::of_this_machine().prefers_cuda() && present(&Role::Cuda) => {
+                Stack::Cuda
+            }
             _ if ROCM_ROLES.iter().any(present) => Stack::Rocm,
             (None, None) if CUDA_ROLES.iter().any(present) => Stack::Cuda,
             _ => Stack::Builtin,

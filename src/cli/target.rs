@@ -25,7 +25,7 @@ pub struct Target {
     /// Which runtimes to race [default: auto]
     #[arg(long, help_heading = "Target", conflicts_with_all = ["call", "scenario"])]
     pub(super) stack: Option<Stack>,
-    /// Use this file for a role: hip, hsa, roctx, register, cuda or nvtx.
+    /// Use this file for a role: hip, hsa, roctx, register, cuda, nvtx, cudart or cupti.
     /// Without --stack, only the named roles run
     #[arg(
         long,
@@ -35,7 +35,7 @@ pub struct Target {
     )]
     #[arg(value_parser = pair)]
     pub(super) lib: Vec<(String, String)>,
-    /// Race just these roles of the stack
+    /// Race just these roles of the stack; cudart and cupti run only if they are named
     #[arg(
         long,
         value_name = "ROLE,...",

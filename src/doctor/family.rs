@@ -30,13 +30,11 @@ pub struct Family {
 }
 
 /// The libraries that play no role, whose names `fwd` therefore does not have.
-const OTHERS: [Family; 10] = [
+const OTHERS: [Family; 8] = [
     Family::single("librccl", "rccl", Class::Registering),
     Family::single("librocprofiler-sdk", "rocprofiler-sdk", Class::Profiler),
     Family::single("librocprofiler64", "rocprofiler", Class::Profiler),
     Family::single("libroctracer64", "roctracer", Class::Profiler),
-    Family::copyable("libcudart", "cudart", Class::Other),
-    Family::copyable("libcupti", "cupti", Class::Profiler),
     Family::copyable("libhiprtc", "hiprtc", Class::Other),
     Family::copyable("libamd_comgr", "comgr", Class::Other),
     Family::copyable("libLLVM", "llvm", Class::Other),
@@ -64,17 +62,18 @@ impl Family {
     }
 
     fn of_role(role: Role, stem: Option<&'static str>) -> Self {
-        let registers = role.is_rocm() && role != Role::Register;
+        let class = match role {
+            Role::Hip | Role::Hsa | Role::Roctx => Class::Registering,
+            Role::Cupti => Class::Profiler,
+            _ => Class::Other,
+        };
         Self {
             name: role.name(),
             role: Some(role),
-            class: if registers {
-                Class::Registering
-            } else {
-                Class::Other
-            },
+            class,
             stem,
-            tolerates_copies: stem.is_none() || role == Role::Nvtx,
+            tolerates_copies: stem.is_none()
+                || [Role::Nvtx, Role::Cudart, Role::Cupti].contains(&role),
             can_register: None,
         }
     }

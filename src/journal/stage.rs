@@ -22,14 +22,16 @@ pub enum Phase {
     Multistream,
     Handshake,
     Cooperative,
+    Spans,
 }
 
 impl Phase {
-    pub const ALL: [Phase; 4] = [
+    pub const ALL: [Phase; 5] = [
         Phase::Storm,
         Phase::Multistream,
         Phase::Handshake,
         Phase::Cooperative,
+        Phase::Spans,
     ];
 
     pub fn name(self) -> &'static str {
@@ -38,6 +40,7 @@ impl Phase {
             Phase::Multistream => "multistream",
             Phase::Handshake => "handshake",
             Phase::Cooperative => "cooperative",
+            Phase::Spans => "spans",
         }
     }
 }

@@ -11,6 +11,7 @@ use serde::{Serialize, Serializer};
 pub use trial::TrialNote;
 pub use warning::Warning;
 
+use crate::devices::AMD_DEVICE;
 use crate::finding::Kind;
 
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
@@ -27,6 +28,8 @@ pub enum Note {
     PreloadsDropped { programs: Vec<String> },
     InputIgnored,
     NoProfiler,
+    DeviceDenied,
+    StubDriver,
     StartUpTruncated { program: String },
     DoubleInit { variable: String, place: String },
     StagesMerged,
@@ -100,6 +103,16 @@ impl fmt::Display for Note {
                 f,
                 "the preloads did not reach {}, so the run says nothing about them there",
                 programs.join(", ")
+            ),
+            Note::DeviceDenied => write!(
+                f,
+                "{AMD_DEVICE} is there but may not be opened, so the runtimes never got to the GPU; \
+                 join its group (often render), or have the job or container given the device"
+            ),
+            Note::StubDriver => write!(
+                f,
+                "this libcuda is the toolkit's stub, which is only for linking; \
+                 take its stubs folder off LD_LIBRARY_PATH to reach a driver"
             ),
             Note::NoProfiler => write!(
                 f,

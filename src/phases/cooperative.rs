@@ -47,8 +47,8 @@ pub fn run(bench: &Bench) -> Result<Measured> {
         })?;
     let most_blocks = properties.multiprocessors * MOST_BLOCKS_EACH;
     let partial_sums = gpu.buffer::<u64>(device, most_blocks.max(1) as usize)?;
-    // The second word of the total holds the blocks that arrived, and above them whether one gave up.
-    let total = gpu.buffer::<u64>(device, 2)?;
+    // The upper half of the total's second word says whether a block gave up.
+    let total = gpu.buffer::<u64>(device, 3)?;
     let stream = gpu.stream(device)?;
     // SAFETY: the arguments are those of kernels.cu, and the first write below waits for the kernel.
     unsafe {
@@ -73,7 +73,7 @@ pub fn run(bench: &Bench) -> Result<Measured> {
             count,
             partial_sums.address(0),
             total.address(0),
-            bench.wait_limit.as_nanos() as u64,
+            properties.ticks(bench.wait_limit),
         ];
         let shape = Launch {
             blocks,
@@ -83,7 +83,7 @@ pub fn run(bench: &Bench) -> Result<Measured> {
         };
         let mut fastest = u64::MAX;
         for _ in 0..REPEATS {
-            total.write(&[0, 0])?;
+            total.write(&[0; 3])?;
             let started = Instant::now();
             // SAFETY: as above; there is a partial sum for each block, and a word of shared
             // memory for each thread.
@@ -124,6 +124,7 @@ pub fn run(bench: &Bench) -> Result<Measured> {
             bandwidth(best)
         ),
         figures: json!({ "elements": count, "expected_sum": expected, "runs": figures }),
+        launches: 1 + (BLOCK_SIZES.len() * REPEATS) as u64,
         fault,
         was_judged: true,
     })

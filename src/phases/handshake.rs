@@ -27,16 +27,13 @@ pub fn run(bench: &Bench) -> Result<Measured> {
     let words = gpu.shared_buffer::<u32>(first, second, 2)?;
     let streams = [gpu.stream(first)?, gpu.stream(second)?];
 
+    let limit = gpu.properties(first)?.ticks(bench.wait_limit);
     let exchange = |flag: u32| {
         words.write(&[flag, 0])?;
         let started = Instant::now();
         // SAFETY: the arguments are those of kernels.cu, and both streams are drained below.
         unsafe {
-            waiter.launch(
-                &streams[0],
-                Launch::new(1, 1),
-                [words.address(0), bench.wait_limit.as_nanos() as u64],
-            )?;
+            waiter.launch(&streams[0], Launch::new(1, 1), [words.address(0), limit])?;
             bench.pulse.beat();
             gpu.select(second)?;
             signaller.launch(&streams[1], Launch::new(1, 1), [words.address(0)])?;
@@ -84,6 +81,7 @@ pub fn run(bench: &Bench) -> Result<Measured> {
     Ok(Measured {
         summary,
         figures: json!({ "devices": [first, second], "timed_out": outcome == TIMED_OUT, "ns": time }),
+        launches: 4,
         fault,
         was_judged: true,
     })

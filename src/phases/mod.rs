@@ -2,69 +2,43 @@
 //!
 //! Each phase is written once, over `fwd`'s device interface.
 
+mod bench;
 mod cooperative;
 mod handshake;
 mod multistream;
 mod options;
 mod pace;
+mod records;
+mod spans;
 mod storm;
+mod witness;
 
 use std::ffi::CString;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::Duration;
 
-use anyhow::anyhow;
-use regtest_fwd::gpu::{self, Gpu, Kernels};
+use anyhow::{anyhow, bail};
+use regtest_fwd::gpu::{self, Cupti, Gpu, Kernels};
 use regtest_fwd::{Arguments, Role};
 use serde_json::Value;
 
 pub use options::Options;
 
+use crate::devices::{Device, Devices};
 use crate::embedded::abi::Op;
 use crate::finding::{Activity, Finding, Kind, Span};
 use crate::journal::{Journal, Phase, Stage, now};
+use crate::note::Note;
 use crate::report::{PhaseRow, Verdict};
 use crate::scenario::Scenario;
 use crate::trial::Loaded;
+use bench::{Bench, Fault, Measured};
 use pace::Pulse;
+use records::Recorder;
 
 const KERNELS: Kernels = Kernels {
     source: include_str!("../../kernels/kernels.cu"),
     ptx: include_str!("../../kernels/kernels.ptx"),
 };
-
-/// What a phase works with.
-struct Bench<'a> {
-    gpu: &'a Gpu,
-    options: &'a Options,
-    device: usize,
-    threads: usize,
-    /// Short enough that the watchdog never takes a kernel's own wait for a hang.
-    wait_limit: Duration,
-    pulse: Pulse<'a>,
-    /// The launches that the probe has seen, where it can see them.
-    launches_seen: Option<&'a dyn Fn() -> u64>,
-}
-
-/// What a phase that ran has to say.
-struct Measured {
-    summary: String,
-    figures: Value,
-    fault: Option<Fault>,
-    /// Whether anything was expected of it, beyond right results.
-    was_judged: bool,
-}
-
-struct Fault {
-    kind: Kind,
-    summary: String,
-}
-
-impl Fault {
-    fn new(kind: Kind, summary: String) -> Self {
-        Self { kind, summary }
-    }
-}
 
 pub struct Finished {
     pub row: PhaseRow,
@@ -72,7 +46,8 @@ pub struct Finished {
     pub span: Span,
 }
 
-/// Runs the phases, handing each to `on_finished` at once, since the next may never return.
+/// Runs the phases, handing each to `on_finished` at once, since the next may never return. On CUDA
+/// each comes a second time, with what CUPTI has witnessed.
 pub fn run(
     options: &Options,
     scenario: &Scenario,
@@ -80,47 +55,64 @@ pub fn run(
     journal: &Journal,
     mut on_finished: impl FnMut(Finished),
 ) -> anyhow::Result<()> {
-    let phases = options.phases()?;
+    let phases = options.phases(scenario)?;
     let Some(&first) = phases.first() else {
         return Ok(());
     };
     journal.enter(Stage::Working(first));
     let gpu = open(scenario, loaded, options.devices.0);
-    let launches_seen = || journal.counts.calls[Op::HipLaunch as usize].load(Relaxed);
-    let sees_hip = journal
-        .record(&Default::default())
-        .registrations
-        .iter()
-        .any(|registration| registration.role == Role::Hip)
-        && scenario.reload.is_none_or(|races| races == 1);
+    let runner = PhaseRunner {
+        gpu: &gpu,
+        options,
+        scenario,
+        loaded,
+        journal,
+    };
+    if let Err(gpu::Error::Lacking(_)) = &gpu
+        && loaded.runtime(Role::Hip).is_some()
+        && Devices::of_this_machine().amd == Device::Denied
+    {
+        bail!("no phase can run: {}", Note::DeviceDenied);
+    }
+    if gpu.is_ok() {
+        stop_raced_tracing(loaded);
+    }
 
-    for phase in phases {
-        journal.enter(Stage::Working(phase));
+    // All are timed before CUPTI is so much as loaded.
+    let mut passed = Vec::new();
+    for &phase in phases.iter().filter(|&&phase| phase != Phase::Spans) {
         let started = now();
-        let result = gpu.as_ref().map_err(Clone::clone).and_then(|gpu| {
-            let bench = Bench {
-                gpu,
-                options,
-                device: options.devices.0,
-                threads: scenario.threads,
-                wait_limit: options.wait_limit.min(scenario.timeout / 2),
-                pulse: Pulse::new(phase, journal),
-                launches_seen: sees_hip.then_some(&launches_seen),
-            };
-            let work = match phase {
-                Phase::Storm => storm::run,
-                Phase::Multistream => multistream::run,
-                Phase::Handshake => handshake::run,
-                Phase::Cooperative => cooperative::run,
-            };
-            let measured = in_range(loaded, phase, || work(&bench));
-            // Asked even after a failure, so that the next phase starts afresh.
-            let released = gpu.check_releases();
-            let measured = measured?;
-            released?;
-            Ok(measured)
-        });
+        let result = runner.run(phase, work_of(phase));
+        passed.extend(
+            result
+                .clone()
+                .ok()
+                .filter(|measured| measured.fault.is_none())
+                .map(|measured| (phase, measured)),
+        );
         on_finished(finish(phase, started, result)?);
+    }
+    let recorder = match &gpu {
+        Ok(_) if runner.is_cuda() => Recorder::open(scenario, loaded),
+        Ok(_) => Err("it needs CUDA's CUPTI".into()),
+        Err(error) => Err(error.to_string()),
+    };
+    for (phase, measured) in passed.into_iter().filter(|_| runner.is_cuda()) {
+        let started = now();
+        let result = match &recorder {
+            Ok(recorder) => {
+                witness::repeat(measured, *recorder, || runner.run(phase, work_of(phase)))
+            }
+            Err(reason) => Ok(witness::unwitnessed(measured, reason)),
+        };
+        on_finished(finish(phase, started, result)?);
+    }
+    if phases.contains(&Phase::Spans) {
+        let started = now();
+        let result = runner.run(Phase::Spans, |bench| {
+            spans::run(bench, recorder.map_err(gpu::Error::Lacking)?)
+        });
+        on_finished(finish(Phase::Spans, started, result)?);
     }
     // After a failed call the context may be beyond saving, and that has been reported.
     if let Ok(gpu) = gpu
@@ -129,6 +121,74 @@ pub fn run(
         log::warn!("{error}");
     }
     Ok(())
+}
+
+struct PhaseRunner<'a> {
+    gpu: &'a gpu::Result<Gpu>,
+    options: &'a Options,
+    scenario: &'a Scenario,
+    loaded: &'a Loaded,
+    journal: &'a Journal,
+}
+
+impl PhaseRunner<'_> {
+    fn is_cuda(&self) -> bool {
+        self.loaded.runtime(Role::Hip).is_none()
+    }
+
+    fn run(
+        &self,
+        phase: Phase,
+        work: impl FnOnce(&Bench) -> gpu::Result<Measured>,
+    ) -> gpu::Result<Measured> {
+        let Self {
+            options,
+            scenario,
+            journal,
+            ..
+        } = *self;
+        journal.enter(Stage::Working(phase));
+        let gpu = self.gpu.as_ref().map_err(Clone::clone)?;
+        let launches_seen = || journal.counts.calls[Op::HipLaunch as usize].load(Relaxed);
+        let sees_hip =
+            journal.probe_has_seen(Role::Hip) && scenario.reload.is_none_or(|races| races == 1);
+        let bench = Bench {
+            gpu,
+            options,
+            device: options.devices.0,
+            threads: scenario.threads,
+            is_cuda: self.is_cuda(),
+            wait_limit: options.wait_limit.min(scenario.timeout / 2),
+            pulse: Pulse::new(phase, journal),
+            launches_seen: sees_hip.then_some(&launches_seen),
+        };
+        let measured = in_range(self.loaded, phase, || work(&bench));
+        // Asked even after a failure, so that the next phase starts afresh.
+        let released = gpu.check_releases();
+        let measured = measured?;
+        released.map(|()| measured)
+    }
+}
+
+fn work_of(phase: Phase) -> fn(&Bench) -> gpu::Result<Measured> {
+    match phase {
+        Phase::Storm => storm::run,
+        Phase::Multistream => multistream::run,
+        Phase::Handshake => handshake::run,
+        Phase::Cooperative => cooperative::run,
+        Phase::Spans => unreachable!("it runs only under CUPTI"),
+    }
+}
+
+/// The race of the role `cupti` leaves recording on, which would slow the timed runs.
+fn stop_raced_tracing(loaded: &Loaded) {
+    // SAFETY: the library plays that role, and stays loaded.
+    let cupti = loaded
+        .runtime(Role::Cupti)
+        .map(|runtime| unsafe { Cupti::new(runtime) });
+    if let Some(Err(error)) = cupti.map(|cupti| cupti?.stop()) {
+        log::warn!("{error}");
+    }
 }
 
 fn open(scenario: &Scenario, loaded: &Loaded, device: usize) -> gpu::Result<Gpu> {

@@ -4,6 +4,7 @@ use regtest_fwd::gpu::{Launch, Result};
 use serde_json::json;
 
 use super::options::Expect;
+use super::pace::Depth;
 use super::{Bench, Fault, KERNELS, Measured};
 use crate::finding::Kind;
 
@@ -31,19 +32,16 @@ pub fn run(bench: &Bench) -> Result<Measured> {
     }
 
     let total = u64::from(options.streams) * u64::from(options.rounds);
+    let dwell = gpu.properties(device)?.ticks(options.dwell);
     let launch = |index: u64| {
         let stream = index as usize % count;
-        let arguments = [
-            counters.address(0),
-            sums.address(stream * FLOATS),
-            options.dwell.as_nanos() as u64,
-        ];
+        let arguments = [counters.address(0), sums.address(stream * FLOATS), dwell];
         // SAFETY: the arguments are those of kernels.cu, and the device is drained before the buffers go.
         unsafe { kernel.launch(&streams[stream], Launch::new(1, 64), arguments) }
     };
     bench
         .pulse
-        .launch_all(total, total, launch, || gpu.synchronize())?;
+        .launch_all((total, total), Depth::Shallow, launch, || gpu.synchronize())?;
 
     let overlapped = counters.read()?[1];
     let expected = |index: usize| (options.rounds as usize * (index % FLOATS + 1)) as f32;
@@ -71,6 +69,7 @@ pub fn run(bench: &Bench) -> Result<Measured> {
     Ok(Measured {
         summary,
         figures,
+        launches: total,
         fault: fault.map(|summary| Fault::new(Kind::WrongResult, summary)),
         was_judged: options.expect.is_some(),
     })

@@ -5,8 +5,10 @@ use std::time::Duration;
 use anyhow::{Result, bail, ensure};
 use clap::{Args, ValueEnum, value_parser};
 use itertools::Itertools;
+use regtest_fwd::Role;
 
 use crate::journal::Phase;
+use crate::scenario::Scenario;
 
 #[derive(Debug, Clone, Copy, PartialEq, ValueEnum)]
 enum Choice {
@@ -18,6 +20,8 @@ enum Choice {
     Handshake,
     /// Sum a large array with a grid-wide sync
     Cooperative,
+    /// On CUDA: start, flush and stop tracing while other threads launch
+    Spans,
     All,
 }
 
@@ -48,10 +52,13 @@ pub struct Options {
     #[arg(long, value_name = "A,B", default_value = "0,1", requires = "phase")]
     #[arg(value_parser = devices)]
     pub devices: (usize, usize),
-    /// storm: rounds of the two trivial kernels, and launches of the squaring one
+    /// storm: rounds of the two trivial kernels, and launches of the squaring one; spans: launches
     #[arg(long, value_name = "K", default_value_t = 50_000, requires = "phase")]
     #[arg(value_parser = value_parser!(u32).range(1..))]
     pub launches: u32,
+    /// storm: wait for the device after this many launches [default: never, among the trivial ones]
+    #[arg(long, value_name = "K", requires = "phase", value_parser = value_parser!(u64).range(1..))]
+    pub in_flight: Option<u64>,
     /// storm: the side of the square of integers
     #[arg(long, value_name = "SIDE", default_value_t = 512, requires = "phase")]
     #[arg(value_parser = value_parser!(u32).range(1..=16_384))]
@@ -84,13 +91,24 @@ pub struct Options {
 
 impl Options {
     /// In the order asked for, each once.
-    pub fn phases(&self) -> Result<Vec<Phase>> {
+    pub fn phases(&self, scenario: &Scenario) -> Result<Vec<Phase>> {
+        let has_cuda = scenario
+            .libraries
+            .iter()
+            .any(|library| library.role == Some(Role::Cuda));
         let expand = |choice: &Choice| match choice {
             Choice::Storm => &[Phase::Storm][..],
             Choice::Multistream => &[Phase::Multistream],
             Choice::Handshake => &[Phase::Handshake],
             Choice::Cooperative => &[Phase::Cooperative],
-            Choice::All => &Phase::ALL,
+            Choice::Spans => &[Phase::Spans],
+            Choice::All if has_cuda => &Phase::ALL,
+            Choice::All => &[
+                Phase::Storm,
+                Phase::Multistream,
+                Phase::Handshake,
+                Phase::Cooperative,
+            ],
         };
         let phases: Vec<Phase> = self
             .phase

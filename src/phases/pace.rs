@@ -4,10 +4,20 @@
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
-use regtest_fwd::gpu::Result;
+use crossbeam::channel::{RecvTimeoutError, bounded};
+use regtest_fwd::gpu::{Result, Signal};
 
 use crate::journal::{Journal, Phase};
 use crate::report::Bar;
+
+/// How many launches are queued before the host waits for the device.
+#[derive(Clone, Copy)]
+pub enum Depth {
+    /// As many as the device gets through in a moment. At full speed the waits cost under 1%.
+    Shallow,
+    /// For kernels that report their progress to [`Pulse::listening_to`].
+    Fixed(u64),
+}
 
 /// Shows the watchdog, and the user, that a phase is getting somewhere.
 pub struct Pulse<'a> {
@@ -31,16 +41,35 @@ impl<'a> Pulse<'a> {
         self.journal.beat();
     }
 
-    /// Makes `count` of the phase's `total` launches, and lets the device catch up whenever that
-    /// would otherwise take long. At full speed the waits cost under 1%.
+    /// Runs `work`, and meanwhile takes each change that kernels make to `progress` for a beat.
+    pub fn listening_to<T>(&self, progress: &Signal, work: impl FnOnce() -> T) -> T {
+        const INTERVAL: Duration = Duration::from_millis(20);
+        let (working, ended) = bounded::<()>(0);
+        std::thread::scope(|scope| {
+            scope.spawn(move || {
+                let mut seen = progress.read();
+                while ended.recv_timeout(INTERVAL) == Err(RecvTimeoutError::Timeout) {
+                    if std::mem::replace(&mut seen, progress.read()) != seen {
+                        self.beat();
+                    }
+                }
+            });
+            let result = work();
+            drop(working);
+            result
+        })
+    }
+
+    /// Makes `count` of the phase's `total` launches, and lets the device catch up as `depth` says.
     pub fn launch_all(
         &self,
-        count: u64,
-        total: u64,
+        (count, total): (u64, u64),
+        depth: Depth,
         mut launch: impl FnMut(u64) -> Result<()>,
         catch_up: impl Fn() -> Result<()>,
     ) -> Result<()> {
         const AIM: Duration = Duration::from_millis(50);
+        const LARGEST_BATCH: u64 = 4096;
         let (mut next, mut batch) = (0, 8);
         while next < count {
             let started = Instant::now();
@@ -48,10 +77,15 @@ impl<'a> Pulse<'a> {
             for index in next..end {
                 launch(index)?;
                 self.beat();
+                if matches!(depth, Depth::Fixed(most) if (index + 1) % most == 0) {
+                    catch_up()?;
+                }
             }
-            catch_up()?;
+            if matches!(depth, Depth::Shallow) || end == count {
+                catch_up()?;
+            }
             if started.elapsed() < AIM {
-                batch = (batch * 2).min(4096);
+                batch = (batch * 2).min(LARGEST_BATCH);
             } else {
                 batch = (batch / 2).max(4);
             }

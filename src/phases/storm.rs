@@ -5,12 +5,18 @@ use std::time::{Duration, Instant};
 use regtest_fwd::gpu::{Error, Launch, Result, Stream};
 use serde_json::json;
 
+use super::pace::Depth;
 use super::{Bench, Fault, KERNELS, Measured};
 use crate::finding::Kind;
 use crate::report::elapsed;
-use crate::scenario::Actor;
 
 const NAMES: [&str; 3] = ["tick", "tock", "square"];
+
+struct Work<'a> {
+    launches_a_round: u64,
+    depth: Depth,
+    launch: &'a (dyn Fn(&Stream, u64) -> Result<()> + Sync),
+}
 
 pub fn run(bench: &Bench) -> Result<Measured> {
     let Bench {
@@ -30,6 +36,7 @@ pub fn run(bench: &Bench) -> Result<Measured> {
     let input = gpu.buffer(device, values.len())?;
     let output = gpu.buffer::<u32>(device, values.len())?;
     let counters = gpu.buffer::<u32>(device, NAMES.len())?;
+    let progress = gpu.signal(device)?;
     input.write(&values)?;
     // No square is all ones, so an element that was never written shows.
     output.write(&vec![u32::MAX; values.len()])?;
@@ -42,20 +49,33 @@ pub fn run(bench: &Bench) -> Result<Measured> {
     let rounds = u64::from(options.launches);
     let total = 3 * rounds;
     let seen_before = bench.launches_seen.map(|seen| seen());
-    let counted = counters.address(0);
+    let counted = [counters.address(0), progress.address()];
     let squaring = [
-        counted,
+        counted[0],
+        counted[1],
         input.address(0),
         output.address(0),
         values.len() as u64,
     ];
-    // SAFETY: the arguments are those of kernels.cu, and each stream is drained before the buffers go.
-    let trivial_time = share_out(bench, &streams, rounds, 2, total, |stream, index| unsafe {
-        [tick, tock][index as usize % 2].launch(stream, Launch::new(1, 1), [counted])
-    })?;
-    // SAFETY: as above.
-    let square_time = share_out(bench, &streams, rounds, 1, total, |stream, _| unsafe {
-        square.launch(stream, Launch::new(512, 256), squaring)
+    let trivial = Work {
+        launches_a_round: 2,
+        depth: Depth::Fixed(options.in_flight.unwrap_or(u64::MAX)),
+        // SAFETY: the arguments are those of kernels.cu, and each stream is drained before the buffers go.
+        launch: &|stream, index| unsafe {
+            [tick, tock][index as usize % 2].launch(stream, Launch::new(1, 1), counted)
+        },
+    };
+    let squares = Work {
+        launches_a_round: 1,
+        depth: options.in_flight.map_or(Depth::Shallow, Depth::Fixed),
+        // SAFETY: as above.
+        launch: &|stream, _| unsafe { square.launch(stream, Launch::new(512, 256), squaring) },
+    };
+    let (trivial_time, square_time) = bench.pulse.listening_to(&progress, || {
+        Ok::<_, Error>((
+            share_out(bench, &streams, trivial)?,
+            share_out(bench, &streams, squares)?,
+        ))
     })?;
     let seen = bench
         .launches_seen
@@ -73,12 +93,14 @@ pub fn run(bench: &Bench) -> Result<Measured> {
     }
     let each = |time: Duration, launches: u64| time.as_nanos() as u64 / launches;
     let per_launch = each(trivial_time + square_time, total);
-    let witness = seen.map_or("not witnessed by the probe".into(), |seen| {
-        format!("the probe saw {seen}")
-    });
+    let witness = match seen {
+        Some(seen) => format!("; the probe saw {seen}"),
+        None if bench.is_cuda => String::new(),
+        None => "; not witnessed by the probe".into(),
+    };
     Ok(Measured {
         summary: format!(
-            "{total} launches ({rounds} each of tick, tock and square) on {}, {} each; {witness}",
+            "{total} launches ({rounds} each of tick, tock and square) on {}, {} each{witness}",
             properties.name,
             elapsed(per_launch)
         ),
@@ -87,11 +109,13 @@ pub fn run(bench: &Bench) -> Result<Measured> {
             "launches": total,
             "ran": { "tick": ran[0], "tock": ran[1], "square": ran[2] },
             "threads": streams.len(),
+            "in_flight": options.in_flight,
             "probe_saw": seen,
             "ns_per_launch": per_launch,
             "ns_per_trivial_launch": each(trivial_time, 2 * rounds),
             "ns_per_square_launch": each(square_time, rounds),
         }),
+        launches: total,
         fault,
         was_judged: true,
     })
@@ -114,49 +138,19 @@ fn wrong_result(values: &[u32], squares: &[u32], ran: &[u32], rounds: u64) -> Op
     None
 }
 
-/// Times `rounds` rounds of `per_round` launches, shared among one thread for each stream.
-fn share_out(
-    bench: &Bench,
-    streams: &[Stream],
-    rounds: u64,
-    per_round: u64,
-    total: u64,
-    launch: impl Fn(&Stream, u64) -> Result<()> + Sync,
-) -> Result<Duration> {
-    let Bench {
-        gpu,
-        device,
-        ref pulse,
-        ..
-    } = *bench;
-    let work = |thread: usize| {
+/// Times the storm's rounds of one kind of work, shared among one thread for each stream.
+fn share_out(bench: &Bench, streams: &[Stream], work: Work) -> Result<Duration> {
+    let rounds = u64::from(bench.options.launches);
+    let started = Instant::now();
+    bench.on_threads(streams.len(), |thread| {
         let stream = &streams[thread];
         let own_rounds = (rounds + thread as u64) / streams.len() as u64;
-        gpu.select(device)?;
-        pulse.launch_all(
-            own_rounds * per_round,
-            total,
-            |index| launch(stream, index),
+        bench.pulse.launch_all(
+            (own_rounds * work.launches_a_round, 3 * rounds),
+            work.depth,
+            |index| (work.launch)(stream, index),
             || stream.synchronize(),
         )
-    };
-    let started = Instant::now();
-    let cannot_start =
-        |error: std::io::Error| Error::Unusable(format!("cannot start a thread: {error}"));
-    std::thread::scope(|scope| {
-        let start = |thread: usize| {
-            std::thread::Builder::new()
-                .name(Actor::Racer(thread).to_string())
-                .spawn_scoped(scope, move || work(thread))
-        };
-        let others: Vec<_> = (1..streams.len()).map(start).collect();
-        // This thread has the phase's range open, so it takes a share too.
-        work(0)?;
-        for other in others {
-            let other = other.map_err(cannot_start)?;
-            other.join().expect("a launch does not panic")?;
-        }
-        Ok::<_, Error>(())
     })?;
     Ok(started.elapsed())
 }

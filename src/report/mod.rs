@@ -14,6 +14,7 @@ mod text;
 mod timeline_text;
 mod trace;
 
+use regtest_fwd::Role;
 use serde::Serialize;
 
 pub use details::*;
@@ -23,6 +24,7 @@ pub use progress::Bar;
 pub use sink::{Output, Sink, print, save_junit_error};
 
 use crate::checks::{self, Witness};
+use crate::devices::{Device, Devices};
 use crate::elf::Module;
 use crate::environment::{Named, named_tools};
 use crate::finding::{Finding, Span};
@@ -135,6 +137,8 @@ pub struct StepRow {
     pub returned: usize,
     pub unfinished: usize,
     pub no_device: bool,
+    /// It failed as it does with no device, but there is one that may not be opened.
+    pub device_denied: bool,
     #[serde(skip)]
     pub returns: Returns,
 }
@@ -243,6 +247,7 @@ impl Report {
 
     /// Adds each step's results in one trial.
     pub fn add_steps(&mut self, scenario: &Scenario, manifest: &Manifest, record: &Record) {
+        const STUB_DRIVER: i64 = 34;
         for (index, (step, bound)) in scenario.steps().zip(&manifest.steps).enumerate() {
             let Some(bound) = bound else { continue };
             let mut row = StepRow {
@@ -251,6 +256,7 @@ impl Report {
                 returned: 0,
                 unfinished: 0,
                 no_device: false,
+                device_denied: false,
                 returns: step.returns,
             };
             for call in record.calls.iter().filter(|call| call.call.step == index) {
@@ -264,7 +270,17 @@ impl Report {
                 }
             }
             row.no_device = checks::no_device(step, row.results.iter().copied().flatten());
+            let role = scenario.role_of(step).filter(|_| row.no_device);
+            if role.is_some_and(Role::is_rocm) && Devices::of_this_machine().amd == Device::Denied {
+                (row.no_device, row.device_denied) = (false, true);
+            }
+            if role == Some(Role::Cuda) && row.results.contains(&Some(STUB_DRIVER)) {
+                self.notes.push(Note::StubDriver);
+            }
             self.steps.push(row);
+        }
+        if self.steps.iter().any(|step| step.device_denied) {
+            self.notes.push(Note::DeviceDenied);
         }
         self.start_spread_ns = start_spread(record);
     }

@@ -147,7 +147,11 @@ fn step(row: &StepRow) -> Vec<String> {
     if parts.is_empty() {
         parts.push("not reached".into());
     }
-    let remark = if row.no_device { "no device" } else { "" };
+    let remark = match (row.no_device, row.device_denied) {
+        (true, _) => "no device",
+        (_, true) => "device denied",
+        _ => "",
+    };
     vec![row.name.clone(), parts.join(", "), remark.into()]
 }
 
@@ -237,6 +241,9 @@ fn verdict(page: &mut Page, report: &Report) {
     let mut remarks = vec![gist];
     if report.steps.iter().any(|step| step.no_device) {
         remarks.push("no device".into());
+    }
+    if report.steps.iter().any(|step| step.device_denied) {
+        remarks.push("the GPU may not be opened".into());
     }
     if !skipped.is_empty() {
         remarks.push(format!("skipped {}", skipped.join(", ")));

@@ -2,7 +2,7 @@
 
 use regtest_fwd::Role;
 
-use super::{Argument, Group, Library, Range, Returns, Scenario, Step, ThreadFact};
+use super::{Argument, Expect, Group, Library, Range, Returns, Scenario, Step, ThreadFact};
 
 pub const FAT_BINARY_CALL: &str = "__hipRegisterFatBinary";
 
@@ -27,7 +27,7 @@ pub fn scenario(name: &str, mut libraries: Vec<Library>) -> Scenario {
     Scenario {
         name: name.into(),
         libraries,
-        groups: roles.into_iter().filter_map(group).collect(),
+        groups: roles.into_iter().flat_map(groups).collect(),
         ..Scenario::default()
     }
 }
@@ -40,44 +40,54 @@ pub fn library(role: Role) -> Library {
     }
 }
 
-fn group(role: Role) -> Option<Group> {
-    let step = |call: &str| Step {
+fn groups(role: Role) -> Vec<Group> {
+    let step = |call: &str, args: Vec<Argument>| Step {
         library: role.name().into(),
         call: call.into(),
+        args,
+        no_device: role.no_device_codes().into(),
         ..Step::default()
     };
-    let steps = match (role, role.range_calls()) {
-        (Role::Register, _) => return None,
-        (_, Some([push, pop])) => vec![
-            Step {
-                args: vec![Argument::Thread {
-                    thread: ThreadFact::Name,
-                }],
-                range: Some(Range::Push),
-                ..step(push)
-            },
-            Step {
-                range: Some(Range::Pop),
-                ..step(pop)
-            },
-        ],
-        (_, None) => {
-            let flags = if role == Role::Hsa {
-                vec![]
-            } else {
-                vec![Argument::Integer(0)]
-            };
-            vec![Step {
-                args: flags,
-                no_device: role.no_device_codes().into(),
-                ..step(role.first_call())
-            }]
-        }
-    };
-    Some(Group {
+    let group = |steps: Vec<Step>| Group {
         steps,
         ..Group::default()
-    })
+    };
+    let first = role.first_call();
+    match (role, role.range_calls()) {
+        (Role::Register, _) => Vec::new(),
+        (_, Some([push, pop])) => {
+            let name = Argument::Thread {
+                thread: ThreadFact::Name,
+            };
+            vec![group(vec![
+                Step {
+                    range: Some(Range::Push),
+                    ..step(push, vec![name])
+                },
+                Step {
+                    range: Some(Range::Pop),
+                    ..step(pop, Vec::new())
+                },
+            ])]
+        }
+        (Role::Cupti, _) => {
+            const ALREADY_SUBSCRIBED: i64 = 39;
+            const CONCURRENT_KERNELS: i64 = 10;
+            // The callback is never enabled, so any address will do for it.
+            let word = Argument::Buffer { buffer: 8 };
+            let subscribe = Step {
+                expect: Some(Expect::AnyOf(vec![0, ALREADY_SUBSCRIBED])),
+                ..step(first, vec![word.clone(), word, Argument::Integer(0)])
+            };
+            let enable = step(
+                "cuptiActivityEnable",
+                vec![Argument::Integer(CONCURRENT_KERNELS)],
+            );
+            vec![group(vec![subscribe]), group(vec![enable])]
+        }
+        (Role::Hsa, _) => vec![group(vec![step(first, Vec::new())])],
+        _ => vec![group(vec![step(first, vec![Argument::Integer(0)])])],
+    }
 }
 
 /// Adds the call that code from hipcc makes in its constructors, if the scenario races HIP.

@@ -2,6 +2,7 @@
 
 use serde_json::Value;
 
+use crate::export::assert_exports;
 use crate::support::*;
 
 const HUNT: &str = "hunt --strategy hold --time 2min";
@@ -139,6 +140,7 @@ fn conda_level_zero_enters_one_init_from_two_calls() {
         1,
     );
     assert_cause(&report["findings"][0], &["libze_loader"]);
+    assert_exports(&bench, &report["findings"][0], 3);
 }
 
 #[test]
@@ -152,6 +154,7 @@ fn pypi_cupti_129_initialises_a_mutex_that_has_a_waiter() {
     let finding = bench.finding(&line, "hang");
     assert_cause(&finding, &["pthread_mutex_init"]);
     bench.assert_replays(&finding);
+    assert_exports(&bench, &finding, 3);
 }
 
 #[test]

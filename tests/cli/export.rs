@@ -4,18 +4,18 @@ use serde_json::Value;
 
 use crate::support::*;
 
-/// Hunts, exports, and checks the rate of the C file.
+/// Exports a finding, and checks the rate of the C file.
 #[track_caller]
-pub fn exported(bench: &Bench, hunt: &str, kind: &str, runs: u64) -> Value {
-    let finding = bench.finding(hunt, kind);
-    let line = format!(
-        "export '{}' --out out --trials {runs}",
-        text(&finding["replay"])
-    );
-    let report = bench.json(&line, 0);
+pub fn assert_exports(bench: &Bench, finding: &Value, runs: u64) {
+    let replay = text(&finding["replay"]);
+    let report = bench.json(&format!("export '{replay}' --out out --trials {runs}"), 0);
     let failed = report["reproducer_rate"]["failed"].as_u64();
     assert!(failed >= Some(runs - 1), "{report:#}");
-    report
+}
+
+#[track_caller]
+fn exported(bench: &Bench, hunt: &str, kind: &str, runs: u64) {
+    assert_exports(bench, &bench.finding(hunt, kind), runs);
 }
 
 fn hunt(target: &str) -> String {

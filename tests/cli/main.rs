@@ -8,6 +8,7 @@ mod bad_input;
 mod buffers;
 mod causes;
 mod checks;
+mod cuda_phases;
 mod doctor;
 mod endings;
 mod export;

@@ -2,41 +2,57 @@
 
 use crate::support::*;
 
-/// The contents of each block in a page that is fenced as `language`.
-fn blocks(page: &str, language: &str) -> Vec<String> {
+/// The language and the contents of each fenced block in a page.
+fn blocks(page: &str) -> Vec<(String, String)> {
     let text = std::fs::read_to_string(format!("{ROOT}/{page}")).unwrap();
-    text.split("```")
-        .skip(1)
-        .step_by(2)
-        .filter_map(|block| block.strip_prefix(language)?.strip_prefix('\n'))
-        .map(str::to_owned)
+    let blocks = text.split("```").skip(1).step_by(2);
+    blocks
+        .filter_map(|block| block.split_once('\n'))
+        .map(|(language, contents)| (language.into(), contents.into()))
         .collect()
 }
 
 /// Each `$` line of a `console` block runs, in order, and exits 0 unless it ends in `# exits N`.
+/// A `c` block is saved under the name in its first line. Gives the number of commands.
+fn follow(page: &str, bench: &Bench) -> usize {
+    let mut commands = 0;
+    for (language, contents) in blocks(page) {
+        if language == "c" {
+            let name = contents.lines().next().unwrap().strip_prefix("// ");
+            bench.write(name.unwrap(), &contents);
+        }
+        let lines = contents.lines().filter(|_| language == "console");
+        for command in lines.filter_map(|line| line.strip_prefix("$ ")) {
+            println!("{page}: {command}");
+            let status = command.split_once("# exits ");
+            bench
+                .shell(command)
+                .exits(status.map_or(0, |(_, status)| status.parse().unwrap()));
+            commands += 1;
+        }
+    }
+    commands
+}
+
+const WALK_THROUGH: &str = "docs/walk-through.md";
+
+#[test]
+fn the_walk_through_works_in_an_empty_folder() {
+    assert!(follow(WALK_THROUGH, &Bench::new()) > 5);
+}
+
 #[test]
 #[ignore = "needs Debian's ROCm and zlib"]
 fn debian_the_manuals_commands_work() {
     let docs = std::fs::read_dir(format!("{ROOT}/docs"))
         .unwrap()
-        .map(|entry| format!("docs/{}", entry.unwrap().file_name().display()));
+        .map(|entry| format!("docs/{}", entry.unwrap().file_name().display()))
+        .filter(|page| page != WALK_THROUGH);
     let mut commands = 0;
     for page in docs.chain(["README.md".into()]) {
         let bench = Bench::new();
         std::os::unix::fs::symlink(format!("{ROOT}/examples"), bench.path("examples")).unwrap();
-        for command in blocks(&page, "console")
-            .concat()
-            .lines()
-            .filter_map(|line| line.strip_prefix("$ "))
-        {
-            println!("{page}: {command}");
-            bench.shell(command).exits(
-                command
-                    .split_once("# exits ")
-                    .map_or(0, |(_, status)| status.parse().unwrap()),
-            );
-            commands += 1;
-        }
+        commands += follow(&page, &bench);
     }
     assert!(commands > 15);
 }
@@ -45,11 +61,12 @@ fn debian_the_manuals_commands_work() {
 #[ignore = "needs Debian's ROCm and CMake"]
 fn debian_the_ctest_snippet_passes_the_race_and_skips_the_gpu_work() {
     let bench = Bench::new();
+    let mut blocks = blocks("docs/ci.md").into_iter();
+    let (_, snippet) = blocks.find(|(language, _)| language == "cmake").unwrap();
     bench.write(
         "CMakeLists.txt",
         format!(
-            "cmake_minimum_required(VERSION 3.16)\nproject(p NONE)\nenable_testing()\n{}",
-            blocks("docs/ci.md", "cmake").concat()
+            "cmake_minimum_required(VERSION 3.16)\nproject(p NONE)\nenable_testing()\n{snippet}"
         ),
     );
     bench

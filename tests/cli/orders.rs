@@ -64,6 +64,21 @@ fn two_clashing_libraries_among_five_are_named_with_their_symbol() {
 }
 
 #[test]
+fn a_pasted_or_inherited_preload_is_permuted_and_a_certain_fault_says_so() {
+    let bench = Bench::new();
+    libraries(&bench, 2, &[("clash", [0, 1])], r#"winner("clash") == 1"#);
+    let pasted = bench.json("orders --preload ./0.so:./1.so -- ./judge", 1);
+    assert_eq!(rules(&pasted), json!([[["./1.so", "./0.so"]]]));
+    let rate = &pasted["findings"][0]["rates"][0];
+    assert!(
+        rate["failed"].as_u64() > Some(0) && rate["failed"] == rate["trials"],
+        "{rate}"
+    );
+    let inherited = bench.json("LD_PRELOAD=./0.so:./1.so orders -- ./judge", 1);
+    assert_eq!(rules(&inherited), rules(&pasted));
+}
+
+#[test]
 fn a_rule_may_need_three_libraries_and_there_may_be_several() {
     let bench = Bench::new();
     let preloads = libraries(

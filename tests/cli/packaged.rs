@@ -2,6 +2,7 @@
 
 use serde_json::json;
 
+use crate::export::assert_exports;
 use crate::support::*;
 
 const DEBIAN_HIP: &str = "/usr/lib/x86_64-linux-gnu/libamdhip64.so.5";
@@ -58,6 +59,7 @@ fn conda_hsa_633_has_a_false_success_even_on_one_core() {
             "both succeeded and found no device",
         );
         bench.assert_replays(&report["findings"][0]);
+        assert_exports(&bench, &report["findings"][0], 3);
     }
 }
 

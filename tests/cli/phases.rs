@@ -232,6 +232,67 @@ fn debian_the_watchdog_tells_slow_from_stuck() {
     );
 }
 
+#[test]
+#[ignore = "needs Debian's HIP headers"]
+fn debian_the_queue_fills_unless_it_is_limited() {
+    let bench = with_double();
+    for (options, depth) in [("", 400), ("--in-flight 7", 7)] {
+        let run = bench.run(&line("", &format!("--phase storm {options}")));
+        run.exits(0)
+            .complains(&format!("at most {depth} launches between two waits"));
+    }
+    let stuck = line("DOUBLE_STUCK=tock", "--phase storm --timeout 2s");
+    assert_has(&bench.finding(&stuck, "hang")["summary"], "storm phase");
+    let gave_up = line("DOUBLE_WRONG=grid_sync", "--phase cooperative");
+    assert_has(
+        &bench.finding(&gave_up, "hang")["summary"],
+        "grid-wide sync",
+    );
+}
+
+/// With the wrong rate, the wait would take 4 or 100 times as long, and the watchdog would end it.
+fn assert_waits_keep_time(bench: &Bench) {
+    let handshake =
+        "--phase handshake --devices 0,0 --expect serialized --wait-limit 1s --timeout 3s";
+    for clock in [
+        "DOUBLE_CLOCK_KHZ=1000",
+        "DOUBLE_ARCH=gfx908",
+        "DOUBLE_ARCH=gfx942",
+    ] {
+        let report = bench.clean(&line(
+            &format!("DOUBLE_SERIALIZE=device {clock}"),
+            handshake,
+        ));
+        assert!(report["phases"][0]["figures"]["ns"].as_u64() >= Some(1_000_000_000));
+    }
+}
+
+#[test]
+#[ignore = "needs Debian's HIP headers"]
+fn debian_waits_go_by_the_devices_own_clock() {
+    assert_waits_keep_time(&with_double());
+}
+
+#[test]
+#[ignore = "needs Debian's HIP headers, and newer ones from PyPI"]
+fn debian_pypi_the_bindings_agree_with_the_newest_headers() {
+    let bench = Bench::new();
+    build_double(&bench, &format!("-I{}", package("hip-headers")));
+    bench.clean(&line("", "--phase all --wait-limit 10s"));
+    assert_waits_keep_time(&bench);
+}
+
+#[test]
+#[ignore = "needs Debian's HIP headers"]
+fn debian_hiprtc_is_found_beside_hip_without_a_version() {
+    let bench = with_double();
+    std::fs::rename(bench.path("double.so"), bench.path("libhiprtc.so")).unwrap();
+    build_double(&bench, "-DhiprtcCreateProgram=hidden");
+    bench.clean(&line("", "--phase storm"));
+    std::fs::remove_file(bench.path("libhiprtc.so")).unwrap();
+    bench.run(&line("", "--phase storm")).refuses("hiprtc");
+}
+
 fn real_hiprtc_compiles(link: &str, architectures: &[&str]) {
     let bench = Bench::new();
     build_double(
@@ -258,7 +319,7 @@ fn debian_conda_hiprtc_compiles_the_kernels_for_newer_gpus() {
     let folder = package("rocm-6.3.3/lib");
     real_hiprtc_compiles(
         &format!("{folder}/libhiprtc.so.6 -Wl,-rpath,{folder}"),
-        &["gfx90a", "gfx1030", "gfx942", "gfx1100"],
+        &["gfx908", "gfx90a", "gfx1030", "gfx942", "gfx1100"],
     );
 }
 

@@ -105,8 +105,17 @@ impl Vendor for Cuda {
         Ok(c_string(kernels.ptx)?.into_bytes_with_nul())
     }
 
-    /// Pinned host memory, which has one address everywhere. Managed memory can hang an NVIDIA GPU.
+    /// `%globaltimer` counts nanoseconds.
+    fn clock_khz(&self, _: &Gpu, _: usize) -> Result<u32> {
+        Ok(1_000_000)
+    }
+
+    /// Managed memory can hang an NVIDIA GPU.
     fn allocate_shared(&self, gpu: &Gpu, _: &[usize], bytes: usize) -> Result<Shared> {
+        self.allocate_pinned(gpu, bytes)
+    }
+
+    fn allocate_pinned(&self, gpu: &Gpu, bytes: usize) -> Result<Shared> {
         let mut pointer = null_mut();
         // SAFETY: the pointer is writable.
         let status = unsafe {

@@ -3,6 +3,7 @@
 use std::ffi::c_int;
 use std::marker::PhantomData;
 use std::ptr::null_mut;
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use super::table::Call;
@@ -84,6 +85,9 @@ pub struct Buffer<'a, T> {
     element: PhantomData<(T, fn(T))>,
 }
 
+/// A word in host memory that kernels write and the host reads meanwhile, with no call to the runtime.
+pub struct Signal<'a>(Owned<'a>);
+
 pub struct Stream<'a>(Owned<'a>);
 
 pub struct Module<'a>(Owned<'a>);
@@ -149,6 +153,19 @@ impl Gpu {
             free: shared.free,
         };
         Buffer::new(owned, length, true)
+    }
+
+    pub fn signal(&self, device: usize) -> Result<Signal<'_>> {
+        self.select(device)?;
+        let pinned = self.vendor.allocate_pinned(self, size_of::<u32>())?;
+        // SAFETY: it is an aligned word of host memory, which no kernel knows of yet.
+        unsafe { pinned.pointer.cast::<u32>().write(0) };
+        Ok(Signal(Owned {
+            gpu: self,
+            device,
+            address: pinned.pointer as usize,
+            free: pinned.free,
+        }))
     }
 
     /// A stream that does not wait for the default stream.
@@ -254,6 +271,18 @@ impl<'a, T: Plain> Buffer<'a, T> {
         }
         // SAFETY: the caller's contract.
         gpu.check(unsafe { gpu.vendor.copy(to.cast(), from.cast(), bytes, to_device) })
+    }
+}
+
+impl Signal<'_> {
+    /// As a kernel takes it.
+    pub fn address(&self) -> u64 {
+        self.0.address as u64
+    }
+
+    pub fn read(&self) -> u32 {
+        // SAFETY: it is an aligned word of host memory, and lives as long as this does.
+        unsafe { AtomicU32::from_ptr(self.0.raw().cast()) }.load(Relaxed)
     }
 }
 

@@ -12,6 +12,7 @@ use crate::Runtime;
 const COOPERATIVE_LAUNCH: c_int = 10;
 const MANAGED_MEMORY: c_int = 24;
 const MULTIPROCESSOR_COUNT: c_int = 63;
+const WALL_CLOCK_RATE: c_int = 10_017;
 const HOST_TO_DEVICE: c_int = 1;
 const DEVICE_TO_HOST: c_int = 2;
 const ATTACH_GLOBAL: c_uint = 1;
@@ -128,22 +129,37 @@ impl Vendor for Hip {
         Ok(images[&key].clone())
     }
 
-    fn allocate_shared(&self, gpu: &Gpu, devices: &[usize], bytes: usize) -> Result<Shared> {
-        let mut is_managed = true;
-        for &device in devices {
-            is_managed &= gpu.attribute(device, MANAGED_MEMORY)? != 0;
+    fn clock_khz(&self, gpu: &Gpu, index: usize) -> Result<u32> {
+        if let Ok(rate @ 1..) = gpu.attribute(index, WALL_CLOCK_RATE) {
+            return Ok(rate);
         }
-        let (allocate, flags, free) = match is_managed {
-            true => (self.calls.allocate_managed, ATTACH_GLOBAL, gpu.table.free),
-            false => (
-                self.calls.allocate_host,
-                PORTABLE_MAPPED_COHERENT,
-                self.calls.free_host,
-            ),
-        };
+        // An older HIP does not have the attribute. The clock got faster with gfx94x.
+        let is_slow = self.architecture(gpu, index)?.starts_with("gfx90");
+        Ok(if is_slow { 25_000 } else { 100_000 })
+    }
+
+    fn allocate_pinned(&self, gpu: &Gpu, bytes: usize) -> Result<Shared> {
         let mut pointer = std::ptr::null_mut();
+        let allocate = self.calls.allocate_host;
         // SAFETY: the pointer is writable.
-        gpu.check(allocate.with(|call| unsafe { call(&mut pointer, bytes, flags) }))?;
+        gpu.check(
+            allocate.with(|call| unsafe { call(&mut pointer, bytes, PORTABLE_MAPPED_COHERENT) }),
+        )?;
+        let free = self.calls.free_host;
+        Ok(Shared { pointer, free })
+    }
+
+    fn allocate_shared(&self, gpu: &Gpu, devices: &[usize], bytes: usize) -> Result<Shared> {
+        for &device in devices {
+            if gpu.attribute(device, MANAGED_MEMORY)? == 0 {
+                return self.allocate_pinned(gpu, bytes);
+            }
+        }
+        let mut pointer = std::ptr::null_mut();
+        let allocate = self.calls.allocate_managed;
+        // SAFETY: the pointer is writable.
+        gpu.check(allocate.with(|call| unsafe { call(&mut pointer, bytes, ATTACH_GLOBAL) }))?;
+        let free = gpu.table.free;
         Ok(Shared { pointer, free })
     }
 

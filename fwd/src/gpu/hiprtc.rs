@@ -22,8 +22,8 @@ calls! {
 }
 
 impl Hiprtc {
-    /// The compiler of this very HIP: the library beside it, else its own exports (before 7.0),
-    /// else the loader's choice.
+    /// The compiler of this very HIP: the library beside it, with or without a version in its name,
+    /// else its own exports (before 7.0), else the loader's choice.
     ///
     /// # Safety
     /// What is found has hiprtc's signatures, and sound constructors.
@@ -40,6 +40,7 @@ impl Hiprtc {
                     .and_then(|library| Self::bind_calls(|name| library.function(name), 0))
             };
             Ok(from(&beside)
+                .or_else(|_| from(&beside.with_file_name("libhiprtc.so")))
                 .or_else(|_| Self::bind_calls(|name| hip.function(name), 0))
                 .or_else(|_| from(Path::new(&name)))?)
         }

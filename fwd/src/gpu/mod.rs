@@ -4,6 +4,7 @@
 //! handles that own what they took. What differs between the two is behind `Vendor`.
 
 mod cuda;
+mod cupti;
 mod handles;
 mod hip;
 mod hiprtc;
@@ -11,8 +12,10 @@ mod table;
 
 use std::ffi::{CStr, CString, c_int, c_void};
 use std::sync::{Mutex, PoisonError};
+use std::time::Duration;
 
-pub use handles::{Buffer, Kernel, Launch, Module, Plain, Stream};
+pub use cupti::{BufferCompleted, BufferRequested, Cupti, KernelRecord};
+pub use handles::{Buffer, Kernel, Launch, Module, Plain, Signal, Stream};
 
 use crate::{Role, Runtime};
 use table::{Call, Table};
@@ -59,6 +62,15 @@ pub struct Properties {
     pub name: String,
     pub multiprocessors: u32,
     pub cooperative_launch: bool,
+    /// The rate of the constant clock that kernels read.
+    pub clock_khz: u32,
+}
+
+impl Properties {
+    /// How far that clock advances in this time.
+    pub fn ticks(&self, time: Duration) -> u64 {
+        (time.as_nanos() * u128::from(self.clock_khz) / 1_000_000) as u64
+    }
 }
 
 /// A call's name and status, not yet checked.
@@ -87,6 +99,10 @@ trait Vendor: Send + Sync {
     fn select(&self, gpu: &Gpu, index: usize) -> Result<()>;
     /// What the module loader takes for this device.
     fn image(&self, gpu: &Gpu, index: usize, kernels: Kernels) -> Result<Vec<u8>>;
+    fn clock_khz(&self, gpu: &Gpu, index: usize) -> Result<u32>;
+    /// Host memory that every device can use.
+    fn allocate_pinned(&self, gpu: &Gpu, bytes: usize) -> Result<Shared>;
+    /// The same, or managed memory where these devices do well with that.
     fn allocate_shared(&self, gpu: &Gpu, devices: &[usize], bytes: usize) -> Result<Shared>;
     /// # Safety
     /// Both ranges are valid, each on its side.
@@ -200,6 +216,7 @@ impl Gpu {
             multiprocessors: self.attribute(device, attributes.multiprocessors)?,
             cooperative_launch: self.table.launch_cooperative.is_some()
                 && self.attribute(device, attributes.cooperative_launch)? != 0,
+            clock_khz: self.vendor.clock_khz(self, device)?,
         })
     }
 

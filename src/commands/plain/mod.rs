@@ -43,7 +43,7 @@ pub fn run(scenario: Scenario, notes: Vec<Note>, options: &cli::Race) -> Result<
         scenario.subject() == Subject::Race,
         "this scenario runs a command; use it with hunt, orders or doctor"
     );
-    let phases = options.phases.phases()?;
+    let phases = options.phases.phases(&scenario)?;
     if scenario.check_command.is_some() || scenario.has_serial_check() {
         ensure!(
             phases.is_empty(),
@@ -87,7 +87,16 @@ pub fn run(scenario: Scenario, notes: Vec<Note>, options: &cli::Race) -> Result<
     trial::race(&run.scenario, &schedule, &run.plan, &mut loaded, journal);
     run.seen_in_race
         .get_or_init(|| journal.record(&run.plan).seen);
-    let keep = |finished: Finished| lock(&run.phases).push(finished);
+    let keep = |finished: Finished| {
+        let mut phases = lock(&run.phases);
+        match phases
+            .iter_mut()
+            .find(|known| known.row.name == finished.row.name)
+        {
+            Some(known) => *known = finished,
+            None => phases.push(finished),
+        }
+    };
     let worked = phases::run(&options.phases, &run.scenario, &loaded, journal, keep);
     trial::or_abandon(worked, journal);
     trial::finish(journal)

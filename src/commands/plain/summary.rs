@@ -91,6 +91,7 @@ impl Run {
             report.timeline.push(span);
         }
         if let Stage::Working(phase) = stage {
+            report.phases.retain(|row| row.name != phase.name());
             report.phases.push(PhaseRow {
                 name: phase.name().into(),
                 verdict: Verdict::Fault,

@@ -116,6 +116,8 @@ impl Loaded {
             .collect();
         self.runtimes()
             .filter(|runtime| roles.contains(&runtime.role()))
+            // These two hand nothing to a profiler; the driver does that for both.
+            .filter(|runtime| ![Role::Cudart, Role::Cupti].contains(&runtime.role()))
             .collect()
     }
 

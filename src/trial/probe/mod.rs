@@ -32,7 +32,7 @@ impl Seat {
     fn of(role: Role) -> Self {
         match role {
             Role::Nvtx => Seat::Nvtx,
-            Role::Cuda => Seat::Cuda,
+            Role::Cuda | Role::Cudart | Role::Cupti => Seat::Cuda,
             _ => Seat::Register,
         }
     }

@@ -1,0 +1,41 @@
+//! Runs a phase a second time under CUPTI, and counts its kernels' records.
+
+use regtest_fwd::gpu::Result;
+use serde_json::json;
+
+use super::records::Recorder;
+use super::{Fault, Measured};
+use crate::finding::Kind;
+
+/// Adds to `measured`, whose figures are of a run without CUPTI.
+pub fn repeat(
+    mut measured: Measured,
+    recorder: Recorder,
+    run: impl FnOnce() -> Result<Measured>,
+) -> Result<Measured> {
+    recorder.0.start()?;
+    let traced = run();
+    recorder.0.stop()?;
+    let (records, traced) = (recorder.collect()?, traced?);
+    let (recorded, launches) = (records.kernels.len() as u64, traced.launches);
+    let account = format!(
+        "CUPTI recorded {recorded} of {launches} launches, and says that it dropped {}",
+        records.dropped
+    );
+    measured.fault = match traced.fault {
+        Some(Fault { kind, summary }) => Some(Fault::new(kind, format!("under CUPTI, {summary}"))),
+        None if recorded < launches => Some(Fault::new(Kind::LostCall, account.clone())),
+        None if recorded > launches => Some(Fault::new(Kind::WrongResult, account.clone())),
+        None => None,
+    };
+    measured.summary += &format!("; {account}");
+    measured.figures["cupti_records"] = json!(recorded);
+    measured.figures["cupti_dropped"] = json!(records.dropped);
+    Ok(measured)
+}
+
+pub fn unwitnessed(mut measured: Measured, reason: &str) -> Measured {
+    measured.summary += &format!("; not witnessed: {reason}");
+    measured.figures["cupti_records"] = json!(null);
+    measured
+}
