@@ -19,6 +19,8 @@ use crate::scenario::Schedule;
 use crate::supervise::{Job, Outcome, Survey};
 use window::Window;
 
+const SURVEY_ATTEMPTS: usize = 3;
+
 #[derive(Clone)]
 pub struct Cause {
     pub text: String,
@@ -40,8 +42,17 @@ impl Examiner<'_> {
             is_whole: true,
             ..self.chart.survey.clone()
         };
-        let outcome = self.survey_of(&example, &example.schedule, &whole)?;
-        let has_failed = (outcome.findings.iter()).any(|found| found.kind == example.finding.kind);
+        let kind = example.finding.kind;
+        let fails = |outcome: &Outcome| outcome.findings.iter().any(|found| found.kind == kind);
+        let mut outcome = self.survey_of(&example, &example.schedule, &whole)?;
+        // A survey slows the threads down, so a turn can end too soon and the fault stay away.
+        for _ in 1..SURVEY_ATTEMPTS {
+            if fails(&outcome) || self.is_late() {
+                break;
+            }
+            outcome = self.survey_of(&example, &example.schedule, &whole)?;
+        }
+        let has_failed = fails(&outcome);
         if has_failed {
             example.cause = words::cause(&self.baseline.profile.scenario, &outcome, &windows);
         }
