@@ -35,7 +35,7 @@ impl Install {
         let has_file = |folder: &PathBuf| {
             role.file_names()
                 .iter()
-                .any(|name| folder.join(name).exists())
+                .any(|name| folder.join(name).symlink_metadata().is_ok())
         };
         self.folders.iter().any(has_file)
     }

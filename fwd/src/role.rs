@@ -78,8 +78,8 @@ impl Role {
             Role::Hsa => &[0x1008],
             // NoDevice, and StubLibrary from the toolkit's stand-in for the driver.
             Role::Cuda => &[100, 34],
-            // Also InsufficientDriver, which is what it says of no driver at all.
-            Role::Cudart => &[100, 34, 35],
+            // Also InsufficientDriver, which is what it says of no driver at all, and DevicesUnavailable.
+            Role::Cudart => &[100, 34, 35, 46],
             // NotInitialized.
             Role::Cupti => &[15],
             _ => &[],

@@ -126,7 +126,10 @@ unsafe fn search(role: Role, mode: OpenMode) -> Result<Library, Error> {
     for name in names.chain(Search::new(role).candidates()) {
         // SAFETY: the caller's contract.
         match unsafe { Library::open(&name, mode) } {
-            Err(Error::Open { name, reason }) if is_absence(&name, &reason) => {
+            // A dangling link is a broken install, which no other may stand in for.
+            Err(Error::Open { name, reason })
+                if is_absence(&name, &reason) && !(name.is_absolute() && name.is_symlink()) =>
+            {
                 log::debug!("{reason}");
                 tried.push(Attempt { name, reason });
             }

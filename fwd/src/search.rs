@@ -34,9 +34,10 @@ impl Search {
         let named = places.len();
         let mut active = installs.active;
         active.retain(|install| install.has(role));
-        // The loader read its path at start-up, so it knows nothing of another process's.
+        // The loader would try one name in all its folders before the next. That is right only for
+        // the CUDA driver, whose unversioned name is often a stub for linking.
         let path = variable("LD_LIBRARY_PATH");
-        let is_loaders = active.is_empty() && path == env::var_os("LD_LIBRARY_PATH");
+        let is_loaders = role == Role::Cuda && path == env::var_os("LD_LIBRARY_PATH");
         if let Some(path) = path.filter(|_| !is_loaders) {
             places.extend(
                 env::split_paths(&path)
@@ -99,7 +100,11 @@ impl Search {
     pub fn named_install_has_it(&self) -> bool {
         let names = self.role.file_names();
         let mut folders = self.places[..self.named].iter().flatten();
-        folders.any(|folder| names.iter().any(|name| folder.join(name).exists()))
+        folders.any(|folder| {
+            names
+                .iter()
+                .any(|name| folder.join(name).symlink_metadata().is_ok())
+        })
     }
 
     /// The folders that are searched besides the loader's own.

@@ -7,7 +7,7 @@ use serde::Deserialize;
 
 use super::may_be_callers_fault;
 use crate::elf::stem_of;
-use crate::report::{FaultRow, Status};
+use crate::report::{FaultRow, Part, Status};
 
 #[derive(Default, Deserialize)]
 pub struct Baseline {
@@ -69,6 +69,10 @@ impl Baseline {
 pub fn is_same_fault(old: &FaultRow, new: &FaultRow) -> bool {
     // That a forked child once hung does not excuse a hang without a fork.
     if may_be_callers_fault(old.part) && !may_be_callers_fault(new.part) {
+        return false;
+    }
+    // Nor does a race excuse what a hunt has seen fail on one thread.
+    if old.race && !new.race && !matches!(new.part, Part::Race | Part::Reload) {
         return false;
     }
     if old.id == new.id {

@@ -57,3 +57,10 @@ pub fn groups_of(scenario: &Scenario) -> Vec<Vec<String>> {
         .map(|group| group.steps.iter().map(|step| step.call.clone()).collect())
         .collect()
 }
+
+/// Each call and check with what it is to give, and the check command.
+pub fn demands_of(scenario: &Scenario) -> Vec<String> {
+    let steps = scenario.steps().chain(&scenario.checks);
+    let demands = steps.map(|step| format!("{}={}", step.call, step.expected()));
+    demands.chain(scenario.check_command.clone()).collect()
+}

@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 
-use super::groups_of;
+use super::{demands_of, groups_of};
 use crate::finding::Finding;
 use crate::replay::{self, Fit};
 use crate::report::FaultRow;
@@ -35,7 +35,7 @@ pub fn recheck(scenario: &Scenario, fault: &FaultRow) -> Result<Recheck> {
         })
     };
     let mut outcome = run(&schedule)?;
-    let (schedule, has_moved) = match replay::fit(&schedule, &outcome.record.history) {
+    let (schedule, has_moved) = match replay::fit(&schedule, &outcome) {
         Fit::AsItIs => (schedule, false),
         Fit::Moved { schedule, .. } => (schedule, true),
         Fit::Gone(_) => return Ok(Recheck::NotReached),
@@ -52,7 +52,9 @@ pub fn recheck(scenario: &Scenario, fault: &FaultRow) -> Result<Recheck> {
         passes +=
             usize::from(outcome.has_passed() && replay::has_run(&schedule, &outcome, has_moved));
     }
-    Ok(if passes == TRIALS {
+    let demands = demands_of(scenario);
+    let is_as_strict = fault.demands.iter().all(|demand| demands.contains(demand));
+    Ok(if passes == TRIALS && is_as_strict {
         Recheck::Passes
     } else {
         Recheck::NotReached

@@ -22,6 +22,7 @@ pub fn results(scenario: &Scenario, manifest: &Manifest, record: &Record) -> Vec
                 .collect();
             let finding = wrong_result(step, &bound.symbol, &calls);
             findings.extend(finding.or_else(|| disagreement(scenario, step, &calls)));
+            findings.extend(second_subscriber(scenario, step, &calls));
         }
     }
     for (check, result) in scenario.checks.iter().zip(&record.checks) {
@@ -79,6 +80,33 @@ fn disagreement(scenario: &Scenario, step: &Step, calls: &[&CallRecord]) -> Opti
         &format!("{} differs", step.call),
         summary,
     ))
+}
+
+/// CUPTI takes one subscriber. A scenario that unsubscribes, reloads or forks may have another.
+fn second_subscriber(scenario: &Scenario, step: &Step, calls: &[&CallRecord]) -> Option<Finding> {
+    let is_subscription =
+        scenario.role_of(step) == Some(Role::Cupti) && step.call == Role::Cupti.first_call();
+    let lets_go = || scenario.steps().any(|step| step.call == "cuptiUnsubscribe");
+    if !is_subscription
+        || lets_go()
+        || scenario.reload.is_some()
+        || scenario.during == Some(During::Fork)
+    {
+        return None;
+    }
+    let winners = calls
+        .iter()
+        .copied()
+        .filter(|call| call.result == 0)
+        .collect_vec();
+    (winners.len() > 1).then(|| {
+        let summary = format!(
+            "{} returned {}, but CUPTI takes only one subscriber",
+            step.call,
+            who_got_what(step, &winners)
+        );
+        Finding::new(Kind::WrongResult, "second subscriber", summary)
+    })
 }
 
 /// The calls that returned something other than their step expects.

@@ -28,15 +28,16 @@ impl Target {
         let mut notes = Vec::new();
 
         let wants_rocm = ROCM_ROLES.into_iter().any(is_searched_for);
+        let counts = |role: &Role| !wants_rocm || is_searched_for(*role);
         let mut roots = ["ROCM_PATH", "ROCM_HOME"].into_iter();
         if let Some((name, root)) = roots.find_map(|name| Some((name, variable(name)?)))
-            && !ROCM_ROLES.into_iter().any(is_installed)
+            && !ROCM_ROLES.into_iter().filter(counts).any(is_installed)
         {
             let root = root.display().to_string();
             ensure!(
                 !wants_rocm || self.stack != Some(Stack::Rocm),
-                "{name} is {root}, which has no HIP, HSA or ROCTx library in lib, lib64 or a \
-                 multiarch folder; correct it, or unset it to test the machine's own ROCm"
+                "{name} is {root}, which has no HIP, HSA or ROCTx library for this race in lib, \
+                 lib64 or a multiarch folder; correct it, or unset it to test the machine's own ROCm"
             );
             // `auto` may have gone on to another stack for this very reason.
             if wants_rocm || (self.detects_stack() && scenario.subject() == Subject::Race) {
@@ -46,12 +47,14 @@ impl Target {
         }
 
         // The driver is never part of a toolkit, and a toolkit need not have NVTX as a library.
-        if is_searched_for(Role::Nvtx) && !is_installed(Role::Nvtx) {
+        let parts = [Role::Nvtx, Role::Cudart, Role::Cupti].into_iter();
+        for role in parts.filter(|&role| is_searched_for(role) && !is_installed(role)) {
             for name in ["CUDA_PATH", "CUDA_HOME"] {
                 if let Some(root) = variable(name) {
                     let root = root.display().to_string();
                     notes.push(
-                        TrialNote::ToolkitWithoutNvtx {
+                        TrialNote::ToolkitWithout {
+                            role: role.name().to_uppercase(),
                             variable: name.into(),
                             root,
                         }

@@ -157,6 +157,7 @@ impl Auditor<'_> {
             race: finding.race,
             status: None,
             groups: audit::groups_of(scenario),
+            demands: audit::demands_of(scenario),
             schedule,
         };
         self.faults.push((fault, finding));

@@ -145,7 +145,7 @@ fn fit_to_build(
         ..Job::new(&replay.schedule)
     })?;
     let has_failed = !outcome.findings.is_empty();
-    match crate::replay::fit(&replay.schedule, &outcome.record.history) {
+    match crate::replay::fit(&replay.schedule, &outcome) {
         Fit::AsItIs => return Ok(Some(outcome).filter(|outcome| outcome.fate != Fate::CutOff)),
         Fit::Moved { schedule, holds } => {
             replay.schedule = schedule;

@@ -78,7 +78,7 @@ struct hold {
 
 static void quit(int status, const char *what, const char *detail) {
     fprintf(stderr, "%s%s\n", what, detail);
-    _exit(status);
+    syscall(SYS_exit_group, status);
 }
 
 // The loader reads its variables once, so the program starts again with them.
@@ -214,7 +214,7 @@ static void on_trap(int signal, siginfo_t *info, void *context) {
     }
     uint8_t *here = (uint8_t *)--registers[REG_RIP];
     struct hold *hold = &holds[awaited];
-    if (point_at(here) < 0) _exit(FAULT);
+    if (point_at(here) < 0) syscall(SYS_exit_group, FAULT);
     if (self && self->wakes_at == here) {
         self->wakes_at = NULL;
         update_point(here);
@@ -435,15 +435,27 @@ static void on_alarm(int signal) {
     _exit(FAULT);
 }
 
+static pid_t own_process;
+
 static void on_early_exit(void) {
-    if (!is_over) quit(FAULT, "FAULT: a library ended the process", "");
+    if (!is_over && getpid() == own_process) quit(FAULT, "FAULT: a library ended the process", "");
 }
+
+// These two run no handler, so they stand in for libc's.
+void _exit(int status) {
+    on_early_exit();
+    for (;;) syscall(SYS_exit_group, status);
+}
+
+void _Exit(int status) { _exit(status); }
 
 int main(int count, char **words) {
     set_variables(words);
     signal(SIGALRM, on_alarm);
     alarm(60 + HANG_SECONDS);
+    own_process = getpid();
     atexit(on_early_exit);
+    at_quick_exit(on_early_exit);
     load(count - 1, words + 1);
 
     alarm(HANG_SECONDS + 1);

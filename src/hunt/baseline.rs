@@ -10,6 +10,7 @@ use itertools::Itertools;
 use super::hold::turns;
 use super::{Profile, Settings, Strategy, needs};
 use crate::checks::Fate;
+use crate::finding::Kind;
 use crate::note::Note;
 use crate::report::DroppedOrder;
 use crate::scenario::{Scenario, Schedule, Subject};
@@ -158,7 +159,11 @@ impl Baseline {
         }
         let solo = Self::new(scenario, schedule, Arc::new(outcome))?;
         let scenario = &solo.profile.scenario;
-        if solo.outcome.findings.is_empty() || scenario.threads == 1 || scenario.during.is_some() {
+        let mut findings = solo.outcome.findings.iter();
+        // Under --during threads meet only once, so nothing but a check can count on all of them.
+        let may_need_all = scenario.during.is_none()
+            || scenario.has_fixed_check() && findings.all(|found| found.kind == Kind::WrongResult);
+        if solo.outcome.findings.is_empty() || scenario.threads == 1 || !may_need_all {
             return Ok(solo);
         }
         Ok(solo.with_all_threads(runner)?.unwrap_or(solo))

@@ -30,6 +30,8 @@ pub enum Note {
     NoProfiler,
     DeviceDenied,
     StubDriver,
+    DriverTooOld,
+    CuptiTaken,
     StartUpTruncated { program: String },
     DoubleInit { variable: String, place: String },
     StagesMerged,
@@ -108,6 +110,14 @@ impl fmt::Display for Note {
                 f,
                 "{AMD_DEVICE} is there but may not be opened, so the runtimes never got to the GPU; \
                  join its group (often render), or have the job or container given the device"
+            ),
+            Note::DriverTooOld => write!(
+                f,
+                "the driver is missing or older than this cudart needs, so cudart never started"
+            ),
+            Note::CuptiTaken => write!(
+                f,
+                "another tool had CUPTI, so no thread subscribed and that race was not tested"
             ),
             Note::StubDriver => write!(
                 f,

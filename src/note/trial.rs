@@ -8,13 +8,25 @@ use crate::environment::Named;
 
 #[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum TrialNote {
-    Mocks { libraries: Vec<String> },
-    SymbolFromElsewhere { symbol: String, file: String },
+    Mocks {
+        libraries: Vec<String>,
+    },
+    SymbolFromElsewhere {
+        symbol: String,
+        file: String,
+    },
     NeverLoaded(Named),
     RegistrationsOverlapped,
     HuntForDetails,
-    EmptyRocmPath { variable: String, root: String },
-    ToolkitWithoutNvtx { variable: String, root: String },
+    EmptyRocmPath {
+        variable: String,
+        root: String,
+    },
+    ToolkitWithout {
+        role: String,
+        variable: String,
+        root: String,
+    },
 }
 
 impl fmt::Display for TrialNote {
@@ -42,9 +54,13 @@ impl fmt::Display for TrialNote {
                 "{variable} is {root}, which has no HIP, HSA or ROCTx library, \
                  so this run says nothing about that install"
             ),
-            TrialNote::ToolkitWithoutNvtx { variable, root } => write!(
+            TrialNote::ToolkitWithout {
+                role,
+                variable,
+                root,
+            } => write!(
                 f,
-                "{variable} is {root}, which has no NVTX library, \
+                "{variable} is {root}, which has no {role} library, \
                  so this run says nothing about that toolkit"
             ),
             TrialNote::HuntForDetails => write!(

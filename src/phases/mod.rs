@@ -105,7 +105,9 @@ pub fn run(
             }
             Err(reason) => Ok(witness::unwitnessed(measured, reason)),
         };
-        on_finished(finish(phase, started, result)?);
+        let mut finished = finish(phase, started, result)?;
+        finished.row.unwitnessed = recorder.as_ref().err().cloned();
+        on_finished(finished);
     }
     if phases.contains(&Phase::Spans) {
         let started = now();
@@ -243,6 +245,7 @@ fn finish(phase: Phase, started: u64, result: gpu::Result<Measured>) -> anyhow::
         verdict: Verdict::Skipped,
         summary: String::new(),
         figures: Value::Null,
+        unwitnessed: None,
     };
     let mut fault = None;
     match result {

@@ -2,11 +2,12 @@
 
 mod anchor;
 
+use std::time::Duration;
+
 use itertools::Itertools;
 
 use crate::elf::{self, Module, stem_of};
 use crate::scenario::{Anchor, Schedule};
-use crate::startup::History;
 use crate::supervise::Outcome;
 
 /// The part of a hold, of the other side of its conflict, or of an entrance that names an instruction.
@@ -74,7 +75,9 @@ pub enum Fit {
     Gone(String),
 }
 
-pub fn fit(schedule: &Schedule, history: &History) -> Fit {
+/// `trial` has run the schedule, of course without any hold that is for another build.
+pub fn fit(schedule: &Schedule, trial: &Outcome) -> Fit {
+    let history = &trial.record.history;
     let loads = history.processes.iter().flat_map(|process| process.loads());
     let modules = loads.map(|load| load.module).unique().collect_vec();
     let mut moved = schedule.clone();
@@ -106,10 +109,29 @@ pub fn fit(schedule: &Schedule, history: &History) -> Fit {
     if moved == *schedule {
         return Fit::AsItIs;
     }
+    if let Some(turns) = &mut moved.turns {
+        turns.patience = turns.patience.max(patience_for(schedule, trial));
+    }
     Fit::Moved {
         schedule: moved,
         holds,
     }
+}
+
+/// In a slower build, a hold would otherwise end before the other threads have overtaken it.
+fn patience_for(schedule: &Schedule, trial: &Outcome) -> Duration {
+    if schedule.is_of_command() {
+        return trial.elapsed * 2;
+    }
+    let calls = trial.record.finished_calls();
+    let times = calls.map(|call| {
+        (
+            call.call.thread,
+            call.ended.unwrap_or_default().saturating_sub(call.started),
+        )
+    });
+    let slowest_thread = times.into_grouping_map().sum().into_values().max();
+    Duration::from_nanos(slowest_thread.unwrap_or(0)) * 3
 }
 
 /// The library that has taken the place of `file`, if only by having its function.

@@ -70,6 +70,9 @@ pub fn render(report: &Report) -> anyhow::Result<String> {
         }
     }
     for phase in &report.phases {
+        if let Some(reason) = &phase.unwitnessed {
+            add(&format!("{} witness", phase.name), skipped(reason));
+        }
         match phase.verdict {
             Verdict::Skipped | Verdict::Inconclusive => add(&phase.name, skipped(&phase.summary)),
             Verdict::Clean | Verdict::Observed => add(&phase.name, TestCaseStatus::success()),

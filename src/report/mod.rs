@@ -15,6 +15,7 @@ mod timeline_text;
 mod trace;
 
 use regtest_fwd::Role;
+use regtest_fwd::gpu::Cupti;
 use serde::Serialize;
 
 pub use details::*;
@@ -159,6 +160,8 @@ pub struct PhaseRow {
     /// The figures in words, or the reason for a skip.
     pub summary: String,
     pub figures: serde_json::Value,
+    /// On CUDA: why CUPTI has not counted its kernels.
+    pub unwitnessed: Option<String>,
 }
 
 impl Report {
@@ -248,6 +251,7 @@ impl Report {
     /// Adds each step's results in one trial.
     pub fn add_steps(&mut self, scenario: &Scenario, manifest: &Manifest, record: &Record) {
         const STUB_DRIVER: i64 = 34;
+        const OLD_DRIVER: i64 = 35;
         for (index, (step, bound)) in scenario.steps().zip(&manifest.steps).enumerate() {
             let Some(bound) = bound else { continue };
             let mut row = StepRow {
@@ -276,6 +280,16 @@ impl Report {
             }
             if role == Some(Role::Cuda) && row.results.contains(&Some(STUB_DRIVER)) {
                 self.notes.push(Note::StubDriver);
+            }
+            if role == Some(Role::Cudart) && row.results.contains(&Some(OLD_DRIVER)) {
+                self.notes.push(Note::DriverTooOld);
+            }
+            let is_taken = |result: &Option<i64>| *result == Some(Cupti::TAKEN.into());
+            if scenario.role_of(step) == Some(Role::Cupti)
+                && scenario.reload.is_none()
+                && row.results.iter().all(is_taken)
+            {
+                self.notes.push(Note::CuptiTaken);
             }
             self.steps.push(row);
         }

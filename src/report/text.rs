@@ -256,6 +256,13 @@ fn verdict(page: &mut Page, report: &Report) {
     if !unseen.is_empty() {
         remarks.push(format!("{unseen} not witnessed"));
     }
+    if report
+        .phases
+        .iter()
+        .any(|phase| phase.unwitnessed.is_some())
+    {
+        remarks.push("kernels not witnessed".into());
+    }
     if let Some(roles) = stand_ins_among_real(report) {
         remarks.push(format!(
             "on stand-ins for {roles}, so only the other libraries were tested"

@@ -19,6 +19,7 @@ pub struct SerialResults {
     exact: HashMap<Lanes, Results>,
     /// By the calls alone, whatever their order. That spares most schedules runs of their own.
     possible: HashSet<(Lanes, Results)>,
+    oldest: Option<(Schedule, Results)>,
 }
 
 impl Runner {
@@ -39,6 +40,10 @@ impl Runner {
             outcome.cut_off();
             return Ok(());
         };
+        if results != expected && !self.confirm_oldest(job)? {
+            outcome.cut_off();
+            return Ok(());
+        }
         for ((check, result), expected) in self.scenario.checks.iter().zip(results).zip(expected) {
             if let Some((result, expected)) = result.zip(expected)
                 && result != expected
@@ -69,7 +74,35 @@ impl Runner {
         let Some(reversed) = self.run_serially(job, &backwards)? else {
             return Ok(None);
         };
-        for ((check, one), other) in self.scenario.checks.iter().zip(&results).zip(&reversed) {
+        self.ensure_steady(&results, &reversed)?;
+        self.serial
+            .oldest
+            .get_or_insert_with(|| (job.schedule.clone(), results.clone()));
+        self.serial
+            .possible
+            .insert((calls_of(job.schedule), results.clone()));
+        self.serial.exact.insert(lanes, results.clone());
+        Ok(Some(results))
+    }
+
+    /// A result may drift, as a clock does. Says whether the run for that came to its end.
+    fn confirm_oldest(&mut self, job: &Job) -> Result<bool> {
+        let Some((schedule, before)) = self.serial.oldest.clone() else {
+            return Ok(true);
+        };
+        let job = Job {
+            schedule: &schedule,
+            ..*job
+        };
+        let forwards = (0..schedule.lanes.len()).collect_vec();
+        match self.run_serially(&job, &forwards)? {
+            Some(now) => self.ensure_steady(&before, &now).map(|()| true),
+            None => Ok(false),
+        }
+    }
+
+    fn ensure_steady(&self, first: &Results, second: &Results) -> Result<()> {
+        for ((check, one), other) in self.scenario.checks.iter().zip(first).zip(second) {
             ensure!(
                 one == other,
                 "{} cannot expect `serial`: it gave {} and then {} with no two threads at once, \
@@ -79,11 +112,7 @@ impl Runner {
                 check.returns.show(other.unwrap_or_default())
             );
         }
-        self.serial
-            .possible
-            .insert((calls_of(job.schedule), results.clone()));
-        self.serial.exact.insert(lanes, results.clone());
-        Ok(Some(results))
+        Ok(())
     }
 
     fn run_serially(&mut self, job: &Job, order: &[usize]) -> Result<Option<Results>> {

@@ -41,12 +41,39 @@ fn a_baseline_tells_new_unchanged_gone_and_not_reached() {
     assert_eq!(statuses(&same), ["unchanged"]);
     assert_has(&bench.read("j.xml"), "the baseline has it too");
 
+    let unchecked = bench.clean(&format!(
+        "{AUDIT} --call t.so:trace_event --baseline broken.json"
+    ));
+    assert_eq!(statuses(&unchecked), ["not-reached"]);
+
     bench.tracer("-g -O0 -DFIXED");
     assert_eq!(statuses(&bench.clean(&against_broken)), ["gone"]);
     let elsewhere = bench.clean(&format!(
         "{AUDIT} --call t.so:trace_count --baseline broken.json"
     ));
     assert_eq!(statuses(&elsewhere), ["not-reached"]);
+}
+
+#[test]
+fn a_count_of_all_threads_is_no_fault_and_a_known_race_excuses_no_certain_one() {
+    let bench = Bench::new();
+    let line = format!("{AUDIT} --call t.so:trace_event --check t.so:trace_count=2");
+    bench.tracer("-g -DFIXED");
+    let parts = &bench.json(&line, 0)["parts"];
+    assert_eq!(
+        entry(parts, "name", "during-constructor")["verdict"],
+        "clean"
+    );
+
+    bench.tracer("-g");
+    bench.write("known.json", bench.json(&line, 1).to_string());
+    bench.write(
+        "t.c",
+        "int trace_event(void) { return 0; } int trace_count(void) { return 0; }",
+    );
+    bench.shell("cc -shared -fPIC t.c -o t.so").exits(0);
+    let report = bench.json(&format!("{line} --baseline known.json"), 1);
+    assert_eq!(statuses(&report)[0], "new");
 }
 
 #[test]

@@ -74,6 +74,8 @@ fn a_check_that_could_not_tell_is_refused() {
     ] {
         bench.run(&format!("{signing} {options}")).refuses(cause);
     }
+    let drifting = "hunt 2 --time 1min --strategy lockstep --call r.so:last_signer --check 'r.so:seconds->int64=serial'";
+    bench.run(drifting).refuses("changes from run to run");
     let crash = bench.finding(&format!("hunt {signing} --check r.so:crash"), "crash");
     assert_has(&crash["summary"], "after the race");
 }

@@ -71,6 +71,7 @@ fn work_that_cupti_cannot_witness_says_why() {
             &report["phases"][0]["summary"],
             &format!("not witnessed: {reason}"),
         );
+        assert_has(&report["phases"][0]["unwitnessed"], reason);
         assert_eq!(
             column(&report["phases"], "verdict"),
             json!(["clean", "skipped"])
@@ -96,6 +97,37 @@ fn the_further_roles_race_only_when_named() {
             "cuptiActivityEnable"
         ])
     );
+}
+
+#[test]
+fn a_race_of_the_further_roles_says_what_it_did_not_test() {
+    let bench = with_doubles();
+    let notes = |settings: &str| {
+        bench.clean(&line(&bench, settings, "--only cuda,cupti --phase storm"))["notes"].to_string()
+    };
+    assert!(notes("DOUBLE_SUBSCRIBED=1").contains("no thread subscribed"));
+    assert!(!notes("").contains("no thread subscribed"));
+
+    bench.write("m.c", "int cuptiSubscribe() { return 0; } int cuptiActivityEnable() { return 0; } int cudaFree() { return 35; }");
+    bench.shell("cc -shared -fPIC m.c -o m.so").exits(0);
+    assert_has(
+        &bench.finding("--only cupti --lib cupti=m.so", "wrong-result")["summary"],
+        "only one subscriber",
+    );
+    assert_has(
+        &bench.clean("--only cudart --lib cudart=m.so")["notes"],
+        "older than",
+    );
+}
+
+#[test]
+fn a_busy_device_is_skipped() {
+    let bench = with_doubles();
+    let report = bench.json(
+        &line(&bench, "DOUBLE_RETAIN=46", "--only cuda --phase storm"),
+        77,
+    );
+    assert_has(&report["phases"][0]["summary"], "busy");
 }
 
 #[test]

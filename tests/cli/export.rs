@@ -59,6 +59,14 @@ fn a_crash_and_a_lost_wake_up_show_too() {
 }
 
 #[test]
+fn a_library_that_ends_the_process_with_status_zero_shows() {
+    let bench = Bench::new();
+    bench.write("e.c", "#include <unistd.h>\nint leave(void) { _exit(0); }");
+    bench.shell("cc -shared -fPIC e.c -o e.so").exits(0);
+    exported(&bench, &hunt("--call e.so:leave"), "exit", 3);
+}
+
+#[test]
 fn users_text_stays_text() {
     let bench = Bench::new();
     bench.library("a`*\"??/```\n# b/r.so", "programs/runtime.c", "");

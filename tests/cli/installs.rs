@@ -46,6 +46,30 @@ fn each_place_outranks_the_next_and_the_others_are_named() {
 }
 
 #[test]
+fn an_unversioned_file_counts_and_a_broken_install_is_not_replaced() {
+    let bench = Bench::new();
+    let [first, second] =
+        ["first", "second"].map(|folder| bench.path(folder).display().to_string());
+    hsa(&bench, "second");
+    let unversioned = format!("{first}/libhsa-runtime64.so");
+    std::fs::rename(hsa(&bench, "first"), &unversioned).unwrap();
+    let path = format!("LD_LIBRARY_PATH={first}:{second}");
+    assert_eq!(
+        bench.clean(&format!("{path} --only hsa"))["libraries"][0]["path"],
+        unversioned
+    );
+
+    let line = format!(
+        "{path} ROCM_PATH={} --stack rocm --only hsa",
+        bench.path("root").display()
+    );
+    bench.write("root/lib/libamdhip64.so", "");
+    bench.run(&line).refuses("ROCM_PATH is");
+    std::os::unix::fs::symlink("gone", bench.path("root/lib/libhsa-runtime64.so.1")).unwrap();
+    bench.run(&line).refuses("root/lib/libhsa-runtime64.so.1");
+}
+
+#[test]
 #[ignore = "needs NVIDIA's NVTX wheel"]
 fn pypi_nvtx_is_found_among_pips_packages() {
     let site = package("nvtx-12.9.79");

@@ -35,6 +35,18 @@ fn it_fails_after_an_unrelated_change_and_passes_after_the_fix() {
 }
 
 #[test]
+fn a_slower_build_is_not_taken_for_a_fixed_one() {
+    let bench = Bench::new();
+    let replay = format!("replay {}", record(&bench, "-g -O0"));
+    let slower = "sed 's/^int trace_event(void) {/& usleep(200000);/'";
+    let build = "cc -g -shared -fPIC -include unistd.h -x c - -o t.so";
+    bench
+        .shell(&format!("{slower} {ROOT}/examples/tracer.c | {build}"))
+        .exits(0);
+    assert_eq!(bench.json(&replay, 1)["found_again"], true);
+}
+
+#[test]
 fn a_stripped_library_is_known_by_the_shape_of_its_code() {
     let bench = Bench::new();
     let replay = format!("replay {}", record(&bench, "-s -O0"));

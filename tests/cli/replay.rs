@@ -39,8 +39,9 @@ fn it_works_from_elsewhere_with_the_library_moved() {
 }
 
 #[test]
-fn another_build_is_never_called_fixed() {
+fn without_anchors_another_build_is_never_called_fixed() {
     let (bench, file) = hunted();
+    bench.drop_anchors(&file);
     bench.library("case.so", "races/early-publish.c", "-DFIXED");
     bench
         .run(&format!("replay '{file}'"))
@@ -53,13 +54,16 @@ fn a_fault_that_does_not_come_back_exits_zero() {
     let (bench, file) = hunted();
     let original = bench.read(&file);
     bench.write(
-        "r.toml",
+        &file,
         original
             .split("[[replay.schedule.turns.hold]]")
             .next()
             .unwrap(),
     );
-    assert_eq!(bench.clean("replay r.toml --trials 3")["reproduced"], 0);
+    assert_eq!(
+        bench.clean(&format!("replay '{file}' --trials 3"))["reproduced"],
+        0
+    );
 }
 
 #[test]
@@ -68,8 +72,8 @@ fn a_fault_of_another_kind_is_not_clean() {
     let as_a_hang = bench
         .read(&file)
         .replace("kind = \"crash\"", "kind = \"hang\"");
-    bench.write("r.toml", as_a_hang);
-    let report = bench.json("replay r.toml --trials 3", 1);
+    bench.write(&file, as_a_hang);
+    let report = bench.json(&format!("replay '{file}' --trials 3"), 1);
     assert_eq!(report["findings"][0]["kind"], "crash");
     assert_eq!(report["reproduced"], 0);
     assert_has(&report["notes"], "another kind");

@@ -35,6 +35,15 @@ impl Bench {
         self.library("t.so", "../../examples/tracer.c", flags);
     }
 
+    /// Makes a replay file like those whose holds are only addresses.
+    pub fn drop_anchors(&self, file: &str) {
+        let anchor = r"s/, anchor = {[^}]*}//g; /^anchor = /d";
+        self.shell(&format!(
+            "sed -i '{anchor}' '{file}' && ! grep anchor '{file}'"
+        ))
+        .exits(0);
+    }
+
     pub fn path(&self, name: &str) -> PathBuf {
         self.0.path().join(name)
     }

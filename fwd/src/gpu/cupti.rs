@@ -131,12 +131,9 @@ impl Cupti {
     /// How many records CUPTI itself has had no room for, since it was last asked.
     pub fn take_dropped(&self) -> Result<u64> {
         let mut dropped = 0;
+        let count = self.0.dropped;
         // SAFETY: the count is writable, and null means the one queue that all contexts share.
-        self.check(
-            self.0
-                .dropped
-                .with(|call| unsafe { call(null_mut(), 0, &mut dropped) }),
-        )?;
+        self.check(count.with(|call| unsafe { call(null_mut(), 0, &mut dropped) }))?;
         Ok(dropped as u64)
     }
 

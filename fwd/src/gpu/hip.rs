@@ -142,9 +142,9 @@ impl Vendor for Hip {
         let mut pointer = std::ptr::null_mut();
         let allocate = self.calls.allocate_host;
         // SAFETY: the pointer is writable.
-        gpu.check(
-            allocate.with(|call| unsafe { call(&mut pointer, bytes, PORTABLE_MAPPED_COHERENT) }),
-        )?;
+        let status =
+            allocate.with(|call| unsafe { call(&mut pointer, bytes, PORTABLE_MAPPED_COHERENT) });
+        gpu.check(status)?;
         let free = self.calls.free_host;
         Ok(Shared { pointer, free })
     }

@@ -163,9 +163,13 @@ impl Gpu {
 
     fn check(&self, (call, code): Status) -> Result<()> {
         const OUT_OF_MEMORY: c_int = 2;
+        const DEVICE_UNAVAILABLE: c_int = 46;
         match code {
             0 => Ok(()),
             OUT_OF_MEMORY => Err(Error::Lacking(format!("memory is short: {call} ran out"))),
+            DEVICE_UNAVAILABLE => Err(Error::Lacking(format!(
+                "the device is busy, or in exclusive use: {call} was refused"
+            ))),
             _ => Err(Error::Status {
                 call,
                 code,

@@ -93,6 +93,7 @@ impl Run {
         if let Stage::Working(phase) = stage {
             report.phases.retain(|row| row.name != phase.name());
             report.phases.push(PhaseRow {
+                unwitnessed: None,
                 name: phase.name().into(),
                 verdict: Verdict::Fault,
                 summary: "it never finished".into(),

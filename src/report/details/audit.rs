@@ -49,6 +49,8 @@ pub struct FaultRow {
     pub status: Option<Status>,
     /// The calls of each group, to which the schedule refers.
     pub groups: Vec<Vec<String>>,
+    /// What the run demanded of the library. With less, a pass would not show that it is gone.
+    pub demands: Vec<String>,
     /// The one that forces it, if any.
     pub schedule: Option<Schedule>,
 }

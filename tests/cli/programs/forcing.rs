@@ -70,13 +70,15 @@ fn in_narrows_the_search_and_refuses_what_never_loads() {
 }
 
 #[test]
-fn another_build_of_the_library_is_never_called_fixed() {
+fn only_anchors_carry_a_schedule_into_a_fixed_build() {
     let bench = bench_with_runtime("");
     let finding = bench.finding(&format!("{HUNT} -- ./app late"), "crash");
     bench.library("runtime.so", "programs/runtime.c", "-DFIXED");
-    bench
-        .run(&format!("replay '{}'", text(&finding["replay"])))
-        .refuses("no longer apply");
+    let file = text(&finding["replay"]);
+    let replay = format!("replay '{file}'");
+    assert_eq!(bench.clean(&replay)["found_again"], true);
+    bench.drop_anchors(file);
+    bench.run(&replay).refuses("no longer apply");
 }
 
 #[test]

@@ -68,8 +68,11 @@ fn a_helper_is_named_by_its_birth_and_its_old_name_still_replays() {
     assert_has(&finding["schedule"], "thread-0.1 held at");
     let saved = bench.read(text(&finding["replay"]));
     assert_has(&saved, r#""thread-0.1""#);
-    bench.write("old.toml", saved.replace("thread-0.1", "helper-0"));
-    let report = bench.json("replay old.toml --trials 10", 1);
+    bench.write(
+        "regtest-findings/old.toml",
+        saved.replace("thread-0.1", "helper-0"),
+    );
+    let report = bench.json("replay regtest-findings/old.toml --trials 10", 1);
     assert!(report["reproduced"].as_u64() >= Some(8), "{report:#}");
 }
 
@@ -82,8 +85,8 @@ fn replay_runs_as_many_trials_as_the_recorded_rate_calls_for() {
         let mut file: toml::Table = saved.parse().unwrap();
         file["replay"]["reproduced"] = reproduced.into();
         file["replay"]["trials"] = 20.into();
-        bench.write("r.toml", file.to_string());
-        "replay r.toml"
+        bench.write("regtest-findings/r.toml", file.to_string());
+        "replay regtest-findings/r.toml"
     };
     bench.finding(replay(4), "exit");
 

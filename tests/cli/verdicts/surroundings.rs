@@ -95,6 +95,11 @@ fn a_replay_that_never_reaches_its_hold_is_no_pass() {
         "crash",
     );
     let file = bench.read(text(&finding["replay"]));
-    bench.write("r.toml", file.replace("occurrence = 1", "occurrence = 9"));
-    bench.run("replay r.toml").refuses("never ran");
+    bench.write(
+        "regtest-findings/r.toml",
+        file.replace("occurrence = 1", "occurrence = 9"),
+    );
+    bench
+        .run("replay regtest-findings/r.toml")
+        .refuses("never ran");
 }
