@@ -168,11 +168,13 @@ fn recipient(role: Role, is_witnessed: bool, record: &Record) -> Option<String> 
     let attached = events.find_map(|event| match (&event.what, role) {
         (What::Deliver { name, .. }, _) if name == role.name() => event.attached(),
         (_, Role::Cuda) => event.attached_by(Entry::CudaInjection.function()),
-        (What::Attach { entry, .. }, Role::Nvtx)
-            if matches!(entry, Entry::NvtxInjection { .. }) =>
-        {
-            event.attached()
-        }
+        (
+            What::Attach {
+                entry: Entry::NvtxInjection { .. },
+                ..
+            },
+            Role::Nvtx,
+        ) => event.attached(),
         _ => None,
     });
     // From inside, all that shows is that register found a taker.
