@@ -84,11 +84,12 @@ impl Waiter<'_> {
             }
             _ => {}
         }
-        // The guard's own function is in libstdc++, one frame further in.
-        let mut calls = self.stack.tested_frames().take(2).filter_map(import_called);
-        let kind = match calls.find(|call| [GUARD_CALL, ONCE_CALL].contains(call)) {
-            Some(GUARD_CALL) => "the guard of a C++ static",
-            Some(ONCE_CALL) => "a pthread_once",
+        // The guard's own function is in libstdc++, one frame further in. A `pthread_once` that far
+        // out is one whose routine is running.
+        let mut calls = self.stack.tested_frames().map(import_called);
+        let kind = match (calls.next().flatten(), calls.next().flatten()) {
+            (Some(ONCE_CALL), _) => "a pthread_once",
+            (Some(GUARD_CALL), _) | (_, Some(GUARD_CALL)) => "the guard of a C++ static",
             _ => return plain(self.wait),
         };
         let holder =

@@ -108,7 +108,15 @@ impl Session<'_> {
                 threads.extend(tids.map(|tid| (tid, process, Wait::of(tid))));
             }
         }
-        threads.retain(|&(tid, ..)| !self.waits_in_regtest(tid));
+        // A thread at one of our gates may be in a signal handler, or on its way into one, and
+        // another may be waiting for that.
+        threads.retain_mut(|(tid, _, wait)| {
+            if !self.waits_in_regtest(*tid) || !matches!(wait, Wait::Futex { .. }) {
+                return true;
+            }
+            *wait = Wait::Running;
+            inspect::wake_ups(*tid).is_none()
+        });
         let blocker = |tid: Pid, wait: Wait| {
             let is_futex = matches!(wait, Wait::Futex { .. });
             match is_futex.then(|| wait.blocker(&Memory::of(tid)))?? {

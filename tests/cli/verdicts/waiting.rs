@@ -24,6 +24,13 @@ fn threads_that_are_kept_back_answer_signals() {
 }
 
 #[test]
+fn a_thread_at_a_gate_may_take_its_time_over_a_signal() {
+    let bench = Bench::new();
+    bench.library("v.so", "verdicts/waiting.c", "-DSLOW_ANSWER");
+    untroubled_by_holds(&bench, 10, "2 --call v.so:collects");
+}
+
+#[test]
 fn one_step_may_lock_and_the_next_unlock() {
     let bench = bench_with("waiting");
     write_scenario(&bench, &[&[ACQUIRE, RELEASE]]);
