@@ -19,7 +19,8 @@ pub fn request(request: Request) {
             "xor r9d, r9d",
             inout("rax") libc::SYS_tgkill => _,
             in("rdi") libc::getpid(),
-            in("rsi") libc::gettid(),
+            // glibc has a wrapper for this only from 2.30.
+            in("rsi") libc::syscall(libc::SYS_gettid),
             in("rdx") libc::SIGSTOP,
             in("r10") kind,
             in("r8") value,
