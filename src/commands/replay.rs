@@ -186,22 +186,27 @@ fn schedule_for_our_stand_ins(
     if check_build(replay, &outcome).is_ok() {
         return Ok(None);
     }
-    let settings = Settings {
-        time: Some(LONGEST),
-        trials: None,
-        extra_time: LONGEST,
-        seed: 1,
-        jobs: 1,
-        strategies: vec![Strategy::Hold],
-        keep_going: true,
-        until_complete: true,
-        shard: Shard::WHOLE,
-        only: Vec::new(),
-    };
-    let faults = hunt::hunt(scenario, &settings, |_| {})?.faults.into_iter();
-    let mut examples = faults.map(|fault| fault.example);
-    let same = examples.find(|example| example.finding.kind == replay.kind);
-    Ok(same.map(|example| example.schedule))
+    // Most such files have one fault, which is soon found.
+    for keep_going in [false, true] {
+        let settings = Settings {
+            time: Some(LONGEST),
+            trials: None,
+            extra_time: LONGEST,
+            seed: 1,
+            jobs: 1,
+            strategies: vec![Strategy::Hold],
+            keep_going,
+            until_complete: true,
+            shard: Shard::WHOLE,
+            only: Vec::new(),
+        };
+        let faults = hunt::hunt(scenario, &settings, |_| {})?.faults.into_iter();
+        let mut examples = faults.map(|fault| fault.example);
+        if let Some(same) = examples.find(|example| example.finding.kind == replay.kind) {
+            return Ok(Some(same.schedule));
+        }
+    }
+    Ok(None)
 }
 
 /// Enough that a fault which is still there at the recorded rate escapes once in a hundred times.

@@ -210,7 +210,7 @@ impl<'a> Board<'a> {
         let is_in_time = self
             .forcing_until
             .is_none_or(|deadline| Instant::now() < deadline);
-        is_in_time && self.planner.is_some() && !self.ledger.faults().all(Example::is_reliable)
+        is_in_time && self.planner.is_some() && self.ledger.has_unsettled_fault()
     }
 
     /// `quiet` is how long the trial has gone without progress.
@@ -414,7 +414,7 @@ impl<'a> Board<'a> {
         if self.ledger.has_doubts() {
             self.jobs = 1;
         }
-        if best.as_ref().is_some_and(Example::is_reliable) && !self.settings.keep_going {
+        if self.ledger.has_settled_fault() && !self.settings.keep_going {
             let soon = Instant::now() + GRACE;
             self.forcing_until = Some(self.forcing_until.map_or(soon, |until| until.min(soon)));
         }

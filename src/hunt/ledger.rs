@@ -14,6 +14,8 @@ use crate::supervise::{HoldOutcome, Outcome, Survey};
 const MOST_FAULTS: usize = 64;
 /// Without `--keep-going`, further faults are of use only if one may replay better than the first.
 const MOST_ALTERNATIVES: usize = 3;
+/// A fault's cause may be beyond regtest, so the search for a schedule that shows it has an end.
+const MOST_UNEXPLAINED: usize = 3;
 
 /// A fault, a schedule that brings it about, and a trial in which that happened.
 #[derive(Clone)]
@@ -73,9 +75,19 @@ impl Example {
             .is_some_and(|rate| rate.failed * 10 >= rate.trials * 9)
     }
 
+    /// In a command, a hold may only delay a thread until it races with another all by itself.
+    /// That can come back every time, and tell nothing of why.
+    fn is_explained(&self) -> bool {
+        !self.schedule.is_of_command()
+            || self.schedule.holds().is_empty()
+            || self.outcome.cause_of(&self.finding).is_some()
+            || (self.cause.as_ref()).is_some_and(|cause| cause.names_accesses)
+    }
+
     pub fn quality(&self) -> f64 {
+        let merits = [self.is_reliable(), self.is_steady() && self.is_explained()];
         match self.rate {
-            Some(rate) if rate.failed > 0 => rate.low + f64::from(self.is_reliable()),
+            Some(rate) if rate.failed > 0 => rate.low + merits.map(f64::from).iter().sum::<f64>(),
             _ => 0.0,
         }
     }
@@ -123,6 +135,16 @@ pub struct Entry {
     pub standing: Standing,
     pub seen: BTreeMap<Option<Strategy>, u64>,
     has_lead: bool,
+    /// How many of its schedules have been reliable, and shown no cause.
+    unexplained: usize,
+}
+
+impl Entry {
+    /// Whether no better example is to be looked for.
+    fn is_settled(&self) -> bool {
+        let has_given_up = self.unexplained >= MOST_UNEXPLAINED;
+        self.best.is_reliable() && (self.best.is_explained() || has_given_up)
+    }
 }
 
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -153,12 +175,21 @@ impl Ledger {
         }
     }
 
+    fn fault_entries(&self) -> impl Iterator<Item = &Entry> {
+        let entries = self.entries.iter();
+        entries.filter(|entry| entry.standing == Standing::Fault)
+    }
+
     pub fn faults(&self) -> impl Iterator<Item = &Example> {
-        let faults = self
-            .entries
-            .iter()
-            .filter(|entry| entry.standing == Standing::Fault);
-        faults.map(|entry| &entry.best)
+        self.fault_entries().map(|entry| &entry.best)
+    }
+
+    pub fn has_settled_fault(&self) -> bool {
+        self.fault_entries().any(Entry::is_settled)
+    }
+
+    pub fn has_unsettled_fault(&self) -> bool {
+        !self.fault_entries().all(Entry::is_settled)
     }
 
     pub fn has_doubts(&self) -> bool {
@@ -209,6 +240,7 @@ impl Ledger {
                     standing: Standing::Unexamined,
                     seen: BTreeMap::new(),
                     has_lead: false,
+                    unexplained: 0,
                 });
             }
             if let Some(index) = self.position(&finding.id) {
@@ -220,7 +252,7 @@ impl Ledger {
     fn has_room(&self, schedule: &Schedule) -> bool {
         let could_replace = schedule.turns.is_some()
             && self.faults().count() < MOST_ALTERNATIVES
-            && !self.faults().any(Example::is_reliable);
+            && !self.has_settled_fault();
         self.entries.len() < MOST_FAULTS
             && (self.keep_going || self.faults().next().is_none() || could_replace)
     }
@@ -228,7 +260,7 @@ impl Ledger {
     fn note_sighting(&mut self, index: usize, example: Example, how: &Circumstances) {
         let entry = &mut self.entries[index];
         *entry.seen.entry(how.strategy).or_default() += 1;
-        let may_do_better = !entry.best.is_reliable() && example.schedule.turns.is_some();
+        let may_do_better = !entry.is_settled() && example.schedule.turns.is_some();
         if !entry.has_lead && (entry.standing != Standing::Fault || may_do_better) {
             entry.has_lead = true;
             self.leads.push_back(Lead {
@@ -253,13 +285,14 @@ impl Ledger {
                 entry.standing = Standing::Fault;
                 entry.ids.push(example.finding.id.clone());
                 entry.ids.dedup();
+                entry.unexplained += usize::from(example.is_reliable() && !example.is_explained());
                 if is_best {
                     entry.best = example.clone();
-                    if example.is_reliable() && !self.keep_going {
-                        self.leads.clear();
-                    }
-                    return Some(example);
                 }
+                if entry.is_settled() && !self.keep_going {
+                    self.leads.clear();
+                }
+                return is_best.then_some(example);
             }
             Ruling::NotRepeated if was_alone => entry.standing = Standing::Fault,
             Ruling::NotRepeated if entry.standing == Standing::Fault => {}
@@ -283,8 +316,11 @@ impl Ledger {
 
 #[cfg(test)]
 mod tests {
+    use std::time::Duration;
+
     use super::*;
     use crate::finding::Kind;
+    use crate::supervise::{Deed, Visit};
 
     fn sight(ledger: &mut Ledger, was_alone: bool) -> Lead {
         let outcome = Arc::new(Outcome::example(Some(Kind::Crash)));
@@ -312,6 +348,42 @@ mod tests {
         );
         let alone = standing_after(&mut ledger, true, Ruling::NotRepeated);
         assert_eq!((alone, ledger.faults().count()), (Some(Standing::Fault), 1));
+    }
+
+    /// Rules that a command's fault came back every time under one hold.
+    fn rule_reliable(ledger: &mut Ledger, names_accesses: bool) {
+        let site = Visit::example(0, 1, Deed::Read, 0x100).hold();
+        let schedule = Schedule::of_command(Duration::ZERO, Vec::new(), vec![site]);
+        let outcome = Arc::new(Outcome::example(Some(Kind::Crash)));
+        ledger.record(&schedule, &outcome, &Circumstances::default());
+        let mut example = ledger.next_lead().unwrap().example;
+        example.rate = Some(Rate::new(20, 20));
+        example.cause = Some(Cause {
+            text: String::new(),
+            names_accesses,
+            signature: None,
+            trial: None,
+        });
+        ledger.rule(&example.id(), true, Ruling::Repeated(example));
+    }
+
+    #[test]
+    fn a_schedule_that_only_delays_gives_way_to_one_that_shows_the_cause() {
+        let mut ledger = Ledger::new(false);
+        rule_reliable(&mut ledger, false);
+        assert!(ledger.has_unsettled_fault());
+        rule_reliable(&mut ledger, true);
+        assert!(ledger.has_settled_fault() && ledger.faults().all(Example::is_explained));
+    }
+
+    #[test]
+    fn the_search_for_a_cause_ends() {
+        let mut ledger = Ledger::new(false);
+        for _ in 0..MOST_UNEXPLAINED {
+            assert!(!ledger.has_settled_fault());
+            rule_reliable(&mut ledger, false);
+        }
+        assert!(ledger.has_settled_fault());
     }
 
     #[test]

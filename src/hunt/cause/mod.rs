@@ -24,10 +24,20 @@ const SURVEY_ATTEMPTS: usize = 3;
 #[derive(Clone)]
 pub struct Cause {
     pub text: String,
+    /// It says what the threads did to each other, and not only how long a delay it takes.
+    pub names_accesses: bool,
     /// Where one writer has many victims, what tells that fault from others.
     pub signature: Option<String>,
     /// In a command, the failing trial that the text tells of. Others may cast their threads otherwise.
     pub trial: Option<Arc<Outcome>>,
+}
+
+/// The windows of the holds that caught a thread. Independent holds do so in any order.
+fn in_order_of_catches(windows: Vec<Window>, outcome: &Outcome) -> Vec<Window> {
+    let paired = outcome.holds.iter().zip(windows);
+    let caught = paired.filter_map(|(held, window)| Some((held.catch()?.at, window)));
+    let sorted = caught.sorted_by_key(|&(at, _)| at);
+    sorted.map(|(_, window)| window).collect()
 }
 
 impl Examiner<'_> {
@@ -54,6 +64,7 @@ impl Examiner<'_> {
         }
         let has_failed = fails(&outcome);
         if has_failed {
+            let windows = in_order_of_catches(windows, &outcome);
             example.cause = words::cause(&self.baseline.profile.scenario, &outcome, &windows);
         }
         if example.schedule.is_of_command() {
@@ -67,6 +78,7 @@ impl Examiner<'_> {
                 let sentences = known.iter().map(|known| &known.text).chain([&delay]);
                 example.cause = Some(Cause {
                     text: sentences.format(" ").to_string(),
+                    names_accesses: known.is_some(),
                     signature: known.as_ref().and_then(|known| known.signature.clone()),
                     trial: Some(told),
                 });

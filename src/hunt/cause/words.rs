@@ -3,6 +3,7 @@
 use itertools::Itertools;
 
 use super::{Cause, Window};
+use crate::finding::Kind;
 use crate::scenario::{Actor, During, Scenario, Subject};
 use crate::supervise::{Deed, Home, Outcome, Site, Touch, Trace, Visit};
 
@@ -23,7 +24,9 @@ pub(super) fn cause(scenario: &Scenario, outcome: &Outcome, windows: &[Window]) 
     let process = first.and_then(|catch| trace.process_of(&catch.thread));
     let is_told = |visit: &Visit| visit.is_held && trace.process_of(&visit.thread) == process;
     let held = trace.visits.iter().positions(is_told);
+    let has_hung = (outcome.findings.iter()).any(|finding| finding.kind == Kind::Hang);
     let mut sentences: Vec<String> = (held.zip(windows))
+        .filter(|&(position, _)| has_hung || !only_keeps_waiting(trace, position))
         .filter_map(|(position, window)| window_in_words(trace, position, window))
         .collect();
     let release = outcome
@@ -42,18 +45,36 @@ pub(super) fn cause(scenario: &Scenario, outcome: &Outcome, windows: &[Window]) 
     }
     (!sentences.is_empty()).then(|| Cause {
         text: sentences.join(" "),
+        names_accesses: true,
         signature,
         trial: None,
     })
 }
 
+/// What the others did while a thread was held at the visit at `position`.
+fn while_held(trace: &Trace, position: usize) -> &[Visit] {
+    let (held, after) = (&trace.visits[position], &trace.visits[position + 1..]);
+    let others = after.iter().take_while(|visit| visit.thread != held.thread);
+    &after[..others.count()]
+}
+
+/// Whether the thread was held with a mutex that the others could only wait for. Such a hold
+/// delays them, and what they race on afterwards is something else.
+fn only_keeps_waiting(trace: &Trace, position: usize) -> bool {
+    let held = &trace.visits[position];
+    let meanwhile = while_held(trace, position).iter();
+    let lasts = meanwhile.rev().unique_by(|visit| &visit.thread);
+    let mut waiters = lasts
+        .filter(|last| held.conflict_with(last).is_some())
+        .peekable();
+    held.call == Some("pthread_mutex_unlock")
+        && waiters.peek().is_some()
+        && waiters.all(|waiter| waiter.call == Some("pthread_mutex_lock"))
+}
+
 fn window_in_words(trace: &Trace, position: usize, window: &Window) -> Option<String> {
     let (before, held) = (&trace.visits[..position], &trace.visits[position]);
-    let after = &trace.visits[position + 1..];
-    let meanwhile = &after[..after
-        .iter()
-        .take_while(|visit| visit.thread != held.thread)
-        .count()];
+    let meanwhile = while_held(trace, position);
     let opener = (before.iter())
         .rfind(|visit| visit.thread == held.thread && Some(visit.site) == window.opening);
     let opening = opener.and_then(|visit| meeting(visit, meanwhile));
@@ -240,4 +261,30 @@ fn release_in_words(
         ""
     };
     format!("{victim} then used memory that {thread} had {verb}{when} ({origin}).")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn at_mutex(thread: usize, call: &'static str) -> Visit {
+        Visit {
+            call: Some(call),
+            ..Visit::example(thread, 1, Deed::Synchronise, 0x100)
+        }
+    }
+
+    #[test]
+    fn a_mutex_that_is_only_waited_for_is_not_the_cause() {
+        let meets = |call: &'static str| {
+            let trace = Trace {
+                visits: vec![at_mutex(0, "pthread_mutex_unlock"), at_mutex(1, call)],
+                ..Trace::default()
+            };
+            only_keeps_waiting(&trace, 0)
+        };
+        assert!(meets("pthread_mutex_lock"));
+        assert!(!meets("pthread_mutex_trylock"));
+        assert!(!meets("pthread_mutex_destroy"));
+    }
 }
