@@ -349,8 +349,8 @@ impl<'a> Board<'a> {
             stall.shortened = Some(hang.outcome.suspicious_stall());
         }
         Some(self.start(Task {
+            fresh: !self.may_fork || is_first || schedule.variables().is_some(),
             schedule,
-            fresh: !self.may_fork || is_first,
             stall,
             strategy,
             survey,

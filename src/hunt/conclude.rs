@@ -7,6 +7,7 @@ use clap::ValueEnum;
 use itertools::Itertools;
 
 use super::board::Board;
+use super::cause::Cause;
 use super::examine::Examiner;
 use super::hold::{Chart, Planner};
 use super::ledger::{Entry, Standing};
@@ -144,9 +145,25 @@ fn choose(
         .filter_map(|entry| unless_tracing_interrupts(entry, baseline, notes).transpose())
         .try_collect()?;
     faults.sort_by(|a, b| b.best.quality().total_cmp(&a.best.quality()));
-    // Measuring may have shown two entries to be one fault.
-    let distinct = faults.into_iter().unique_by(|entry| entry.best.id());
-    Ok(distinct.collect())
+    Ok(one_of_each(faults, notes))
+}
+
+/// Measuring may have shown two entries to be one fault, as may a cause that they share.
+fn one_of_each(faults: Vec<Entry>, notes: &mut Vec<Note>) -> Vec<Entry> {
+    let mut distinct: Vec<Entry> = Vec::new();
+    for entry in faults {
+        let id = entry.best.id();
+        let Some(kept) = distinct.iter().find(|kept| kept.best.id() == id) else {
+            distinct.push(entry);
+            continue;
+        };
+        if kept.best.finding.id != entry.best.finding.id
+            && let Some(Cause { text: cause, .. }) = entry.best.cause
+        {
+            notes.push(Note::AnotherVictim { id, cause });
+        }
+    }
+    distinct
 }
 
 /// A command that gives up now and then, after a signal that only tracing let through, must do so

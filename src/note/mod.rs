@@ -41,6 +41,7 @@ pub enum Note {
     SurveyChangesBehaviour { summary: String },
     TrialsCollide { summary: String },
     Unexamined { summary: String },
+    AnotherVictim { id: String, cause: String },
     ChildProbed { signal: String },
     NotSaved { error: String },
     ForkBreaksLibraries,
@@ -174,6 +175,7 @@ impl fmt::Display for Note {
                 "this came only while trials ran in parallel, which may collide on a file or a \
                  device, so the rest ran one at a time (as with --jobs 1): {summary}"
             ),
+            Note::AnotherVictim { id, cause } => write!(f, "{id} has another victim: {cause}"),
             Note::Unexamined { summary } => {
                 write!(f, "there was no time left to confirm this: {summary}")
             }

@@ -41,6 +41,9 @@ pub struct Turns {
     pub patience: Duration,
     #[serde(default, skip_serializing_if = "is_default")]
     pub release: Release,
+    /// How many variables the process starts with. The list grows by two at a time, so this decides
+    /// which `setenv` moves it.
+    pub variables: Option<Parity>,
     /// In a command: where threads wait for their turn. One that comes to the first goes first.
     #[serde(rename = "entrance", default, skip_serializing_if = "Vec::is_empty")]
     pub entrances: Vec<Place>,
@@ -56,6 +59,21 @@ pub enum Release {
     #[default]
     Oldest,
     Newest,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Parity {
+    Even,
+    Odd,
+}
+
+impl Parity {
+    pub const BOTH: [Self; 2] = [Self::Even, Self::Odd];
+
+    pub fn of(count: usize) -> Self {
+        Self::BOTH[count % 2]
+    }
 }
 
 /// Parks a thread just before an instruction.
@@ -300,6 +318,7 @@ impl Schedule {
             first: 0,
             patience,
             release: Release::Oldest,
+            variables: None,
             entrances,
             holds,
         };
@@ -317,6 +336,8 @@ impl Schedule {
     pub fn with_holds(&self, holds: Vec<Hold>) -> Self {
         let mut schedule = self.clone();
         if let Some(turns) = &mut schedule.turns {
+            // With no hold left, a failure must not be down to the variable that was added.
+            turns.variables.take_if(|_| holds.is_empty());
             turns.holds = holds;
         }
         let is_idle = |turns: &mut Turns| turns.holds.is_empty() && turns.entrances.is_empty();
@@ -331,6 +352,17 @@ impl Schedule {
             return Self::default();
         }
         self.with_holds(Vec::new())
+    }
+
+    pub fn with_variables(mut self, parity: Option<Parity>) -> Self {
+        if let Some(turns) = &mut self.turns {
+            turns.variables = parity;
+        }
+        self
+    }
+
+    pub fn variables(&self) -> Option<Parity> {
+        self.turns.as_ref()?.variables
     }
 
     pub fn holds(&self) -> &[Hold] {

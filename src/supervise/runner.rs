@@ -188,6 +188,7 @@ impl Runner {
             words,
             variables: &self.environment.variables,
             unset: job.unset,
+            parity: job.schedule.variables(),
             directory,
             output: pipe.as_fd(),
             inherited,

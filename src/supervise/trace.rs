@@ -110,11 +110,13 @@ impl Visit {
 
     /// Whether it uses a lock or the environment. One wrapper may do that for a whole library.
     pub fn is_at_lock(&self) -> bool {
-        let is_guard = self.touches.iter().any(|touch| {
-            touch.deed == Deed::Synchronise
-                || touch.deed == Deed::Write && touch.home == Home::Environment
-        });
-        is_guard || self.sets_up_lock()
+        let is_guard = (self.touches.iter()).any(|touch| touch.deed == Deed::Synchronise);
+        is_guard || self.does_to_environment(Deed::Write) || self.sets_up_lock()
+    }
+
+    pub fn does_to_environment(&self, deed: Deed) -> bool {
+        let mut touches = self.touches.iter();
+        touches.any(|touch| touch.home == Home::Environment && touch.deed == deed)
     }
 
     /// The global variables that it touches, which are the same in the next trial.

@@ -52,6 +52,52 @@ fn a_crash_in_the_environment_names_the_writer() {
     bench.assert_replays(&finding);
 }
 
+/// The fault is found, and replays, with one variable more or less.
+fn assert_found_in_any_environment(bench: &Bench, target: &str) {
+    for extra in ["", "ONE_MORE=1"] {
+        let finding = bench.finding(&format!("{extra} {HUNT} {target}"), "crash");
+        assert_cause(
+            &finding,
+            &["walked the old list", "setenv", "export_logging"],
+        );
+        for other in ["", "ONE_MORE=1"] {
+            let file = text(&finding["replay"]);
+            bench.json(&format!("{other} replay '{file}' --trials 5"), 1);
+        }
+    }
+}
+
+#[test]
+fn a_list_of_variables_that_moves_only_once_is_moved_in_a_program() {
+    let bench = Bench::new();
+    bench.program("racy", "causes/environment.c", "-g");
+    assert_found_in_any_environment(&bench, "-- ./racy");
+    bench.program("sound", "causes/environment.c", "-DFIXED");
+    bench.clean(&format!("{HUNT} --complete -- ./sound"));
+}
+
+#[test]
+fn a_list_of_variables_that_moves_only_once_is_moved_in_a_race() {
+    let calls = "2 --call c.so:start_marker --call c.so:start_runtime";
+    assert_found_in_any_environment(&bench_with("environment.c", "-g"), calls);
+    bench_with("environment.c", "-DFIXED").clean(&format!("{HUNT} --complete {calls}"));
+}
+
+#[test]
+fn one_writer_of_the_environment_is_one_fault_and_its_other_victims_are_noted() {
+    let bench = Bench::new();
+    bench.program("racy", "causes/environment.c", "-g");
+    let report = bench.json(&format!("{HUNT} --keep-going --complete -- ./racy"), 1);
+    assert_eq!(
+        column(&report["findings"], "kind"),
+        serde_json::json!(["crash"])
+    );
+    assert_has(&report["notes"], "has another victim");
+    for walker in ["variables (getenv", "variables (parse_flags"] {
+        assert_has(&report, walker);
+    }
+}
+
 #[test]
 fn a_hang_names_its_cycle_through_a_static_guard_and_a_once() {
     let line = format!("{HUNT} 2 --call c.so:first_half --call c.so:second_half");

@@ -41,7 +41,7 @@ pub(super) fn cause(scenario: &Scenario, outcome: &Outcome, windows: &[Window]) 
             let writer = releaser.site.module.lasting_name(releaser.site.offset);
             signature = Some(format!("environment {writer}"));
         }
-        sentences.push(release_in_words(scenario, victim, releaser, touch));
+        sentences.push(release_in_words(scenario, trace, victim, releaser, touch));
     }
     (!sentences.is_empty()).then(|| Cause {
         text: sentences.join(" "),
@@ -234,6 +234,7 @@ fn release_before<'a>(
 
 fn release_in_words(
     scenario: &Scenario,
+    trace: &Trace,
     victim: &Actor,
     releaser: &Visit,
     touch: &Touch,
@@ -241,8 +242,11 @@ fn release_in_words(
     let (thread, origin) = (&releaser.thread, place(releaser.site));
     if touch.home == Home::Environment {
         let function = releaser.call.unwrap_or_default();
+        let mut own = trace.visits.iter().filter(|visit| visit.thread == *victim);
+        let look = own.rfind(|visit| visit.does_to_environment(Deed::Read));
+        let walker = look.map_or(String::new(), |look| format!(" ({})", place(look.site)));
         return format!(
-            "{victim} then walked the old list of variables, which {thread} had changed with {function} ({origin})."
+            "{victim} then walked the old list of variables{walker}, which {thread} had changed with {function} ({origin})."
         );
     }
     let is_exiting = match scenario.during {

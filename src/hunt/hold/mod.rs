@@ -1,6 +1,7 @@
 //! Plans holds: parks a thread at an instruction while others run, where the threads meet.
 
 mod conflicts;
+mod environment;
 mod program;
 mod race;
 mod tally;

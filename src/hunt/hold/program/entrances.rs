@@ -31,7 +31,9 @@ impl<'a> Entrances<'a> {
         };
         for position in candidates::conflicting(trace) {
             let visit = &trace.visits[position];
-            if !found.of_thread.contains_key(&visit.thread) {
+            // Threads leave a barrier together, in whichever order they came to it.
+            let is_barrier = visit.call == Some("pthread_barrier_wait");
+            if !is_barrier && !found.of_thread.contains_key(&visit.thread) {
                 found.of_thread.insert(&visit.thread, visit.site);
                 let process = trace.process_of(&visit.thread);
                 let sites = found.of_process.entry(process).or_default();

@@ -1,10 +1,13 @@
 //! Turns a survey of a command into the holds that are to follow it.
 
+use itertools::Itertools;
+
 use super::candidates::{self, Candidate, Namer, Promise};
 use super::entrances::{Entrances, Order};
 use super::{ProgramPlanner, RANK_OF_OTHER_ORDERS, Ticket, Work};
 use crate::hunt::hold::conflicts;
-use crate::scenario::Hold;
+use crate::hunt::hold::environment::{self, Crossing};
+use crate::scenario::{Actor, Crowd, Hold, Parity};
 use crate::supervise::Trace;
 
 const MOST_HOLDS: usize = 4;
@@ -22,6 +25,7 @@ impl ProgramPlanner {
     pub(super) fn plan_first_holds(&mut self, order: &Order, trace: &Trace) {
         let scope = self.scope.clone();
         let (namer, entrances) = (Namer::new(trace, &scope, 0), Entrances::of(trace));
+        self.cross_environment(trace);
         let (conflicting, others): (Vec<_>, Vec<_>) = candidates::candidates(trace)
             .into_iter()
             .partition(|candidate| candidate.promise != Promise::None);
@@ -46,6 +50,32 @@ impl ProgramPlanner {
         for order in entrances.orders() {
             if self.leaders.len() < MOST_LEADERS && self.leaders.insert(order[0]) {
                 self.push(RANK_OF_OTHER_ORDERS, Work::survey(order, Vec::new(), true));
+            }
+        }
+    }
+
+    /// Queues the holds that let one thread move the environment under another.
+    fn cross_environment(&mut self, trace: &Trace) {
+        for Crossing { writer, reader } in environment::crossings(&trace.visits) {
+            let is_wanted = trace.can_overtake(reader, writer)
+                && self.shard.owns(conflicts::share_of(reader))
+                && self.crossed.insert((writer.site, reader.site));
+            if !is_wanted {
+                continue;
+            }
+            // The writer goes by its name, since both may have their entrance in `getenv`.
+            let holds = vec![
+                writer.hold(),
+                reader.site.hold(Actor::AnyOf(Crowd::Everybody), 1),
+            ];
+            let firsts = [writer, reader].map(|visit| environment::first_use(&trace.visits, visit));
+            let order = firsts.into_iter().dedup().collect();
+            let ticket = Ticket::urgent(order, holds, reader.site);
+            for parity in Parity::BOTH {
+                self.push_holds(Ticket {
+                    variables: Some(parity),
+                    ..ticket.clone()
+                });
             }
         }
     }
@@ -122,6 +152,7 @@ impl ProgramPlanner {
         Ticket {
             order,
             holds: vec![hold],
+            variables: None,
             site: candidate.visit.site,
             forces: if is_required {
                 candidate.forces.clone()

@@ -26,7 +26,7 @@ use crate::checks::Fate;
 use crate::hunt::Settings;
 use crate::note::Note;
 use crate::report::{HoldCoverage, LibraryCoverage};
-use crate::scenario::{Actor, Crowd, Hold, Schedule};
+use crate::scenario::{Actor, Crowd, Hold, Parity, Schedule};
 use crate::startup::History;
 use crate::supervise::{Census, HoldOutcome, Outcome, Scope, Site, Survey, Trace, Visit};
 use crate::workers::Shard;
@@ -49,6 +49,7 @@ const EXTRA_SURVEYS: u32 = 3;
 struct Ticket {
     order: Order,
     holds: Vec<Hold>,
+    variables: Option<Parity>,
     site: Site,
     forces: Vec<Conflict>,
     /// The variable that the held store sets up for the first time.
@@ -88,6 +89,8 @@ pub struct ProgramPlanner {
     numbers: u64,
     /// The conflicts that some required ticket forces, for each entrance that goes first.
     claimed: HashSet<(Option<Site>, Conflict)>,
+    /// The writers and readers of the environment that have been set against each other.
+    crossed: HashSet<Conflict>,
     leaders: HashSet<Site>,
     planned: HashSet<Site>,
     /// The functions in which a hold that nobody could overtake has had a scout.
@@ -106,6 +109,24 @@ pub fn whom<'a>(trace: &'a Trace, scope: &'a Scope) -> impl Fn(&Visit) -> Actor 
     let held = trace.visits.iter().rposition(|visit| visit.is_held);
     let namer = candidates::Namer::new(trace, scope, held.map_or(0, |position| position + 1));
     move |visit| namer.whom(visit)
+}
+
+impl Ticket {
+    /// For a kind of fault that is common enough to be tried before any conflict.
+    fn urgent(order: Order, holds: Vec<Hold>, site: Site) -> Self {
+        Self {
+            order,
+            holds,
+            variables: None,
+            site,
+            forces: Vec::new(),
+            initialises: None,
+            rank: 0,
+            is_required: true,
+            wants_scout: false,
+            attempts: 0,
+        }
+    }
 }
 
 impl Work {
@@ -138,6 +159,13 @@ impl Work {
         }
     }
 
+    fn variables(&self) -> Option<Parity> {
+        match self {
+            Work::Holds(tickets) => tickets[0].variables,
+            Work::Survey(_) | Work::Scout(_) => None,
+        }
+    }
+
     fn is_one_hold(&self) -> bool {
         matches!(self, Work::Holds(tickets) if tickets[0].holds.len() == 1)
     }
@@ -158,6 +186,7 @@ impl ProgramPlanner {
             running: HashMap::new(),
             numbers: 0,
             claimed: HashSet::new(),
+            crossed: HashSet::new(),
             leaders: HashSet::new(),
             planned: HashSet::new(),
             scouted: HashSet::new(),
@@ -168,17 +197,7 @@ impl ProgramPlanner {
             tally: Tally::default(),
         };
         for (site, hold) in hand_overs::holds(history) {
-            planner.push_holds(Ticket {
-                order: Order::default(),
-                holds: vec![hold],
-                site,
-                forces: Vec::new(),
-                initialises: None,
-                rank: 0,
-                is_required: true,
-                wants_scout: false,
-                attempts: 0,
-            });
+            planner.push_holds(Ticket::urgent(Order::default(), vec![hold], site));
         }
         planner.push(0, Work::free_survey(true));
         for _ in 0..EXTRA_SURVEYS {
@@ -363,10 +382,12 @@ impl Planner for ProgramPlanner {
             Work::Holds(tickets) => (tickets[0].holds.clone(), None),
         };
         let entrances = work.order().iter().map(|site| site.place()).collect();
+        let schedule = Schedule::of_command(self.patience, entrances, holds);
+        let schedule = schedule.with_variables(work.variables());
         self.running.insert(key.2, work);
         Some(Assignment {
             number: key.2,
-            schedule: Schedule::of_command(self.patience, entrances, holds),
+            schedule,
             survey,
         })
     }

@@ -3,11 +3,14 @@
 use std::collections::HashSet;
 use std::sync::Arc;
 
+use itertools::Itertools;
+
 use super::ranking::{self, Candidate};
 use super::{RacePlanner, Stop, Ticket};
 use crate::hunt::hold::conflicts;
+use crate::hunt::hold::environment::{self, Crossing};
 use crate::hunt::randomness;
-use crate::scenario::Release;
+use crate::scenario::{Parity, Release};
 use crate::supervise::{Site, Trace, Visit};
 
 const MOST_HOLDS: usize = 4;
@@ -34,6 +37,9 @@ impl RacePlanner {
         let meanwhile = &visits[..visits.iter().position(is_held).unwrap_or(visits.len())];
         let is_double_init = depth == 1
             && (self.tally).note_double_init(parent.initialises, parent.stops[0].site, meanwhile);
+        if depth == 0 {
+            self.cross_environment(parent, visits);
+        }
         if depth == 1 {
             self.look_back(parent, visits, meanwhile);
         }
@@ -95,6 +101,26 @@ impl RacePlanner {
         }
     }
 
+    /// Queues the holds that let the first thread move the environment under another.
+    fn cross_environment(&mut self, survey: &Ticket, visits: &[Visit]) {
+        let crossings = environment::crossings(visits).into_iter();
+        let led = crossings.filter(|crossing| crossing.writer.thread == visits[0].thread);
+        for Crossing { writer, reader } in led.unique_by(|crossing| crossing.reader.site) {
+            if !self.shard.owns(conflicts::share_of(reader)) {
+                continue;
+            }
+            for parity in Parity::BOTH {
+                self.push(Ticket {
+                    survey: None,
+                    stops: vec![Stop::of(writer), Stop::of(reader)],
+                    variables: Some(parity),
+                    attempts: 0,
+                    ..survey.clone()
+                });
+            }
+        }
+    }
+
     /// Queues first holds at the sites that turn out to conflict only now.
     fn look_back(&mut self, scout: &Ticket, visits: &[Visit], meanwhile: &[Visit]) {
         let shape = &self.shapes[scout.shape];
@@ -150,6 +176,7 @@ impl RacePlanner {
             shape: parent.shape,
             stops: [before, &[Stop::of(candidate.visit)]].concat(),
             release: Release::Oldest,
+            variables: None,
             forces: Arc::new([]),
             initialises: None,
             lock: priority.lock,

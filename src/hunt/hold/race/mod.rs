@@ -23,7 +23,7 @@ use crate::hunt::Profile;
 use crate::journal::Manifest;
 use crate::note::Note;
 use crate::report::{HoldCoverage, LibraryCoverage};
-use crate::scenario::{Actor, Hold, Release, Schedule};
+use crate::scenario::{Actor, Hold, Parity, Release, Schedule};
 use crate::supervise::{HoldOutcome, Outcome, Site, Survey, Visit};
 use crate::workers::Shard;
 
@@ -51,6 +51,7 @@ struct Ticket {
     shape: usize,
     stops: Vec<Stop>,
     release: Release,
+    variables: Option<Parity>,
     /// The conflicts that the last hold forces.
     forces: Arc<[Conflict]>,
     /// The variable that the held store sets up for the first time.
@@ -136,6 +137,7 @@ impl RacePlanner {
                 shape,
                 stops: Vec::new(),
                 release: Release::Oldest,
+                variables: None,
                 forces: Arc::new([]),
                 initialises: None,
                 lock: None,
@@ -216,7 +218,8 @@ impl Planner for RacePlanner {
     fn next(&mut self) -> Option<Assignment> {
         let ((.., number), ticket) = self.queue.pop_first()?;
         let holds = ticket.stops.iter().map(Stop::hold).collect();
-        let mut schedule = self.shapes[ticket.shape].schedule.with_holds(holds);
+        let schedule = self.shapes[ticket.shape].schedule.with_holds(holds);
+        let mut schedule = schedule.with_variables(ticket.variables);
         schedule.turns.as_mut()?.release = ticket.release;
         let survey = ticket.survey.clone();
         self.running.insert(number, ticket);

@@ -18,6 +18,7 @@ pub fn turns(profile: &Profile, first: usize) -> Turns {
         first,
         patience,
         release: Release::Oldest,
+        variables: None,
         entrances: Vec::new(),
         holds: Vec::new(),
     }
