@@ -32,13 +32,15 @@ impl Install {
 
     /// Whether it has a file for the role, sound or broken.
     pub fn has(&self, role: Role) -> bool {
-        let has_file = |folder: &PathBuf| {
-            role.file_names()
-                .iter()
-                .any(|name| folder.join(name).symlink_metadata().is_ok())
-        };
-        self.folders.iter().any(has_file)
+        let mut folders = self.folders.iter();
+        folders.any(|folder| has_file_for(folder, role))
     }
+}
+
+/// A link that leads nowhere counts, so that it is reported and not passed over.
+pub(crate) fn has_file_for(folder: &Path, role: Role) -> bool {
+    let mut names = role.file_names().iter();
+    names.any(|name| folder.join(name).symlink_metadata().is_ok())
 }
 
 /// The installs that one process's variables lead to, each kind best first.

@@ -2,7 +2,7 @@ use std::env;
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
-use crate::install::Installs;
+use crate::install::{Installs, has_file_for};
 use crate::{Install, Library, Role};
 
 /// Where to look for the library of a role: the install that the user named, `LD_LIBRARY_PATH`,
@@ -98,13 +98,8 @@ impl Search {
 
     /// Whether an install that a variable names has a file for the role, sound or broken.
     pub fn named_install_has_it(&self) -> bool {
-        let names = self.role.file_names();
         let mut folders = self.places[..self.named].iter().flatten();
-        folders.any(|folder| {
-            names
-                .iter()
-                .any(|name| folder.join(name).symlink_metadata().is_ok())
-        })
+        folders.any(|folder| has_file_for(folder, self.role))
     }
 
     /// The folders that are searched besides the loader's own.

@@ -11,12 +11,7 @@ use crate::scenario::{Scenario, Subject};
 
 impl Target {
     pub fn check_installs(&self, scenario: &Scenario) -> Result<Vec<Note>> {
-        let variable = |name: &str| {
-            let given = scenario.env.get(name).map(Into::into);
-            given
-                .or_else(|| std::env::var_os(name))
-                .filter(|value| !value.is_empty())
-        };
+        let variable = |name: &str| scenario.variable(name).filter(|value| !value.is_empty());
         let is_installed =
             |role: Role| Search::with_environment(role, variable).named_install_has_it();
         let is_searched_for = |role: Role| {

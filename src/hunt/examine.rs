@@ -63,10 +63,7 @@ impl<'a> Examiner<'a> {
         if !is_of_command && let Some(note) = self.dismissal(&example, lead.reads_own_code)? {
             return Ok(Ruling::Dismissed(note));
         }
-        let mut smallest = example.clone();
-        while let Some(smaller) = self.shrink(&smallest)? {
-            smallest = smaller;
-        }
+        let mut smallest = self.shrink_fully(example.clone())?;
         if (is_of_command || smallest.schedule != example.schedule)
             && let Some(note) = self.dismissal(&smallest, lead.reads_own_code)?
         {
@@ -84,6 +81,7 @@ impl<'a> Examiner<'a> {
         let has_moved = explained.schedule != smallest.schedule;
         smallest.cause = explained.cause.clone();
         let mut best = self.measure(explained)?;
+        let is_edge_steady = best.is_steady();
         if has_moved && !best.is_reliable() {
             // The very edge of a window may be the less steady place.
             let unmoved = self.measure(smallest)?;
@@ -93,7 +91,8 @@ impl<'a> Examiner<'a> {
                 best
             };
         }
-        if is_of_command && !best.is_steady() {
+        let is_sure = is_edge_steady || best.is_steady() && best.was_overtaken();
+        if is_of_command && !is_sure {
             // Its failures may be luck, and then so are the edges of its window.
             best.cause = None;
         }
@@ -246,6 +245,24 @@ impl<'a> Examiner<'a> {
         Instant::now() > self.deadline || interrupt::requested()
     }
 
+    fn shrink_fully(&mut self, mut smallest: Example) -> Result<Example> {
+        for _ in 0..CONTROLS {
+            while let Some(smaller) = self.shrink(&smallest)? {
+                smallest = smaller;
+            }
+            // Holds that only shared a run are seldom needed together. A trial passed by chance.
+            if !smallest
+                .schedule
+                .holds()
+                .iter()
+                .any(|hold| hold.independent)
+            {
+                break;
+            }
+        }
+        Ok(smallest)
+    }
+
     fn shrink(&mut self, known: &Example) -> Result<Option<Example>> {
         // It may come by luck so often that it would seem to need no hold.
         if known.is_overlap_in_command() && known.schedule.holds().len() == 1 {
@@ -379,6 +396,11 @@ impl Example {
     /// Such a fault has its exact cause already, and one hold anywhere in the registration forces it.
     fn is_overlap_in_command(&self) -> bool {
         self.schedule.is_of_command() && self.outcome.is_refused_overlap(&self.finding)
+    }
+
+    fn was_overtaken(&self) -> bool {
+        let mut catches = self.outcome.holds.iter().filter_map(HoldOutcome::catch);
+        catches.any(|catch| catch.partner.is_some())
     }
 
     fn may_be_overrun(&self) -> bool {

@@ -19,10 +19,7 @@ pub struct InstallRow {
 
 /// For the roles that were left to the search.
 pub fn rows(scenario: &Scenario, libraries: &[LibraryRow]) -> Vec<InstallRow> {
-    let variable = |name: &str| {
-        let given = scenario.env.get(name).map(Into::into);
-        given.or_else(|| std::env::var_os(name))
-    };
+    let variable = |name: &str| scenario.variable(name);
     let mut searches = Vec::new();
     let mut files = Vec::new();
     for library in &scenario.libraries {

@@ -12,6 +12,7 @@ mod step;
 mod validate;
 
 use std::collections::BTreeMap;
+use std::ffi::OsString;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
@@ -105,6 +106,12 @@ impl Scenario {
     /// Every step in file order. A step's position here is its index everywhere else.
     pub fn steps(&self) -> impl Iterator<Item = &Step> {
         self.groups.iter().flat_map(|group| &group.steps)
+    }
+
+    /// The value that a trial will find.
+    pub fn variable(&self, name: &str) -> Option<OsString> {
+        let given = self.env.get(name).map(Into::into);
+        given.or_else(|| std::env::var_os(name))
     }
 
     pub fn has_serial_check(&self) -> bool {

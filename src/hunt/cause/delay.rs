@@ -21,7 +21,12 @@ fn delay_of(catch: &Catch, outcome: &Outcome) -> Duration {
 pub(super) fn in_words(schedule: &Schedule, timed: &Outcome, surveyed: &Outcome) -> Option<String> {
     let catches = timed.holds.iter().enumerate();
     let delays = catches.filter_map(|(index, held)| Some((delay_of(held.catch()?, timed), index)));
-    let (delay, index) = delays.max()?;
+    let (mut delay, index) = delays.max()?;
+    let mut entrance = timed.longest_wait.clone();
+    let held = &timed.holds[index].catch()?.thread;
+    if let Some((wait, _)) = entrance.take_if(|(_, thread)| thread == held) {
+        delay += wait;
+    }
     let catch = (surveyed.holds[index].catch()).or(timed.holds[index].catch())?;
     let mut place = catch.module.origin(schedule.holds()[index].offset);
     if let Some(line) = catch.python_line() {
@@ -37,8 +42,8 @@ pub(super) fn in_words(schedule: &Schedule, timed: &Outcome, surveyed: &Outcome)
     {
         words += &format!(", until {} comes from {line}", partner.thread);
     }
-    if let Some((wait, thread)) = &timed.longest_wait
-        && *wait > delay.max(A_HEAD_START)
+    if let Some((wait, thread)) = entrance
+        && wait > delay.max(A_HEAD_START)
     {
         let wait = elapsed(wait.as_nanos() as u64);
         words += &format!(", and before that {thread} by about {wait}");

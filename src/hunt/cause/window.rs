@@ -85,7 +85,7 @@ impl Examiner<'_> {
 
     pub(super) fn find_window(&mut self, example: &mut Example, index: usize) -> Result<Window> {
         // A schedule that there was no time to shrink may have dozens of holds.
-        if index > 0 && self.is_late() {
+        if index > 0 && self.is_late() || !example.outcome.holds[index].is_caught() {
             return Ok(Window::default());
         }
         let surveyed = self.survey_before(example, index)?;

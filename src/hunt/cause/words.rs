@@ -26,8 +26,7 @@ pub(super) fn cause(scenario: &Scenario, outcome: &Outcome, windows: &[Window]) 
     let held = trace.visits.iter().positions(is_told);
     let has_hung = (outcome.findings.iter()).any(|finding| finding.kind == Kind::Hang);
     let mut sentences: Vec<String> = (held.zip(windows))
-        .filter(|&(position, _)| has_hung || !only_keeps_waiting(trace, position))
-        .filter_map(|(position, window)| window_in_words(trace, position, window))
+        .filter_map(|(position, window)| window_in_words(trace, position, window, has_hung))
         .collect();
     let release = outcome
         .victim
@@ -51,34 +50,38 @@ pub(super) fn cause(scenario: &Scenario, outcome: &Outcome, windows: &[Window]) 
     })
 }
 
-/// What the others did while a thread was held at the visit at `position`.
-fn while_held(trace: &Trace, position: usize) -> &[Visit] {
-    let (held, after) = (&trace.visits[position], &trace.visits[position + 1..]);
-    let others = after.iter().take_while(|visit| visit.thread != held.thread);
-    &after[..others.count()]
+/// Whether a window begins with taking a mutex or ends with giving it back, and the other thread
+/// only waits for that. Such a hold delays threads, and what they then race on is something else.
+fn only_keeps_waiting(opening: Option<&Meeting>, closing: Option<&Meeting>) -> bool {
+    const LOCK: Option<&str> = Some("pthread_mutex_lock");
+    const UNLOCK: Option<&str> = Some("pthread_mutex_unlock");
+    let is_wait_at = |edge: Option<&Meeting>, own: Option<&str>| {
+        edge.is_some_and(|edge| {
+            edge.own.0.call == own && [LOCK, UNLOCK].contains(&edge.other.0.call)
+        })
+    };
+    is_wait_at(opening, LOCK) || is_wait_at(closing, UNLOCK)
 }
 
-/// Whether the thread was held with a mutex that the others could only wait for. Such a hold
-/// delays them, and what they race on afterwards is something else.
-fn only_keeps_waiting(trace: &Trace, position: usize) -> bool {
-    let held = &trace.visits[position];
-    let meanwhile = while_held(trace, position).iter();
-    let lasts = meanwhile.rev().unique_by(|visit| &visit.thread);
-    let mut waiters = lasts
-        .filter(|last| held.conflict_with(last).is_some())
-        .peekable();
-    held.call == Some("pthread_mutex_unlock")
-        && waiters.peek().is_some()
-        && waiters.all(|waiter| waiter.call == Some("pthread_mutex_lock"))
-}
-
-fn window_in_words(trace: &Trace, position: usize, window: &Window) -> Option<String> {
+fn window_in_words(
+    trace: &Trace,
+    position: usize,
+    window: &Window,
+    has_hung: bool,
+) -> Option<String> {
     let (before, held) = (&trace.visits[..position], &trace.visits[position]);
-    let meanwhile = while_held(trace, position);
+    let after = &trace.visits[position + 1..];
+    let meanwhile = &after[..after
+        .iter()
+        .take_while(|visit| visit.thread != held.thread)
+        .count()];
     let opener = (before.iter())
         .rfind(|visit| visit.thread == held.thread && Some(visit.site) == window.opening);
     let opening = opener.and_then(|visit| meeting(visit, meanwhile));
     let closing = meeting(held, meanwhile).filter(|_| window.is_closed);
+    if !has_hung && only_keeps_waiting(opening.as_ref(), closing.as_ref()) {
+        return None;
+    }
     let thread = &held.thread;
     let theirs = |meeting: &Meeting| {
         let (visit, touch) = meeting.other;
@@ -280,15 +283,12 @@ mod tests {
 
     #[test]
     fn a_mutex_that_is_only_waited_for_is_not_the_cause() {
-        let meets = |call: &'static str| {
-            let trace = Trace {
-                visits: vec![at_mutex(0, "pthread_mutex_unlock"), at_mutex(1, call)],
-                ..Trace::default()
-            };
-            only_keeps_waiting(&trace, 0)
+        let is_excused = |opens_with: &'static str, met_by: &'static str| {
+            let (own, others) = (at_mutex(0, opens_with), [at_mutex(1, met_by)]);
+            only_keeps_waiting(meeting(&own, &others).as_ref(), None)
         };
-        assert!(meets("pthread_mutex_lock"));
-        assert!(!meets("pthread_mutex_trylock"));
-        assert!(!meets("pthread_mutex_destroy"));
+        assert!(is_excused("pthread_mutex_lock", "pthread_mutex_lock"));
+        assert!(!is_excused("pthread_mutex_lock", "pthread_mutex_trylock"));
+        assert!(!is_excused("pthread_mutex_unlock", "pthread_mutex_lock"));
     }
 }

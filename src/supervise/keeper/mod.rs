@@ -13,7 +13,7 @@ use itertools::Itertools;
 use nix::unistd::Pid;
 
 use super::family::Family;
-use super::observers::{Entrances, Held, Observer, Queue};
+use super::observers::{Entrances, Held, Hit, Observer, Queue};
 use super::patience::Patience;
 use super::stacks::RawStack;
 use super::{Manner, python};
@@ -53,8 +53,10 @@ pub struct Keeper {
     pub let_time_pass: bool,
     /// A thread slept or waited with a time limit meanwhile, or the hold was a long one.
     pub let_clocks_run: bool,
-    /// The longest that a thread has waited at its entrance for another to be held.
+    /// The longest that a thread has waited at its entrance for another to come or be held.
     pub longest_wait: Option<(Duration, Actor)>,
+    /// A thread that waited at its entrance for the others to come. That counts if it is then held.
+    early_comer: Option<(Pid, Duration)>,
     latest_start: Instant,
 }
 
@@ -69,6 +71,7 @@ impl Keeper {
             let_time_pass: false,
             let_clocks_run: false,
             longest_wait: None,
+            early_comer: None,
             latest_start: Instant::now(),
         }
     }
@@ -94,9 +97,7 @@ impl Keeper {
         self.note_time(arrived);
         let (before, since) = queue.in_turn.unzip();
         if let Some(held) = held.iter().find(|held| Some(held.tid) == before) {
-            let wait = held.since.saturating_duration_since(arrived);
-            let actor = family.lineage.actor(family.threads[&next].id);
-            self.longest_wait = self.longest_wait.take().max(Some((wait, actor)));
+            self.note_wait(family, next, held.since.saturating_duration_since(arrived));
             return queue.admit(false);
         }
         if before.is_some_and(|tid| !family.threads.contains_key(&tid)) {
@@ -109,6 +110,9 @@ impl Keeper {
             None => verdict::is_over(bystanders, false, is_brisk),
         };
         let Err(seen) = self.look_twice(family, next, before.as_slice(), is_over) else {
+            if before.is_none() {
+                self.early_comer = Some((next, arrived.elapsed()));
+            }
             return queue.admit(false);
         };
         let since = since.map_or(arrived, |since| since.max(arrived));
@@ -148,6 +152,11 @@ impl Keeper {
         };
         let since = held.met.unwrap_or(held.since);
         self.has_lost_patience(family, held.tid, since, limit, &seen)
+    }
+
+    fn note_wait(&mut self, family: &Family, tid: Pid, wait: Duration) {
+        let actor = family.lineage.actor(family.threads[&tid].id);
+        self.longest_wait = self.longest_wait.take().max(Some((wait, actor)));
     }
 
     fn note_time(&mut self, since: Instant) {
@@ -268,6 +277,12 @@ impl Keeper {
 }
 
 impl Observer for Keeper {
+    fn on_held(&mut self, family: &mut Family, hit: &Hit) {
+        if let Some((tid, wait)) = self.early_comer.take_if(|&mut (tid, _)| tid == hit.tid) {
+            self.note_wait(family, tid, wait);
+        }
+    }
+
     fn on_thread(&mut self, family: &mut Family, parent: &Stopped, child: Pid) {
         let stack = RawStack::take(parent, family.space(parent.tid()));
         // The first may be the C++ library's, which starts threads for anybody.

@@ -24,6 +24,18 @@ fn the_main_thread_is_held_until_a_late_one_comes() {
 }
 
 #[test]
+fn the_wait_at_an_entrance_counts_towards_the_delay() {
+    let bench = Bench::new();
+    let example = std::fs::read_to_string(format!("{ROOT}/examples/late_thread.c")).unwrap();
+    bench.write("late.c", example.replace("usleep(30000)", "usleep(300000)"));
+    bench.shell("cc -pthread late.c -o late").exits(0);
+    let finding = bench.finding(&format!("{HUNT} -- ./late"), "crash");
+    // The other thread overtakes in microseconds, once it has slept.
+    let mut delays = text(&finding["cause"]).split("by about ").skip(1);
+    assert!(delays.any(|delay| !delay.contains("µs")), "{finding:#}");
+}
+
+#[test]
 fn a_late_thread_is_found_in_code_that_has_gone_warm() {
     let bench = bench_with_runtime("");
     let finding = bench.finding(&format!("{HUNT} -- ./app warm"), "crash");
