@@ -234,7 +234,7 @@ static void on_trap(int signal, siginfo_t *info, void *context) {
 }
 
 static void set_holds(void) {
-    sigaction(SIGTRAP, &(struct sigaction){.sa_sigaction = on_trap, .sa_flags = SA_SIGINFO | SA_RESTART}, NULL);
+    sigaction(SIGTRAP, &(struct sigaction){.sa_sigaction = on_trap, .sa_flags = SA_SIGINFO | SA_RESTART | SA_NODEFER}, NULL);
     sigaction(SET_ASIDE_SIGNAL, &(struct sigaction){.sa_handler = step_aside, .sa_flags = SA_RESTART}, NULL);
     for (struct hold *hold = holds; hold->place; hold++) {
         hold->address = (uint8_t *)(libraries[hold->library].map->l_addr + hold->offset);
@@ -242,6 +242,20 @@ static void set_holds(void) {
     }
     update_point(holds[0].address);
 }
+
+#ifdef MOVES_VARIABLES
+// glibc's `setenv` moves the list of variables only now and then. An allocator may give more than
+// it is asked for, so here the list gets a mapping of its own, and outgrows that at the last hold.
+void *realloc(void *block, size_t size) {
+    extern void *__libc_realloc(void *, size_t);
+    size_t count = 0;
+    if (self && self->position == CALLING && (!block || block == environ)) {
+        while (environ && environ[count]) count++;
+        if (size == (count + 2) * sizeof *environ) size = (holds[awaited].place ? 33 : 132) << 20;
+    }
+    return __libc_realloc(block, size);
+}
+#endif
 
 // ---------------------------------------------------------------- Turns
 

@@ -199,7 +199,11 @@ fn settings(scenario: &Scenario, replay: &Replay, outcome: &Outcome) -> Result<S
         ),
         ("HANG_SECONDS", stall.as_secs_f64().ceil().min(1e6) as u64),
     ];
-    let mut text = String::from("enum {\n");
+    let mut text = String::new();
+    if replay.schedule.moves_variables() {
+        text += "#define MOVES_VARIABLES\n";
+    }
+    text += "enum {\n";
     for (name, value) in constants {
         writeln!(text, "    {name} = {value},")?;
     }

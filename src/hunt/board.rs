@@ -349,7 +349,7 @@ impl<'a> Board<'a> {
             stall.shortened = Some(hang.outcome.suspicious_stall());
         }
         Some(self.start(Task {
-            fresh: !self.may_fork || is_first || schedule.variables().is_some(),
+            fresh: !self.may_fork || is_first || schedule.moves_variables(),
             schedule,
             stall,
             strategy,

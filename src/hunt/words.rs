@@ -22,6 +22,9 @@ pub fn schedule_in_words(schedule: &Schedule, outcome: &Outcome) -> Option<Strin
         .join("; then ");
     let everything = what_ran(calls.iter());
     Some(match (schedule.lanes.len(), &schedule.turns) {
+        _ if !holds.is_empty() && schedule.moves_variables() => {
+            format!("{holds}; `realloc` was made to move the list of variables")
+        }
         _ if !holds.is_empty() => holds,
         (0, None) => return None,
         (0, Some(_)) => "no hold is needed, the threads only enter in another order".into(),

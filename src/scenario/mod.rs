@@ -21,7 +21,7 @@ use serde::{Deserialize, Serialize};
 
 pub use file::locate;
 pub use plan::{Call, Plan};
-pub use schedule::{Actor, Anchor, Crowd, Hold, Parity, Place, Release, Schedule, Turns};
+pub use schedule::{Actor, Anchor, Crowd, Hold, Place, Release, Schedule, Turns};
 pub use step::{Argument, Expect, Range, Returns, Rule, Step, ThreadFact};
 pub use validate::{MAX_CALLS, MAX_CHECKS, MAX_LIBRARIES, MAX_RACES, MAX_THREADS};
 

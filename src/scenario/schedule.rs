@@ -41,9 +41,10 @@ pub struct Turns {
     pub patience: Duration,
     #[serde(default, skip_serializing_if = "is_default")]
     pub release: Release,
-    /// How many variables the process starts with. The list grows by two at a time, so this decides
-    /// which `setenv` moves it.
-    pub variables: Option<Parity>,
+    /// A `setenv` that adds a variable after the last hold has caught its thread moves the list of
+    /// variables, and unmaps the old one. By itself, glibc moves it only now and then.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub moves_variables: bool,
     /// In a command: where threads wait for their turn. One that comes to the first goes first.
     #[serde(rename = "entrance", default, skip_serializing_if = "Vec::is_empty")]
     pub entrances: Vec<Place>,
@@ -59,21 +60,6 @@ pub enum Release {
     #[default]
     Oldest,
     Newest,
-}
-
-#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Parity {
-    Even,
-    Odd,
-}
-
-impl Parity {
-    pub const BOTH: [Self; 2] = [Self::Even, Self::Odd];
-
-    pub fn of(count: usize) -> Self {
-        Self::BOTH[count % 2]
-    }
 }
 
 /// Parks a thread just before an instruction.
@@ -318,7 +304,7 @@ impl Schedule {
             first: 0,
             patience,
             release: Release::Oldest,
-            variables: None,
+            moves_variables: false,
             entrances,
             holds,
         };
@@ -336,8 +322,7 @@ impl Schedule {
     pub fn with_holds(&self, holds: Vec<Hold>) -> Self {
         let mut schedule = self.clone();
         if let Some(turns) = &mut schedule.turns {
-            // With no hold left, a failure must not be down to the variable that was added.
-            turns.variables.take_if(|_| holds.is_empty());
+            turns.moves_variables &= !holds.is_empty();
             turns.holds = holds;
         }
         let is_idle = |turns: &mut Turns| turns.holds.is_empty() && turns.entrances.is_empty();
@@ -354,15 +339,8 @@ impl Schedule {
         self.with_holds(Vec::new())
     }
 
-    pub fn with_variables(mut self, parity: Option<Parity>) -> Self {
-        if let Some(turns) = &mut self.turns {
-            turns.variables = parity;
-        }
-        self
-    }
-
-    pub fn variables(&self) -> Option<Parity> {
-        self.turns.as_ref()?.variables
+    pub fn moves_variables(&self) -> bool {
+        (self.turns.as_ref()).is_some_and(|turns| turns.moves_variables)
     }
 
     pub fn holds(&self) -> &[Hold] {

@@ -80,7 +80,7 @@ fn replay() -> impl Strategy<Value = Replay> {
     let turns = (time(), collection::vec(hold, 0..3)).prop_map(|(patience, holds)| Turns {
         first: 0,
         release: Release::Newest,
-        variables: Some(Parity::Odd),
+        moves_variables: true,
         patience,
         entrances: Vec::new(),
         holds,

@@ -28,6 +28,9 @@ pub enum Owner {
     Door,
     /// Where a variable of the environment is looked up.
     Lookup,
+    /// Where a variable is added to the environment, and where the list then grows.
+    Setting,
+    Growing,
     /// A function whose call is an event of the start-up, and where such a call returns to.
     StartUpCall,
     StartUpReturn,

@@ -60,7 +60,6 @@ impl Runner {
         let mut child = Child::start(&Launch {
             words: vec!["/bin/sh".into(), "-c".into(), check.into()],
             variables: &variables,
-            parity: None,
             unset: job.unset,
             directory: self.scenario.directory.as_deref(),
             output: pipe.as_fd(),

@@ -328,7 +328,8 @@ fn loader_failure(evidence: Evidence, output: &Output) -> Option<Failure> {
     ];
     let scenario = evidence.scenario;
     // A race checks its own preloads.
-    let checks_preloads = scenario.subject() != Subject::Race && !scenario.preload.is_empty();
+    let has_preloads = !scenario.preload.is_empty() || scenario.env.contains_key("LD_PRELOAD");
+    let checks_preloads = scenario.subject() != Subject::Race && has_preloads;
     let is_early =
         matches!(evidence.fate, Fate::Exited(1 | 127)) && evidence.record.stage < Stage::Racing;
     let message = match output.line_with(&["cannot be preloaded"]) {

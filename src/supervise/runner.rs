@@ -188,7 +188,6 @@ impl Runner {
             words,
             variables: &self.environment.variables,
             unset: job.unset,
-            parity: job.schedule.variables(),
             directory,
             output: pipe.as_fd(),
             inherited,

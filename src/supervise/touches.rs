@@ -1,6 +1,8 @@
 //! Works out what the instruction at a site is about to touch. The C runtime is not surveyed, so
 //! for a call into it that comes from the function's name and its arguments.
 
+use std::ops::Range;
+
 use crate::arch::{self, Registers};
 use crate::elf::Mapped;
 use crate::space::AddressSpace;
@@ -159,6 +161,25 @@ fn is_environment(mapped: Mapped, address: u64) -> bool {
     (module.is_libc() || module.is_program()) && mapped.export("environ") == Some(address)
 }
 
+/// Where `environ` is. A program that uses it has the one copy that counts.
+fn environ(space: &AddressSpace) -> Option<u64> {
+    let modules = space.modules().iter();
+    let programs = modules.clone().filter(|mapped| mapped.module.is_program());
+    let mut owners = programs.chain(modules.filter(|mapped| mapped.module.is_libc()));
+    owners.find_map(|mapped| mapped.export("environ"))
+}
+
+/// The addresses of the list of variables, with the null that ends it.
+pub fn variable_list(space: &AddressSpace) -> Option<Range<u64>> {
+    const MOST_VARIABLES: usize = 4096;
+    let list = space.memory.word(environ(space)?)?;
+    let bytes = space.memory.read(list, MOST_VARIABLES * WORD as usize);
+    let bytes = bytes.unwrap_or_default();
+    let entries = bytes.as_chunks::<8>().0.iter();
+    let count = entries.take_while(|entry| **entry != [0; 8]).count() as u64;
+    Some(list..list + (count + 1) * WORD)
+}
+
 impl Look<'_> {
     fn touch(&mut self, address: u64, length: u64, deed: Deed) {
         if address < LOWEST_ADDRESS || length == 0 {
@@ -195,18 +216,6 @@ impl Look<'_> {
             .modules()
             .iter()
             .find(|mapped| mapped.module.is_libc())
-    }
-
-    /// Where `environ` is. A program that uses it has the one copy that counts.
-    fn environment(&self) -> Option<u64> {
-        let owners = self
-            .space
-            .modules()
-            .iter()
-            .filter(|mapped| mapped.module.is_program());
-        owners
-            .chain(self.libc())
-            .find_map(|mapped| mapped.export("environ"))
     }
 
     fn follow(&mut self, library: Mapped, branch: arch::Branch) {
@@ -334,28 +343,17 @@ impl Look<'_> {
 
     /// It changes the list of variables, and may move it and free the old one.
     fn change_environment(&mut self) {
-        const MOST_VARIABLES: usize = 4096;
-        let Some(variable) = self.environment() else {
-            return;
-        };
-        self.push(variable, WORD, Deed::Write, Home::Environment);
-        let list = self.space.memory.word(variable).unwrap_or(0);
-        let bytes = self
-            .space
-            .memory
-            .read(list, MOST_VARIABLES * WORD as usize)
-            .unwrap_or_default();
-        let entries = bytes
-            .as_chunks::<8>()
-            .0
-            .iter()
-            .take_while(|entry| **entry != [0; 8]);
-        self.push(
-            list,
-            (entries.count() as u64 + 1) * WORD,
-            Deed::Release,
-            Home::Environment,
-        );
+        if let Some(variable) = environ(self.space)
+            && let Some(list) = variable_list(self.space)
+        {
+            self.push(variable, WORD, Deed::Write, Home::Environment);
+            self.push(
+                list.start,
+                list.end - list.start,
+                Deed::Release,
+                Home::Environment,
+            );
+        }
     }
 }
 

@@ -19,10 +19,6 @@ use nix::unistd::{
 };
 
 use super::wait_for_any;
-use crate::scenario::Parity;
-
-/// The variable that makes up the number.
-const PADDING: &str = "REGTEST_PADDING";
 
 unsafe extern "C" {
     static mut environ: *const *const c_char;
@@ -36,8 +32,6 @@ pub struct Launch<'a> {
     pub variables: &'a BTreeMap<String, String>,
     /// Those of our own that it is not to have.
     pub unset: &'a [String],
-    /// Whether it is to have an odd or an even number of variables.
-    pub parity: Option<Parity>,
     pub directory: Option<&'a str>,
     /// Its stdout and stderr.
     pub output: BorrowedFd<'a>,
@@ -155,12 +149,6 @@ impl Launch<'_> {
         }
         for (name, value) in self.variables {
             variables.insert(name.into(), value.into());
-        }
-        if let Some(parity) = self.parity {
-            variables.remove(OsStr::new(PADDING));
-            if Parity::of(variables.len()) != parity {
-                variables.insert(PADDING.into(), "1".into());
-            }
         }
         variables
             .into_iter()

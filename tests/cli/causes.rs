@@ -52,18 +52,17 @@ fn a_crash_in_the_environment_names_the_writer() {
     bench.assert_replays(&finding);
 }
 
-/// The fault is found, and replays, with one variable more or less.
+/// The fault is found, and replays however many variables there are.
 fn assert_found_in_any_environment(bench: &Bench, target: &str) {
-    for extra in ["", "ONE_MORE=1"] {
-        let finding = bench.finding(&format!("{extra} {HUNT} {target}"), "crash");
-        assert_cause(
-            &finding,
-            &["walked the old list", "setenv", "export_logging"],
-        );
-        for other in ["", "ONE_MORE=1"] {
-            let file = text(&finding["replay"]);
-            bench.json(&format!("{other} replay '{file}' --trials 5"), 1);
-        }
+    let finding = bench.finding(&format!("{HUNT} {target}"), "crash");
+    assert_cause(
+        &finding,
+        &["walked the old list", "setenv", "export_logging"],
+    );
+    let file = text(&finding["replay"]);
+    for count in [0, 1, 40, 41, 120, 300] {
+        let variables: String = (0..count).map(|index| format!("MORE_{index}=1 ")).collect();
+        bench.json(&format!("{variables} replay '{file}' --trials 5"), 1);
     }
 }
 
@@ -81,6 +80,14 @@ fn a_list_of_variables_that_moves_only_once_is_moved_in_a_race() {
     let calls = "2 --call c.so:start_marker --call c.so:start_runtime";
     assert_found_in_any_environment(&bench_with("environment.c", "-g"), calls);
     bench_with("environment.c", "-DFIXED").clean(&format!("{HUNT} --complete {calls}"));
+}
+
+#[test]
+fn a_change_to_the_environment_is_not_blamed_for_a_crash_on_something_else() {
+    let bench = Bench::new();
+    bench.program("racy", "causes/cleared.c", "-g");
+    let finding = bench.finding(&format!("{HUNT} -- ./racy"), "crash");
+    assert!(!text(&finding["cause"]).contains("old list"), "{finding:#}");
 }
 
 #[test]

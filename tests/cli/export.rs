@@ -59,6 +59,20 @@ fn a_crash_and_a_lost_wake_up_show_too() {
 }
 
 #[test]
+fn a_race_on_the_environment_shows_with_one_variable_more_or_less() {
+    let bench = Bench::new();
+    bench.library("c.so", "causes/environment.c", "-g");
+    let calls = "2 --call c.so:start_marker --call c.so:start_runtime";
+    exported(&bench, &hunt(calls), "crash", 5);
+    bench.shell("cc out/reproducer.c -ldl -pthread").exits(0);
+    for extra in ["", "ONE_MORE=1"] {
+        bench
+            .shell(&format!("{extra} ./a.out; exit $?"))
+            .exits(128 + libc::SIGSEGV);
+    }
+}
+
+#[test]
 fn a_library_that_ends_the_process_with_status_zero_shows() {
     let bench = Bench::new();
     bench.write("e.c", "#include <unistd.h>\nint leave(void) { _exit(0); }");

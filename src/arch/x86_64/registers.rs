@@ -38,6 +38,10 @@ impl Registers {
         [all.rdi, all.rsi, all.rdx, all.rcx, all.r8, all.r9][index]
     }
 
+    pub fn set_second_argument(&mut self, value: u64) {
+        self.0.rsi = value;
+    }
+
     /// What the function that has just returned gave.
     pub fn result(&self) -> u64 {
         self.0.rax

@@ -232,7 +232,19 @@ fn release_before<'a>(
             (releaser.thread != *victim && !is_reused).then_some((releaser, touch))
         })
     })?;
-    Some((victim, releaser, touch))
+    // A thread that takes the list of variables after a change has the new one.
+    let is_stale = touch.home != Home::Environment
+        || last_look(trace, victim).is_some_and(|look| look.position < releaser.position);
+    is_stale.then_some((victim, releaser, touch))
+}
+
+/// Where the thread last took the list of variables.
+fn last_look<'a>(trace: &'a Trace, thread: &Actor) -> Option<&'a Visit> {
+    let mut own = trace
+        .visits
+        .iter()
+        .filter(|visit| visit.thread == *thread && !visit.is_held);
+    own.rfind(|visit| visit.does_to_environment(Deed::Read))
 }
 
 fn release_in_words(
@@ -245,8 +257,7 @@ fn release_in_words(
     let (thread, origin) = (&releaser.thread, place(releaser.site));
     if touch.home == Home::Environment {
         let function = releaser.call.unwrap_or_default();
-        let mut own = trace.visits.iter().filter(|visit| visit.thread == *victim);
-        let look = own.rfind(|visit| visit.does_to_environment(Deed::Read));
+        let look = last_look(trace, victim);
         let walker = look.map_or(String::new(), |look| format!(" ({})", place(look.site)));
         return format!(
             "{victim} then walked the old list of variables{walker}, which {thread} had changed with {function} ({origin})."

@@ -4,6 +4,7 @@ mod census;
 mod entrances;
 mod exits;
 mod holds;
+mod moving_list;
 mod program_holds;
 mod program_survey;
 mod recorder;
@@ -17,6 +18,7 @@ pub use census::{Census, CensusTaker, Entrance};
 pub use entrances::{Entrances, Queue};
 pub use exits::Exits;
 pub use holds::Holds;
+pub use moving_list::MovingList;
 pub use program_holds::{Held, ProgramHolds};
 pub use program_survey::ProgramSurveyor;
 pub use startup::{Detail, StartUps};
@@ -43,6 +45,8 @@ pub enum Reaction {
     Pass,
     /// The thread has got somewhere new, so the time that the stop took is not held against it.
     News,
+    /// It has entered `realloc`, which is to give it this many bytes.
+    Enlarge(u64),
     /// It is to stay stopped, and will hit the breakpoint again if that is still there.
     Park,
     /// The same, for one of the schedule's holds.

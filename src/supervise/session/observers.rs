@@ -3,7 +3,7 @@
 use super::{Setting, Steering};
 use crate::supervise::keeper::Keeper;
 use crate::supervise::observers::{
-    CensusTaker, Holds, Observer, ProgramSurveyor, StartUps, Surveyor, Variables,
+    CensusTaker, Holds, MovingList, Observer, ProgramSurveyor, StartUps, Surveyor, Variables,
 };
 use crate::supervise::turns::Director;
 use crate::supervise::{HoldOutcome, Manner, Trace};
@@ -18,6 +18,7 @@ pub struct Observers<'a> {
     pub census: Option<CensusTaker<'a>>,
     pub start_ups: Option<StartUps>,
     pub variables: Option<Variables>,
+    moving_list: Option<MovingList>,
 }
 
 impl<'a> Observers<'a> {
@@ -27,6 +28,8 @@ impl<'a> Observers<'a> {
         let mut observers = Self {
             start_ups: setting.detail.map(StartUps::new),
             variables: job.watch_variables.then(Variables::default),
+            moving_list: (job.schedule.moves_variables())
+                .then(|| MovingList::new(job.schedule.holds().len())),
             ..Self::default()
         };
         if let Some(race) = setting.race {
@@ -50,7 +53,7 @@ impl<'a> Observers<'a> {
     /// Those that may park a thread come first, since the others must not see it pass.
     pub fn each(&mut self) -> impl Iterator<Item = &mut dyn Observer> {
         let steering = self.steering.iter_mut().flat_map(Steering::observers);
-        let others: [Option<&mut dyn Observer>; 7] = [
+        let others: [Option<&mut dyn Observer>; 8] = [
             self.holds.as_mut().map(|observer| observer as _),
             self.director.as_mut().map(|observer| observer as _),
             self.surveyor.as_mut().map(|observer| observer as _),
@@ -58,6 +61,7 @@ impl<'a> Observers<'a> {
             self.census.as_mut().map(|observer| observer as _),
             self.start_ups.as_mut().map(|observer| observer as _),
             self.variables.as_mut().map(|observer| observer as _),
+            self.moving_list.as_mut().map(|observer| observer as _),
         ];
         steering.chain(others.into_iter().flatten())
     }

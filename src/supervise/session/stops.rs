@@ -214,7 +214,7 @@ impl Session<'_> {
     pub(super) fn on_hit(
         &mut self,
         thread: &Stopped,
-        registers: Registers,
+        mut registers: Registers,
         owners: Owners,
     ) -> bool {
         let tid = thread.tid();
@@ -244,6 +244,9 @@ impl Session<'_> {
                 self.cue(Cue::AllHeld);
             }
         }
+        if let Reaction::Enlarge(bytes) = reaction {
+            registers.set_second_argument(bytes);
+        }
         if reaction != Reaction::Pass {
             self.note_news();
         }
@@ -271,8 +274,8 @@ impl Session<'_> {
         for observer in self.observers.each() {
             match observer.on_breakpoint(&mut self.family, hit) {
                 park @ (Reaction::Park | Reaction::Hold { .. }) => return park,
-                Reaction::News => strongest = Reaction::News,
                 Reaction::Pass => {}
+                reaction => strongest = reaction,
             }
         }
         strongest

@@ -99,3 +99,11 @@ fn a_second_tool_is_not_dropped_in_silence() {
         .run("--stack builtin --tool ./first.so --tool ./second.so")
         .refuses("one --tool");
 }
+
+#[test]
+fn a_preload_that_is_given_as_a_variable_must_load_too() {
+    let bench = Bench::new();
+    let hunt = |library: &str| format!("hunt --trials 2 --env LD_PRELOAD={library} -- true");
+    bench.run(&hunt("./missing.so")).refuses("missing.so");
+    bench.clean(&hunt("libm.so.6"));
+}

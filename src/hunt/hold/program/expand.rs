@@ -7,7 +7,7 @@ use super::entrances::{Entrances, Order};
 use super::{ProgramPlanner, RANK_OF_OTHER_ORDERS, Ticket, Work};
 use crate::hunt::hold::conflicts;
 use crate::hunt::hold::environment::{self, Crossing};
-use crate::scenario::{Actor, Crowd, Hold, Parity};
+use crate::scenario::{Actor, Crowd, Hold};
 use crate::supervise::Trace;
 
 const MOST_HOLDS: usize = 4;
@@ -70,13 +70,10 @@ impl ProgramPlanner {
             ];
             let firsts = [writer, reader].map(|visit| environment::first_use(&trace.visits, visit));
             let order = firsts.into_iter().dedup().collect();
-            let ticket = Ticket::urgent(order, holds, reader.site);
-            for parity in Parity::BOTH {
-                self.push_holds(Ticket {
-                    variables: Some(parity),
-                    ..ticket.clone()
-                });
-            }
+            self.push_holds(Ticket {
+                moves_variables: true,
+                ..Ticket::urgent(order, holds, reader.site)
+            });
         }
     }
 
@@ -152,7 +149,7 @@ impl ProgramPlanner {
         Ticket {
             order,
             holds: vec![hold],
-            variables: None,
+            moves_variables: false,
             site: candidate.visit.site,
             forces: if is_required {
                 candidate.forces.clone()

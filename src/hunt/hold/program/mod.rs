@@ -26,7 +26,7 @@ use crate::checks::Fate;
 use crate::hunt::Settings;
 use crate::note::Note;
 use crate::report::{HoldCoverage, LibraryCoverage};
-use crate::scenario::{Actor, Crowd, Hold, Parity, Schedule};
+use crate::scenario::{Actor, Crowd, Hold, Schedule};
 use crate::startup::History;
 use crate::supervise::{Census, HoldOutcome, Outcome, Scope, Site, Survey, Trace, Visit};
 use crate::workers::Shard;
@@ -49,7 +49,7 @@ const EXTRA_SURVEYS: u32 = 3;
 struct Ticket {
     order: Order,
     holds: Vec<Hold>,
-    variables: Option<Parity>,
+    moves_variables: bool,
     site: Site,
     forces: Vec<Conflict>,
     /// The variable that the held store sets up for the first time.
@@ -117,7 +117,7 @@ impl Ticket {
         Self {
             order,
             holds,
-            variables: None,
+            moves_variables: false,
             site,
             forces: Vec::new(),
             initialises: None,
@@ -159,11 +159,8 @@ impl Work {
         }
     }
 
-    fn variables(&self) -> Option<Parity> {
-        match self {
-            Work::Holds(tickets) => tickets[0].variables,
-            Work::Survey(_) | Work::Scout(_) => None,
-        }
+    fn moves_variables(&self) -> bool {
+        matches!(self, Work::Holds(tickets) if tickets[0].moves_variables)
     }
 
     fn is_one_hold(&self) -> bool {
@@ -382,8 +379,10 @@ impl Planner for ProgramPlanner {
             Work::Holds(tickets) => (tickets[0].holds.clone(), None),
         };
         let entrances = work.order().iter().map(|site| site.place()).collect();
-        let schedule = Schedule::of_command(self.patience, entrances, holds);
-        let schedule = schedule.with_variables(work.variables());
+        let mut schedule = Schedule::of_command(self.patience, entrances, holds);
+        if let Some(turns) = &mut schedule.turns {
+            turns.moves_variables = work.moves_variables();
+        }
         self.running.insert(key.2, work);
         Some(Assignment {
             number: key.2,

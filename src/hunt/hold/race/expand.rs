@@ -10,7 +10,7 @@ use super::{RacePlanner, Stop, Ticket};
 use crate::hunt::hold::conflicts;
 use crate::hunt::hold::environment::{self, Crossing};
 use crate::hunt::randomness;
-use crate::scenario::{Parity, Release};
+use crate::scenario::Release;
 use crate::supervise::{Site, Trace, Visit};
 
 const MOST_HOLDS: usize = 4;
@@ -106,14 +106,11 @@ impl RacePlanner {
         let crossings = environment::crossings(visits).into_iter();
         let led = crossings.filter(|crossing| crossing.writer.thread == visits[0].thread);
         for Crossing { writer, reader } in led.unique_by(|crossing| crossing.reader.site) {
-            if !self.shard.owns(conflicts::share_of(reader)) {
-                continue;
-            }
-            for parity in Parity::BOTH {
+            if self.shard.owns(conflicts::share_of(reader)) {
                 self.push(Ticket {
                     survey: None,
                     stops: vec![Stop::of(writer), Stop::of(reader)],
-                    variables: Some(parity),
+                    moves_variables: true,
                     attempts: 0,
                     ..survey.clone()
                 });
@@ -176,7 +173,7 @@ impl RacePlanner {
             shape: parent.shape,
             stops: [before, &[Stop::of(candidate.visit)]].concat(),
             release: Release::Oldest,
-            variables: None,
+            moves_variables: false,
             forces: Arc::new([]),
             initialises: None,
             lock: priority.lock,

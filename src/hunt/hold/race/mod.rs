@@ -23,7 +23,7 @@ use crate::hunt::Profile;
 use crate::journal::Manifest;
 use crate::note::Note;
 use crate::report::{HoldCoverage, LibraryCoverage};
-use crate::scenario::{Actor, Hold, Parity, Release, Schedule};
+use crate::scenario::{Actor, Hold, Release, Schedule};
 use crate::supervise::{HoldOutcome, Outcome, Site, Survey, Visit};
 use crate::workers::Shard;
 
@@ -51,7 +51,7 @@ struct Ticket {
     shape: usize,
     stops: Vec<Stop>,
     release: Release,
-    variables: Option<Parity>,
+    moves_variables: bool,
     /// The conflicts that the last hold forces.
     forces: Arc<[Conflict]>,
     /// The variable that the held store sets up for the first time.
@@ -137,7 +137,7 @@ impl RacePlanner {
                 shape,
                 stops: Vec::new(),
                 release: Release::Oldest,
-                variables: None,
+                moves_variables: false,
                 forces: Arc::new([]),
                 initialises: None,
                 lock: None,
@@ -218,9 +218,10 @@ impl Planner for RacePlanner {
     fn next(&mut self) -> Option<Assignment> {
         let ((.., number), ticket) = self.queue.pop_first()?;
         let holds = ticket.stops.iter().map(Stop::hold).collect();
-        let schedule = self.shapes[ticket.shape].schedule.with_holds(holds);
-        let mut schedule = schedule.with_variables(ticket.variables);
-        schedule.turns.as_mut()?.release = ticket.release;
+        let mut schedule = self.shapes[ticket.shape].schedule.with_holds(holds);
+        let turns = schedule.turns.as_mut()?;
+        turns.release = ticket.release;
+        turns.moves_variables = ticket.moves_variables;
         let survey = ticket.survey.clone();
         self.running.insert(number, ticket);
         Some(Assignment {

@@ -18,7 +18,7 @@ pub fn turns(profile: &Profile, first: usize) -> Turns {
         first,
         patience,
         release: Release::Oldest,
-        variables: None,
+        moves_variables: false,
         entrances: Vec::new(),
         holds: Vec::new(),
     }

@@ -1,0 +1,89 @@
+//! Makes `setenv` move the list of variables under a thread that is held with it.
+//!
+//! Whether `realloc` moves the list, and whether the old one is then overwritten, depends on how
+//! many variables there are. An allocator may always give more than it is asked for, so the list is
+//! made large enough to have a mapping of its own. One that outgrows that is unmapped.
+
+use fnv::{FnvHashMap, FnvHashSet};
+use nix::unistd::Pid;
+
+use super::{Hit, Observer, Reaction};
+use crate::space::{AddressSpace, Change, Owner};
+use crate::supervise::family::Family;
+use crate::supervise::touches;
+use crate::tracee::Stopped;
+
+/// glibc maps a block above 32 MiB by itself, however it is tuned. Only one page of it is used.
+const OWN_MAPPING: u64 = 33 << 20;
+/// Too large for any gap beside that mapping.
+const OUTGROWN: u64 = 4 * OWN_MAPPING;
+
+pub struct MovingList {
+    holds: usize,
+    /// How many holds have caught a thread in each process.
+    catches: FnvHashMap<Pid, usize>,
+    /// The threads that have entered `setenv` or `putenv`, and not `realloc` since.
+    setters: FnvHashSet<Pid>,
+}
+
+impl MovingList {
+    pub fn new(holds: usize) -> Self {
+        Self {
+            holds,
+            catches: FnvHashMap::default(),
+            setters: FnvHashSet::default(),
+        }
+    }
+
+    fn on_realloc(&mut self, space: &mut AddressSpace, hit: &Hit) -> Reaction {
+        let is_setter = self.setters.remove(&hit.tid);
+        if self.setters.is_empty() {
+            space.clear(Owner::Growing, hit.registers.pc());
+        }
+        // A `setenv` of a variable that was there has returned without a `realloc`.
+        let one_longer = |list: std::ops::Range<u64>| list.end - list.start + 8;
+        if !is_setter
+            || touches::variable_list(space).map(one_longer) != Some(hit.registers.argument(1))
+        {
+            return Reaction::Pass;
+        }
+        let is_all_held = self.catches.get(&hit.process) >= Some(&self.holds);
+        Reaction::Enlarge(if is_all_held { OUTGROWN } else { OWN_MAPPING })
+    }
+}
+
+impl Observer for MovingList {
+    fn on_held(&mut self, _: &mut Family, hit: &Hit) {
+        *self.catches.entry(hit.process).or_default() += 1;
+    }
+
+    fn on_exec(&mut self, _: &mut Family, process: Pid) {
+        self.on_end(process);
+    }
+
+    fn on_end(&mut self, tid: Pid) {
+        self.catches.remove(&tid);
+        self.setters.remove(&tid);
+    }
+
+    fn on_libraries(&mut self, family: &mut Family, thread: &Stopped, change: &Change) {
+        for libc in change.added.iter().filter(|added| added.module.is_libc()) {
+            let functions = ["setenv", "putenv"].map(|name| libc.export(name));
+            (family.space(thread.tid())).set(Owner::Setting, functions.into_iter().flatten());
+        }
+    }
+
+    fn on_breakpoint(&mut self, family: &mut Family, hit: &Hit) -> Reaction {
+        let space = family.space(hit.tid);
+        if hit.owners.has(Owner::Growing) {
+            return self.on_realloc(space, hit);
+        }
+        if hit.owners.has(Owner::Setting)
+            && let Some(libc) = space.module_at(hit.registers.pc())
+        {
+            self.setters.insert(hit.tid);
+            space.set(Owner::Growing, libc.export("realloc"));
+        }
+        Reaction::Pass
+    }
+}
