@@ -270,17 +270,25 @@ static double now_ms(void) {
 // What the kernel says of a thread.
 struct state { int is_running, is_blocked; uint8_t *resumes_at; };
 
-static struct state state_of(int tid) {
-    char path[64], line[256] = "";
-    sprintf(path, "/proc/self/task/%d/syscall", tid);
+static int read_about(int tid, const char *topic, char line[static 256]) {
+    char path[64];
+    sprintf(path, "/proc/self/task/%d/%s", tid, topic);
     FILE *file = fopen(path, "r");
-    if (!file) return (struct state){0};
-    int has_line = fgets(line, sizeof line, file) != NULL;
+    if (!file) return 0;
+    int has_line = fgets(line, 256, file) != NULL;
     fclose(file);
+    return has_line;
+}
+
+static struct state state_of(int tid) {
+    char line[256], stat[256];
+    if (!read_about(tid, "syscall", line) || !read_about(tid, "stat", stat)) return (struct state){0};
+    // A thread that has been woken still shows its call until a core has taken it on.
+    if (strstr(stat, ") R ")) return (struct state){.is_running = 1};
     long number;
     unsigned long timeout, pc;
     if (sscanf(line, "%ld %*x %*x %*x %lx %*x %*x %*x %lx", &number, &timeout, &pc) != 3)
-        return (struct state){.is_running = has_line};
+        return (struct state){.is_running = 1};
     return (struct state){.is_blocked = number == SYS_futex && !timeout, .resumes_at = (uint8_t *)pc};
 }
 

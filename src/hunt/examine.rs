@@ -77,9 +77,13 @@ impl<'a> Examiner<'a> {
         if smallest.is_overlap_in_command() {
             return Ok(Ruling::Repeated(self.measure(smallest)?));
         }
-        let explained = self.find_cause(&smallest)?;
-        let has_moved = explained.schedule != smallest.schedule;
+        let mut explained = self.find_cause(&smallest)?;
         smallest.cause = explained.cause.clone();
+        if smallest.schedule.moves_variables() {
+            // How far a walk of the list gets depends on the variables, so the holds stay at its start.
+            explained = smallest.clone();
+        }
+        let has_moved = explained.schedule != smallest.schedule;
         let mut best = self.measure(explained)?;
         let is_edge_steady = best.is_steady();
         if has_moved && !best.is_reliable() {

@@ -47,14 +47,24 @@ pub enum Blocker {
 impl Wait {
     pub fn of(tid: Pid) -> Self {
         let text = fs::read_to_string(format!("/proc/{tid}/task/{tid}/syscall"));
-        Self::parse(&text.unwrap_or_default()).unwrap_or_else(|| {
-            match Stat::from_file(format!("/proc/{tid}/task/{tid}/stat")).map(|stat| stat.state) {
-                // A thread that has stopped for us will go on as soon as we have looked at it.
-                Ok('R' | 't' | 'D') => Self::Running,
-                Ok('Z' | 'X') | Err(_) => Self::Gone,
-                Ok(_) => Self::Other,
-            }
-        })
+        let wait = Self::parse(&text.unwrap_or_default());
+        if wait == Some(Self::Running) {
+            return Self::Running;
+        }
+        let stat = Stat::from_file(format!("/proc/{tid}/task/{tid}/stat"));
+        Self::given_state(wait, stat.ok().map(|stat| stat.state))
+    }
+
+    fn given_state(wait: Option<Self>, state: Option<char>) -> Self {
+        match (wait, state) {
+            // A thread that has been woken still shows its call until a core has taken it on.
+            (_, Some('R')) => Self::Running,
+            (Some(wait), _) => wait,
+            // A thread that has stopped for us will go on as soon as we have looked at it.
+            (None, Some('t' | 'D')) => Self::Running,
+            (None, Some('Z' | 'X') | None) => Self::Gone,
+            (None, Some(_)) => Self::Other,
+        }
     }
 
     /// The kernel gives the call's number, its six arguments, the stack pointer and the pc.
@@ -174,5 +184,12 @@ mod tests {
         assert_eq!((futex("0x0"), futex("0x7000")), (endless, Wait::Timed));
         assert_eq!(Wait::parse("running"), Some(Wait::Running));
         assert_eq!(Wait::parse("-1 0x7ff0 0x4242"), None);
+    }
+
+    #[test]
+    fn a_thread_that_has_been_woken_runs_whichever_call_it_shows() {
+        let waits = Some(Wait::Pause);
+        assert_eq!(Wait::given_state(waits, Some('R')), Wait::Running);
+        assert_eq!(Wait::given_state(waits, Some('S')), Wait::Pause);
     }
 }
