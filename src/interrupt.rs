@@ -8,6 +8,11 @@ use signal_hook::flag;
 
 static REQUESTED: LazyLock<Arc<AtomicBool>> = LazyLock::new(Arc::default);
 
+/// Work was given up after Ctrl-C. What came before it still stands.
+#[derive(Debug, thiserror::Error)]
+#[error("interrupted")]
+pub struct Interrupted;
+
 pub fn catch() -> std::io::Result<()> {
     [SIGINT, SIGTERM]
         .into_iter()

@@ -144,10 +144,14 @@ pub fn hunt(
             }
             search(worker, runner, &baseline, &board, &sender)
         });
-        if result.is_err() {
-            workers::lock(&board).abort();
+        match result {
+            Err(error) if error.is::<interrupt::Interrupted>() => Ok(()),
+            Err(error) => {
+                workers::lock(&board).abort();
+                Err(error)
+            }
+            Ok(()) => Ok(()),
         }
-        result
     };
     let listen = || loop {
         match confirmed.recv_timeout(Duration::from_millis(100)) {

@@ -223,7 +223,7 @@ impl Runner {
                 // The new trial may report before its parent does.
                 Some(event @ Event::Stopped(..)) => first = Some(event),
                 // A handler of the libraries' may have locked the fork up.
-                None if crate::interrupt::requested() => bail!("interrupted while forking a trial"),
+                None if crate::interrupt::requested() => bail!(crate::interrupt::Interrupted),
                 Some(Event::Ended(..)) | None => {}
             }
         };

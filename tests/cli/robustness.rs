@@ -65,6 +65,23 @@ fn crashes_leave_no_core_files() {
 }
 
 #[test]
+fn ctrl_c_during_a_fork_still_gives_the_report() {
+    let bench = Bench::new();
+    bench.library("s.so", "stuck_fork.c", "");
+    let regtest = bench
+        .regtest("hunt --call s.so:start --jobs 1 --time 10min --json")
+        .stdout(Stdio::piped())
+        .spawn()
+        .unwrap();
+    eventually("the fork is stuck", || bench.path("stuck").exists());
+    kill(Pid::from_raw(regtest.id() as i32), Signal::SIGINT).unwrap();
+    let report = Run::from(regtest.wait_with_output().unwrap())
+        .exits(0)
+        .json();
+    assert_has(&report["notes"], "interrupted");
+}
+
+#[test]
 fn ctrl_c_reports_what_was_found() {
     let bench = Bench::new();
     let regtest = bench
