@@ -21,6 +21,9 @@ use crate::{interrupt, workers};
 const MOST_ORDERS: usize = 24;
 /// A command that fails this often in a row is taken to fail always.
 const STEADY_FAILURES: usize = 4;
+/// A race may be lost that often by luck, so a quick command is given more runs to pass in.
+const STEADY_FAILURES_IF_QUICK: usize = 16;
+const QUICK_RUN: Duration = Duration::from_millis(250);
 
 pub struct Baseline {
     pub started: Instant,
@@ -109,7 +112,8 @@ impl Baseline {
         if runs.iter().all(|run| run.findings.is_empty()) {
             runs.extend(runner.check_command_loads(&mut notes)?);
         }
-        while runs.len() < STEADY_FAILURES && runs.iter().all(|run| !run.findings.is_empty()) {
+        while runs.len() < failures_needed(&runs) && runs.iter().all(|run| !run.findings.is_empty())
+        {
             let again = runner.run(Job {
                 stall: runs[0].stall_rules_after(),
                 ..Job::new(&Schedule::default())
@@ -321,6 +325,14 @@ impl Baseline {
             }
         }
         Ok(())
+    }
+}
+
+fn failures_needed(runs: &[Outcome]) -> usize {
+    if runs.iter().any(|run| run.elapsed < QUICK_RUN) {
+        STEADY_FAILURES_IF_QUICK
+    } else {
+        STEADY_FAILURES
     }
 }
 

@@ -126,3 +126,12 @@ fn a_late_threads_wrong_status_is_not_taken_for_a_watchdogs() {
     assert_has(&finding["cause"], "`kernel`");
     bench.assert_replays(&finding);
 }
+
+#[test]
+fn a_command_whose_first_runs_fail_is_still_searched() {
+    let bench = Bench::new();
+    bench.write("unlucky.sh", "echo >> runs; test $(wc -l < runs) -gt 6");
+    let report = bench.json("hunt --time 1min --jobs 1 -- sh unlucky.sh", 1);
+    let holds = report["coverage"]["trials"]["hold"].as_u64();
+    assert!(holds > Some(0), "{report:#}");
+}
