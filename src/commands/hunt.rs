@@ -161,7 +161,7 @@ fn is_race(example: &Example) -> bool {
     match example.schedule.lanes.len() {
         _ if example.outcome.is_refused_overlap(&example.finding) => true,
         // Of a command with no hold, all that we know is whether it always fails.
-        0 if example.schedule.turns.is_none() => {
+        _ if example.schedule.is_free_command() => {
             example.rate.is_none_or(|rate| rate.failed < rate.trials)
         }
         threads => threads != 1 || !example.schedule.holds().is_empty(),

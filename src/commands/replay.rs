@@ -57,7 +57,10 @@ pub fn run(options: &Options) -> Result<Replayed> {
         bail!("this replay needs ptrace, which is refused here ({why})");
     }
 
+    // Only a traced process can be left stopped.
+    let is_traced_to_stop = options.stop && std::mem::take(&mut replay.schedule.untraced);
     let mut runner = Runner::new(&scenario)?;
+    runner.traced &= !replay.schedule.untraced;
     let mut notes = Vec::new();
     let mut first = None;
     if crate::replay::has_anchors(&replay.schedule) {
@@ -121,6 +124,11 @@ pub fn run(options: &Options) -> Result<Replayed> {
         !report.findings.is_empty() || names.is_empty(),
         "the fault did not come back, but that says nothing: {}",
         Note::SecretsUnset { names }
+    );
+    ensure!(
+        !report.findings.is_empty() || !is_traced_to_stop,
+        "the fault did not come back, but that says nothing: it was recorded untraced, \
+         and --stop traces the command"
     );
     report.notes.extend(notes);
     scenario.replay = Some(replay);

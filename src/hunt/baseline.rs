@@ -108,7 +108,15 @@ impl Baseline {
     fn of_command(scenario: Scenario, runner: &mut Runner) -> Result<Self> {
         let calibration = runner.calibrate()?;
         let mut runs = calibration.runs;
-        let mut notes = Vec::from_iter(calibration.note);
+        let mut notes = Vec::new();
+        match calibration.traced_pass {
+            // Tracing may only have kept the threads apart, and holds can bring them together.
+            Some(pass) => {
+                runner.traced = true;
+                runs.insert(0, pass);
+            }
+            None => notes.extend(calibration.note),
+        }
         if runs.iter().all(|run| run.findings.is_empty()) {
             runs.extend(runner.check_command_loads(&mut notes)?);
         }
@@ -127,7 +135,7 @@ impl Baseline {
         let mut baseline = Self::new(scenario, Schedule::default(), runs[0].clone())?;
         baseline.trials = runs
             .into_iter()
-            .map(|run| (Schedule::default(), run))
+            .map(|run| (Schedule::free(runner.traced && !run.was_traced), run))
             .collect();
         baseline.notes = notes;
         Ok(baseline)

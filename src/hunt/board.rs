@@ -301,9 +301,7 @@ impl<'a> Board<'a> {
             HOLD_SHARE
         };
         let mut strategies = self.strategies.clone();
-        let is_planning =
-            (self.planner.as_ref()).is_some_and(|planner| !planner.has_done_its_duty());
-        if is_planning && self.is_slow_command() && strategies.contains(&Strategy::Hold) {
+        if self.owes_holds() && self.is_slow_command() {
             // Runs that wait for luck would only slow down the survey that all holds wait for.
             strategies = vec![Strategy::Hold];
         }
@@ -323,12 +321,22 @@ impl<'a> Board<'a> {
         next.unwrap_or(Next::Wait)
     }
 
+    /// Whether the search has holds to try that a complete one includes.
+    fn owes_holds(&self) -> bool {
+        self.strategies.contains(&Strategy::Hold)
+            && (self.planner.as_ref()).is_some_and(|planner| !planner.has_done_its_duty())
+    }
+
     fn issue(&mut self, strategy: Strategy) -> Option<Next> {
         let (profile, seed) = (&self.baseline.profile, self.settings.seed);
+        // What no hold can force may come only untraced. Such runs show less, so they come last.
+        let tries_untraced =
+            self.baseline.schedule.is_of_command() && self.baseline.traced && !self.owes_holds();
         let account = self.accounts.entry(strategy).or_default();
         let index = self.settings.shard.nth(account.issued);
         let (mut survey, mut assignment) = (None, None);
         let schedule = match strategy {
+            Strategy::Lockstep if tries_untraced => Schedule::free(account.issued % 2 == 1),
             Strategy::Lockstep => lockstep::schedule(profile, seed, index),
             Strategy::Crossed => crossed::schedule(profile, seed, index),
             Strategy::Hold => {

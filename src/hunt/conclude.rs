@@ -43,6 +43,10 @@ pub fn conclude(mut board: Board, baseline: &Baseline, settings: &Settings) -> R
                 is_of_failing_orders: false,
             }
         });
+        if entry.best.schedule.untraced {
+            let id = entry.best.id();
+            notes.push(Note::TracingHides { id });
+        }
         faults.push(Fault {
             rates: rates.collect(),
             example: entry.best,
@@ -153,6 +157,13 @@ fn one_of_each(faults: Vec<Entry>, notes: &mut Vec<Note>) -> Vec<Entry> {
     let mut distinct: Vec<Entry> = Vec::new();
     for entry in faults {
         let id = entry.best.id();
+        let kind = entry.best.finding.kind;
+        // With no stack, nothing tells it from another crash or hang.
+        let is_faceless =
+            !entry.best.outcome.was_traced && matches!(kind, Kind::Crash | Kind::Hang);
+        if is_faceless && distinct.iter().any(|kept| kept.best.finding.kind == kind) {
+            continue;
+        }
         let Some(kept) = distinct.iter().find(|kept| kept.best.id() == id) else {
             distinct.push(entry);
             continue;
@@ -195,7 +206,7 @@ fn unless_tracing_interrupts(
 
 /// Gives the entry its rate. False if it turns out to be of our own making.
 fn measure(examiner: &mut Examiner, entry: &mut Entry, notes: &mut Vec<Note>) -> Result<bool> {
-    entry.best = examine::measure_luck(examiner.runner, &entry.best)?;
+    entry.best = examine::measure_luck_both_ways(examiner.runner, &entry.best)?;
     examiner.learn_variables(&entry.best)?;
     // A schedule that did not come back when it was examined has been through no control.
     if entry.best.is_confirmed()

@@ -95,7 +95,7 @@ impl<'a> Examiner<'a> {
                 best
             };
         }
-        let is_sure = is_edge_steady || best.is_steady() && best.was_overtaken();
+        let is_sure = is_edge_steady || best.is_steady() && best.outcome.has_overtaking();
         if is_of_command && !is_sure {
             // Its failures may be luck, and then so are the edges of its window.
             best.cause = None;
@@ -336,6 +336,35 @@ pub fn measure_luck(runner: &mut Runner, known: &Example) -> Result<Example> {
     )
 }
 
+/// A command's luck differs with tracing, so its replays run in the way that fails more often.
+/// What is shown is a traced run if there is one, since that has stacks.
+pub fn measure_luck_both_ways(runner: &mut Runner, known: &Example) -> Result<Example> {
+    let has_two_ways = runner.traced
+        && known.schedule.is_free_command()
+        && !known.finding.kind.is_of_registration();
+    if !has_two_ways {
+        return measure_luck(runner, known);
+    }
+    let mut measure = |untraced: bool| {
+        let schedule = Schedule::free(untraced);
+        let known = known.clone();
+        measure_luck(runner, &Example { schedule, ..known })
+    };
+    let traced = measure(false)?;
+    if traced.is_steady() {
+        return Ok(traced);
+    }
+    let untraced = measure(true)?;
+    if untraced.quality() <= traced.quality() {
+        return Ok(traced);
+    }
+    Ok(Example {
+        schedule: untraced.schedule,
+        rate: untraced.rate,
+        ..traced
+    })
+}
+
 /// Whether a crash that never comes alone comes again when `jobs` trials run side by side.
 pub fn recurs_in_company(baseline: &Baseline, known: &Example, jobs: usize) -> Result<bool> {
     const LONGEST: Duration = Duration::from_secs(2);
@@ -400,11 +429,6 @@ impl Example {
     /// Such a fault has its exact cause already, and one hold anywhere in the registration forces it.
     fn is_overlap_in_command(&self) -> bool {
         self.schedule.is_of_command() && self.outcome.is_refused_overlap(&self.finding)
-    }
-
-    fn was_overtaken(&self) -> bool {
-        let mut catches = self.outcome.holds.iter().filter_map(HoldOutcome::catch);
-        catches.any(|catch| catch.partner.is_some())
     }
 
     fn may_be_overrun(&self) -> bool {

@@ -12,7 +12,7 @@ use std::time::Duration;
 use nix::time::ClockId;
 use nix::unistd::Pid;
 use procfs::FromRead;
-use procfs::process::Status;
+use procfs::process::{Stat, StatFlags, Status};
 
 pub use effort::EffortMeter;
 pub use memory::Memory;
@@ -61,6 +61,25 @@ pub fn descendants(process: Pid) -> Vec<Pid> {
         next += 1;
     }
     found
+}
+
+/// Tells one `exec` from the next, for when no tracer has seen them.
+#[derive(PartialEq, Eq, Hash)]
+pub struct Image {
+    process: Pid,
+    name: String,
+    stack: u64,
+}
+
+/// `None` for a process that has ended, or has only been forked.
+pub fn image(process: Pid) -> Option<Image> {
+    let stat = Stat::from_file(format!("/proc/{process}/stat")).ok()?;
+    let is_forked = stat.flags & StatFlags::PF_FORKNOEXEC.bits() != 0;
+    (!is_forked && stat.state != 'Z').then_some(Image {
+        process,
+        name: stat.comm,
+        stack: stat.startstack,
+    })
 }
 
 /// Whether the thread's process handles or ignores the signal.

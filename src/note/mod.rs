@@ -21,6 +21,7 @@ pub enum Note {
     InterruptedWhileLoading,
     TracingRefused { why: String },
     TracingChangesOutcome,
+    TracingHides { id: String },
     LeakSanitizerWatched,
     OrdersUntried { count: usize },
     HangShortened { stall: Duration },
@@ -81,6 +82,11 @@ impl fmt::Display for Note {
                 "tracing changes how it ends, so verdicts come from untraced runs, \
                  which have no holds or stacks and see neither a child process crash \
                  nor a command's registrations"
+            ),
+            Note::TracingHides { id } => write!(
+                f,
+                "no hold was found that forces {id}, and it comes more often untraced, \
+                 so its replay runs untraced"
             ),
             Note::LeakSanitizerWatched => write!(
                 f,

@@ -12,6 +12,9 @@ use super::{Scenario, Subject, is_default};
 pub struct Schedule {
     /// Whether threads meet before each step, or only before each stage.
     pub barriers: bool,
+    /// In a command that runs freely. Tracing slows threads unevenly, which can keep them apart.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub untraced: bool,
     #[serde(rename = "thread", default, skip_serializing_if = "Vec::is_empty")]
     pub lanes: Vec<Lane>,
     /// Without turns, the threads run freely.
@@ -265,7 +268,7 @@ impl Schedule {
         Self {
             barriers,
             lanes: lanes.collect(),
-            turns: None,
+            ..Self::default()
         }
     }
 
@@ -289,12 +292,11 @@ impl Schedule {
     /// One thread runs `groups`, whichever threads they are meant for.
     pub fn solo(groups: Vec<usize>) -> Self {
         Self {
-            barriers: false,
             lanes: vec![Lane {
                 groups,
                 delay: Duration::ZERO,
             }],
-            turns: None,
+            ..Self::default()
         }
     }
 
@@ -312,6 +314,18 @@ impl Schedule {
             turns: (!is_free).then_some(turns),
             ..Self::default()
         }
+    }
+
+    /// A command that is left to itself.
+    pub fn free(untraced: bool) -> Self {
+        Self {
+            untraced,
+            ..Self::default()
+        }
+    }
+
+    pub fn is_free_command(&self) -> bool {
+        self.is_of_command() && self.turns.is_none()
     }
 
     pub fn is_of_command(&self) -> bool {

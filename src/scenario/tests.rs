@@ -103,6 +103,7 @@ fn replay() -> impl Strategy<Value = Replay> {
             withheld: Vec::new(),
             schedule: Schedule {
                 barriers,
+                untraced: false,
                 lanes,
                 turns,
             },

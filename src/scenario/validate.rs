@@ -106,6 +106,12 @@ impl Scenario {
             "the check command is empty, and would pass every trial"
         );
         self.validate_libraries()?;
+        let schedule = self.replay.as_ref().map(|replay| &replay.schedule);
+        require!(
+            schedule.is_none_or(|schedule| !schedule.untraced || schedule.is_free_command()),
+            "replay.schedule.untraced",
+            "only a command with no holds or entrances can be `untraced`"
+        );
         match &self.replay {
             Some(replay) if self.subject() == Subject::Race => {
                 self.validate_schedule(&replay.schedule)

@@ -20,6 +20,18 @@ pub struct Calibration {
     /// Every run that counts as a trial, in order. There is at least one.
     pub runs: Vec<Outcome>,
     pub note: Option<Note>,
+    /// If tracing only keeps a failure away: a traced run, which passed.
+    pub traced_pass: Option<Outcome>,
+}
+
+impl Calibration {
+    fn unchanged(runs: Vec<Outcome>) -> Self {
+        Self {
+            runs,
+            note: None,
+            traced_pass: None,
+        }
+    }
 }
 
 impl Runner {
@@ -42,7 +54,7 @@ impl Runner {
         let (traced_kind, stall) = (kind(&first), first.stall_rules_after());
         let mut runs = vec![first];
         if !can_trace || is_beyond_doubt {
-            return Ok(Calibration { runs, note: None });
+            return Ok(Calibration::unchanged(runs));
         }
         for round in 0..rounds {
             self.traced = round % 2 == 1;
@@ -57,13 +69,15 @@ impl Runner {
             }
             if is_cut_off || !follows_tracing {
                 self.traced = true;
-                return Ok(Calibration { runs, note: None });
+                return Ok(Calibration::unchanged(runs));
             }
         }
         self.traced = false;
+        let (mut traced, untraced): (Vec<_>, _) = runs.into_iter().partition(|run| run.was_traced);
         Ok(Calibration {
-            runs: runs.into_iter().skip(1).step_by(2).collect(),
+            runs: untraced,
             note: Some(Note::TracingChangesOutcome),
+            traced_pass: traced.pop().filter(|_| traced_kind.is_none()),
         })
     }
 

@@ -20,6 +20,7 @@ use crate::startup::{History, What};
 /// What the supervisor saw from outside.
 pub struct Observed {
     pub fate: Fate,
+    pub was_traced: bool,
     pub(super) stacks: Vec<ThreadStack>,
     pub holds: Vec<HoldOutcome>,
     pub trace: Trace,
@@ -140,6 +141,12 @@ impl Outcome {
         if !output.excerpt().is_empty() {
             self.output = output;
         }
+    }
+
+    /// Whether another thread came to the other side of a conflict while one was held.
+    pub fn has_overtaking(&self) -> bool {
+        let mut catches = self.holds.iter().filter_map(HoldOutcome::catch);
+        catches.any(|catch| catch.partner.is_some())
     }
 
     /// A trial whose check did not finish has not passed.
@@ -365,6 +372,7 @@ impl Outcome {
     pub fn example(kind: Option<Kind>) -> Self {
         let observed = Observed {
             fate: Fate::Exited(0),
+            was_traced: true,
             stacks: Vec::new(),
             holds: Vec::new(),
             trace: Trace::default(),

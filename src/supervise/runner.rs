@@ -111,7 +111,11 @@ impl Runner {
         if let Some(folder) = &self.folder {
             folder.empty()?;
         }
-        let mut outcome = self.run_unchecked(job)?;
+        let may_trace = self.traced;
+        self.traced &= !job.schedule.untraced;
+        let outcome = self.run_unchecked(job);
+        self.traced = may_trace;
+        let mut outcome = outcome?;
         self.check(&job, &mut outcome)?;
         self.compare_with_serial(&job, &mut outcome)?;
         Ok(outcome)

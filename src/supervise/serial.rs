@@ -117,9 +117,8 @@ impl Runner {
 
     fn run_serially(&mut self, job: &Job, order: &[usize]) -> Result<Option<Results>> {
         let schedule = Schedule {
-            barriers: false,
             lanes: job.schedule.lanes.clone(),
-            turns: None,
+            ..Schedule::default()
         };
         let outcome = self.run_unchecked(Job {
             fresh: job.fresh,

@@ -321,10 +321,3 @@ fn a_command_is_repeated_with_rates_stacks_and_a_replay_file() {
         "pause",
     );
 }
-
-#[test]
-fn a_command_that_tracing_breaks_runs_untraced() {
-    let report =
-        Bench::new().clean(r#"hunt --trials 5 -- grep -q 'TracerPid:.0$' /proc/self/status"#);
-    assert_has(&report["notes"], "untraced");
-}

@@ -24,6 +24,7 @@ use super::stacks::ThreadStack;
 use super::turns::Move;
 use crate::checks::Fate;
 use crate::elf::Module;
+use crate::inspect::Image;
 use crate::journal::{Journal, now};
 use crate::scenario::Plan;
 use crate::tracee::{Event, Stop, Stopped, Tracer};
@@ -85,6 +86,8 @@ pub struct Session<'a> {
     postponed: Vec<Event>,
     /// The libraries that have been loaded at some time. Loading one again is no progress.
     seen_libraries: HashSet<*const Module>,
+    /// In an untraced command: the programs that ran at the last look.
+    images: HashSet<Image>,
     incidents: signals::Incidents,
     stacks: Vec<ThreadStack>,
     hang_cause: Option<String>,
@@ -113,6 +116,7 @@ impl<'a> Session<'a> {
             early: BTreeMap::new(),
             postponed: Vec::new(),
             seen_libraries: HashSet::new(),
+            images: HashSet::new(),
             incidents: signals::Incidents::default(),
             stacks: Vec::new(),
             hang_cause: None,
@@ -121,7 +125,7 @@ impl<'a> Session<'a> {
 
     /// `first` is the root's first stop, if that has come already.
     pub fn run(mut self, first: Option<Event>) -> Result<Ending> {
-        let (started, clock) = (now(), Instant::now());
+        let (started, clock, was_traced) = (now(), Instant::now(), self.setting.traced);
         let end = self.follow(first);
         let ended = now();
         self.setting.tracer.tick_every(TICK);
@@ -141,6 +145,7 @@ impl<'a> Session<'a> {
         let stalled = self.detector.quiet();
         Ok(Ending::Trial(Box::new(Observed {
             fate: fate?,
+            was_traced,
             stacks: self.stacks,
             let_time_pass: observers.let_time_pass(),
             let_clocks_run: (observers.keeper()).is_some_and(|keeper| keeper.let_clocks_run),

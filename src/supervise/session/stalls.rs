@@ -44,6 +44,10 @@ impl Session<'_> {
             return None;
         }
         let samples = self.sample();
+        if self.has_unseen_exec(&samples) {
+            self.detector.note_progress();
+            return None;
+        }
         match self.detector.look(&samples, self.forked_child(), printed) {
             Advice::CarryOn => None,
             Advice::Hung(suspects) => self.confirm_hang(suspects, samples),
@@ -54,6 +58,17 @@ impl Session<'_> {
                 None
             }
         }
+    }
+
+    /// A command's `exec` is progress, and untraced it shows only in which programs are running.
+    fn has_unseen_exec(&mut self, samples: &[Sample]) -> bool {
+        if self.setting.traced || self.setting.race.is_some() || self.detector.quiet() < UNHURRIED {
+            return false;
+        }
+        let processes = samples.iter().map(|sample| sample.process).dedup();
+        let images = processes.filter_map(inspect::image).collect();
+        let earlier = std::mem::replace(&mut self.images, images);
+        !self.images.is_subset(&earlier)
     }
 
     /// Lets a stopped thread go on: by one instruction if a spin check is following it.

@@ -5,6 +5,7 @@ mod forcing;
 mod ordinary;
 mod python;
 mod quiet;
+mod tracing;
 mod variables;
 
 use crate::support::*;

@@ -273,10 +273,9 @@ impl ProgramPlanner {
 
     fn after_holds(&mut self, tickets: Vec<Ticket>, outcome: &Outcome) {
         let is_chain = tickets[0].holds.len() > 1;
-        let catches = outcome.holds.iter().filter_map(HoldOutcome::catch);
-        let has_met = catches.clone().any(|catch| catch.partner.is_some());
-        let is_disturbed = !is_chain && (has_met || !outcome.findings.is_empty());
-        if catches.count() > 0 {
+        let is_disturbed = !is_chain && (outcome.has_overtaking() || !outcome.findings.is_empty());
+        let has_caught = outcome.holds.iter().any(HoldOutcome::is_caught);
+        if has_caught {
             self.tally.singles += u64::from(!is_chain);
             self.tally.pairs += u64::from(is_chain);
         }
@@ -295,10 +294,7 @@ impl ProgramPlanner {
                 }
                 _ if ticket.is_required && ticket.attempts + 1 < ATTEMPTS => {
                     // With nobody held yet, the run went as it does by itself.
-                    if is_alone
-                        || !is_disturbed
-                        || !outcome.holds.iter().any(HoldOutcome::is_caught)
-                    {
+                    if is_alone || !is_disturbed || !has_caught {
                         ticket.attempts += 1;
                         loosen(&mut ticket);
                     }

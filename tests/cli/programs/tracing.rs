@@ -1,0 +1,64 @@
+//! Commands that end differently when they are traced.
+
+use super::*;
+
+const IS_UNTRACED: &str = "grep -q 'TracerPid:.0$' /proc/self/status";
+
+#[test]
+fn a_command_that_tracing_breaks_runs_untraced() {
+    let report = Bench::new().clean(&format!("hunt --trials 5 -- {IS_UNTRACED}"));
+    assert_has(&report["notes"], "verdicts come from untraced runs");
+}
+
+#[test]
+fn a_race_that_tracing_hides_is_still_forced() {
+    let bench = Bench::new();
+    bench.program("racy", "programs/dispatch.c", "-g");
+    bench.write("run.sh", format!("{IS_UNTRACED} && exit 1; exec ./racy"));
+    let report = bench.json("hunt --time 3min -- sh run.sh", 1);
+    assert_has(&report["findings"][0]["cause"], "`kernel`");
+    assert!(!report["notes"].to_string().contains("untraced"));
+}
+
+#[test]
+fn a_fault_that_comes_only_untraced_replays_untraced() {
+    let bench = Bench::new();
+    // It begins only after the first runs, which compare the two ways.
+    let script = format!("echo >> runs; test $(wc -l < runs) -lt 6 || ! {IS_UNTRACED}");
+    bench.write("run.sh", script);
+    let report = bench.json("hunt --time 3min --jobs 1 -- sh run.sh", 1);
+    assert_has(&report["notes"], "its replay runs untraced");
+    let finding = &report["findings"][0];
+    bench.assert_replays(finding);
+    bench
+        .run(&format!("replay --stop '{}'", text(&finding["replay"])))
+        .refuses("recorded untraced");
+}
+
+#[test]
+fn a_fault_that_comes_both_ways_replays_traced() {
+    let bench = Bench::new();
+    let finding = bench.finding("hunt --trials 5 -- false", "exit");
+    assert!(!bench.read(text(&finding["replay"])).contains("untraced"));
+}
+
+#[test]
+fn a_crash_is_one_finding_whether_traced_or_not() {
+    let bench = Bench::new();
+    bench.write("run.sh", "kill -SEGV $$");
+    let report = bench.json("hunt --keep-going --trials 20 -- sh run.sh", 1);
+    assert_eq!(
+        column(&report["findings"], "kind"),
+        serde_json::json!(["crash"])
+    );
+    assert!(report["findings"][0]["stacks"][0].is_object());
+}
+
+#[test]
+fn an_untraced_command_that_starts_program_after_program_is_not_hung() {
+    let bench = Bench::new();
+    bench.write("busy.sh", "for i in 1 2 3 4 5 6 7 8; do sleep 0.3; done");
+    bench.clean("hunt --timeout 1500ms --trials 2 -- sh busy.sh");
+    bench.write("stuck.sh", format!("{IS_UNTRACED} && sleep 60"));
+    bench.finding("hunt --timeout 300ms --trials 2 -- sh stuck.sh", "hang");
+}
