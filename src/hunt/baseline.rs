@@ -83,7 +83,7 @@ impl Baseline {
             return Err(missing.into());
         }
         let calls = outcome.record.finished_calls();
-        let times = calls.map(|call| call.ended.unwrap_or_default().saturating_sub(call.started));
+        let times = calls.map(|call| call.nanoseconds());
         let profile = Profile {
             orders: vec![scenario.given_order()],
             fewest_threads: scenario.fewest_threads(),

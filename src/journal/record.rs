@@ -51,6 +51,13 @@ pub struct CallRecord {
     pub result: i64,
 }
 
+impl CallRecord {
+    /// How long it took; 0 until it has ended.
+    pub fn nanoseconds(&self) -> u64 {
+        self.ended.unwrap_or_default().saturating_sub(self.started)
+    }
+}
+
 #[derive(Debug, Clone, Copy)]
 pub struct Registration {
     pub role: Role,

@@ -124,12 +124,7 @@ fn patience_for(schedule: &Schedule, trial: &Outcome) -> Duration {
         return trial.elapsed * 2;
     }
     let calls = trial.record.finished_calls();
-    let times = calls.map(|call| {
-        (
-            call.call.thread,
-            call.ended.unwrap_or_default().saturating_sub(call.started),
-        )
-    });
+    let times = calls.map(|call| (call.call.thread, call.nanoseconds()));
     let slowest_thread = times.into_grouping_map().sum().into_values().max();
     Duration::from_nanos(slowest_thread.unwrap_or(0)) * 3
 }

@@ -4,6 +4,7 @@ use std::process::Stdio;
 
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
+use serde_json::Value;
 
 use crate::support::*;
 
@@ -64,47 +65,39 @@ fn crashes_leave_no_core_files() {
     assert_eq!(bench.shell("ls").stdout, "b.so\nfound\n");
 }
 
+/// Presses Ctrl-C on a hunt once `is_ready`, and gives its report.
+fn interrupt(bench: &Bench, hunt: &str, status: i32, is_ready: impl Fn() -> bool) -> Value {
+    let mut command = bench.regtest(&format!("hunt {hunt} --time 10min --json"));
+    let regtest = command.stdout(Stdio::piped()).spawn().unwrap();
+    eventually("the hunt is ready for Ctrl-C", is_ready);
+    kill(Pid::from_raw(regtest.id() as i32), Signal::SIGINT).unwrap();
+    let run = Run::from(regtest.wait_with_output().unwrap());
+    run.exits(status).json()
+}
+
 #[test]
 fn ctrl_c_during_a_fork_still_gives_the_report() {
     let bench = Bench::new();
     bench.library("s.so", "stuck_fork.c", "");
-    let regtest = bench
-        .regtest("hunt --call s.so:start --jobs 1 --time 10min --json")
-        .stdout(Stdio::piped())
-        .spawn()
-        .unwrap();
-    eventually("the fork is stuck", || bench.path("stuck").exists());
-    kill(Pid::from_raw(regtest.id() as i32), Signal::SIGINT).unwrap();
-    let report = Run::from(regtest.wait_with_output().unwrap())
-        .exits(0)
-        .json();
+    let is_stuck = || bench.path("stuck").exists();
+    let report = interrupt(&bench, "--call s.so:start --jobs 1", 0, is_stuck);
     assert_has(&report["notes"], "interrupted");
 }
 
 #[test]
 fn ctrl_c_reports_what_was_found() {
     let bench = Bench::new();
-    let regtest = bench
-        .regtest("hunt --fault early-publish --keep-going --time 10min --json")
-        .stdout(Stdio::piped())
-        .spawn()
-        .unwrap();
     let is_saved = |entry: std::fs::DirEntry| {
         entry
             .path()
             .extension()
             .is_some_and(|extension| extension == "toml")
     };
-    eventually("a replay file is saved", || {
-        bench
-            .path("regtest-findings")
-            .read_dir()
-            .is_ok_and(|entries| entries.flatten().any(is_saved))
-    });
-    kill(Pid::from_raw(regtest.id() as i32), Signal::SIGINT).unwrap();
-    let report = Run::from(regtest.wait_with_output().unwrap())
-        .exits(1)
-        .json();
+    let has_saved = || {
+        let entries = bench.path("regtest-findings").read_dir();
+        entries.is_ok_and(|entries| entries.flatten().any(is_saved))
+    };
+    let report = interrupt(&bench, "--fault early-publish --keep-going", 1, has_saved);
     assert_has(&report["notes"], "interrupted");
     bench.assert_replays(&report["findings"][0]);
 }
