@@ -73,6 +73,9 @@ impl<'a> Examiner<'a> {
             return Ok(Ruling::Repeated(smallest));
         }
         log::debug!("looking for the cause");
+        if smallest.schedule.holds().is_empty() {
+            smallest = self.with_a_hold(smallest)?;
+        }
         self.learn_variables(&smallest)?;
         if smallest.is_overlap_in_command() {
             return Ok(Ruling::Repeated(self.measure(smallest)?));
@@ -300,6 +303,21 @@ impl<'a> Examiner<'a> {
             }
         }
         Ok(None)
+    }
+
+    /// A cause is found by moving a hold, so a command gets one in place of a wait at an entrance.
+    fn with_a_hold(&mut self, known: Example) -> Result<Example> {
+        for schedule in shrink::with_a_wait_as_hold(&known.schedule) {
+            if self.is_late() {
+                break;
+            }
+            if let Some(held) = self.repeat(&known, &schedule, Manner::AsScheduled, 1)?
+                && held.outcome.has_overtaking()
+            {
+                return Ok(held);
+            }
+        }
+        Ok(known)
     }
 
     /// Gives up early on a schedule that plainly does not force the fault.

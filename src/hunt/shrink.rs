@@ -6,7 +6,7 @@ use itertools::Itertools;
 
 use super::Profile;
 use super::hold::turns;
-use crate::scenario::{Hold, Schedule, Turns};
+use crate::scenario::{Actor, Crowd, Hold, Schedule, Turns};
 use crate::supervise::{Catch, HoldOutcome};
 
 /// The boldest come first.
@@ -90,6 +90,24 @@ pub fn with_fewer_holds(schedule: &Schedule, outcomes: &[HoldOutcome]) -> Vec<Sc
         simpler.push(schedule.without_holds());
     }
     simpler
+}
+
+/// Where a command fails by the order of its entrances alone: the schedules in which a thread that
+/// had to wait enters first, and is held there until the one that led has passed.
+pub fn with_a_wait_as_hold(schedule: &Schedule) -> Vec<Schedule> {
+    let Some(turns) = &schedule.turns else {
+        return Vec::new();
+    };
+    let held_at = |index: usize| {
+        let mut entrances = turns.entrances.clone();
+        entrances[..=index].rotate_right(1);
+        let hold = Hold {
+            until: vec![turns.entrances[0].clone()],
+            ..entrances[0].clone().hold(Actor::AnyOf(Crowd::Everybody), 1)
+        };
+        Schedule::of_command(turns.patience, entrances, vec![hold])
+    };
+    (1..turns.entrances.len()).map(held_at).collect()
 }
 
 fn with_a_hold_less(schedule: &Schedule, current: &Turns) -> Vec<Schedule> {

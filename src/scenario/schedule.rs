@@ -115,6 +115,21 @@ pub struct Place {
     pub anchor: Option<Anchor>,
 }
 
+impl Place {
+    pub fn hold(self, thread: Actor, occurrence: u32) -> Hold {
+        Hold {
+            thread,
+            file: self.file,
+            build_id: self.build_id,
+            offset: self.offset,
+            occurrence,
+            independent: false,
+            until: Vec::new(),
+            anchor: self.anchor,
+        }
+    }
+}
+
 /// Threads of a command, of which a hold takes whichever gets there first.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub enum Crowd {

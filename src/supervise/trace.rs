@@ -17,16 +17,7 @@ pub struct Site {
 
 impl Site {
     pub fn hold(self, thread: Actor, occurrence: u32) -> Hold {
-        Hold {
-            thread,
-            file: self.module.name(),
-            build_id: self.module.build_id().into(),
-            offset: self.offset,
-            occurrence,
-            independent: false,
-            until: Vec::new(),
-            anchor: None,
-        }
+        self.place().hold(thread, occurrence)
     }
 
     pub fn place(self) -> Place {

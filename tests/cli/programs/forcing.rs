@@ -128,6 +128,18 @@ fn a_late_threads_wrong_status_is_not_taken_for_a_watchdogs() {
 }
 
 #[test]
+fn a_use_before_the_setting_up_has_its_cause() {
+    let bench = Bench::new();
+    bench.program("racy", "programs/early_worker.c", "-g");
+    let finding = bench.finding(&format!("{HUNT} -- ./racy"), "exit");
+    assert_has(&finding["cause"], "main.1 read `limit`");
+    assert_has(&finding["cause"], "before main wrote it");
+    bench.assert_replays(&finding);
+    bench.program("sound", "programs/early_worker.c", "-DFIXED");
+    bench.clean(&format!("{HUNT} --complete -- ./sound"));
+}
+
+#[test]
 fn a_command_whose_first_runs_fail_is_still_searched() {
     let bench = Bench::new();
     bench.write("unlucky.sh", "echo >> runs; test $(wc -l < runs) -gt 6");

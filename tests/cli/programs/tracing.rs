@@ -43,6 +43,19 @@ fn a_fault_that_comes_both_ways_replays_traced() {
 }
 
 #[test]
+fn a_schedule_with_holds_cannot_run_untraced() {
+    let bench = bench_with_runtime("");
+    let finding = bench.finding(&format!("{HUNT} -- ./app late"), "crash");
+    let file = text(&finding["replay"]);
+    let table = "[replay.schedule]\n";
+    let untraced = format!("{table}untraced = true\n");
+    bench.write(file, bench.read(file).replace(table, &untraced));
+    bench
+        .run(&format!("replay '{file}'"))
+        .refuses("only a command with no holds");
+}
+
+#[test]
 fn a_crash_is_one_finding_whether_traced_or_not() {
     let bench = Bench::new();
     bench.write("run.sh", "kill -SEGV $$");
