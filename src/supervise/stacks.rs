@@ -93,13 +93,30 @@ impl RawStack {
         self.interrupted > 0
     }
 
-    /// The innermost frame that is under test. A crash handler is not to blame for its crash.
-    pub fn culprit(&self) -> Option<(&'static Module, u64)> {
+    /// The frames under test, innermost first. A crash handler is not to blame for its crash.
+    fn suspects(&self) -> impl Iterator<Item = (&'static Module, u64)> {
         let (handler, interrupted) = self.frames.split_at(self.interrupted);
-        interrupted
-            .iter()
-            .chain(handler)
-            .find_map(RawFrame::if_tested)
+        let frames = interrupted.iter().chain(handler);
+        frames.filter_map(RawFrame::if_tested)
+    }
+
+    /// The innermost frame that is under test.
+    pub fn culprit(&self) -> Option<(&'static Module, u64)> {
+        self.suspects().next()
+    }
+
+    /// The culprit, or whoever had it log a fatal error. All failed checks in ROCm's profiling
+    /// libraries end in the same function of glog, and would otherwise be one fault.
+    fn blamed(&self) -> Option<(&'static Module, u64)> {
+        let culprit = self.culprit()?;
+        let suspects: Vec<_> = self.suspects().collect();
+        // Other libraries' symbols are not worth reading for this.
+        let mut own = (suspects.iter()).take_while(|(module, _)| *module == culprit.0);
+        let logger = own.position(|(module, offset)| {
+            module.function_name(*offset).contains("~LogMessageFatal")
+        });
+        let caller = logger.and_then(|position| suspects.get(position + 1));
+        Some(caller.copied().unwrap_or(culprit))
     }
 
     /// Those of the libraries under test, innermost first.
@@ -120,13 +137,13 @@ impl RawStack {
     }
 
     pub fn culprit_name(&self) -> Option<String> {
-        let (module, offset) = self.culprit()?;
+        let (module, offset) = self.blamed()?;
         Some(module.function_name(offset))
     }
 
     /// The same for an id, which must be the same in the next build.
     pub fn culprit_id(&self) -> Option<String> {
-        let (module, offset) = self.culprit()?;
+        let (module, offset) = self.blamed()?;
         Some(module.lasting_name(offset))
     }
 }

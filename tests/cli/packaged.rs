@@ -28,6 +28,19 @@ fn debian_rocm_is_found_and_raced() {
 }
 
 #[test]
+#[ignore = "needs Debian's glog"]
+fn debian_a_fatal_log_message_is_named_after_its_writer() {
+    let bench = Bench::new();
+    bench.library("checks.so", "failed_checks.cpp", "-lglog");
+    let ids = ["check_agents", "check_table", "log_and_abort"].map(|function| {
+        let finding = bench.finding(&format!("hunt 1 --call checks.so:{function}"), "crash");
+        assert_has(&finding["summary"], &format!("SIGABRT in {function}"));
+        finding["id"].clone()
+    });
+    assert_ne!(ids[0], ids[1]);
+}
+
+#[test]
 #[ignore = "needs Debian's ROCm and zlib"]
 fn debian_the_examples_run() {
     let bench = Bench::new();
