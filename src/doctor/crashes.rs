@@ -4,7 +4,7 @@ use crate::checks::Fate;
 use crate::elf::Module;
 use crate::environment::obstacle_to_registration;
 use crate::finding::{Finding, Kind};
-use crate::startup::{Event, Process, What, code, table_title};
+use crate::startup::{Event, Load, Process, What, code, table_title};
 use crate::supervise::Outcome;
 
 struct Explanation {
@@ -24,43 +24,78 @@ pub fn explain(outcome: &Outcome, findings: &mut [Finding]) -> Option<()> {
     let address = outcome.victim.as_ref().and_then(|&(_, address)| address);
     let explanation = address
         .and_then(|address| stale_table(process, address))
-        .or_else(|| in_registration(process, crash, scene.tid, *signal))?;
+        .or_else(|| in_registration(process, crash, scene.tid, *signal))
+        .or_else(|| second_table(process, scene.tid))?;
     (crash.cause, crash.advice) = (Some(explanation.cause), explanation.advice);
     Some(())
 }
 
+/// A runtime that was unloaded after the profiler had been given its table.
+struct Departure<'a> {
+    table: &'a str,
+    load: &'a Load,
+    unload: &'a Event,
+}
+
+impl Departure<'_> {
+    fn explains(&self, crash: &str) -> Explanation {
+        let library = self.load.module.name();
+        Explanation {
+            cause: format!(
+                "{} handed the profiler its table, and {} then unloaded {library}. {crash}",
+                table_title(self.table),
+                self.unload.thread
+            ),
+            advice: Some(format!(
+                "Keep {library} loaded, for example with RTLD_NODELETE."
+            )),
+        }
+    }
+}
+
+fn departures(process: &Process) -> impl Iterator<Item = Departure<'_>> {
+    let departure = |position: usize| {
+        let load = process.events[position].loaded()?;
+        let unload = process.unload_after(position)?;
+        let table = process.events[position..].iter().find_map(|offer| {
+            let What::Register { name, table } = &offer.what else {
+                return None;
+            };
+            let is_its_own = load.addresses.contains(table) && offer.started < unload.started;
+            (is_its_own && offer.result == Some(code::DELIVERED)).then_some(name)
+        })?;
+        Some(Departure {
+            table,
+            load,
+            unload,
+        })
+    };
+    (0..process.events.len()).filter_map(departure)
+}
+
 /// The address lies where a runtime was, whose table the profiler still has.
 fn stale_table(process: &Process, address: u64) -> Option<Explanation> {
-    process
-        .events
-        .iter()
-        .enumerate()
-        .find_map(|(position, event)| {
-            let load = event
-                .loaded()
-                .filter(|load| load.addresses.contains(&address))?;
-            let unload = process.unload_after(position)?;
-            let name = process.events.iter().find_map(|offer| match &offer.what {
-                What::Register { name, table }
-                    if load.addresses.contains(table) && offer.result == Some(code::DELIVERED) =>
-                {
-                    (offer.started < unload.started).then_some(name)
-                }
-                _ => None,
-            })?;
-            let library = load.module.name();
-            Some(Explanation {
-                cause: format!(
-                    "{} handed the profiler its table, and {} then unloaded {library}. \
-                 The crash is at an address where that copy of the library was.",
-                    table_title(name),
-                    unload.thread
-                ),
-                advice: Some(format!(
-                    "Keep {library} loaded, for example with RTLD_NODELETE."
-                )),
-            })
-        })
+    let gone = departures(process).find(|gone| gone.load.addresses.contains(&address))?;
+    Some(gone.explains("The crash is at an address where that copy of the library was."))
+}
+
+/// The thread died in the profiler, as that took the table of a runtime that had been reloaded.
+fn second_table(process: &Process, tid: i32) -> Option<Explanation> {
+    let (name, profiler) = open_calls(process, tid).find_map(|event| match &event.what {
+        What::Deliver { name, profiler } => Some((name, profiler)),
+        _ => None,
+    })?;
+    let gone = departures(process).find(|gone| gone.table == name)?;
+    Some(gone.explains(&format!(
+        "The crash came while {} took the table of a copy that was loaded later.",
+        profiler.name()
+    )))
+}
+
+/// The calls from which the thread never returned, outermost first.
+fn open_calls(process: &Process, tid: i32) -> impl Iterator<Item = &Event> {
+    let events = process.own_events().iter();
+    events.filter(move |event| event.tid == tid && event.ended.is_none())
 }
 
 /// The thread died before its runtime's registration had returned.
@@ -70,8 +105,7 @@ fn in_registration(
     tid: i32,
     signal: i32,
 ) -> Option<Explanation> {
-    let is_open = |event: &&Event| event.tid == tid && event.ended.is_none();
-    let mut open = process.own_events().iter().filter(is_open);
+    let mut open = open_calls(process, tid);
     let (offer, name) = open.find_map(|event| Some((event, event.registers()?)))?;
     let title = table_title(name);
     let variables = process.variables_at(offer.started);

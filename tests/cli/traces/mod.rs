@@ -1,5 +1,6 @@
 //! Hand-overs to any profiler, and why a trace is empty.
 
+mod crashes;
 mod doctor;
 mod nvidia;
 mod races;
