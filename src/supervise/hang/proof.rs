@@ -37,6 +37,11 @@ pub fn suspects(
     }
     let alive = samples.iter().filter(|sample| sample.wait != Wait::Gone);
     let everybody: Vec<&Sample> = alive.collect();
+    // The parent of a traced process hears of its end only after we have collected that.
+    let has_ended = |gone: &Sample| everybody.iter().all(|live| live.process != gone.process);
+    if samples.iter().any(has_ended) {
+        return None;
+    }
     let mut child = everybody.clone();
     child.retain(|sample| Some(sample.process) == forked_child);
     let is_on_its_own = |sample: &&Sample| matches!(sample.wait, Wait::Futex { .. } | Wait::Pause);
@@ -109,6 +114,18 @@ mod tests {
             thread(4, 1, Wait::Running, None),
         ];
         assert_eq!(verdict(&samples, true), Some((Proof::Cycle, vec![2, 3])));
+    }
+
+    #[test]
+    fn a_child_whose_end_is_on_its_way_will_wake_its_parent() {
+        let parent = thread(1, 1, Wait::Child, None);
+        let ended = thread(2, 2, Wait::Gone, None);
+        assert_eq!(verdict(&[parent, ended], false), None);
+        let left_over = thread(3, 2, FUTEX, None);
+        assert_eq!(
+            verdict(&[parent, ended, left_over], false),
+            Some((Proof::AllBlocked, vec![1, 3]))
+        );
     }
 
     #[test]
