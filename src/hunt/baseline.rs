@@ -256,6 +256,12 @@ impl Baseline {
         Ok(runner)
     }
 
+    /// Untraced, a child's crash would look like a pass, and a daemon would outlive the trial.
+    pub fn can_repeat_untraced(&self) -> bool {
+        let has_children = self.trials.iter().any(|(_, run)| run.has_children);
+        self.schedule.is_of_command() && self.traced && !has_children
+    }
+
     /// How long a command takes when it passes, or only loses a race to register; `None` if it never
     /// has. Its first run is often slow.
     pub fn usual_pass(&self) -> Option<Duration> {

@@ -330,8 +330,7 @@ impl<'a> Board<'a> {
     fn issue(&mut self, strategy: Strategy) -> Option<Next> {
         let (profile, seed) = (&self.baseline.profile, self.settings.seed);
         // What no hold can force may come only untraced. Such runs show less, so they come last.
-        let tries_untraced =
-            self.baseline.schedule.is_of_command() && self.baseline.traced && !self.owes_holds();
+        let tries_untraced = self.baseline.can_repeat_untraced() && !self.owes_holds();
         let account = self.accounts.entry(strategy).or_default();
         let index = self.settings.shard.nth(account.issued);
         let (mut survey, mut assignment) = (None, None);

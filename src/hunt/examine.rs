@@ -359,6 +359,7 @@ pub fn measure_luck(runner: &mut Runner, known: &Example) -> Result<Example> {
 pub fn measure_luck_both_ways(runner: &mut Runner, known: &Example) -> Result<Example> {
     let has_two_ways = runner.traced
         && known.schedule.is_free_command()
+        && !known.outcome.has_children
         && !known.finding.kind.is_of_registration();
     if !has_two_ways {
         return measure_luck(runner, known);

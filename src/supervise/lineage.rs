@@ -46,6 +46,10 @@ impl Lineage {
         self.0[1..].iter().any(|entry| entry.racer.is_none())
     }
 
+    pub fn has_other_processes(&self) -> bool {
+        self.0[1..].iter().any(|entry| !entry.is_in_first_process)
+    }
+
     pub fn racer(&self, id: ThreadId) -> Option<usize> {
         self.0[id.0].racer
     }

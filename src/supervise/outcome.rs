@@ -43,6 +43,8 @@ pub struct Observed {
     pub met_ignored_signal: bool,
     /// Whether any thread or process ran besides the racers and the main thread.
     pub has_helpers: bool,
+    /// Whether it was seen to start a process. Untraced, that could crash or stay behind unseen.
+    pub has_children: bool,
     /// On a child whose death was taken for a test of the machine.
     pub probes: Option<Note>,
     /// The process that was left stopped for a debugger.
@@ -387,6 +389,7 @@ impl Outcome {
             history: None,
             let_time_pass: false,
             has_helpers: false,
+            has_children: false,
             probes: None,
             stopped: None,
             started: 0,

@@ -156,6 +156,7 @@ impl<'a> Session<'a> {
             history: observers.start_ups.map(|observer| observer.history),
             variables: observers.variables.unwrap_or_default().0,
             has_helpers: self.family.lineage.has_helpers(),
+            has_children: self.family.lineage.has_other_processes(),
             met_ignored_signal: self.incidents.met_ignored_signal,
             victim: self.incidents.victim.take(),
             hang_cause: self.hang_cause,

@@ -24,7 +24,11 @@ fn a_race_that_tracing_hides_is_still_forced() {
 fn a_fault_that_comes_only_untraced_replays_untraced() {
     let bench = Bench::new();
     // It begins only after the first runs, which compare the two ways.
-    let script = format!("echo >> runs; test $(wc -l < runs) -lt 6 || ! {IS_UNTRACED}");
+    let script = r"
+        echo >> runs
+        while read -r _; do runs=$((runs + 1)); done < runs
+        while read -r key value; do [ $key = TracerPid: ] && tracer=$value; done < /proc/self/status
+        [ $runs -lt 6 ] || [ $tracer != 0 ]";
     bench.write("run.sh", script);
     let report = bench.json("hunt --time 3min --jobs 1 -- sh run.sh", 1);
     assert_has(&report["notes"], "its replay runs untraced");
@@ -33,6 +37,16 @@ fn a_fault_that_comes_only_untraced_replays_untraced() {
     bench
         .run(&format!("replay --stop '{}'", text(&finding["replay"])))
         .refuses("recorded untraced");
+}
+
+#[test]
+fn a_command_with_children_is_repeated_only_traced() {
+    let bench = Bench::new();
+    bench.write("run.sh", format!("{IS_UNTRACED} && echo >> untraced; true"));
+    bench.write("untraced", "");
+    bench.clean("hunt --trials 60 -- sh run.sh");
+    // The first runs compare the two ways.
+    assert!(bench.read("untraced").lines().count() <= 1);
 }
 
 #[test]
