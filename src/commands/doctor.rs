@@ -72,7 +72,7 @@ pub fn run(scenario: &Scenario, shows_output: bool) -> Result<Report> {
     report.notes.retain(|note| {
         !matches!(
             note,
-            Note::Trial(TrialNote::NeverLoaded(_)) | Note::NoProfiler
+            Note::Trial(TrialNote::NeverLoaded(_)) | Note::NoProfiler | Note::ToolGotNoTable
         )
     });
     report.findings = findings;

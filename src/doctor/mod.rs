@@ -72,6 +72,7 @@ pub fn diagnose(outcome: &Outcome, findings: &mut Vec<Finding>) -> Diagnosis {
     Diagnosis {
         processes,
         profilers: profilers(history),
+        is_traced: history.is_traced(),
         warnings: conclusions.warnings.into_iter().unique().collect(),
         events: events::rows(history),
         output: outcome.output.whole(),

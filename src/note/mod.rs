@@ -29,6 +29,7 @@ pub enum Note {
     PreloadsDropped { programs: Vec<String> },
     InputIgnored,
     NoProfiler,
+    ToolGotNoTable,
     DeviceDenied,
     StubDriver,
     DriverTooOld,
@@ -134,6 +135,11 @@ impl fmt::Display for Note {
             Note::NoProfiler => write!(
                 f,
                 "runtimes started but no profiler attached, or none with a tool, \
+                 so this says nothing about traces; `regtest doctor` says why"
+            ),
+            Note::ToolGotNoTable => write!(
+                f,
+                "a tool attached, but no runtime's table reached it, \
                  so this says nothing about traces; `regtest doctor` says why"
             ),
             Note::StartUpTruncated { program } => write!(

@@ -235,9 +235,14 @@ impl Report {
         let has_offered = history
             .events()
             .any(|event| matches!(event.what, What::Register { .. } | What::Attach { .. }));
-        let is_listener = |library: &&'static Module| !library.takes_tools();
-        if has_offered && !history.profilers().iter().any(is_listener) {
-            self.notes.push(Note::NoProfiler);
+        if has_offered && !history.is_traced() {
+            let has_tool = history.events().any(|event| event.configured().is_some());
+            let note = if has_tool {
+                Note::ToolGotNoTable
+            } else {
+                Note::NoProfiler
+            };
+            self.notes.push(note);
         }
         let named: Vec<Named> = processes()
             .flat_map(|process| named_tools(|name| process.variables.get(name).cloned()))

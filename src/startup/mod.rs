@@ -32,6 +32,11 @@ impl History {
         attached.unique().collect()
     }
 
+    /// Whether there can be a trace at all.
+    pub fn is_traced(&self) -> bool {
+        self.processes.iter().any(Process::is_traced)
+    }
+
     /// The process that this one was forked from or replaced, then that one's, and so on.
     pub fn ancestors<'a>(&'a self, process: &'a Process) -> impl Iterator<Item = &'a Process> {
         let parent = |process: &Process| Some(&self.processes[process.parent?]);

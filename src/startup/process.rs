@@ -121,6 +121,19 @@ impl Process {
         })
     }
 
+    /// Whether a tool of the user's is here and can hear of calls. One of rocprofiler-sdk's
+    /// attaches in every process that preloads it, and hears nothing until a table comes.
+    pub fn is_traced(&self) -> bool {
+        let has_table = self.events.iter().any(|event| {
+            matches!(event.what, What::Register { .. } | What::Deliver { .. })
+                && event.result == Some(code::DELIVERED)
+        });
+        self.events.iter().any(|event| {
+            event.attached().is_some_and(|tool| !tool.takes_tools())
+                && (has_table || event.configured().is_none())
+        })
+    }
+
     /// Whether anybody, even regtest's probe, was there to take ROCm's tables.
     pub fn has_rocm_profiler(&self) -> bool {
         self.events.iter().any(|event| match event.what {

@@ -16,6 +16,9 @@ pub struct Diagnosis {
     pub processes: Vec<ProcessRow>,
     /// Those that really attached.
     pub profilers: Vec<String>,
+    /// Whether any of them can have heard of a runtime's calls.
+    #[serde(skip)]
+    pub is_traced: bool,
     pub warnings: Vec<Warning>,
     pub events: Vec<EventRow>,
     /// What the run printed, if that was asked for.
@@ -99,7 +102,11 @@ impl Diagnosis {
             return format!("no fault, {warnings}; no profiler attached, so there is no trace");
         }
         let profilers = self.profilers.iter().map(file_name).join(", ");
-        format!("no fault, {warnings}; attached: {profilers}")
+        let attached = format!("no fault, {warnings}; attached: {profilers}");
+        if self.is_traced {
+            return attached;
+        }
+        attached + "; but no runtime's table reached a tool, so there is no trace"
     }
 
     pub(super) fn render(&self, page: &mut Page) {

@@ -131,6 +131,23 @@ fn only_what_attached_is_a_profiler() {
 }
 
 #[test]
+fn a_tool_that_attaches_only_in_the_launcher_is_no_trace() {
+    let bench = rocm("");
+    let launcher = format!("./script {SDK} tool.so start_profiling");
+    let dropped = format!("{launcher} exec /usr/bin/env -i ./script {RUNTIMES} hipInit");
+    let run = bench.run(&format!("doctor -- {dropped}")).exits(0);
+    assert_has(&run.stdout.replace('\n', " "), "so there is no trace");
+    let hunted = bench.clean(&format!("hunt --trials 2 -- {dropped}"));
+    assert_has(&hunted["notes"], "no runtime's table reached it");
+
+    let kept = format!("{launcher} {RUNTIMES} hipInit");
+    for command in ["doctor", "hunt --trials 2"] {
+        let run = bench.run(&format!("{command} -- {kept}")).exits(0);
+        assert!(!run.stdout.replace('\n', " ").contains("table reached"));
+    }
+}
+
+#[test]
 fn a_library_that_failed_to_load_is_no_second_copy() {
     let bench = rocm("");
     bench.library(
