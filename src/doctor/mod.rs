@@ -4,6 +4,7 @@
 
 mod copies;
 mod crashes;
+mod endings;
 mod events;
 mod family;
 mod forks;
@@ -39,6 +40,9 @@ pub fn diagnose(outcome: &Outcome, findings: &mut Vec<Finding>) -> Diagnosis {
         rocm::examine(history, process, &mut conclusions);
         nvidia::examine(process, &mut conclusions);
         settings::examine(history, process, &mut conclusions);
+        conclusions
+            .warnings
+            .extend(endings::examine(history, process));
         let sightings = copies::sightings(process);
         let has_news = sightings.iter().any(|sighting| sighting.is_own);
         if has_news {

@@ -73,6 +73,12 @@ pub enum Warning {
     FailedAfterFork {
         cause: String,
     },
+    ExitHandlersSkipped {
+        program: String,
+        is_fork: bool,
+        function: &'static str,
+        tool: String,
+    },
     LegacyRoctxShadows {
         legacy: String,
         sdk: String,
@@ -217,6 +223,23 @@ impl fmt::Display for Warning {
                 }
             }
             Warning::FailedAfterFork { cause } => f.write_str(cause),
+            Warning::ExitHandlersSkipped {
+                program,
+                is_fork,
+                function,
+                tool,
+            } => write!(
+                f,
+                "{}{program} used a runtime under {tool} and then left by {function}, which skips \
+                 exit handlers; a tool that writes from one, as rocprofv3 does, loses that \
+                 process's trace, so have it call exit{}",
+                if *is_fork { "a forked child of " } else { "" },
+                if *is_fork {
+                    " (in Python's multiprocessing, use the spawn method)"
+                } else {
+                    ""
+                }
+            ),
             Warning::LegacyRoctxShadows { legacy, sdk } => write!(
                 f,
                 "the legacy ROCTx {legacy} shadows the SDK's {sdk}, \

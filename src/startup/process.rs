@@ -19,6 +19,8 @@ pub struct Process {
     pub events: Vec<Event>,
     /// It had more loads and writes to variables than are kept.
     pub is_truncated: bool,
+    /// Only the doctor watches for that, and only in glibc.
+    pub ran_exit_handlers: bool,
 }
 
 impl Process {

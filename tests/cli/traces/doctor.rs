@@ -148,6 +148,27 @@ fn a_tool_that_attaches_only_in_the_launcher_is_no_trace() {
 }
 
 #[test]
+fn an_ending_that_skips_the_exit_handlers_gets_a_warning_if_there_is_a_trace_to_lose() {
+    let bench = rocm("");
+    let line = |script: &str| format!("doctor {PROFILED} -- ./script {RUNTIMES} {script}");
+    for (script, words) in [
+        ("hipInit _exit", "left by _exit"),
+        ("hipInit exec true", "left by exec"),
+        ("fork hipInit _exit", "a forked child of script used"),
+    ] {
+        assert_has(&bench.clean(&line(script))["warnings"], words);
+    }
+    for script in [
+        "hipInit exit",
+        "hipInit fork _exit",
+        "hipInit fork exec true",
+    ] {
+        quiet(&bench, &line(script));
+    }
+    quiet(&bench, &doctor(&format!("{RUNTIMES} hipInit _exit")));
+}
+
+#[test]
 fn a_library_that_failed_to_load_is_no_second_copy() {
     let bench = rocm("");
     bench.library(

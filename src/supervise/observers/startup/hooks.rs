@@ -36,6 +36,8 @@ pub enum Hook {
     SetVariable,
     PutVariable,
     UnsetVariable,
+    /// Where a process begins to run its exit handlers.
+    Exit,
 }
 
 const HAND_OVERS: [(&str, Hook); 16] = [
@@ -79,13 +81,15 @@ const HAND_OVERS: [(&str, Hook); 16] = [
 ];
 
 /// Whatever stands in front of these ends up calling libc's or the loader's own.
-const IN_C_RUNTIME: [(&str, Hook); 6] = [
+const IN_C_RUNTIME: [(&str, Hook); 8] = [
     ("dlopen", Hook::Open),
     ("_dl_signal_exception", Hook::LoaderError),
     ("getenv", Hook::GetVariable),
     ("setenv", Hook::SetVariable),
     ("putenv", Hook::PutVariable),
     ("unsetenv", Hook::UnsetVariable),
+    ("exit", Hook::Exit),
+    ("quick_exit", Hook::Exit),
 ];
 
 impl Hook {
@@ -99,7 +103,8 @@ impl Hook {
             | Hook::GetVariable
             | Hook::SetVariable
             | Hook::PutVariable
-            | Hook::UnsetVariable => detail == Detail::Whole,
+            | Hook::UnsetVariable
+            | Hook::Exit => detail == Detail::Whole,
             _ => true,
         }
     }

@@ -90,6 +90,7 @@ impl Scribe<'_> {
         match hook {
             Hook::GetVariable => return self.note_lookup(family, hit),
             Hook::LoaderError => return self.note_loader_error(&scene),
+            Hook::Exit => self.process.ran_exit_handlers = true,
             _ => {}
         }
         let mut what = scene.call(hook)?;
