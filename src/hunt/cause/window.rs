@@ -20,6 +20,8 @@ const SHORT_PATH: usize = 64;
 struct Step<'a> {
     visit: &'a Visit,
     hold: Hold,
+    /// How many locks the thread has when it comes here.
+    locks: i32,
 }
 
 /// The proven edges of one hold's window.
@@ -66,6 +68,7 @@ impl Examiner<'_> {
             visits = hold::shorter_path(trace, visits, caught.position);
         }
         let whom = hold::whom(trace, &self.chart.survey.scope);
+        let mut locks = 0;
         let step = |visit: &'t Visit| {
             let thread = if is_of_command && visit.position != caught.position {
                 whom(visit)
@@ -77,7 +80,9 @@ impl Examiner<'_> {
                 until: hold.until.clone(),
                 ..visit.site.hold(thread, visit.occurrence)
             };
-            Step { visit, hold }
+            let step = Step { visit, hold, locks };
+            locks += locks_taken(visit);
+            step
         };
         let start = visits.partition_point(|visit| visit.position < caught.position);
         Some((visits.into_iter().map(step).collect(), start))
@@ -197,6 +202,30 @@ impl Examiner<'_> {
         index: usize,
         path: &[&Step],
     ) -> Result<(usize, bool)> {
+        let mut start = 0;
+        loop {
+            let (further, is_proven) = self.find_nearest_edge(example, index, &path[start..])?;
+            let edge = start + further;
+            // An unrelated lock keeps the others out too, and the window then goes on beyond it.
+            let is_locked = |step: &&&Step| step.locks > path[edge].locks;
+            let gap = path[edge + 1..].iter().take_while(is_locked).count();
+            start = edge + 1 + gap;
+            if gap == 0 || start == path.len() || self.is_late() {
+                return Ok((edge, is_proven));
+            }
+            match self.probe(example, index, &[path[start]])?.pop() {
+                Some(Probe::Fails(moved)) => *example = *moved,
+                _ => return Ok((edge, is_proven)),
+            }
+        }
+    }
+
+    fn find_nearest_edge(
+        &mut self,
+        example: &mut Example,
+        index: usize,
+        path: &[&Step],
+    ) -> Result<(usize, bool)> {
         let (mut failing, mut passing, mut is_proven) = (0, path.len(), true);
         let mut stride = 1;
         while passing - failing > 1 {
@@ -244,6 +273,15 @@ impl Examiner<'_> {
             return workers::map(steps, self.width, || self.baseline.runner(), probe);
         }
         steps.iter().map(|step| probe(self.runner, step)).collect()
+    }
+}
+
+/// 1 if the visit takes a lock, and -1 if it gives one back.
+fn locks_taken(visit: &Visit) -> i32 {
+    match visit.call.and_then(|name| name.rsplit('_').next()) {
+        Some("lock" | "rdlock" | "wrlock") => 1,
+        Some("unlock") => -1,
+        _ => 0,
     }
 }
 

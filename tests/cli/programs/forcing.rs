@@ -130,11 +130,13 @@ fn a_late_threads_wrong_status_is_not_taken_for_a_watchdogs() {
 #[test]
 fn a_use_before_the_setting_up_has_its_cause() {
     let bench = Bench::new();
-    bench.program("racy", "programs/early_worker.c", "-g");
-    let finding = bench.finding(&format!("{HUNT} -- ./racy"), "exit");
-    assert_has(&finding["cause"], "main.1 read `limit`");
-    assert_has(&finding["cause"], "before main wrote it");
-    bench.assert_replays(&finding);
+    for flags in ["-g", "-g -DLOGS"] {
+        bench.program("racy", "programs/early_worker.c", flags);
+        let finding = bench.finding(&format!("{HUNT} -- ./racy"), "exit");
+        assert_has(&finding["cause"], "main.1 read `limit`");
+        assert_has(&finding["cause"], "before main wrote it");
+        bench.assert_replays(&finding);
+    }
     bench.program("sound", "programs/early_worker.c", "-DFIXED");
     bench.clean(&format!("{HUNT} --complete -- ./sound"));
 }
