@@ -38,6 +38,8 @@ pub struct Catch {
 pub struct Partner {
     pub thread: Actor,
     pub at: u64,
+    /// It came by more than once, and may have counted how often.
+    pub came_again: bool,
     /// Its line of Python, in a survey of the whole trial.
     pub python: Option<String>,
 }

@@ -16,6 +16,14 @@ fn delay_of(catch: &Catch, outcome: &Outcome) -> Duration {
     Duration::from_nanos(end.saturating_sub(catch.at))
 }
 
+/// How much longer the hold lasted, if the other side kept coming. It may have needed all of that.
+fn doubt_of(catch: &Catch, outcome: &Outcome) -> Option<Duration> {
+    let partner = catch.partner.as_ref()?;
+    let end = catch.released.unwrap_or(outcome.ended);
+    let rest = Duration::from_nanos(end.saturating_sub(partner.at));
+    (partner.came_again && rest > A_HEAD_START).then_some(rest)
+}
+
 /// `timed` is a failing trial at full speed. `surveyed` is the one that the cause tells of, in
 /// which other threads may have had the parts.
 pub(super) fn in_words(schedule: &Schedule, timed: &Outcome, surveyed: &Outcome) -> Option<String> {
@@ -23,19 +31,23 @@ pub(super) fn in_words(schedule: &Schedule, timed: &Outcome, surveyed: &Outcome)
     let delays = catches.filter_map(|(index, held)| Some((delay_of(held.catch()?, timed), index)));
     let (mut delay, index) = delays.max()?;
     let mut entrance = timed.longest_wait.clone();
-    let held = &timed.holds[index].catch()?.thread;
-    if let Some((wait, _)) = entrance.take_if(|(_, thread)| thread == held) {
+    let held = timed.holds[index].catch()?;
+    if let Some((wait, _)) = entrance.take_if(|(_, thread)| *thread == held.thread) {
         delay += wait;
     }
+    let in_words = |time: Duration| elapsed(time.as_nanos() as u64);
+    let length = match doubt_of(held, timed) {
+        Some(rest) => format!("between {} and {}", in_words(delay), in_words(delay + rest)),
+        None => format!("about {}", in_words(delay)),
+    };
     let catch = (surveyed.holds[index].catch()).or(timed.holds[index].catch())?;
     let mut place = catch.module.origin(schedule.holds()[index].offset);
     if let Some(line) = catch.python_line() {
         place += &format!(", called from {line}");
     }
     let mut words = format!(
-        "The fault needs {} to be delayed by about {} ({place})",
-        catch.thread,
-        elapsed(delay.as_nanos() as u64)
+        "The fault needs {} to be delayed by {length} ({place})",
+        catch.thread
     );
     if let Some(partner) = &catch.partner
         && let Some(line) = &partner.python
@@ -45,8 +57,7 @@ pub(super) fn in_words(schedule: &Schedule, timed: &Outcome, surveyed: &Outcome)
     if let Some((wait, thread)) = entrance
         && wait > delay.max(A_HEAD_START)
     {
-        let wait = elapsed(wait.as_nanos() as u64);
-        words += &format!(", and before that {thread} by about {wait}");
+        words += &format!(", and before that {thread} by about {}", in_words(wait));
     }
     Some(words + ".")
 }

@@ -312,6 +312,12 @@ impl<'a> ProgramHolds<'a> {
             let is_waiting = |held: &&mut Held| (held.process, held.index) == (hit.process, index);
             if let Some(held) = self.held.iter_mut().find(is_waiting) {
                 watch.has_met = true;
+                if let HoldOutcome::Caught(catch) = &mut self.outcomes[index]
+                    && let Some(partner) = &mut catch.partner
+                    && held.is_reported
+                {
+                    partner.came_again |= other.passes > 1 && held.partners.contains(&hit.tid);
+                }
                 held.partners.push(hit.tid);
                 if held.met.is_none() {
                     held.met = Some(Instant::now());
@@ -324,6 +330,7 @@ impl<'a> ProgramHolds<'a> {
         let partner = Partner {
             thread: family.lineage.actor(hit.id),
             at: now(),
+            came_again: false,
             python: stack.and_then(|stack| stack.python_line().map(String::from)),
         };
         if let HoldOutcome::Caught(catch) = &mut self.outcomes[index] {

@@ -36,6 +36,14 @@ fn the_wait_at_an_entrance_counts_towards_the_delay() {
 }
 
 #[test]
+fn the_delay_is_a_range_if_the_other_thread_kept_looking() {
+    let bench = Bench::new();
+    bench.program("app", "programs/heartbeat.c", "-g");
+    let finding = bench.finding(&format!("{HUNT} -- ./app"), "crash");
+    assert_has(&finding["cause"], "main to be delayed by between");
+}
+
+#[test]
 fn a_late_thread_is_found_in_code_that_has_gone_warm() {
     let bench = bench_with_runtime("");
     let finding = bench.finding(&format!("{HUNT} -- ./app warm"), "crash");
