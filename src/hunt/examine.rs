@@ -136,7 +136,10 @@ impl<'a> Examiner<'a> {
                 stall: example.outcome.stall_rules_after(),
                 ..Job::new(&example.schedule)
             })?;
-            if !again.findings.is_empty() || example.outcome.fate.may_be_giving_up() {
+            // Beside other runs of a command, it may as well have met their lock file.
+            let may_have_collided = example.schedule.is_of_command() && !lead.was_alone;
+            let may_be_too_slow = example.outcome.fate.may_be_giving_up() && !may_have_collided;
+            if !again.findings.is_empty() || may_be_too_slow {
                 return Ok(Ruling::Dismissed(Note::SurveyChangesBehaviour {
                     summary: example.finding.summary.clone(),
                 }));

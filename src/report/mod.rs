@@ -26,7 +26,6 @@ pub use sink::{Output, Sink, print, save_junit_error};
 
 use crate::checks::{self, Witness};
 use crate::devices::{Device, Devices};
-use crate::elf::Module;
 use crate::environment::{Named, named_tools};
 use crate::finding::{Finding, Span};
 use crate::journal::{Manifest, Record};

@@ -32,3 +32,11 @@ fn a_failure_that_also_comes_alone_is_a_finding() {
         "wrong-result",
     );
 }
+
+#[test]
+fn a_survey_that_meets_another_runs_lock_is_a_collision_too() {
+    let bench = Bench::new();
+    bench.write("run.sh", "mkdir lock || exit 1; sleep 0.2; rmdir lock");
+    let report = bench.clean("hunt --jobs 4 --time 3min --complete -- sh run.sh");
+    assert!(!report["notes"].to_string().contains("survey"));
+}
