@@ -26,7 +26,7 @@ pub use sink::{Output, Sink, print, save_junit_error};
 
 use crate::checks::{self, Witness};
 use crate::devices::{Device, Devices};
-use crate::environment::{Named, named_tools};
+use crate::environment::{Named, named_preloads, named_tools};
 use crate::finding::{Finding, Span};
 use crate::journal::{Manifest, Record};
 use crate::note::{Note, TrialNote};
@@ -244,7 +244,10 @@ impl Report {
             self.notes.push(note);
         }
         let named: Vec<Named> = processes()
-            .flat_map(|process| named_tools(|name| process.variables.get(name).cloned()))
+            .flat_map(|process| {
+                let variable = |name: &str| process.variables.get(name).cloned();
+                [named_tools(variable), named_preloads(variable)].concat()
+            })
             .collect();
         let is_loaded = |entry: &str| processes().any(|process| process.has_loaded(entry));
         for tool in checks::never_loaded(&named, is_loaded) {

@@ -18,7 +18,7 @@ fn a_launcher_that_drops_the_variables_is_named() {
     let harmless = warnings(
         &bench,
         PROFILED,
-        &format!("{RUNTIMES} hipInit exec env -i true"),
+        &format!("{RUNTIMES} hipInit fork exec env -i true"),
     );
     assert_eq!(harmless, json!([]));
 }
@@ -130,4 +130,17 @@ fn a_child_that_outlives_the_command_is_owned_up_to() {
         "in the background",
     );
     quiet(&bench, "doctor -- sh -c 'true & wait'");
+}
+
+#[test]
+fn a_hunt_tells_of_a_launchers_preload_that_never_loaded() {
+    let bench = rocm("");
+    let notes = |library: &str| {
+        let report = bench.clean(&format!(
+            "hunt --trials 2 -- env LD_PRELOAD={library} ./script"
+        ));
+        report["notes"].to_string()
+    };
+    assert!(notes("./missing.so").contains("./missing.so, named in LD_PRELOAD, never loaded"));
+    assert!(!notes("./tool.so").contains("never loaded"));
 }
