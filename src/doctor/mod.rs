@@ -40,9 +40,7 @@ pub fn diagnose(outcome: &Outcome, findings: &mut Vec<Finding>) -> Diagnosis {
         rocm::examine(history, process, &mut conclusions);
         nvidia::examine(process, &mut conclusions);
         settings::examine(history, process, &mut conclusions);
-        conclusions
-            .warnings
-            .extend(endings::examine(history, process));
+        endings::examine(history, process, &mut conclusions);
         let sightings = copies::sightings(process);
         let has_news = sightings.iter().any(|sighting| sighting.is_own);
         if has_news {
@@ -76,7 +74,7 @@ pub fn diagnose(outcome: &Outcome, findings: &mut Vec<Finding>) -> Diagnosis {
     Diagnosis {
         processes,
         profilers: profilers(history),
-        is_traced: history.is_traced(),
+        has_listener: history.has_listener(),
         warnings: conclusions.warnings.into_iter().unique().collect(),
         events: events::rows(history),
         output: outcome.output.whole(),

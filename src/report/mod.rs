@@ -234,7 +234,7 @@ impl Report {
         let has_offered = history
             .events()
             .any(|event| matches!(event.what, What::Register { .. } | What::Attach { .. }));
-        if has_offered && !history.is_traced() {
+        if has_offered && !history.has_listener() {
             let has_tool = history.events().any(|event| event.configured().is_some());
             let note = if has_tool {
                 Note::ToolGotNoTable

@@ -33,8 +33,8 @@ impl History {
     }
 
     /// Whether there can be a trace at all.
-    pub fn is_traced(&self) -> bool {
-        self.processes.iter().any(Process::is_traced)
+    pub fn has_listener(&self) -> bool {
+        self.processes.iter().any(Process::has_listener)
     }
 
     /// The process that this one was forked from or replaced, then that one's, and so on.

@@ -96,12 +96,15 @@ impl Process {
 
     /// Whether the table of this name reached a profiler library at some time.
     pub fn has_delivered(&self, table: &str) -> bool {
-        self.events.iter().any(|event| {
-            let is_about_it = matches!(
-                &event.what,
-                What::Register { name, .. } | What::Deliver { name, .. } if name == table
-            );
-            is_about_it && event.result == Some(code::DELIVERED)
+        self.delivered_tables().any(|name| name == table)
+    }
+
+    fn delivered_tables(&self) -> impl Iterator<Item = &String> {
+        self.events.iter().filter_map(|event| match &event.what {
+            What::Register { name, .. } | What::Deliver { name, .. } => {
+                (event.result == Some(code::DELIVERED)).then_some(name)
+            }
+            _ => None,
         })
     }
 
@@ -125,11 +128,8 @@ impl Process {
 
     /// Whether a tool of the user's is here and can hear of calls. One of rocprofiler-sdk's
     /// attaches in every process that preloads it, and hears nothing until a table comes.
-    pub fn is_traced(&self) -> bool {
-        let has_table = self.events.iter().any(|event| {
-            matches!(event.what, What::Register { .. } | What::Deliver { .. })
-                && event.result == Some(code::DELIVERED)
-        });
+    pub fn has_listener(&self) -> bool {
+        let has_table = self.delivered_tables().next().is_some();
         self.events.iter().any(|event| {
             event.attached().is_some_and(|tool| !tool.takes_tools())
                 && (has_table || event.configured().is_none())

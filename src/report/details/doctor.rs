@@ -18,7 +18,7 @@ pub struct Diagnosis {
     pub profilers: Vec<String>,
     /// Whether any of them can have heard of a runtime's calls.
     #[serde(skip)]
-    pub is_traced: bool,
+    pub has_listener: bool,
     pub warnings: Vec<Warning>,
     pub events: Vec<EventRow>,
     /// What the run printed, if that was asked for.
@@ -103,7 +103,7 @@ impl Diagnosis {
         }
         let profilers = self.profilers.iter().map(file_name).join(", ");
         let attached = format!("no fault, {warnings}; attached: {profilers}");
-        if self.is_traced {
+        if self.has_listener {
             return attached;
         }
         attached + "; but no runtime's table reached a tool, so there is no trace"
