@@ -124,6 +124,7 @@ pub enum Syscall {
         is_shared: bool,
         has_limit: bool,
     },
+    FutexWake,
     Sleep,
     Yield,
     Read {
@@ -144,6 +145,11 @@ pub enum Syscall {
         signal: i32,
         action: u64,
     },
+    /// Opens a file to read it, or looks whether it is there.
+    LookAtFile,
+    /// Makes, changes, locks or removes something that another process could want too: a file, a
+    /// folder or a socket's address.
+    Claim,
     /// Starts or ends a thread, which takes only a moment.
     Lifecycle,
     /// The kernel is resuming a call with a time limit, and does not say which.

@@ -49,8 +49,7 @@ pub fn recheck(scenario: &Scenario, fault: &FaultRow) -> Result<Recheck> {
             let finding = outcome.illustrated(finding, &schedule);
             return Ok(Recheck::Fails(Box::new(finding), schedule));
         }
-        passes +=
-            usize::from(outcome.has_passed() && replay::has_run(&schedule, &outcome, has_moved));
+        passes += usize::from(outcome.has_passed() && outcome.forcing.has_run());
     }
     let demands = demands_of(scenario);
     let is_as_strict = fault.demands.iter().all(|demand| demands.contains(demand));
@@ -80,6 +79,7 @@ fn own_schedule(scenario: &Scenario, fault: &FaultRow) -> Option<Schedule> {
             reproduced: 1,
             trials: 1,
             withheld: Vec::new(),
+            holds: None,
             schedule: schedule.clone(),
         }),
         ..scenario.clone()

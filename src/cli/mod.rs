@@ -10,6 +10,8 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 use std::time::Duration;
 
+use crate::supervise::Choice;
+use clap::builder::NonEmptyStringValueParser;
 use clap::{Args, Parser, Subcommand, value_parser};
 
 pub use target::{Target, check_files, redirect};
@@ -88,7 +90,7 @@ pub enum Command {
 
 #[derive(Debug, Args)]
 pub struct Hunt {
-    /// How long to search [default: 10s, or no limit with --trials]
+    /// How long the hunt may take; explaining a late failure adds up to a fifth [default: 10s, or no limit with --trials]
     #[arg(long, value_parser = parse_duration)]
     pub time: Option<Duration>,
     /// Stop after this many trials
@@ -103,9 +105,14 @@ pub struct Hunt {
     /// Stop once every conflict has been forced, and exit 3 if the budget ends first
     #[arg(long)]
     pub complete: bool,
-    /// In a command, search only this library or program, even an interpreter's core; repeatable
-    #[arg(long = "in", value_name = "LIB", value_parser = clap::builder::NonEmptyStringValueParser::new())]
-    pub within: Vec<String>,
+    /// Count a failure as a fault even where a time limit or a watchdog excuses it
+    #[arg(long)]
+    pub strict: bool,
+    /// Go on from where an earlier hunt with this --out got to
+    #[arg(long)]
+    pub resume: bool,
+    #[command(flatten)]
+    pub libraries: Searched,
     /// Where replay files go
     #[arg(long, value_name = "DIR", default_value = "regtest-findings")]
     pub out: PathBuf,
@@ -113,6 +120,25 @@ pub struct Hunt {
     pub work: Work,
     #[command(flatten)]
     pub subject: Subject,
+}
+
+#[derive(Debug, Args)]
+pub struct Searched {
+    /// Search only this library or program, even an interpreter's core; repeatable
+    #[arg(long = "in", value_name = "LIB", value_parser = NonEmptyStringValueParser::new())]
+    pub within: Vec<String>,
+    /// Leave this library or program out of the search; repeatable
+    #[arg(long, value_name = "LIB", value_parser = NonEmptyStringValueParser::new())]
+    pub skip: Vec<String>,
+}
+
+impl Searched {
+    pub fn choice(&self) -> Choice {
+        Choice {
+            only: self.within.clone(),
+            skipped: self.skip.clone(),
+        }
+    }
 }
 
 #[derive(Debug, Args)]
@@ -158,6 +184,8 @@ pub struct Audit {
     /// Also fail where the caller may be at fault, and for luck beside a known race
     #[arg(long)]
     pub strict: bool,
+    #[command(flatten)]
+    pub libraries: Searched,
     /// Where replay files go
     #[arg(long, value_name = "DIR", default_value = "regtest-findings")]
     pub out: PathBuf,

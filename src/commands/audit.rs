@@ -117,7 +117,10 @@ impl Auditor<'_> {
             seconds: started.elapsed().as_secs_f64(),
         });
         match &mut self.report {
-            Some(first) => first.notes.extend(report.notes),
+            Some(first) => {
+                first.notes.extend(report.notes);
+                first.excused.extend(report.excused);
+            }
             None => self.report = Some(report),
         }
         Ok(())
@@ -127,10 +130,10 @@ impl Auditor<'_> {
         let left = self.deadline.saturating_duration_since(Instant::now());
         let time = left.mul_f64(share).max(SHORTEST_PART);
         Settings {
-            // Forcing and measuring what the search finds comes on top of it.
-            time: Some(time * 3 / 4),
+            // A hunt may run over by a fifth.
+            time: Some(time * 5 / 6),
             trials: None,
-            extra_time: time / 4,
+            is_strict: self.options.strict,
             seed: self.options.work.seed,
             jobs: self.options.work.jobs(),
             strategies: Strategy::value_variants().into(),
@@ -138,7 +141,8 @@ impl Auditor<'_> {
             keep_going: true,
             until_complete: true,
             shard: self.options.work.shard,
-            only: Vec::new(),
+            choice: self.options.libraries.choice(),
+            state: None,
         }
     }
 

@@ -8,9 +8,12 @@ use clap::ValueEnum;
 
 use crate::environment::matters;
 use crate::finding::{Finding, Kind, stable_hash};
-use crate::hunt::{self, Baseline, Example, Fault, News, Settings, Strategy, schedule_in_words};
+use crate::hunt::{
+    self, Baseline, Cause, Example, Fault, News, Settings, StateFile, Strategy, schedule_in_words,
+};
+use crate::journal::Manifest;
 use crate::note::Note;
-use crate::report::{Bar, CommandName, Details, Report, counted};
+use crate::report::{Bar, CommandName, Coverage, Details, Report, counted};
 use crate::scenario::{Replay, Scenario, Schedule, Subject};
 use crate::tracee::tracing_refused;
 use crate::{cli, interrupt, replay};
@@ -27,12 +30,8 @@ pub fn run(scenario: &Scenario, options: &cli::Hunt) -> Result<Report> {
                 .all(|&chosen| chosen == Strategy::Hold),
         "a command starts its own threads, so its only --strategy is hold"
     );
-    ensure!(
-        is_command || options.within.is_empty(),
-        "--in is for a command; in a race, every library that the calls enter is searched"
-    );
     if let Some(why) = tracing_refused()
-        && (options.strategy.contains(&Strategy::Hold) || !options.within.is_empty())
+        && (options.strategy.contains(&Strategy::Hold) || !options.libraries.within.is_empty())
     {
         bail!(
             "--strategy hold needs ptrace, as does --in, and that is refused here ({why}); \
@@ -44,7 +43,7 @@ pub fn run(scenario: &Scenario, options: &cli::Hunt) -> Result<Report> {
             .time
             .or(options.trials.is_none().then_some(DEFAULT_TIME)),
         trials: options.trials,
-        extra_time: options.time.unwrap_or(DEFAULT_TIME),
+        is_strict: options.strict,
         seed: options.work.seed,
         jobs: options.work.jobs(),
         strategies: Strategy::value_variants()
@@ -55,11 +54,24 @@ pub fn run(scenario: &Scenario, options: &cli::Hunt) -> Result<Report> {
         keep_going: options.keep_going,
         until_complete: options.complete,
         shard: options.work.shard,
-        only: options.within.clone(),
+        choice: options.libraries.choice(),
+        state: Some(StateFile {
+            path: state_path(scenario, options)?,
+            is_resumed: options.resume,
+        }),
     };
     let mut report = search(scenario, &settings, &options.out)?.report;
     report.must_be_complete = options.complete;
     Ok(report)
+}
+
+/// Hunts of other targets, and other shards, may share the folder.
+fn state_path(scenario: &Scenario, options: &cli::Hunt) -> Result<PathBuf> {
+    let target = format!("{}{}", scenario.to_toml()?, options.work.shard);
+    Ok(options.out.join(format!(
+        ".search-{:016x}.jsonl",
+        stable_hash(target.as_bytes())
+    )))
 }
 
 pub struct Searched {
@@ -82,45 +94,51 @@ pub fn search(scenario: &Scenario, settings: &Settings, out: &Path) -> Result<Se
     })?;
 
     let bar = Bar::new();
+    bar.show(0.0, hunt::Stage::FirstRuns.to_string());
+    // Files that were written along the way, and were not there before.
+    let mut early_files = Vec::new();
     let hunted = hunt::hunt(scenario, settings, |news| match news {
         // The final attempt to save it says what went wrong.
-        News::Confirmed(baseline, example) => _ = save(baseline, example, &folder),
+        News::Replayable(baseline, example) => {
+            if let Ok(Some((path, file))) = replay_file(baseline, example, &folder) {
+                early_files.extend((!path.exists()).then(|| path.clone()));
+                let _ = file.write(&path);
+            }
+        }
         News::Progress(progress) => {
             let trials = counted(progress.trials, "trial");
-            let mut message = format!("{trials}, {}", counted(progress.faults, "fault"));
-            if progress.is_forcing {
-                message += "; looking for holds that force it";
-            }
-            bar.show(progress.share, message);
+            let faults = counted(progress.faults, "fault");
+            bar.show(
+                progress.share,
+                format!("{}; {trials}, {faults}", progress.stage),
+            );
         }
-    })?;
+    });
     drop(bar);
+    let (first_runs, hunted) = match hunted {
+        Err(error) if error.is::<interrupt::Interrupted>() => {
+            return Ok(interrupted_at_once(scenario, settings));
+        }
+        hunted => hunted?,
+    };
 
-    let (scenario, baseline) = (&hunted.baseline.profile.scenario, &hunted.baseline.outcome);
+    let (scenario, baseline) = (&first_runs.profile.scenario, &first_runs.outcome);
     let trials: u64 = hunted.coverage.trials.values().sum();
     ensure!(
-        trials > 0 || !hunted.faults.is_empty(),
-        "no race trial finished: the hunt was interrupted, or this shard has no work"
+        trials > 0 || !hunted.faults.is_empty() || interrupt::requested(),
+        "no trial finished, since this shard has no work"
     );
     let mut report = Report::new(CommandName::Hunt, scenario, &baseline.manifest);
     report.observe(scenario, &baseline.manifest, &baseline.record);
     report.timeline = hunted
         .sample
-        .unwrap_or_else(|| baseline.timeline(&hunted.baseline.schedule));
+        .unwrap_or_else(|| baseline.timeline(&first_runs.schedule));
     report.trials = trials.max(1);
-    report.headline = match scenario.subject() {
-        Subject::Command(words) => format!("hunt in {}", super::shell_words(words)),
-        Subject::Race => format!(
-            "hunt with up to {}{}",
-            counted(scenario.threads, "thread"),
-            super::circumstances(scenario)
-        ),
-    };
+    report.headline = headline(scenario);
     let trials = counted(trials, "trial");
-    report.conclusion = format!("no fault in {trials}; {}", hunted.coverage.worth());
-    if !hunted.coverage.complete {
-        report.conclusion += "; that does not prove that there is no race";
-    }
+    report.conclusion = hunted.coverage.conclusion(&trials);
+    report.excused = hunted.excused;
+
     for note in hunted.notes {
         if !report.notes.contains(&note) {
             report.notes.push(note);
@@ -128,22 +146,29 @@ pub fn search(scenario: &Scenario, settings: &Settings, out: &Path) -> Result<Se
     }
     if interrupt::requested() {
         report.notes.push(Note::Interrupted);
+        report.is_interrupted = true;
     }
     if !hunted.faults.is_empty() && hunt::has_secret_word(scenario) {
         report.notes.push(Note::SecretInCommand);
     }
     for fault in &hunted.faults {
-        let replay = save(&hunted.baseline, &fault.example, &folder).unwrap_or_else(|error| {
+        let replay = save(&first_runs, &fault.example, &folder).unwrap_or_else(|error| {
             let error = format!("{error:#}");
             report.notes.push(Note::NotSaved { error });
             None
         });
         report.findings.push(finding(fault, replay));
-        if !fault.example.is_confirmed() {
-            let id = fault.example.finding.id.clone();
-            report.notes.push(Note::NotReproduced { id });
-        }
     }
+    early_files.retain(|path| {
+        report
+            .findings
+            .iter()
+            .all(|finding| finding.replay.as_ref() != Some(path))
+    });
+    // It is of a fault that has been found to be another, and only clutter if it stays.
+    early_files
+        .iter()
+        .for_each(|path| _ = std::fs::remove_file(path));
     report.details = Details::Hunt {
         coverage: hunted.coverage,
     };
@@ -155,6 +180,37 @@ pub fn search(scenario: &Scenario, settings: &Settings, out: &Path) -> Result<Se
         report,
         schedules: schedules.collect(),
     })
+}
+
+fn headline(scenario: &Scenario) -> String {
+    match scenario.subject() {
+        Subject::Command(words) => format!("hunt in {}", super::shell_words(words)),
+        Subject::Race => format!(
+            "hunt with up to {}{}",
+            counted(scenario.threads, "thread"),
+            super::circumstances(scenario)
+        ),
+    }
+}
+
+fn interrupted_at_once(scenario: &Scenario, settings: &Settings) -> Searched {
+    let coverage = Coverage {
+        seed: settings.seed,
+        ..Coverage::default()
+    };
+    let report = Report {
+        headline: headline(scenario),
+        conclusion:
+            "nothing was forced, since the hunt was interrupted before its first trial ended".into(),
+        notes: vec![Note::Interrupted],
+        is_interrupted: true,
+        details: Details::Hunt { coverage },
+        ..Report::new(CommandName::Hunt, scenario, &Manifest::default())
+    };
+    Searched {
+        report,
+        schedules: Vec::new(),
+    }
 }
 
 fn is_race(example: &Example) -> bool {
@@ -180,11 +236,19 @@ fn finding(fault: &Fault, replay: Option<PathBuf>) -> Finding {
     let mut shown = example
         .shown()
         .illustrated(&example.finding, &example.schedule);
-    let told = example.cause.iter().flat_map(|cause| &cause.trial);
-    let holds = told.flat_map(|trial| &trial.holds);
-    shown
-        .stacks
-        .extend(holds.filter_map(|held| held.catch()?.stack()));
+    if let Some(cause) = example
+        .cause
+        .as_ref()
+        .filter(|_| example.schedule.is_of_command())
+    {
+        let trace = &cause.trial.trace;
+        for (position, thread, _) in trace.catches() {
+            let stack = trace.stacks.get(&position);
+            shown.stacks.extend(
+                stack.map(|stack| stack.shown(trace.actor(thread).to_string(), "was held here")),
+            );
+        }
+    }
     Finding {
         id: example.id(),
         cause: cause(example),
@@ -200,7 +264,7 @@ fn finding(fault: &Fault, replay: Option<PathBuf>) -> Finding {
 
 /// What the holds showed of the data, with what the trial itself shows of a hang or a hand-over.
 fn cause(example: &Example) -> Option<String> {
-    let of_data = example.cause.as_ref().map(|cause| cause.text.clone());
+    let of_data = example.cause.as_ref().and_then(Cause::text);
     match (of_data, example.shown().cause_of(&example.finding)) {
         (Some(data), Some(hang)) if example.finding.kind == Kind::Hang => {
             Some(format!("{data} Then {hang}"))
@@ -212,6 +276,16 @@ fn cause(example: &Example) -> Option<String> {
 
 /// Writes the replay file of a fault that has come back in a new process, and gives its path.
 fn save(baseline: &Baseline, example: &Example, folder: &Path) -> Result<Option<PathBuf>> {
+    let file = replay_file(baseline, example, folder)?;
+    file.map(|(path, file)| file.write(&path).map(|()| path))
+        .transpose()
+}
+
+fn replay_file(
+    baseline: &Baseline,
+    example: &Example,
+    folder: &Path,
+) -> Result<Option<(PathBuf, Scenario)>> {
     let Some(rate) = example.rate.filter(|rate| rate.failed > 0) else {
         return Ok(None);
     };
@@ -226,10 +300,10 @@ fn save(baseline: &Baseline, example: &Example, folder: &Path) -> Result<Option<
         reproduced: rate.failed,
         trials: rate.trials,
         withheld,
+        holds: Some(example.schedule.holds().len()),
         schedule: replay::anchored(&example.schedule),
     });
-    file.write(&path)?;
-    Ok(Some(path))
+    Ok(Some((path, file)))
 }
 
 /// Equal faults of one target get one name, in any shard; another target's do not overwrite them.

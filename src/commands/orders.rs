@@ -188,7 +188,7 @@ fn calibrate(
         return Ok(None);
     }
     let mut runner = Runner::new(scenario)?;
-    let calibration = match runner.calibrate() {
+    let calibration = match runner.calibrate(None) {
         // The given order may be one that does not load.
         Err(error) if error.is::<Failure>() => return Ok(None),
         result => result?,

@@ -16,7 +16,7 @@ use crate::note::Note;
 use crate::replay::Fit;
 use crate::report::{CommandName, Details, Report, counted};
 use crate::scenario::{Replay, Scenario, Schedule, Subject};
-use crate::supervise::{HoldOutcome, Job, Outcome, Runner, StallRules};
+use crate::supervise::{Catch, HoldOutcome, Job, Outcome, Runner, StallRules};
 use crate::tracee::tracing_refused;
 use crate::workers::Shard;
 use crate::{cli, interrupt};
@@ -91,7 +91,7 @@ pub fn run(options: &Options) -> Result<Replayed> {
     // The hunt that found the holds has seen the command run under tracing, with its preloads.
     let is_unheld = replay.schedule.turns.is_none();
     if scenario.subject() != Subject::Race && is_unheld && !options.stop {
-        let calibration = runner.calibrate()?;
+        let calibration = runner.calibrate(None)?;
         notes.extend(calibration.note);
         let mut runs = calibration.runs;
         if runs.iter().all(|run| run.findings.is_empty()) {
@@ -108,17 +108,7 @@ pub fn run(options: &Options) -> Result<Replayed> {
         "a {} in a command shows only under ptrace, which cannot be used here",
         replay.kind
     );
-    while tally.trials < wanted && !tally.is_settled(options) {
-        let outcome = runner.run(Job {
-            stop_at: options.stop.then_some(replay.kind),
-            stall: tally.stall_rules(),
-            ..Job::new(&replay.schedule)
-        })?;
-        if outcome.fate == Fate::CutOff {
-            break;
-        }
-        tally.add(outcome)?;
-    }
+    tally.run(&mut runner, wanted, options)?;
     let (mut report, outcome) = tally.report(&scenario, options)?;
     ensure!(
         !report.findings.is_empty() || names.is_empty(),
@@ -154,7 +144,8 @@ fn fit_to_build(
     })?;
     let has_failed = !outcome.findings.is_empty();
     match crate::replay::fit(&replay.schedule, &outcome) {
-        Fit::AsItIs => return Ok(Some(outcome).filter(|outcome| outcome.fate != Fate::CutOff)),
+        Fit::AsItIs if outcome.fate == Fate::CutOff || outcome.forcing.has_timed_out() => {}
+        Fit::AsItIs => return Ok(Some(outcome)),
         Fit::Moved { schedule, holds } => {
             replay.schedule = schedule;
             notes.push(Note::HoldsFoundAgain { holds });
@@ -165,7 +156,7 @@ fn fit_to_build(
              the same. That does not show that the fault is fixed; hunt again, with this file as --scenario"
         ),
     }
-    // It had no holds, but a failure in any run counts.
+    // It did not run as scheduled, but a failure in any run counts.
     Ok(has_failed.then_some(outcome))
 }
 
@@ -199,16 +190,20 @@ fn schedule_for_our_stand_ins(
         let settings = Settings {
             time: Some(LONGEST),
             trials: None,
-            extra_time: LONGEST,
+            is_strict: false,
             seed: 1,
             jobs: 1,
             strategies: vec![Strategy::Hold],
             keep_going,
             until_complete: true,
             shard: Shard::WHOLE,
-            only: Vec::new(),
+            choice: Default::default(),
+            state: None,
         };
-        let faults = hunt::hunt(scenario, &settings, |_| {})?.faults.into_iter();
+        let faults = hunt::hunt(scenario, &settings, |_| {})?
+            .1
+            .faults
+            .into_iter();
         let mut examples = faults.map(|fault| fault.example);
         if let Some(same) = examples.find(|example| example.finding.kind == replay.kind) {
             return Ok(Some(same.schedule));
@@ -234,7 +229,9 @@ struct Tally<'a> {
     has_moved: bool,
     trials: u64,
     reproduced: u64,
+    /// The trials that passed without having tested the schedule, and whether a hold gave up in any.
     missed_holds: u64,
+    has_timed_out: bool,
     /// The latest trial with the recorded fault, the first with another, and the first that passed.
     recorded: Option<Outcome>,
     other: Option<Outcome>,
@@ -249,6 +246,7 @@ impl<'a> Tally<'a> {
             trials: 0,
             reproduced: 0,
             missed_holds: 0,
+            has_timed_out: false,
             recorded: None,
             other: None,
             passed: None,
@@ -268,7 +266,8 @@ impl<'a> Tally<'a> {
             check_build(self.replay, &outcome)?;
         }
         self.trials += 1;
-        self.missed_holds += u64::from(!crate::replay::has_run(schedule, &outcome, self.has_moved));
+        self.missed_holds += u64::from(outcome.findings.is_empty() && !outcome.forcing.has_run());
+        self.has_timed_out |= outcome.findings.is_empty() && outcome.forcing.has_timed_out();
         if outcome.findings.iter().any(|finding| finding.kind == kind) {
             self.reproduced += 1;
             self.recorded = Some(outcome);
@@ -276,6 +275,32 @@ impl<'a> Tally<'a> {
             self.passed.get_or_insert(outcome);
         } else {
             self.other.get_or_insert(outcome);
+        }
+        Ok(())
+    }
+
+    fn run(&mut self, runner: &mut Runner, wanted: u64, options: &Options) -> Result<()> {
+        /// On a slower machine, a thread may come much later than it did in the hunt.
+        const MORE_PATIENCE: [u32; 2] = [4, 4];
+        let (mut schedule, mut more_patience) =
+            (self.replay.schedule.clone(), MORE_PATIENCE.into_iter());
+        while self.trials < wanted && !self.is_settled(options) {
+            let outcome = runner.run(Job {
+                stop_at: options.stop.then_some(self.replay.kind),
+                stall: self.stall_rules(),
+                ..Job::new(&schedule)
+            })?;
+            if outcome.fate == Fate::CutOff {
+                break;
+            }
+            if outcome.findings.is_empty()
+                && outcome.forcing.has_timed_out()
+                && let Some((turns, factor)) = schedule.turns.as_mut().zip(more_patience.next())
+            {
+                turns.patience = turns.patience.saturating_mul(factor);
+                continue;
+            }
+            self.add(outcome)?;
         }
         Ok(())
     }
@@ -302,10 +327,17 @@ impl<'a> Tally<'a> {
             .flatten()
             .next();
         let shown = shown.context("interrupted before the first trial ended")?;
+        let why = if self.has_timed_out {
+            "a hold gave up before the other thread came"
+        } else if shown.forcing.lacks_partner {
+            "the thread that was to overtake a held one never started"
+        } else {
+            "no trial reached the holds"
+        };
         ensure!(
             !shown.findings.is_empty() || self.missed_holds < self.trials,
-            "no trial reached the holds, so the schedule never ran. That does not show that the \
-             fault is fixed; hunt again, with this file as --scenario"
+            "{why}, so the schedule never ran. That does not show that the fault is fixed; \
+             hunt again, with this file as --scenario"
         );
         let mut report = Report::new(CommandName::Replay, scenario, &shown.manifest);
         report.observe(scenario, &shown.manifest, &shown.record);
@@ -321,6 +353,9 @@ impl<'a> Tally<'a> {
             replay.reproduced,
             replay.trials
         );
+        if shown.forcing.catches().any(Catch::is_blocked) {
+            report.conclusion += "; the other thread could not overtake the held one";
+        }
         let describe = |outcome: &Outcome, finding: &Finding| Finding {
             race: replay.race,
             replay: Some(options.file.into()),
@@ -334,7 +369,12 @@ impl<'a> Tally<'a> {
                 .find(|found| found.kind == replay.kind)
         {
             let mut finding = describe(outcome, found);
-            finding.cause = finding.cause.or_else(|| replay.cause.clone());
+            // Another build may fail in the same way for another reason.
+            let recorded = replay.cause.as_ref().map(|cause| match self.has_moved {
+                true => format!("Not known for this build. In the recorded one: {cause}"),
+                false => cause.clone(),
+            });
+            finding.cause = finding.cause.or(recorded);
             finding.replay_rate = Some(Rate::new(self.reproduced, self.trials));
             report.findings.push(finding);
         }
@@ -368,7 +408,7 @@ impl<'a> Tally<'a> {
 
 /// Holds are addresses in one build. Without them a pass would say nothing, least of all "fixed".
 fn check_build(replay: &Replay, outcome: &Outcome) -> Result<()> {
-    for (hold, outcome) in replay.schedule.holds().iter().zip(&outcome.holds) {
+    for (hold, outcome) in replay.schedule.holds().iter().zip(&outcome.forcing.holds) {
         ensure!(
             !matches!(outcome, HoldOutcome::Missing),
             "the holds no longer apply: they are for {} with build id {}, and no library in the process matches. \

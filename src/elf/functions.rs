@@ -6,7 +6,7 @@ use std::ops::Range;
 use gimli::{BaseAddresses, CieOrFde, EhFrame, EhFrameHdr, NativeEndian, UnwindSection};
 use object::{Object, ObjectSection};
 
-use super::Module;
+use super::{Module, cache};
 use crate::arch::{self, Access, Body, Reference};
 
 /// Decoding all of a large library to find calls into code without unwind entries is worth it only
@@ -18,7 +18,7 @@ const PADDING: u64 = 64;
 /// How much of a possible function is decoded to tell it from a table.
 const GLANCE: u64 = 4096;
 
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, PartialEq)]
 pub struct Function {
     pub extent: Range<u64>,
     /// An unwind entry says where it ends. Otherwise its extent runs up to the next function.
@@ -107,32 +107,22 @@ impl Module {
                 .iter()
                 .filter(|&&target| is_surely_text(target)),
         );
-        let follow = |body: &Body, pending: &mut Vec<u64>| {
-            for reference in body.references() {
-                match reference {
-                    Reference::Branch(target) if is_bare(target) => pending.push(target),
-                    Reference::Address(target)
-                        if is_bare(target)
-                            && is_surely_text(target)
-                            && self.looks_like_entry(target) =>
-                    {
-                        pending.push(target);
-                    }
-                    _ => {}
-                }
+        let is_entry = |reference: &Reference| match *reference {
+            Reference::Branch(target) => is_bare(target),
+            Reference::Address(target) => {
+                is_bare(target) && is_surely_text(target) && self.looks_like_entry(target)
             }
+            Reference::Data(_) => false,
         };
         let gaps = delimited
             .windows(2)
             .map(|pair| pair[1].start.saturating_sub(pair[0].end));
         let bare_bytes: u64 = gaps.filter(|&gap| gap > PADDING).sum();
         if self.code_size() < SMALL_LIBRARY || bare_bytes > USUAL_BARE_BYTES {
-            for extent in delimited {
-                follow(
-                    &Body::sweep(self.code_in(extent), extent.start),
-                    &mut pending,
-                );
-            }
+            let named = delimited
+                .iter()
+                .flat_map(|extent| arch::references_in(self.code_in(extent), extent.start));
+            pending.extend(named.filter(is_entry).map(Reference::target));
         }
         let mut entries = BTreeSet::new();
         while let Some(entry) = pending.pop() {
@@ -148,7 +138,7 @@ impl Module {
             let body = Body::explore(self.code_in(&(entry..limit)), entry, false);
             if !body.is_broken {
                 entries.insert(entry);
-                follow(&body, &mut pending);
+                pending.extend(body.references().filter(is_entry).map(Reference::target));
             }
         }
         entries
@@ -167,26 +157,34 @@ impl Module {
     /// Every function, in address order.
     pub fn functions(&self) -> &[Function] {
         self.functions.get_or_init(|| {
-            let delimited = self.delimited_functions();
-            let bare = self.bare_entries(&delimited).into_iter();
-            let mut functions: Vec<Function> = bare
-                .map(|entry| (entry..entry + self.code_at(entry).len() as u64, false))
-                .chain(delimited.into_iter().map(|extent| (extent, true)))
-                .map(|(extent, is_delimited)| Function {
-                    extent,
-                    is_delimited,
-                })
-                .collect();
-            functions.sort_by_key(|function| function.extent.start);
-            for index in 1..functions.len() {
-                let next = functions[index].extent.start;
-                let function = &mut functions[index - 1];
-                if !function.is_delimited {
-                    function.extent.end = function.extent.end.min(next);
-                }
-            }
-            functions
+            cache::read(self).unwrap_or_else(|| {
+                let functions = self.find_functions();
+                cache::write(self, &functions);
+                functions
+            })
         })
+    }
+
+    fn find_functions(&self) -> Vec<Function> {
+        let delimited = self.delimited_functions();
+        let bare = self.bare_entries(&delimited).into_iter();
+        let mut functions: Vec<Function> = bare
+            .map(|entry| (entry..entry + self.code_at(entry).len() as u64, false))
+            .chain(delimited.into_iter().map(|extent| (extent, true)))
+            .map(|(extent, is_delimited)| Function {
+                extent,
+                is_delimited,
+            })
+            .collect();
+        functions.sort_by_key(|function| function.extent.start);
+        for index in 1..functions.len() {
+            let next = functions[index].extent.start;
+            let function = &mut functions[index - 1];
+            if !function.is_delimited {
+                function.extent.end = function.extent.end.min(next);
+            }
+        }
+        functions
     }
 
     pub fn function_at(&self, offset: u64) -> Option<&Function> {
@@ -232,7 +230,8 @@ impl Module {
         let mut sites = self
             .sites_around(offset)
             .into_iter()
-            .chain(swept.accesses());
+            .chain(swept.accesses())
+            .chain(swept.own_accesses());
         sites.any(|site| site.address == offset)
     }
 

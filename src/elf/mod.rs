@@ -1,5 +1,6 @@
 //! Reads what regtest needs from library files, without loading them.
 
+mod cache;
 mod functions;
 mod lasting;
 mod links;
@@ -24,7 +25,7 @@ pub use symbols::demangle;
 
 pub struct Elf {
     pub path: PathBuf,
-    bytes: Mmap,
+    pub bytes: Mmap,
 }
 
 impl Elf {

@@ -177,9 +177,15 @@ impl Module {
             || self.soname.get_or_init(|| self.elf.soname()).as_deref() == Some(entry)
     }
 
-    /// Whether a person might call it so: as the loader does, or by its name without `lib`.
+    /// Whether a person might call it so: as the loader does, by its name without `lib`, or by that
+    /// of a link beside it.
     pub fn is_meant_by(&self, entry: &str) -> bool {
-        self.answers_to(entry) || !entry.contains('/') && self.answers_to(&format!("lib{entry}"))
+        let beside = self.elf.path.with_file_name(entry);
+        self.answers_to(entry)
+            || !entry.contains('/') && self.answers_to(&format!("lib{entry}"))
+            || beside
+                .canonicalize()
+                .is_ok_and(|target| target == self.elf.path)
     }
 
     /// The linker's build id, or for want of one a hash of the code.

@@ -130,8 +130,11 @@ impl Module {
         let Some(symbol) = self.variable_at(offset) else {
             return format!("{}+{offset:#x}", self.name());
         };
-        // GCC numbers the statics of a C function.
-        let name = demangle(symbol.name.split('.').next().unwrap_or_default());
+        // GCC calls a C function's static VARIABLE.0, and Clang calls it FUNCTION.VARIABLE.
+        let is_name =
+            |part: &&str| part.parse::<u64>().is_err() && !["llvm", "lto_priv"].contains(part);
+        let parts = symbol.name.split('.').take(2).filter(is_name);
+        let name = demangle(parts.last().unwrap_or_default());
         match offset - symbol.extent.start {
             0 => format!("`{name}`"),
             within => format!("`{name}`+{within}"),

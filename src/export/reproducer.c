@@ -31,7 +31,7 @@
 #define TEXT(text) (intptr_t)(char[]){text}
 #define BUFFER(bytes) (intptr_t)(long double[((bytes) + 15) / 16]){0}
 
-enum { AFTERWARDS = -1, A_HELPER = -1, FAULT = 1, NOT_TESTED = 2 };
+enum { AFTERWARDS = -1, A_HELPER = -1, NOBODY = -2, NO_REGISTER = -1, FAULT = 1, NOT_TESTED = 2 };
 
 struct values { const int64_t *values; int count; };
 
@@ -60,12 +60,17 @@ struct call {
     int64_t result;
 };
 
+// The memory that an instruction changes.
+struct operand { int bytes, base, index, scale; intptr_t displacement; };
+
 // Each is set when the one before has caught its thread.
 struct hold {
     int thread, library;
     uintptr_t offset;
     int visit;
     const char *place;
+    const int *then;      // who goes next; to list a held thread is to release it
+    struct operand split; // if the thread is parked between the instruction's read and its write
     uint8_t *address;
     atomic_int go, is_holding;
 };
@@ -203,6 +208,17 @@ static void step_aside(int signal) {
     wait_for(&self->go);
 }
 
+// Putting the old value back has the instruction end as if it had read it before it was held.
+static void be_held(struct hold *hold, const greg_t *registers) {
+    struct operand operand = hold->split;
+    uint8_t old[8], *data = (uint8_t *)operand.displacement;
+    if (operand.base != NO_REGISTER) data += registers[operand.base];
+    if (operand.index != NO_REGISTER) data += registers[operand.index] * operand.scale;
+    if (operand.bytes) memcpy(old, data, operand.bytes);
+    wait_for(&hold->go);
+    if (operand.bytes) memcpy(data, old, operand.bytes);
+}
+
 static void on_trap(int signal, siginfo_t *info, void *context) {
     greg_t *registers = ((ucontext_t *)context)->uc_mcontext.gregs;
     (void)info;
@@ -225,7 +241,7 @@ static void on_trap(int signal, siginfo_t *info, void *context) {
         awaited++;
         update_point(here);
         update_point(holds[awaited].address);
-        wait_for(&hold->go);
+        be_held(hold, registers);
     } else if (is_wanted(here)) {
         *here = points[point_at(here)].original;
         stepping_over = here;
@@ -312,17 +328,17 @@ static void settle(void) {
     while (!(is_quiet() && is_quiet()) && now_ms() < give_up) pause_briefly();
 }
 
-static int is_held(int thread) {
+static struct hold *hold_of(int thread) {
     for (struct hold *hold = holds; hold->place; hold++)
-        if (hold->is_holding && hold->thread == thread) return 1;
-    return 0;
+        if (hold->is_holding && hold->thread == thread) return hold;
+    return NULL;
 }
 
-// Racers that wait would otherwise race with the released thread the moment that it woke them. A
+// Racers that wait would otherwise race with the next thread the moment that it woke them. A
 // signal could make up for a wake-up that the library has lost, so a blocked one gets a breakpoint.
 static void set_waiters_aside(void) {
     for (struct racer *racer = racers; racer < racers + THREADS; racer++) {
-        if (racer->position != CALLING || is_held(racer - racers)) continue;
+        if (racer->position != CALLING || hold_of(racer - racers)) continue;
         struct state state = state_of(racer->tid);
         if (state.is_blocked) {
             add_point(state.resumes_at);
@@ -335,26 +351,48 @@ static void set_waiters_aside(void) {
     }
 }
 
+static int release(struct hold *hold) {
+    if (!hold) return 0;
+    set_waiters_aside();
+    hold->is_holding = 0;
+    let_go(&hold->go);
+    return 1;
+}
+
 static int release_a_hold(void) {
     struct hold *chosen = NULL;
     for (struct hold *hold = holds; hold->place; hold++)
         if (hold->is_holding && (!chosen || RELEASES_NEWEST)) chosen = hold;
-    if (!chosen) return 0;
+    return release(chosen);
+}
+
+// Lets the racer go if it is at this position, in this round or an earlier one.
+static int start(struct racer *racer, unsigned position, int round) {
+    if (racer->position != position || racer->round > round) return 0;
     set_waiters_aside();
-    chosen->is_holding = 0;
-    let_go(&chosen->go);
+    racer->position = CALLING;
+    let_go(&racer->go);
     return 1;
 }
 
-// Lets the first racer go that is at this position, in this round or an earlier one.
 static int start_first(unsigned position, int round) {
-    for (int index = 0; index < THREADS; index++) {
-        struct racer *racer = &racers[(FIRST_THREAD + index) % THREADS];
-        if (racer->position == position && racer->round <= round) {
-            racer->position = CALLING;
-            let_go(&racer->go);
+    for (int index = 0; index < THREADS; index++)
+        if (start(&racers[(FIRST_THREAD + index) % THREADS], position, round)) return 1;
+    return 0;
+}
+
+// Gives the turn to the next listed thread that can take it. The last stays listed until its hold has it.
+static int follow_list(int round) {
+    static int caught;
+    if (caught < awaited) listed = holds[(caught = awaited) - 1].then;
+    while (*listed != NOBODY) {
+        int thread = *listed;
+        int is_awaited = listed[1] == NOBODY && holds[awaited].place && holds[awaited].thread == thread;
+        listed += !is_awaited;
+        if (release(hold_of(thread))) return 1;
+        if (thread != A_HELPER && (start(&racers[thread], AT_GATE, round) || start(&racers[thread], SET_ASIDE, ROUNDS)))
             return 1;
-        }
+        if (is_awaited) break;
     }
     return 0;
 }
@@ -378,7 +416,7 @@ static void direct(void) {
         int round = ROUNDS;
         for (struct racer *racer = racers; racer < racers + THREADS; racer++)
             if (racer->position != ENDED && racer->round < round) round = racer->round;
-        if (start_first(AT_GATE, round) || start_first(SET_ASIDE, ROUNDS) || release_a_hold() ||
+        if (follow_list(round) || start_first(SET_ASIDE, ROUNDS) || start_first(AT_GATE, round) || release_a_hold() ||
             start_first(AT_GATE, last_round_of_stage(round)))
             alarm(HANG_SECONDS + PATIENCE_MS / 1000 + 1);
         else if (round == ROUNDS)

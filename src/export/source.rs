@@ -8,6 +8,7 @@ use anyhow::{Context, Result};
 use itertools::Itertools;
 use regtest_fwd::Scope;
 
+use crate::arch::Split;
 use crate::elf::{self, Module};
 use crate::environment::Environment;
 use crate::finding::Kind;
@@ -155,21 +156,41 @@ impl Writer<'_> {
         for hold in replay.schedule.holds() {
             let module = elf::module_with_build_id(&hold.build_id);
             let module = module.with_context(|| format!("{} was not seen to load", hold.file))?;
-            let thread = match hold.thread {
-                Actor::Racer(index) => index.to_string(),
-                _ => "A_HELPER".into(),
-            };
-            rows.push(format!(
-                ".thread = {thread}, .library = {}, .offset = {:#x}, .visit = {},\n     .place = {}",
+            let mut row = format!(
+                ".thread = {}, .library = {}, .offset = {:#x}, .visit = {},\n     .place = {}, .then = {}",
+                thread_number(&hold.thread),
                 self.open(module, "RTLD_LAZY".into()),
                 hold.offset,
                 hold.occurrence,
-                string(&module.origin(hold.offset))
-            ));
+                string(&module.origin(hold.offset)),
+                thread_list(&hold.then)
+            );
+            if hold.split {
+                let operand = Split::operand_in_c(module.code_at(hold.offset));
+                write!(row, ", .split = {{{operand}}}")?;
+            }
+            rows.push(row);
         }
         rows.push(".place = NULL".into());
-        Ok(table("struct hold holds", rows))
+        let order = replay.schedule.turns.as_ref().map(|turns| &turns.order[..]);
+        Ok(format!(
+            "static const int *listed = {};\n{}",
+            thread_list(order.unwrap_or_default()),
+            table("struct hold holds", rows)
+        ))
     }
+}
+
+fn thread_number(thread: &Actor) -> String {
+    match thread {
+        Actor::Racer(index) => index.to_string(),
+        _ => "A_HELPER".into(),
+    }
+}
+
+fn thread_list(threads: &[Actor]) -> String {
+    let numbers = threads.iter().map(|thread| thread_number(thread) + ", ");
+    format!("(const int[]){{{}NOBODY}}", numbers.format(""))
 }
 
 fn settings(scenario: &Scenario, replay: &Replay, outcome: &Outcome) -> Result<String> {

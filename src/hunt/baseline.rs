@@ -7,14 +7,16 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, ensure};
 use itertools::Itertools;
 
-use super::hold::turns;
-use super::{Profile, Settings, Strategy, needs};
+use super::budget::Budget;
+use super::needs;
+use super::profile::Profile;
+use super::settings::{Settings, Strategy};
 use crate::checks::Fate;
 use crate::finding::Kind;
 use crate::note::Note;
 use crate::report::DroppedOrder;
 use crate::scenario::{Scenario, Schedule, Subject};
-use crate::supervise::{Job, Manner, Outcome, Runner, StallRules};
+use crate::supervise::{ForkPoint, Job, Libraries, Manner, Outcome, Runner, Scope, StallRules};
 use crate::tracee::tracing_refused;
 use crate::{interrupt, workers};
 
@@ -26,7 +28,7 @@ const STEADY_FAILURES_IF_QUICK: usize = 16;
 const QUICK_RUN: Duration = Duration::from_millis(250);
 
 pub struct Baseline {
-    pub started: Instant,
+    pub budget: Budget,
     pub profile: Profile,
     /// The calls with no two at once, and what came of that. A command has its first run here.
     pub schedule: Schedule,
@@ -35,6 +37,8 @@ pub struct Baseline {
     pub trials: Vec<(Schedule, Arc<Outcome>)>,
     pub dropped: Vec<DroppedOrder>,
     pub traced: bool,
+    /// Nothing has shown yet whether a command passes untraced too.
+    pub owes_untraced_run: bool,
     /// Whether trials must be watched for their hand-overs to a profiler, which slows them.
     pub needs_watching: bool,
     pub notes: Vec<Note>,
@@ -44,17 +48,21 @@ pub struct Baseline {
 
 impl Baseline {
     pub fn take(scenario: &Scenario, settings: &Settings) -> Result<Self> {
-        let started = Instant::now();
+        let budget = Budget {
+            started: Instant::now(),
+            time: settings.time,
+        };
         let mut runner = Runner::new(scenario)?;
         let mut baseline = match scenario.subject() {
             Subject::Race => Self::of_race(scenario.clone(), &mut runner)?,
-            Subject::Command(_) => Self::of_command(scenario.clone(), &mut runner)?,
+            Subject::Command(_) => Self::of_command(scenario.clone(), &mut runner, budget)?,
         };
         ensure!(
-            runner.traced || settings.strategies != [Strategy::Hold] && settings.only.is_empty(),
+            runner.traced
+                || settings.strategies != [Strategy::Hold] && settings.choice.only.is_empty(),
             "--strategy hold and --in need ptrace, under which this fails with no hold too"
         );
-        baseline.started = started;
+        baseline.budget = budget;
         baseline.traced = runner.traced;
         let mut runs = baseline.trials.iter().map(|(_, run)| run);
         baseline.needs_watching =
@@ -74,11 +82,12 @@ impl Baseline {
         Ok(baseline)
     }
 
-    fn new(scenario: Scenario, schedule: Schedule, outcome: Arc<Outcome>) -> Result<Self> {
-        ensure!(
-            outcome.fate != Fate::CutOff,
-            "interrupted before the first trial ended"
-        );
+    pub(super) fn new(
+        scenario: Scenario,
+        schedule: Schedule,
+        outcome: Arc<Outcome>,
+    ) -> Result<Self> {
+        ensure!(outcome.fate != Fate::CutOff, interrupt::Interrupted);
         if let Some(missing) = outcome.missing_tool.clone() {
             return Err(missing.into());
         }
@@ -92,21 +101,25 @@ impl Baseline {
             scenario,
         };
         Ok(Self {
-            started: Instant::now(),
+            budget: Budget {
+                started: Instant::now(),
+                time: None,
+            },
             profile,
             schedule,
             outcome,
             trials: Vec::new(),
             dropped: Vec::new(),
             traced: false,
+            owes_untraced_run: false,
             needs_watching: false,
             notes: Vec::new(),
             variables: OnceLock::new(),
         })
     }
 
-    fn of_command(scenario: Scenario, runner: &mut Runner) -> Result<Self> {
-        let calibration = runner.calibrate()?;
+    fn of_command(scenario: Scenario, runner: &mut Runner, budget: Budget) -> Result<Self> {
+        let calibration = runner.calibrate(budget.last_trial_ends())?;
         let mut runs = calibration.runs;
         let mut notes = Vec::new();
         match calibration.traced_pass {
@@ -120,7 +133,9 @@ impl Baseline {
         if runs.iter().all(|run| run.findings.is_empty()) {
             runs.extend(runner.check_command_loads(&mut notes)?);
         }
-        while runs.len() < failures_needed(&runs) && runs.iter().all(|run| !run.findings.is_empty())
+        while runs.len() < failures_needed(&runs)
+            && !budget.is_spent()
+            && runs.iter().all(|run| !run.findings.is_empty())
         {
             let again = runner.run(Job {
                 stall: runs[0].stall_rules_after(),
@@ -138,6 +153,8 @@ impl Baseline {
             .map(|run| (Schedule::free(runner.traced && !run.was_traced), run))
             .collect();
         baseline.notes = notes;
+        baseline.owes_untraced_run = calibration.owes_untraced_run;
+        baseline.profile.duration = baseline.usual_pass().unwrap_or_default();
         Ok(baseline)
     }
 
@@ -187,7 +204,7 @@ impl Baseline {
         let scenario = &self.profile.scenario;
         let together = Schedule::lockstep(scenario, scenario.threads);
         let mut in_turn = together.clone();
-        in_turn.turns = runner.traced.then(|| turns(&self.profile, 0));
+        in_turn.turns = runner.traced.then(|| self.profile.turns(0));
         let stall = self.outcome.stall_rules_after();
         let mut run = |schedule: &Schedule| {
             runner.run(Job {
@@ -253,7 +270,14 @@ impl Baseline {
         let mut runner = Runner::new(&self.profile.scenario)?;
         runner.traced = self.traced;
         runner.watches_hand_overs = self.needs_watching;
+        runner.fork_point = self.fork_point();
         Ok(runner)
+    }
+
+    /// Where a command can be forked, if that saves enough of a run.
+    pub fn fork_point(&self) -> Option<ForkPoint> {
+        let is_worth_it = |point: &ForkPoint| point.after > QUICK_RUN.max(self.outcome.elapsed / 3);
+        self.outcome.fork_point.filter(is_worth_it)
     }
 
     /// Untraced, a child's crash would look like a pass, and a daemon would outlive the trial.
@@ -279,6 +303,20 @@ impl Baseline {
         needs::with_needed_variables(&self.profile.scenario, &looked_up)
     }
 
+    /// What is recorded at first.
+    pub fn scope(&self, settings: &Settings) -> Scope {
+        let steps = self.outcome.manifest.steps.iter().flatten();
+        let libraries = match self.schedule.is_of_command() {
+            true => Libraries::OfProgram(None),
+            false => Libraries::OfRace(steps.map(|step| step.file.clone()).collect()),
+        };
+        Scope {
+            choice: settings.choice.clone(),
+            libraries,
+            has_own_data: false,
+        }
+    }
+
     pub fn stall_rules(&self) -> StallRules {
         StallRules {
             shortened: None,
@@ -293,7 +331,7 @@ impl Baseline {
         let is_late = || {
             settings
                 .time
-                .is_some_and(|time| self.started.elapsed() > time / 2)
+                .is_some_and(|time| self.budget.started.elapsed() > time / 2)
         };
         let cut_off = |_: Duration| is_late() || interrupt::requested();
         let try_order = |runner: &mut Runner, order: &Vec<usize>| {

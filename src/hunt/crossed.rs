@@ -4,7 +4,8 @@ use std::time::Duration;
 
 use rand::RngExt;
 
-use super::{Profile, randomness};
+use super::profile::Profile;
+use super::settings::randomness;
 use crate::scenario::Schedule;
 
 const SHORTEST_OFFSET: Duration = Duration::from_nanos(100);

@@ -2,7 +2,8 @@
 
 use rand::RngExt;
 
-use super::{Profile, randomness};
+use super::profile::Profile;
+use super::settings::randomness;
 use crate::scenario::Schedule;
 
 pub fn schedule(profile: &Profile, seed: u64, index: u64) -> Schedule {

@@ -3,14 +3,10 @@
 use std::collections::BTreeSet;
 use std::path::Path;
 
-use anyhow::Result;
 use itertools::Itertools;
 
-use super::Example;
-use super::examine::Examiner;
 use crate::environment::matters;
 use crate::scenario::{Scenario, Subject, locate};
-use crate::supervise::Job;
 
 /// GPU stacks and interpreters also walk the environment, where nobody sees what they look for.
 const PREFIXES: [&str; 16] = [
@@ -27,60 +23,15 @@ const PERSONAL_PREFIXES: [&str; 3] = ["XDG_", "SSH_", "REGTEST_"];
 
 const LONGEST_SCRIPT: u64 = 1 << 20;
 
-impl Examiner<'_> {
-    /// Watches a trial look variables up. A program may also walk its environment, as Python does,
-    /// so a fault that holds force is then tried without the rest.
-    pub(super) fn learn_variables(&mut self, known: &Example) -> Result<()> {
-        let baseline = self.baseline;
-        if !self.runner.traced || baseline.variables.get().is_some() {
-            return Ok(());
-        }
-        let outcome = self.runner.run_despite_failure(Job {
-            watch_variables: true,
-            stall: known.outcome.stall_rules_after(),
-            ..Job::new(&baseline.schedule)
-        })?;
-        let mut needed = outcome.variables.clone();
-        let is_certain = known.is_forced() || known.is_steady();
-        if known.schedule.is_of_command() && is_certain {
-            let (saved, withheld) = with_needed_variables(&baseline.profile.scenario, &needed);
-            let mut others = std::env::vars_os()
-                .filter_map(|(name, _)| name.into_string().ok())
-                .collect_vec();
-            others.retain(|name| {
-                !is_personal(name) && !saved.env.contains_key(name) && !withheld.contains(name)
-            });
-            needed.extend(self.needed_among(known, &others)?);
-        }
-        baseline.variables.get_or_init(|| needed);
-        Ok(())
-    }
-
-    /// Those without which the fault does not come.
-    fn needed_among(&mut self, known: &Example, names: &[String]) -> Result<Vec<String>> {
-        if names.is_empty() || self.is_late() {
-            return Ok(Vec::new());
-        }
-        // A variable is saved only if the fault stays away again and again.
-        let tries = if names.len() == 1 { 4 } else { 1 };
-        for _ in 0..tries {
-            let outcome = self.runner.run_despite_failure(Job {
-                unset: names,
-                stall: known.outcome.stall_rules_after(),
-                ..Job::new(&known.schedule)
-            })?;
-            if known.again_in(&known.schedule, outcome).is_some() {
-                return Ok(Vec::new());
-            }
-        }
-        if let [name] = names {
-            return Ok(vec![name.clone()]);
-        }
-        let (front, back) = names.split_at(names.len() / 2);
-        let mut needed = self.needed_among(known, front)?;
-        needed.extend(self.needed_among(known, back)?);
-        Ok(needed)
-    }
+/// The inherited variables that a replay file would lack.
+pub fn unsaved_variables(scenario: &Scenario, looked_up: &BTreeSet<String>) -> Vec<String> {
+    let (saved, withheld) = with_needed_variables(scenario, looked_up);
+    let names = std::env::vars_os().filter_map(|(name, _)| name.into_string().ok());
+    names
+        .filter(|name| {
+            !is_personal(name) && !saved.env.contains_key(name) && !withheld.contains(name)
+        })
+        .collect()
 }
 
 fn is_personal(name: &str) -> bool {

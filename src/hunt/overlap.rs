@@ -7,7 +7,9 @@ use std::sync::Arc;
 use anyhow::Result;
 use itertools::Itertools;
 
-use super::{Baseline, Example, Fault, Settings, Strategy};
+use super::baseline::Baseline;
+use super::example::Example;
+use super::settings::{Settings, Strategy};
 use crate::checks;
 use crate::finding::{Rate, Seen};
 use crate::scenario::Schedule;
@@ -20,7 +22,7 @@ const DWELL_US: u32 = 10_000;
 pub enum Provoked {
     Nothing,
     Overlap,
-    Fault(Box<Fault>),
+    Fault(Box<Example>, Seen),
 }
 
 pub fn provoke(baseline: &Baseline, settings: &Settings) -> Result<Provoked> {
@@ -49,17 +51,8 @@ pub fn provoke(baseline: &Baseline, settings: &Settings) -> Result<Provoked> {
                 rate: Rate::new(1, trials),
                 is_of_failing_orders: false,
             };
-            let example = Example {
-                finding,
-                schedule,
-                outcome: Arc::new(outcome),
-                rate: None,
-                cause: None,
-            };
-            return Ok(Provoked::Fault(Box::new(Fault {
-                example,
-                rates: vec![seen],
-            })));
+            let example = Example::new(finding, schedule, Arc::new(outcome));
+            return Ok(Provoked::Fault(Box::new(example), seen));
         }
         if checks::registrations_overlapped(&outcome.record) {
             return Ok(Provoked::Overlap);

@@ -4,7 +4,7 @@ use itertools::Itertools;
 
 use crate::finding::{Activity, Span};
 use crate::scenario::{Actor, Hold, Schedule};
-use crate::supervise::{HoldOutcome, Outcome};
+use crate::supervise::{HoldOutcome, Outcome, Site};
 
 /// `None` for a command that fails with no hold.
 pub fn schedule_in_words(schedule: &Schedule, outcome: &Outcome) -> Option<String> {
@@ -17,7 +17,7 @@ pub fn schedule_in_words(schedule: &Schedule, outcome: &Outcome) -> Option<Strin
     let holds = schedule
         .holds()
         .iter()
-        .zip(&outcome.holds)
+        .zip(&outcome.forcing.holds)
         .filter_map(|(hold, outcome)| hold_in_words(hold, outcome, &calls))
         .join("; then ");
     let everything = what_ran(calls.iter());
@@ -39,7 +39,7 @@ pub fn schedule_in_words(schedule: &Schedule, outcome: &Outcome) -> Option<Strin
 
 fn hold_in_words(hold: &Hold, outcome: &HoldOutcome, calls: &[Span]) -> Option<String> {
     let catch = outcome.catch()?;
-    let (module, at, released) = (catch.module, catch.at, catch.released);
+    let (module, at, released) = (Site::of(hold)?.module, catch.at, catch.released());
     let source = module
         .source_line(hold.offset)
         .map_or(String::new(), |source| format!(" ({source})"));
@@ -47,6 +47,11 @@ fn hold_in_words(hold: &Hold, outcome: &HoldOutcome, calls: &[Span]) -> Option<S
         format!(" on its visit {}", hold.occurrence)
     } else {
         String::new()
+    };
+    let middle = if hold.split {
+        ", between its read and its write,"
+    } else {
+        ""
     };
     let overlaps = |call: &&Span| {
         released.is_none_or(|released| call.started < released)
@@ -64,10 +69,11 @@ fn hold_in_words(hold: &Hold, outcome: &HoldOutcome, calls: &[Span]) -> Option<S
         Actor::Descendant { .. } | Actor::Helper(_) if !calls.is_empty() => {
             "the racing threads finished".into()
         }
+        _ if let Some(first) = hold.then.first() => format!("{first} went on"),
         _ => "the process's other threads went on".into(),
     };
     Some(format!(
-        "{} held at `{}`{source}{visit} while {meanwhile}",
+        "{} held at `{}`{source}{visit}{middle} while {meanwhile}",
         catch.thread,
         module.place(hold.offset)
     ))

@@ -42,12 +42,24 @@ struct Descriptor {
 }
 
 impl Outside {
+    /// Whether the process can write to memory that a child of its has too.
+    pub fn writes_shared_memory(tid: Pid) -> bool {
+        let wanted = MMPermissions::SHARED | MMPermissions::WRITE;
+        let maps = MemoryMaps::from_file(format!("/proc/{tid}/maps"));
+        maps.is_ok_and(|maps| maps.iter().any(|map| map.perms.contains(wanted)))
+    }
+
+    /// Whether the process has opened anything whose state a child of its would share.
+    pub fn has_own_files(process: Pid) -> bool {
+        let inherited = own_targets();
+        descriptors(&process.to_string())
+            .iter()
+            .any(|descriptor| !descriptor.has_no_state() && !inherited.contains(&descriptor.target))
+    }
+
     /// `tid` is a live thread of the process, and `trial` has one of each process in the trial.
     pub fn of(tid: Pid, trial: &[Pid]) -> Self {
-        let inherited: BTreeSet<PathBuf> = descriptors("self")
-            .into_iter()
-            .map(|descriptor| descriptor.target)
-            .collect();
+        let inherited = own_targets();
         let written: BTreeSet<PathBuf> = (trial.iter())
             .flat_map(|member| descriptors(&member.to_string()))
             .filter(|descriptor| descriptor.writes)
@@ -98,20 +110,31 @@ impl Outside {
 }
 
 impl Descriptor {
+    fn has_no_state(&self) -> bool {
+        ["/dev/null", "/dev/urandom"]
+            .map(Path::new)
+            .contains(&&*self.target)
+    }
+
     fn classify(&self, is_ours: bool) -> File {
         let target = self.target.to_string_lossy();
         let is_channel = target.starts_with("pipe:") || target == "anon_inode:[eventfd]";
         if is_channel && is_ours || target == "anon_inode:[eventpoll]" {
             return File::Internal;
         }
-        let is_harmless = ["/dev/null", "/dev/urandom"].contains(&&*target);
+
         let is_on_disk = self.target.is_absolute() && (self.link.is_file() || self.link.is_dir());
-        if is_harmless || is_on_disk {
+        if self.has_no_state() || is_on_disk {
             File::Ready
         } else {
             File::External
         }
     }
+}
+
+fn own_targets() -> BTreeSet<PathBuf> {
+    let own = descriptors("self").into_iter();
+    own.map(|descriptor| descriptor.target).collect()
 }
 
 fn descriptors(process: &str) -> Vec<Descriptor> {
@@ -172,7 +195,6 @@ mod tests {
             address,
             value: 0,
             is_shared,
-            resumes_at: 0,
         }
     }
 

@@ -22,8 +22,6 @@ pub enum Wait {
         address: u64,
         value: u32,
         is_shared: bool,
-        /// Where the thread goes on when it wakes.
-        resumes_at: u64,
     },
     /// For one file, or for any of several.
     Input(Option<i32>),
@@ -58,10 +56,9 @@ impl Wait {
     fn given_state(wait: Option<Self>, state: Option<char>) -> Self {
         match (wait, state) {
             // A thread that has been woken still shows its call until a core has taken it on.
-            (_, Some('R')) => Self::Running,
+            // One that has stopped for us will go on as soon as we have looked at it.
+            (_, Some('R' | 't')) | (None, Some('D')) => Self::Running,
             (Some(wait), _) => wait,
-            // A thread that has stopped for us will go on as soon as we have looked at it.
-            (None, Some('t' | 'D')) => Self::Running,
             (None, Some('Z' | 'X') | None) => Self::Gone,
             (None, Some(_)) => Self::Other,
         }
@@ -87,7 +84,6 @@ impl Wait {
                 address,
                 value,
                 is_shared,
-                resumes_at: *words.last()?,
             },
             Syscall::FutexWait { .. }
             | Syscall::Poll { has_limit: true }
@@ -98,8 +94,11 @@ impl Wait {
             Syscall::WaitForChild => Self::Child,
             Syscall::Pause => Self::Pause,
             Syscall::WaitForSignal { has_limit: false } => Self::Signal,
-            Syscall::Lifecycle | Syscall::Yield => Self::Running,
-            Syscall::SetSignalAction { .. } | Syscall::Other => Self::Other,
+            Syscall::Lifecycle | Syscall::Yield | Syscall::FutexWake => Self::Running,
+            Syscall::SetSignalAction { .. }
+            | Syscall::LookAtFile
+            | Syscall::Claim
+            | Syscall::Other => Self::Other,
         })
     }
 
@@ -179,7 +178,6 @@ mod tests {
             address: 0x10,
             value: 2,
             is_shared: false,
-            resumes_at: 0x4242,
         };
         assert_eq!((futex("0x0"), futex("0x7000")), (endless, Wait::Timed));
         assert_eq!(Wait::parse("running"), Some(Wait::Running));

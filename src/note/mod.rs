@@ -38,11 +38,9 @@ pub enum Note {
     DoubleInit { variable: String, place: String },
     StagesMerged,
     StageLifted,
-    TimeLimitOverrun { summary: String },
-    BreakpointsChangeBehaviour { summary: String },
-    SurveyChangesBehaviour { summary: String },
+
     TrialsCollide { summary: String },
-    Unexamined { summary: String },
+    Unexamined { id: String },
     AnotherVictim { id: String, cause: String },
     ChildProbed { signal: String },
     NotSaved { error: String },
@@ -55,8 +53,11 @@ pub enum Note {
     ProgramsClosed { programs: Vec<String> },
     NoSecondThread,
     SecretInCommand,
-    TracingInterrupts { summary: String },
+
     SearchNarrowed { libraries: Vec<String> },
+    LibrariesSkipped { libraries: Vec<String> },
+    NameMatchesNothing { name: String },
+    Resumed { orders: usize },
     InterpreterLeftOut { core: String },
     SecretsUnset { names: Vec<String> },
     LeftStopped { pid: i32 },
@@ -167,30 +168,16 @@ impl fmt::Display for Note {
                 "a thread was stuck until the others went on to their next stage; \
                  steps that belong together, such as a lock and its unlock, should share a group"
             ),
-            Note::TimeLimitOverrun { summary } => write!(
-                f,
-                "a time limit ran out only because regtest held a thread for so long, \
-                 which is no race: {summary}"
-            ),
-            Note::BreakpointsChangeBehaviour { summary } => write!(
-                f,
-                "a breakpoint that holds nobody is enough to bring this about, as in code that \
-                 reads itself, so holds say nothing there: {summary}"
-            ),
-            Note::SurveyChangesBehaviour { summary } => write!(
-                f,
-                "this came only under a survey, which is slow and sets many breakpoints, \
-                 so the code after it may not have been searched: {summary}"
-            ),
             Note::TrialsCollide { summary } => write!(
                 f,
                 "this came only while trials ran in parallel, which may collide on a file or a \
                  device, so the rest ran one at a time (as with --jobs 1): {summary}"
             ),
             Note::AnotherVictim { id, cause } => write!(f, "{id} has another victim: {cause}"),
-            Note::Unexamined { summary } => {
-                write!(f, "there was no time left to confirm this: {summary}")
-            }
+            Note::Unexamined { id } => write!(
+                f,
+                "{id} was seen, but the hunt ended before it could be examined, so regtest may have caused it; give it more --time"
+            ),
             Note::ChildProbed { signal } => write!(
                 f,
                 "a child process died of {signal} and the run passed all the same, \
@@ -212,10 +199,10 @@ impl fmt::Display for Note {
                 )
             }
             Note::HoldsMissed { trials: 1 } => {
-                write!(f, "in 1 trial, a thread never reached its hold")
+                write!(f, "in 1 trial, a hold was never reached or gave up")
             }
             Note::HoldsMissed { trials } => {
-                write!(f, "in {trials} trials, a thread never reached its hold")
+                write!(f, "in {trials} trials, a hold was never reached or gave up")
             }
             Note::HoldsFoundAgain { holds } if holds.is_empty() => {
                 write!(
@@ -244,19 +231,29 @@ impl fmt::Display for Note {
                 "the command seems to have a secret in its words, which a replay file has too; \
                  pass it in a variable, which is not saved"
             ),
-            Note::TracingInterrupts { summary } => write!(
-                f,
-                "this came now and then, and never untraced; under ptrace, a signal that the \
-                 program ignores can make a call such as epoll_wait fail with EINTR: {summary}"
-            ),
             Note::NoSecondThread => write!(
                 f,
                 "no second thread of any process entered the code that was searched, \
-                 so there was nothing to hold; races between processes are not forced"
+                 so there was nothing to hold"
             ),
             Note::SearchNarrowed { libraries } => {
                 write!(f, "only {} was searched (--in)", libraries.join(" and "))
             }
+            Note::LibrariesSkipped { libraries } => {
+                write!(f, "{} was not searched (--skip)", libraries.join(" and "))
+            }
+            Note::NameMatchesNothing { name } => write!(
+                f,
+                "no library or program that loaded goes by {name}, which --in or --skip gave"
+            ),
+            Note::Resumed { orders: 0 } => write!(
+                f,
+                "--out had nothing to resume for this target, so the search began anew"
+            ),
+            Note::Resumed { orders } => write!(
+                f,
+                "the search went on from an earlier one, which had settled {orders} orders"
+            ),
             Note::InterpreterLeftOut { core } => write!(
                 f,
                 "the interpreter's core was left out; `--in {core}` searches it"

@@ -162,27 +162,3 @@ fn in_words(anchor: &Anchor, file: &str) -> String {
     }
     format!("{words} in {file}")
 }
-
-/// Whether each hold caught its thread. In a schedule that `has_moved` to another build, a later
-/// hold may instead have had its thread kept waiting by the earlier one, which is what a lock is for.
-pub fn has_run(schedule: &Schedule, outcome: &Outcome, has_moved: bool) -> bool {
-    let Some(missed) = outcome.holds.iter().position(|hold| !hold.is_caught()) else {
-        return true;
-    };
-    let before = missed
-        .checked_sub(1)
-        .and_then(|index| outcome.holds[index].catch());
-    let Some((released, waiter)) = before
-        .and_then(|catch| catch.released)
-        .zip(schedule.holds()[missed].thread.racer())
-    else {
-        return false;
-    };
-    let is_another = before.is_some_and(|catch| catch.thread.racer() != Some(waiter));
-    let mut calls = outcome.record.calls.iter();
-    has_moved
-        && is_another
-        && calls.any(|call| {
-            call.call.thread == waiter && call.started < released && call.ended > Some(released)
-        })
-}

@@ -52,6 +52,12 @@ pub fn render(report: &Report) -> anyhow::Result<String> {
             .set_description(page.text);
         add(&finding.id, status);
     }
+    for excused in &report.excused {
+        add(
+            &format!("excused: {}", excused.summary),
+            skipped(&format!("{}; {}", excused.reason, excused.evidence)),
+        );
+    }
     if let Details::Audit(audit) = &report.details {
         for part in &audit.parts {
             match part.verdict {

@@ -3,6 +3,7 @@
 //! [`Report`] is also the JSON format: add keys freely, and never remove or redefine one.
 
 mod details;
+mod excused;
 mod finding_text;
 mod installs;
 mod junit;
@@ -19,6 +20,7 @@ use regtest_fwd::gpu::Cupti;
 use serde::Serialize;
 
 pub use details::*;
+pub use excused::{Excused, Reason};
 pub use markdown::{BugReport, Machine};
 pub use page::printable;
 pub use progress::Bar;
@@ -41,7 +43,7 @@ pub enum Verdict {
     Clean,
     Fault,
     Skipped,
-    /// Of `hunt --complete`: no fault was found, but not all was searched.
+    /// Of `hunt --complete`, or a hunt that was interrupted: no fault was found, but not all was searched.
     Inconclusive,
     /// Of a phase: it ran, and nothing was expected of it.
     Observed,
@@ -94,6 +96,7 @@ pub struct Report {
     pub witness: Vec<Witness>,
     pub phases: Vec<PhaseRow>,
     pub findings: Vec<Finding>,
+    pub excused: Vec<Excused>,
     pub notes: Vec<Note>,
     #[serde(flatten)]
     pub details: Details,
@@ -102,6 +105,8 @@ pub struct Report {
     pub runs_command: bool,
     #[serde(skip)]
     pub must_be_complete: bool,
+    #[serde(skip)]
+    pub is_interrupted: bool,
     /// What ran, for the first line: "8 threads in lockstep".
     #[serde(skip)]
     pub headline: String,
@@ -317,7 +322,8 @@ impl Report {
     pub fn verdict(&self) -> Verdict {
         if self.findings.iter().any(|finding| finding.excuse.is_none()) {
             Verdict::Fault
-        } else if self.must_be_complete && self.partial_search().is_some() {
+        } else if (self.must_be_complete || self.is_interrupted) && self.partial_search().is_some()
+        {
             Verdict::Inconclusive
         } else if !self.phases.is_empty()
             && self

@@ -15,7 +15,9 @@ pub fn render(report: &Report) -> String {
     let mut page = Page::default();
     if report.command == CommandName::Export {
         page.line(BOLD, &headline(report));
-        report.details.render(&mut page);
+        report
+            .details
+            .render(&mut page, !report.findings.is_empty());
         return page.text;
     }
     page.line(BOLD, &headline(report));
@@ -24,7 +26,9 @@ pub fn render(report: &Report) -> String {
     if leads_with_findings {
         verdict(&mut page, report);
         findings(&mut page, report);
-        report.details.render(&mut page);
+        report
+            .details
+            .render(&mut page, !report.findings.is_empty());
     }
 
     let mut libraries = Vec::new();
@@ -55,8 +59,15 @@ pub fn render(report: &Report) -> String {
     page.titled_table(title, report.witness.iter().map(witness));
     page.titled_table("Phases", report.phases.iter().map(phase));
     if !leads_with_findings {
-        report.details.render(&mut page);
+        report
+            .details
+            .render(&mut page, !report.findings.is_empty());
         findings(&mut page, report);
+    }
+    for excused in &report.excused {
+        page.section(CAUTION, &format!("excused: {}", excused.summary));
+        page.line(PLAIN, &format!("  reason    {}", excused.reason));
+        page.line(PLAIN, &format!("  evidence  {}", excused.evidence));
     }
     if !report.notes.is_empty() {
         page.line(PLAIN, "");
@@ -239,6 +250,12 @@ fn verdict(page: &mut Page, report: &Report) {
     let (uncounted, unseen) = (unwitnessed(true), unwitnessed(false));
 
     let mut remarks = vec![gist];
+    if !report.excused.is_empty() {
+        remarks.push(format!(
+            "{} excused",
+            counted(report.excused.len(), "failure")
+        ));
+    }
     if report.steps.iter().any(|step| step.no_device) {
         remarks.push("no device".into());
     }

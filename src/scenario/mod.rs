@@ -230,6 +230,8 @@ pub struct Replay {
     /// Variables that were set and read, and not saved because they look like secrets.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub withheld: Vec<String>,
+    /// How many holds the schedule has, so that a file which was cut short is no pass.
+    pub holds: Option<usize>,
     pub schedule: Schedule,
 }
 

@@ -32,8 +32,7 @@ pub struct Lane {
     pub delay: Duration,
 }
 
-/// Racers start one at a time, each when the one before has finished, blocked or been held. A
-/// command's threads do so from their entrances on, and run freely otherwise.
+/// Threads run one at a time: racers from their first call on, and others from their entrances on.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Turns {
@@ -48,12 +47,45 @@ pub struct Turns {
     /// variables, and unmaps the old one. By itself, glibc moves it only now and then.
     #[serde(default, skip_serializing_if = "is_default")]
     pub moves_variables: bool,
-    /// In a command: where threads wait for their turn. One that comes to the first goes first.
+    /// Who goes first. Each runs until it ends, blocks or is held.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub order: Vec<Actor>,
+    /// Where threads wait for their first turn. With no `order`, one at the first goes first.
     #[serde(rename = "entrance", default, skip_serializing_if = "Vec::is_empty")]
     pub entrances: Vec<Place>,
     /// Each is set when the one before has caught its thread.
     #[serde(rename = "hold", default, skip_serializing_if = "Vec::is_empty")]
     pub holds: Vec<Hold>,
+}
+
+impl Turns {
+    /// Threads go in the default order, and none is held.
+    pub fn new(first: usize, patience: Duration) -> Self {
+        Self {
+            first,
+            patience,
+            release: Release::Oldest,
+            moves_variables: false,
+            order: Vec::new(),
+            entrances: Vec::new(),
+            holds: Vec::new(),
+        }
+    }
+
+    /// The list of who goes after this many holds have caught their threads.
+    pub fn list_after(&mut self, holds: usize) -> &mut Vec<Actor> {
+        match holds.checked_sub(1) {
+            Some(last) => &mut self.holds[last].then,
+            None => &mut self.order,
+        }
+    }
+
+    /// Every thread that it names, as often as it does.
+    pub fn actors(&self) -> impl Iterator<Item = &Actor> {
+        let holds = self.holds.iter();
+        let of_holds = holds.flat_map(|hold| std::iter::once(&hold.thread).chain(&hold.then));
+        self.order.iter().chain(of_holds)
+    }
 }
 
 /// Which of several held threads goes on first.
@@ -77,11 +109,19 @@ pub struct Hold {
     pub offset: u64,
     /// Which of the thread's visits to stop, counted from 1 since the hold was set.
     pub occurrence: u32,
-    /// In a command: it is set from the start, and catches only while no other hold has a thread.
+    /// It is set from the start, and catches only while no other hold has a thread.
     #[serde(default, skip_serializing_if = "is_default")]
     pub independent: bool,
-    /// In a command: the other side of the conflict. The hold lasts until another thread has
-    /// passed one of these and had its turn, or cannot.
+    /// The instruction changes memory without `lock`, and the thread is parked in the middle of
+    /// it: it has read the old value, and has yet to write the new one.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub split: bool,
+    /// Who goes once the thread is held, in place of whoever was listed before. Naming a held
+    /// thread releases it.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub then: Vec<Actor>,
+    /// The other side of the conflict. The hold lasts until another thread has passed one of
+    /// these and had its turn, or cannot.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub until: Vec<Place>,
     pub anchor: Option<Anchor>,
@@ -124,13 +164,15 @@ impl Place {
             offset: self.offset,
             occurrence,
             independent: false,
+            split: false,
+            then: Vec::new(),
             until: Vec::new(),
             anchor: self.anchor,
         }
     }
 }
 
-/// Threads of a command, of which a hold takes whichever gets there first.
+/// Threads, of which a hold takes whichever gets there first.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub enum Crowd {
     Everybody,
@@ -164,7 +206,7 @@ pub enum Actor {
     },
     /// Started by the libraries, and numbered in order of birth. Only older files have these.
     Helper(usize),
-    /// Only a hold names a thread so.
+    /// Only a schedule names a thread so.
     AnyOf(Crowd),
 }
 
@@ -188,18 +230,17 @@ impl Actor {
         }
     }
 
-    /// The child of this thread that `other` is, or descends from.
-    pub fn child_towards(&self, other: &Actor) -> Option<Actor> {
-        let (Actor::Descendant { births: own, .. }, Actor::Descendant { of, births }) =
-            (self, other)
-        else {
-            return None;
+    /// Whether this thread starts `other`, or one of its ancestors.
+    pub fn is_ancestor_of(&self, other: &Actor) -> bool {
+        let Actor::Descendant { of, births } = other else {
+            return false;
         };
-        let path = births.get(..=own.len())?;
-        (self.racer() == *of && path.starts_with(own)).then(|| Actor::Descendant {
-            of: *of,
-            births: path.into(),
-        })
+        let own: &[usize] = match self {
+            Actor::Racer(_) => &[],
+            Actor::Descendant { births, .. } => births,
+            Actor::Helper(_) | Actor::AnyOf(_) => return false,
+        };
+        self.racer() == *of && own.len() < births.len() && births.starts_with(own)
     }
 
     pub fn is_main(&self) -> bool {
@@ -258,7 +299,7 @@ impl TryFrom<String> for Actor {
         Self::parse(&name).ok_or_else(|| {
             format!(
                 "`{name}` is no thread; write thread-N or main, then .K for its Kth child, \
-                 or in a command any, any-main or any-worker"
+                 or any, any-main or any-worker"
             )
         })
     }
@@ -315,19 +356,10 @@ impl Schedule {
         }
     }
 
-    pub fn of_command(patience: Duration, entrances: Vec<Place>, holds: Vec<Hold>) -> Self {
-        let is_free = entrances.is_empty() && holds.is_empty();
-        let turns = Turns {
-            first: 0,
-            patience,
-            release: Release::Oldest,
-            moves_variables: false,
-            entrances,
-            holds,
-        };
+    pub fn with_turns(&self, turns: Turns) -> Self {
         Self {
-            turns: (!is_free).then_some(turns),
-            ..Self::default()
+            turns: Some(turns),
+            ..self.clone()
         }
     }
 
@@ -354,10 +386,6 @@ impl Schedule {
             turns.moves_variables &= !holds.is_empty();
             turns.holds = holds;
         }
-        let is_idle = |turns: &mut Turns| turns.holds.is_empty() && turns.entrances.is_empty();
-        if self.is_of_command() {
-            schedule.turns.take_if(is_idle);
-        }
         schedule
     }
 
@@ -365,11 +393,24 @@ impl Schedule {
         if self.is_of_command() {
             return Self::default();
         }
-        self.with_holds(Vec::new())
+        let turns = self.turns.as_ref();
+        Self {
+            turns: turns.map(|turns| Turns::new(turns.first, turns.patience)),
+            ..self.clone()
+        }
     }
 
     pub fn moves_variables(&self) -> bool {
         (self.turns.as_ref()).is_some_and(|turns| turns.moves_variables)
+    }
+
+    /// Whether it leaves a command alone until that has started threads, whatever their names.
+    pub fn needs_only_workers(&self) -> bool {
+        let is_plain = |turns: &Turns| {
+            let mut actors = turns.actors();
+            turns.entrances.is_empty() && actors.all(|actor| *actor == Actor::AnyOf(Crowd::Workers))
+        };
+        self.turns.as_ref().is_some_and(is_plain)
     }
 
     pub fn holds(&self) -> &[Hold] {

@@ -68,6 +68,8 @@ fn replay() -> impl Strategy<Value = Replay> {
     let hold = (actor, text(), text(), 0..1u64 << 40, 1..9u32).prop_map(
         |(thread, file, build_id, offset, occurrence)| Hold {
             anchor: None,
+            split: occurrence == 2,
+            then: vec![thread.clone(); occurrence as usize % 3],
             thread,
             file,
             build_id,
@@ -82,6 +84,7 @@ fn replay() -> impl Strategy<Value = Replay> {
         release: Release::Newest,
         moves_variables: true,
         patience,
+        order: vec![Actor::Racer(0); holds.len()],
         entrances: Vec::new(),
         holds,
     });
@@ -101,6 +104,7 @@ fn replay() -> impl Strategy<Value = Replay> {
             reproduced: 19,
             trials: 20,
             withheld: Vec::new(),
+            holds: turns.as_ref().map(|turns| turns.holds.len()),
             schedule: Schedule {
                 barriers,
                 untraced: false,

@@ -7,6 +7,7 @@ use regtest_fwd::{MAX_ARGUMENTS, Role};
 
 use super::{
     Actor, Argument, During, Expect, Returns, Rule, Scenario, Schedule, Step, Subject, ThreadFact,
+    Turns,
 };
 use crate::embedded::Embedded;
 
@@ -112,6 +113,16 @@ impl Scenario {
             "replay.schedule.untraced",
             "only a command with no holds or entrances can be `untraced`"
         );
+        if let Some(replay) = &self.replay
+            && let Some(written) = replay.holds
+        {
+            let found = replay.schedule.holds().len();
+            require!(
+                found == written,
+                "replay.holds",
+                "`holds` is {written}, but the file has {found}, so it may have been cut short"
+            );
+        }
         match &self.replay {
             Some(replay) if self.subject() == Subject::Race => {
                 self.validate_schedule(&replay.schedule)
@@ -413,11 +424,6 @@ impl Scenario {
             "there is no thread {}",
             turns.first
         );
-        require!(
-            turns.entrances.is_empty(),
-            "{at}.turns.entrance",
-            "entrances are for a command"
-        );
         for (index, hold) in turns.holds.iter().enumerate() {
             let exists = hold.thread.racer().is_none_or(|racer| racer < threads);
             require!(
@@ -426,12 +432,10 @@ impl Scenario {
                 "there is no {}",
                 hold.thread
             );
-            let is_plain = hold.until.is_empty() && !hold.independent;
-            require!(
-                is_plain && !matches!(hold.thread, Actor::AnyOf(_)),
-                "{at}.turns.hold.{index}",
-                "`until`, `independent` and the thread `any` are for a command"
-            );
+        }
+        for actor in turns.actors() {
+            let exists = actor.racer().is_none_or(|racer| racer < threads);
+            require!(exists, "{at}.turns", "there is no {actor}");
         }
         validate_occurrences(schedule)
     }
@@ -452,6 +456,13 @@ fn validate_holds_in_command(schedule: &Schedule) -> Result<(), Mistake> {
             "replay.schedule.turns.hold.{index}.thread",
             "a command has no {}",
             hold.thread
+        );
+    }
+    for actor in schedule.turns.iter().flat_map(Turns::actors) {
+        require!(
+            actor.racer().is_none(),
+            "replay.schedule.turns",
+            "a command has no {actor}"
         );
     }
     validate_occurrences(schedule)

@@ -11,21 +11,14 @@ pub enum Owner {
     Loader,
     /// Where a thread changes its signal mask or a handler.
     Signals,
-    Hold,
-    /// Where a thread that is set aside would wake.
-    Waking,
+    /// A hold, the other side of its conflict, or an entrance.
+    Schedule,
+    /// Where a process ends.
+    Exit,
     FunctionEntry,
     Site,
-    /// Where an allocator returns to.
+    /// Where a recorded call returns to.
     Return,
-    /// The other side of a hold's conflict.
-    Partner,
-    /// Where a command's threads wait for their turn.
-    Entrance,
-    /// Where a command's process ends.
-    Exit,
-    /// A function entry at which a census learns who enters a library.
-    Door,
     /// Where a variable of the environment is looked up.
     Lookup,
     /// Where a variable is added to the environment, and where the list then grows.
@@ -34,6 +27,8 @@ pub enum Owner {
     /// A function whose call is an event of the start-up, and where such a call returns to.
     StartUpCall,
     StartUpReturn,
+    /// Where a command might be forked.
+    ForkPoint,
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq)]
@@ -50,6 +45,10 @@ impl Owners {
 
     pub fn has(self, owner: Owner) -> bool {
         self.0 & Self::from(owner).0 != 0
+    }
+
+    pub fn without(self, owner: Owner) -> Self {
+        Self(self.0 & !Self::from(owner).0)
     }
 
     pub fn is_empty(self) -> bool {
@@ -102,16 +101,18 @@ impl Breakpoints {
     }
 
     pub fn clear_all(&mut self, memory: &Memory, owners: Owners) {
-        let mut unowned = Vec::new();
-        for (&address, point) in &mut self.0 {
-            if point.owners.0 & owners.0 != 0 {
+        self.clear_each(memory, owners, self.0.keys().copied().collect());
+    }
+
+    pub fn clear_each(&mut self, memory: &Memory, owners: Owners, mut addresses: Vec<u64>) {
+        addresses.retain(|address| {
+            self.0.get_mut(address).is_some_and(|point| {
+                let was_owned = !point.owners.is_empty();
                 point.owners.0 &= !owners.0;
-                if point.owners.is_empty() {
-                    unowned.push(address);
-                }
-            }
-        }
-        patch(memory, unowned, |address, byte| {
+                was_owned && point.owners.is_empty()
+            })
+        });
+        patch(memory, addresses, |address, byte| {
             if *byte == BREAKPOINT {
                 *byte = self.0[&address].original;
             }
@@ -173,14 +174,14 @@ mod tests {
     fn a_breakpoint_stays_until_its_last_owner_has_gone() {
         let ((memory, start), mut breakpoints) = (code(), Breakpoints::default());
         breakpoints.set(&memory, Owner::Site, vec![start, start + 1]);
-        breakpoints.set(&memory, Owner::Hold, vec![start]);
+        breakpoints.set(&memory, Owner::Schedule, vec![start]);
         breakpoints.clear_all(&memory, Owner::Site.into());
         let mut bytes = memory.read(start, 2).unwrap();
         assert_eq!(bytes, [BREAKPOINT, 0x91]);
         breakpoints.hide(start, &mut bytes);
         assert_eq!(bytes, [0x90, 0x91]);
 
-        breakpoints.clear(&memory, Owner::Hold.into(), start);
+        breakpoints.clear(&memory, Owner::Schedule.into(), start);
         assert_eq!(memory.read_array(start), Some([0x90]));
         assert_eq!(breakpoints.owners(start), Some(Owners::default()));
     }

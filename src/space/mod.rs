@@ -6,7 +6,7 @@ use nix::unistd::Pid;
 
 pub use breakpoints::{Owner, Owners};
 
-use crate::arch::{Detour, LONGEST_INSTRUCTION, Registers};
+use crate::arch::{Detour, LONGEST_INSTRUCTION, Registers, Split};
 use crate::elf::{self, Mapped};
 use crate::inspect::Memory;
 use crate::tracee::{Stopped, Tracer, Workbench};
@@ -103,6 +103,11 @@ impl AddressSpace {
         self.breakpoints.clear(&self.memory, owner.into(), address);
     }
 
+    pub fn clear_each(&mut self, owner: Owner, addresses: Vec<u64>) {
+        self.breakpoints
+            .clear_each(&self.memory, owner.into(), addresses);
+    }
+
     pub fn clear_all(&mut self, owners: Owners) {
         self.breakpoints.clear_all(&self.memory, owners);
     }
@@ -151,6 +156,24 @@ impl AddressSpace {
             self.breakpoints.clear(&self.memory, Owners::ALL, address);
             registers
         })
+    }
+
+    /// Finishes the instruction at the thread's pc as if it had read the value `old`, and gives the
+    /// registers with which the thread is to go on.
+    pub fn finish_split(
+        &self,
+        tracer: &mut Tracer,
+        thread: &Stopped,
+        split: &Split,
+        old: &[u8],
+    ) -> Option<Registers> {
+        self.memory.write(split.spare_address(), old)?;
+        let after = self
+            .workbench(tracer, thread)
+            .run(&split.excursion(self.scratch)?)?;
+        let new = self.memory.read(split.spare_address(), old.len())?;
+        self.memory.write(split.address, &new)?;
+        Some(after)
     }
 
     fn detour(

@@ -1,12 +1,16 @@
 //! The first runs: does tracing change how the subject ends, and does a command load what it was given?
 
+use std::time::{Duration, Instant};
+
 use anyhow::{Result, bail};
 use itertools::Itertools;
 
+use super::observers::ForkGoal;
 use super::{Job, LoaderLog, Outcome, Runner, StallRules};
 use crate::checks::{self, Fate};
 use crate::elf::file_name;
 use crate::environment::Named;
+use crate::interrupt;
 use crate::journal::Failure;
 use crate::note::Note;
 use crate::scenario::Schedule;
@@ -15,6 +19,7 @@ use crate::startup::Process;
 /// A flaky command differs now and then; tracing is to blame only if it differs this often in a row.
 const ROUNDS: u32 = 15;
 const ROUNDS_OF_A_SLOW_COMMAND: u32 = 5;
+const SLOW_RUN: Duration = Duration::from_secs(1);
 
 pub struct Calibration {
     /// Every run that counts as a trial, in order. There is at least one.
@@ -22,6 +27,8 @@ pub struct Calibration {
     pub note: Option<Note>,
     /// If tracing only keeps a failure away: a traced run, which passed.
     pub traced_pass: Option<Outcome>,
+    /// The command is slow and has passed, so its untraced run is better made beside other work.
+    pub owes_untraced_run: bool,
 }
 
 impl Calibration {
@@ -30,16 +37,21 @@ impl Calibration {
             runs,
             note: None,
             traced_pass: None,
+            owes_untraced_run: false,
         }
     }
 }
 
 impl Runner {
     /// Stops tracing if that is what makes the command fail or pass, as under LeakSanitizer.
-    pub fn calibrate(&mut self) -> Result<Calibration> {
+    /// If the first run passes, the others end at the `deadline`.
+    pub fn calibrate(&mut self, deadline: Option<Instant>) -> Result<Calibration> {
         let schedule = Schedule::default();
         let can_trace = self.traced;
-        let first = self.run(Job::new(&schedule))?;
+        let first = self.run(Job {
+            fork_goal: Some(ForkGoal::FindLatest),
+            ..Job::new(&schedule)
+        })?;
         let kind = Outcome::kind_seen_untraced;
         let rounds = if first.elapsed.as_millis() < 300 {
             ROUNDS
@@ -53,6 +65,12 @@ impl Runner {
         };
         let (traced_kind, stall) = (kind(&first), first.stall_rules_after());
         let mut runs = vec![first];
+        if can_trace && runs[0].has_passed() && runs[0].elapsed > SLOW_RUN {
+            return Ok(Calibration {
+                owes_untraced_run: true,
+                ..Calibration::unchanged(runs)
+            });
+        }
         if !can_trace || is_beyond_doubt {
             return Ok(Calibration::unchanged(runs));
         }
@@ -60,6 +78,10 @@ impl Runner {
             self.traced = round % 2 == 1;
             let outcome = self.run(Job {
                 stall,
+                cut_off: &|_| {
+                    interrupt::requested()
+                        || traced_kind.is_none() && deadline.is_some_and(|end| Instant::now() > end)
+                },
                 ..Job::new(&schedule)
             })?;
             let is_cut_off = outcome.fate == Fate::CutOff;
@@ -76,6 +98,7 @@ impl Runner {
         let (mut traced, untraced): (Vec<_>, _) = runs.into_iter().partition(|run| run.was_traced);
         Ok(Calibration {
             runs: untraced,
+            owes_untraced_run: false,
             note: Some(Note::TracingChangesOutcome),
             traced_pass: traced.pop().filter(|_| traced_kind.is_none()),
         })

@@ -18,7 +18,10 @@ pub struct Thread {
     pub trap_mask: Option<u64>,
     /// It is to stop when it leaves its next system call.
     pub stops_after_syscall: bool,
-    pub has_been_stepped: bool,
+    /// It is to stop as it enters and leaves every system call.
+    pub stops_at_syscalls: bool,
+    /// It was told to step, and the trap that follows has yet to be seen.
+    owes_step_trap: bool,
 }
 
 enum Control {
@@ -49,6 +52,8 @@ pub struct Family {
     pub lineage: Lineage,
     pub threads: BTreeMap<Pid, Thread>,
     pub processes: BTreeMap<Pid, Process>,
+    /// Every thread is to stop as it enters and leaves every system call.
+    pub stops_at_syscalls: bool,
     /// Opened only when they are needed, which in most trials they are not.
     spaces: BTreeMap<Pid, AddressSpace>,
 }
@@ -61,7 +66,8 @@ impl Thread {
             control,
             trap_mask: None,
             stops_after_syscall: false,
-            has_been_stepped: false,
+            stops_at_syscalls: false,
+            owes_step_trap: false,
         }
     }
 
@@ -91,6 +97,7 @@ impl Family {
             lineage,
             threads: BTreeMap::from([(root, main)]),
             processes: BTreeMap::from([(root, process)]),
+            stops_at_syscalls: false,
             spaces: BTreeMap::new(),
         }
     }
@@ -118,6 +125,11 @@ impl Family {
         known.is_some_and(|known| known.space_owner == process)
     }
 
+    pub fn tid_of(&self, id: ThreadId) -> Option<Pid> {
+        let (&tid, _) = self.threads.iter().find(|(_, thread)| thread.id == id)?;
+        Some(tid)
+    }
+
     pub fn process_mut(&mut self, tid: Pid) -> Option<&mut Process> {
         self.processes.get_mut(&self.threads.get(&tid)?.process)
     }
@@ -142,7 +154,7 @@ impl Family {
             }
             self.processes.insert(child, copy);
         }
-        let id = self.lineage.add(id, process == self.root);
+        let id = self.lineage.add(id, process == self.root, !is_thread);
         let mut thread = Thread::new(id, process, Control::Newborn);
         thread.trap_mask = trap_mask;
         self.threads.insert(child, thread);
@@ -172,9 +184,11 @@ impl Family {
         self.spaces.remove(&tid);
     }
 
-    /// A stop has come for the thread, and its handler has the [`Stopped`].
-    pub fn note_stop(&mut self, tid: Pid) {
+    /// A stop has come for the thread, and its handler has the [`Stopped`]. Says whether it is its first.
+    pub fn note_stop(&mut self, tid: Pid) -> bool {
+        let is_first = matches!(self.threads[&tid].control, Control::Newborn);
         self.set_control(tid, Control::Elsewhere);
+        is_first
     }
 
     fn set_control(&mut self, tid: Pid, control: Control) {
@@ -186,18 +200,26 @@ impl Family {
     /// `signal` is the one that it stopped for, or 0.
     pub fn resume(&mut self, thread: Stopped, signal: i32) {
         let tid = thread.tid();
-        let running = match self.threads.get(&tid) {
-            Some(known) if known.stops_after_syscall => thread.resume_until_syscall(signal),
-            _ => thread.resume(signal),
+        let is_watched = |known: &Thread| known.stops_after_syscall || known.stops_at_syscalls;
+        let running = if self.stops_at_syscalls || self.threads.get(&tid).is_some_and(is_watched) {
+            thread.resume_until_syscall(signal)
+        } else {
+            thread.resume(signal)
         };
         self.set_control(tid, Control::Running(running));
     }
 
     pub fn step(&mut self, thread: Stopped) {
         if let Some(known) = self.threads.get_mut(&thread.tid()) {
-            known.has_been_stepped = true;
+            known.owes_step_trap = true;
             known.control = Control::Running(thread.step());
         }
+    }
+
+    /// Whether the trap that the thread has stopped for may end a step of ours. Only one does.
+    pub fn take_step_trap(&mut self, tid: Pid) -> bool {
+        let thread = self.threads.get_mut(&tid);
+        thread.is_some_and(|thread| std::mem::take(&mut thread.owes_step_trap))
     }
 
     pub fn leave_to_job_control(&mut self, thread: Stopped) {

@@ -3,8 +3,8 @@
 use crate::scenario::Actor;
 
 /// A thread's place in the lineage. It outlasts the thread.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-pub struct ThreadId(usize);
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct ThreadId(pub usize);
 
 impl ThreadId {
     pub const MAIN: Self = Self(0);
@@ -17,6 +17,8 @@ struct Entry {
     /// As it has said itself.
     racer: Option<usize>,
     is_in_first_process: bool,
+    /// It is the first thread of its process.
+    is_main: bool,
 }
 
 #[derive(Debug, Clone)]
@@ -24,15 +26,19 @@ pub struct Lineage(Vec<Entry>);
 
 impl Lineage {
     pub fn new() -> Self {
-        Self(vec![Entry::default()])
+        Self(vec![Entry {
+            is_main: true,
+            ..Entry::default()
+        }])
     }
 
-    pub fn add(&mut self, parent: ThreadId, is_in_first_process: bool) -> ThreadId {
+    pub fn add(&mut self, parent: ThreadId, is_in_first_process: bool, is_main: bool) -> ThreadId {
         let id = ThreadId(self.0.len());
         self.0[parent.0].children.push(id);
         self.0.push(Entry {
             parent: Some(parent),
             is_in_first_process,
+            is_main,
             ..Entry::default()
         });
         id
@@ -48,6 +54,11 @@ impl Lineage {
 
     pub fn has_other_processes(&self) -> bool {
         self.0[1..].iter().any(|entry| !entry.is_in_first_process)
+    }
+
+    /// Every thread that there has been, in order of birth.
+    pub fn threads(&self) -> impl Iterator<Item = ThreadId> + use<> {
+        (0..self.0.len()).map(ThreadId)
     }
 
     pub fn racer(&self, id: ThreadId) -> Option<usize> {
@@ -77,7 +88,7 @@ impl Lineage {
 
     pub fn answers_to(&self, id: ThreadId, actor: &Actor) -> bool {
         let Actor::Helper(number) = *actor else {
-            return self.actor(id) == *actor;
+            return actor.includes(&self.actor(id), self.0[id.0].is_main);
         };
         let is_helper =
             |(_, entry): &(usize, &Entry)| entry.is_in_first_process && entry.racer.is_none();
@@ -93,12 +104,12 @@ mod tests {
     #[test]
     fn a_thread_born_among_the_racers_is_none_of_them() {
         let mut lineage = Lineage::new();
-        let [first, sampler, second] = [(); 3].map(|()| lineage.add(ThreadId::MAIN, true));
+        let [first, sampler, second] = [(); 3].map(|()| lineage.add(ThreadId::MAIN, true, false));
         lineage.identify(first, 0);
         lineage.identify(second, 1);
-        let process = lineage.add(second, false);
-        let worker = lineage.add(second, true);
-        let grandchild = lineage.add(worker, true);
+        let process = lineage.add(second, false, true);
+        let worker = lineage.add(second, true, false);
+        let grandchild = lineage.add(worker, true, false);
 
         let name = |id| lineage.actor(id).to_string();
         assert_eq!(

@@ -1,14 +1,17 @@
 //! What came of one supervised trial.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
 use nix::unistd::Pid;
 
+use super::force::Forcing;
+use super::job::StallRules;
+use super::observers::{ForkPoint, Waits};
 use super::output::Output;
+use super::record::{Site, Trace};
 use super::stacks::ThreadStack;
-use super::{Census, HoldOutcome, StallRules, Trace};
 use crate::checks::{self, Evidence, Fate, ToolNeverLoaded};
 use crate::elf::file_name;
 use crate::finding::{Activity, Finding, Frame, Kind, Span, Stack};
@@ -22,9 +25,10 @@ pub struct Observed {
     pub fate: Fate,
     pub was_traced: bool,
     pub(super) stacks: Vec<ThreadStack>,
-    pub holds: Vec<HoldOutcome>,
+    pub forcing: Forcing,
     pub trace: Trace,
-    pub census: Option<Census>,
+    /// Of all threads if the job counted them, and otherwise of those that took turns.
+    pub waits: BTreeMap<Actor, Waits>,
     /// The variables of the environment that were looked up, if the job watched for that.
     pub variables: BTreeSet<String>,
     /// The thread that crashed, and the address at which it did.
@@ -33,14 +37,10 @@ pub struct Observed {
     pub hang_cause: Option<String>,
     /// If start-ups were watched. The outcome moves it into its record.
     pub(super) history: Option<History>,
-    /// A thread slept, spun or waited with a time limit while we kept another back.
-    pub let_time_pass: bool,
-    /// In a command: during a hold a thread slept or waited with a time limit, or the hold was long.
-    pub let_clocks_run: bool,
-    /// In a command: the longest that a thread waited at its entrance for the first hold.
-    pub longest_wait: Option<(Duration, Actor)>,
     /// A process with threads got a signal that it ignores, which untraced it would not have.
     pub met_ignored_signal: bool,
+    /// The latest, if the job looked for one.
+    pub fork_point: Option<ForkPoint>,
     /// Whether any thread or process ran besides the racers and the main thread.
     pub has_helpers: bool,
     /// Whether it was seen to start a process. Untraced, that could crash or stay behind unseen.
@@ -53,8 +53,9 @@ pub struct Observed {
     /// When its fate was met. Clearing up after it counts towards `elapsed` too.
     pub ended: u64,
     pub elapsed: Duration,
-    /// How long it had gone without progress when it ended, and at any time.
+    /// If it timed out, how long it had been stuck.
     pub stalled: Duration,
+    /// The longest that it went without progress.
     pub longest_quiet: Duration,
 }
 
@@ -132,6 +133,45 @@ impl Outcome {
         }
     }
 
+    /// A trial that ran in no process.
+    #[cfg(test)]
+    pub fn imagined(fate: Fate, forcing: Forcing, trace: Trace) -> Self {
+        let observed = Observed {
+            fate,
+            was_traced: true,
+            stacks: Vec::new(),
+            forcing,
+            trace,
+            waits: BTreeMap::new(),
+            variables: BTreeSet::new(),
+            victim: None,
+            hang_cause: None,
+            history: None,
+            met_ignored_signal: false,
+            fork_point: None,
+            has_helpers: true,
+            has_children: false,
+            probes: None,
+            stopped: None,
+            started: 0,
+            ended: 0,
+            elapsed: Duration::ZERO,
+            stalled: Duration::ZERO,
+            longest_quiet: Duration::ZERO,
+        };
+        let scenario = Scenario {
+            command: vec!["imagined".into()],
+            ..Scenario::default()
+        };
+        Self::new(
+            &scenario,
+            Arc::default(),
+            Record::default(),
+            Output::default(),
+            observed,
+        )
+    }
+
     pub fn has_passed(&self) -> bool {
         self.fate == Fate::Exited(0) && self.findings.is_empty() && self.failure.is_none()
     }
@@ -143,12 +183,6 @@ impl Outcome {
         if !output.excerpt().is_empty() {
             self.output = output;
         }
-    }
-
-    /// Whether another thread came to the other side of a conflict while one was held.
-    pub fn has_overtaking(&self) -> bool {
-        let mut catches = self.holds.iter().filter_map(HoldOutcome::catch);
-        catches.any(|catch| catch.partner.is_some())
     }
 
     /// A trial whose check did not finish has not passed.
@@ -171,6 +205,15 @@ impl Outcome {
             && self.record.history.has_refused_overlap()
     }
 
+    /// The functions under test that are on the stack of a thread that crashed.
+    pub fn crashed_in(&self) -> Vec<Site> {
+        let stacks = self.stacks.iter().filter(|_| self.victim.is_some());
+        let frames = stacks.flat_map(|stack| stack.stack.tested_frames());
+        frames
+            .map(|(module, offset)| Site { module, offset }.function())
+            .collect()
+    }
+
     pub fn finding(&self, id: &str) -> Option<&Finding> {
         self.findings.iter().find(|finding| finding.id == id)
     }
@@ -178,9 +221,9 @@ impl Outcome {
     /// How long a trial like this one may stall before that is suspicious.
     pub fn suspicious_stall(&self) -> Duration {
         const SHORTEST: Duration = Duration::from_millis(250);
-        let busy = match self.fate {
-            Fate::Hung(_) => self.elapsed.saturating_sub(self.stalled),
-            _ => self.elapsed,
+        let busy = match self.fate.is_timeout() {
+            true => self.elapsed.saturating_sub(self.stalled),
+            false => self.elapsed,
         };
         SHORTEST.max(busy * 10)
     }
@@ -202,16 +245,16 @@ impl Outcome {
             span.has_failed |= self.failed_calls.contains(&span.started);
         }
         spans.extend(self.lifecycle_span());
-        for (hold, outcome) in schedule.holds().iter().zip(&self.holds) {
-            let Some(catch) = outcome.catch() else {
+        for (hold, outcome) in schedule.holds().iter().zip(&self.forcing.holds) {
+            let Some((catch, site)) = outcome.catch().zip(Site::of(hold)) else {
                 continue;
             };
             spans.push(Span {
                 thread: catch.thread.to_string(),
                 activity: Activity::Hold,
-                name: format!("held at {}", catch.module.place(hold.offset)),
+                name: format!("held at {}", site.module.place(site.offset)),
                 started: catch.at,
-                ended: catch.released,
+                ended: catch.released(),
                 result: None,
                 has_failed: false,
             });
@@ -350,64 +393,4 @@ fn loader_failure(evidence: Evidence, output: &Output) -> Option<Failure> {
         is_load_error: true,
         message,
     })
-}
-
-#[cfg(test)]
-impl Outcome {
-    /// A trial that never ran, in which the first `caught` of some holds caught their threads.
-    pub fn example_of_holds(visits: Vec<super::Visit>, holds: usize, caught: usize) -> Self {
-        let mut outcome = Self::example(None);
-        let module = super::Visit::example(0, 0, super::Deed::Read, 0)
-            .site
-            .module;
-        let hold = HoldOutcome::Caught(super::Catch::new(module, Actor::Racer(0)));
-        outcome.observed.holds = vec![hold; caught];
-        outcome
-            .observed
-            .holds
-            .resize(holds, HoldOutcome::NotReached);
-        outcome.observed.trace.visits = visits;
-        outcome
-    }
-
-    /// A trial that never ran, with a finding of this kind.
-    pub fn example(kind: Option<Kind>) -> Self {
-        let observed = Observed {
-            fate: Fate::Exited(0),
-            was_traced: true,
-            stacks: Vec::new(),
-            holds: Vec::new(),
-            trace: Trace::default(),
-            census: None,
-            variables: BTreeSet::new(),
-            let_clocks_run: false,
-            longest_wait: None,
-            met_ignored_signal: false,
-            ended: 0,
-            victim: None,
-            hang_cause: None,
-            history: None,
-            let_time_pass: false,
-            has_helpers: false,
-            has_children: false,
-            probes: None,
-            stopped: None,
-            started: 0,
-            elapsed: Duration::from_millis(1),
-            stalled: Duration::ZERO,
-            longest_quiet: Duration::ZERO,
-        };
-        Self {
-            findings: Vec::from_iter(kind.map(|kind| Finding::new(kind, "", String::new()))),
-            failure: None,
-            missing_tool: None,
-            needs_watching: false,
-            during: None,
-            failed_calls: Vec::new(),
-            manifest: Arc::default(),
-            record: Record::default(),
-            output: Output::default(),
-            observed,
-        }
-    }
 }

@@ -1,5 +1,8 @@
 //! Reads what a Python process's threads are doing, from outside.
 
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+use anyhow::{Result, anyhow};
 use nix::unistd::Pid;
 use py_spy::config::LockingStrategy;
 use py_spy::{Config, PythonSpy};
@@ -39,11 +42,17 @@ pub fn threads(process: Pid, space: &AddressSpace) -> Vec<PythonThread> {
     };
     let traces = PythonSpy::new(process.as_raw(), &config).and_then(|mut spy| {
         // A thread that still runs may change its frames under the first reading.
-        spy.get_stack_traces().or_else(|_| spy.get_stack_traces())
+        read_stacks(&mut spy).or_else(|_| read_stacks(&mut spy))
     });
     let traces = traces.inspect_err(|error| log::debug!("no Python frames: {error:#}"));
     let traces = traces.unwrap_or_default().into_iter();
     traces.map(PythonThread::from).collect()
+}
+
+/// py-spy trusts what it reads, and may panic on a frame that was half written.
+fn read_stacks(spy: &mut PythonSpy) -> Result<Vec<py_spy::StackTrace>> {
+    catch_unwind(AssertUnwindSafe(|| spy.get_stack_traces()))
+        .map_err(|_| anyhow!("a frame changed while it was read"))?
 }
 
 pub fn find<'a>(threads: &'a [PythonThread], registers: &Registers) -> Option<&'a PythonThread> {

@@ -13,17 +13,18 @@ use anyhow::{Context, Result, bail, ensure};
 use super::check::TrialFolder;
 use super::family::Family;
 use super::lineage::Lineage;
-use super::observers::Detail;
+use super::observers::{Detail, ForkGoal, ForkPoint};
 use super::outcome::Observed;
 use super::output::Capture;
 use super::serial::SerialResults;
 use super::session::{Ending, Race, Session, Setting};
+use super::snapshot::Snapshot;
 use super::{Job, Outcome};
 use crate::checks::{self, Evidence, Fate};
 use crate::cores::{Cores, THIS_THREAD};
 use crate::environment::Environment;
 use crate::journal::{Failure, Journal, Manifest};
-use crate::scenario::{Plan, Scenario, Subject};
+use crate::scenario::{Plan, Scenario, Schedule, Subject};
 use crate::tracee::{Child, Event, Launch, Stop, Stopped, Tracer, tracing_refused};
 use crate::trial;
 
@@ -32,6 +33,9 @@ pub struct Runner {
     pub traced: bool,
     /// Whether hand-overs to a profiler are watched from outside, which takes a new process each time.
     pub watches_hand_overs: bool,
+    /// Where a command's trials start from that need not be new processes.
+    pub fork_point: Option<ForkPoint>,
+    snapshot: Option<Snapshot>,
     pub(super) scenario: Scenario,
     environment: Environment,
     journal: &'static Journal,
@@ -44,7 +48,7 @@ pub struct Runner {
     pub(super) serial: SerialResults,
 }
 
-/// A process that has loaded the libraries and forks the trials. Between them it is stopped.
+/// A process that has loaded a race's libraries and forks the trials. Between them it is stopped.
 struct Server {
     process: Started,
     thread: Stopped,
@@ -65,6 +69,8 @@ impl Runner {
         let mut runner = Self {
             traced: tracing_refused().is_none(),
             watches_hand_overs: true,
+            fork_point: None,
+            snapshot: None,
             scenario: Scenario::default(),
             environment: Environment::default(),
             journal,
@@ -140,14 +146,16 @@ impl Runner {
         journal.inspect_exit.store(job.stop_at.is_some(), Relaxed);
 
         let may_fork = self.traced && !job.fresh && !self.watches_hand_overs;
+        if may_fork && let Some(outcome) = self.run_copy(&job, &plan)? {
+            return Ok(outcome);
+        }
         if let Some(server) = self.server.take_if(|_| may_fork) {
             return self.run_forked(&job, &plan, server);
         }
         journal.may_fork.store(may_fork, Relaxed);
         journal.manifest.clear();
-        let mut process = self.start(&job)?;
-        let family = Family::new(process.child.pid, Lineage::new(), None);
-        match self.follow(&job, &plan, family, None, &mut process.output)? {
+        let (process, ending) = self.follow_new_process(&job, &plan)?;
+        match ending {
             Ending::Trial(observed) => self.conclude(&plan, process, *observed),
             Ending::Server(thread, family) => {
                 if let Some((cores, position)) = &self.home {
@@ -163,6 +171,72 @@ impl Runner {
                 self.run_forked(&job, &plan, server)
             }
         }
+    }
+
+    /// `None` if the command cannot be forked. That is then not tried again.
+    fn run_copy(&mut self, job: &Job, plan: &Plan) -> Result<Option<Outcome>> {
+        let Some(point) = self.fork_point.take() else {
+            return Ok(None);
+        };
+        if self.snapshot.is_none() {
+            let schedule = Schedule::default();
+            let start_up = Job {
+                fork_goal: Some(ForkGoal::StopAt(point)),
+                cut_off: job.cut_off,
+                ..Job::new(&schedule)
+            };
+            let (process, ending) = self.follow_new_process(&start_up, plan)?;
+            match ending {
+                Ending::Server(main, family) => {
+                    self.snapshot = Snapshot::new(process.child, process.output, main, family);
+                }
+                Ending::Trial(observed) => {
+                    let outcome = self.conclude(plan, process, *observed)?;
+                    self.fork_point = Some(point).filter(|_| outcome.fate == Fate::CutOff);
+                    return Ok(Some(outcome).filter(|outcome| !outcome.has_passed()));
+                }
+            }
+        }
+        let Some(mut snapshot) = self.snapshot.take() else {
+            return Ok(None);
+        };
+        let Some((main, family)) = snapshot.copy(&mut self.tracer) else {
+            log::debug!("the command cannot be forked");
+            return Ok(None);
+        };
+        let first = Some(Event::Stopped(main, Stop::Interrupted));
+        let outcome = self.follow_fork(
+            job,
+            plan,
+            family,
+            first,
+            &mut snapshot.output,
+            Arc::default(),
+        )?;
+        (self.fork_point, self.snapshot) = (Some(point), Some(snapshot));
+        Ok(Some(outcome))
+    }
+
+    fn follow_new_process(&mut self, job: &Job, plan: &Plan) -> Result<(Started, Ending)> {
+        let mut process = self.start(job)?;
+        let family = Family::new(process.child.pid, Lineage::new(), None);
+        let ending = self.follow(job, plan, family, None, &mut process.output)?;
+        Ok((process, ending))
+    }
+
+    fn follow_fork(
+        &mut self,
+        job: &Job,
+        plan: &Plan,
+        family: Family,
+        first: Option<Event>,
+        output: &mut Capture,
+        manifest: Arc<Manifest>,
+    ) -> Result<Outcome> {
+        let Ending::Trial(observed) = self.follow(job, plan, family, first, output)? else {
+            bail!("a forked trial offered to fork trials itself");
+        };
+        Ok(self.judge(plan, manifest, output, *observed))
     }
 
     fn start(&mut self, job: &Job) -> Result<Started> {
@@ -232,11 +306,8 @@ impl Runner {
             }
         };
         let family = Family::new(root, server.lineage.clone(), server.scratch);
-        let output = &mut server.process.output;
-        let Ending::Trial(observed) = self.follow(job, plan, family, first, output)? else {
-            bail!("a forked trial offered to fork trials itself");
-        };
-        let outcome = self.judge(plan, server.manifest.clone(), output, *observed);
+        let (output, manifest) = (&mut server.process.output, server.manifest.clone());
+        let outcome = self.follow_fork(job, plan, family, first, output, manifest)?;
         self.server = Some(server);
         Ok(outcome)
     }

@@ -89,6 +89,21 @@ impl RawStack {
         self.python_line.as_deref()
     }
 
+    /// As a report shows it.
+    pub fn shown(&self, thread: String, state: &str) -> Stack {
+        let labelled = ThreadStack {
+            thread,
+            racer: None,
+            state: state.into(),
+            stack: self.clone(),
+        };
+        labelled.symbolise()
+    }
+
+    pub fn modules(&self) -> impl Iterator<Item = &'static Module> {
+        self.frames.iter().filter_map(|frame| frame.module)
+    }
+
     pub fn is_in_signal_handler(&self) -> bool {
         self.interrupted > 0
     }

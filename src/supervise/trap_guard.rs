@@ -19,6 +19,12 @@ const SET_MASK: [&str; 2] = ["pthread_sigmask", "sigprocmask"];
 
 /// Learns how things stand, before the first trap. The thread must not have stopped for a signal.
 pub fn learn(family: &mut Family, tracer: &mut Tracer, thread: &Stopped) {
+    // An interruption is reported before a trap that has struck already, and has done its harm.
+    let is_trap_due =
+        || inspect::status(thread.tid()).is_some_and(|status| status.sigpnd & TRAP != 0);
+    if lost_mask(family, thread).is_some() && is_trap_due() {
+        return;
+    }
     note_mask(family, thread);
     if !has_action(thread.tid()) {
         return;
@@ -53,16 +59,15 @@ pub fn on_hook(family: &mut Family, tid: Pid, registers: &Registers) {
     }
 }
 
-/// The thread is entering or leaving the system call that the function makes.
-pub fn on_syscall(family: &mut Family, thread: &Stopped) -> Option<()> {
-    let registers = thread.registers()?;
-    let result = registers.syscall_result()?;
-    family.threads.get_mut(&thread.tid())?.stops_after_syscall = false;
+/// The thread is leaving a system call, which may be the one that the function makes.
+pub fn on_syscall(family: &mut Family, thread: &Stopped, call: Syscall, result: i64) -> Option<()> {
+    let is_hooked = &mut family.threads.get_mut(&thread.tid())?.stops_after_syscall;
+    std::mem::take(is_hooked).then_some(())?;
     note_mask(family, thread);
     if let Syscall::SetSignalAction {
         signal: libc::SIGTRAP,
         action,
-    } = registers.syscall()
+    } = call
         && result == 0
     {
         let action = family.space(thread.tid()).memory.read_array(action)?;

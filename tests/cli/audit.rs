@@ -108,3 +108,22 @@ fn what_does_not_apply_is_skipped_and_a_bad_baseline_is_refused() {
             .refuses("is no baseline");
     }
 }
+
+#[test]
+fn in_narrows_an_audit() {
+    let bench = Bench::new();
+    bench.library("racy.so", "races/early-publish.c", "");
+    bench.write(
+        "front.c",
+        "int rt_init(void); int start(void) { return rt_init(); }",
+    );
+    bench
+        .shell("cc -shared -fPIC front.c $PWD/racy.so -o front.so")
+        .exits(0);
+    let audit = "audit 2 --time 20s --call front.so:start --in";
+    assert_has(
+        &bench.json(&format!("{audit} racy"), 1)["notes"],
+        "only racy was searched",
+    );
+    bench.run(&format!("{audit} typo")).refuses("never loaded");
+}

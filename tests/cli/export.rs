@@ -59,6 +59,34 @@ fn a_crash_and_a_lost_wake_up_show_too() {
 }
 
 #[test]
+fn a_lost_add_and_a_schedule_of_several_switches_show_too() {
+    let source = r#"
+        static int count; static _Atomic int turn;
+        int add(void) { __asm__ volatile("incl %0" : "+m"(count)); return 0; }
+        int total(void) { return count; }
+        int alternate(int thread) {
+            if (thread) { turn = 1; if (turn == 2) turn = 3; return 0; }
+            if (turn != 1) return 0;
+            turn = 2;
+            return turn == 3;
+        }"#;
+    let bench = Bench::new();
+    bench.write("s.c", source);
+    bench.shell("cc -O1 -shared -fPIC s.c -o s.so").exits(0);
+    for calls in [
+        "s.so:add --check s.so:total=serial",
+        r#"'s.so:alternate({thread="index"})'"#,
+    ] {
+        exported(
+            &bench,
+            &hunt(&format!("2 --call {calls}")),
+            "wrong-result",
+            10,
+        );
+    }
+}
+
+#[test]
 fn a_race_on_the_environment_shows_with_one_variable_more_or_less() {
     let bench = Bench::new();
     bench.library("c.so", "causes/environment.c", "-g");

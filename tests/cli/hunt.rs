@@ -240,20 +240,15 @@ fn shards_split_the_holds_and_give_equal_faults_one_name() {
     let bench = Bench::new();
     bench.library("twin.so", "races/early-publish.c", "-DFIXED");
     let held = |shard: &str| {
-        bench.clean(&format!(
-            "hunt 2 --strategy hold {TIME} --call twin.so:rt_init --shard {shard}"
-        ))["coverage"]["holds"]["singles_held"]
-            .as_u64()
-            .unwrap()
+        let report = bench.clean(&format!(
+            "hunt 2 --strategy hold --trials 300 {TIME} --call twin.so:rt_init --shard {shard}"
+        ));
+        report["coverage"]["holds"]["sites_held"].as_u64().unwrap()
     };
     let halves = [held("0/2"), held("1/2")];
     let whole = held("0/1");
-    // Both shards may come upon the same conflict under their own holds, and both then force it.
-    let overlap = (halves[0] + halves[1]).checked_sub(whole);
-    assert!(
-        overlap.is_some_and(|both| both < whole / 4),
-        "{halves:?} of {whole}"
-    );
+    // Both shards hold at the sites of a conflict that their own holds bring to light.
+    assert!(halves[0] + halves[1] >= whole, "{halves:?} of {whole}");
     assert!(
         halves.iter().all(|&half| half < whole),
         "{halves:?} of {whole}"

@@ -103,3 +103,11 @@ fn thread_0_is_given_only_one_thing_to_do() {
     }
     bench.clean("1 --stack builtin --during fork --during fork");
 }
+
+#[test]
+fn a_complete_search_has_forked_while_a_lock_was_held() {
+    let bench = Bench::new();
+    bench.library("r.so", "programs/runtime.c", "-DFIXED");
+    let line = "hunt 2 --strategy hold --complete --time 3min --during fork --call r.so:launch";
+    bench.finding(line, "hang");
+}

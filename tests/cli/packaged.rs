@@ -47,7 +47,7 @@ fn debian_the_examples_run() {
     let examples = std::fs::read_dir(format!("{ROOT}/examples"))
         .unwrap()
         .map(|entry| entry.unwrap().path());
-    for example in examples.filter(|path| path.extension().unwrap() == "toml") {
+    for example in examples.filter(|path| path.extension().is_some_and(|end| end == "toml")) {
         bench.clean(&format!("--scenario '{}'", example.display()));
     }
 }

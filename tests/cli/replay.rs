@@ -52,7 +52,7 @@ fn without_anchors_another_build_is_never_called_fixed() {
 #[test]
 fn a_fault_that_does_not_come_back_exits_zero() {
     let (bench, file) = hunted();
-    let original = bench.read(&file);
+    let original = bench.read(&file).replace("holds = 1", "holds = 0");
     bench.write(
         &file,
         original
@@ -126,4 +126,22 @@ fn a_file_for_another_releases_stand_ins_still_replays() {
     let own = bench.finding(hunt, "double-registration");
     let report = bench.json(&format!("replay '{}'", text(&own["replay"])), 1);
     assert_eq!(report["notes"].to_string().find("found again"), None);
+}
+
+/// The first release to hold threads in a program wrote these, and they never change.
+#[test]
+fn released_files_for_a_program_still_force_their_faults() {
+    let bench = Bench::new();
+    bench.program("program", "../compat/program.c", "-g -O1");
+    bench.write("runs", "......");
+    for (name, kind) in [
+        ("until", "crash"),
+        ("variables", "crash"),
+        ("independent", "exit"),
+        ("untraced", "exit"),
+    ] {
+        let released = bench.read(&format!("{ROOT}/tests/compat/replay-{name}-1.toml"));
+        bench.write("r.toml", released);
+        bench.finding("replay r.toml", kind);
+    }
 }

@@ -80,7 +80,8 @@ fn ctrl_c_during_a_fork_still_gives_the_report() {
     let bench = Bench::new();
     bench.library("s.so", "stuck_fork.c", "");
     let is_stuck = || bench.path("stuck").exists();
-    let report = interrupt(&bench, "--call s.so:start --jobs 1", 0, is_stuck);
+    let report = interrupt(&bench, "--call s.so:start --jobs 1", 3, is_stuck);
+    assert_eq!(report["verdict"], "inconclusive");
     assert_has(&report["notes"], "interrupted");
 }
 
@@ -88,10 +89,13 @@ fn ctrl_c_during_a_fork_still_gives_the_report() {
 fn ctrl_c_reports_what_was_found() {
     let bench = Bench::new();
     let is_saved = |entry: std::fs::DirEntry| {
-        entry
+        let is_replay = entry
             .path()
             .extension()
-            .is_some_and(|extension| extension == "toml")
+            .is_some_and(|extension| extension == "toml");
+        is_replay
+            && std::fs::read_to_string(entry.path())
+                .is_ok_and(|text| text.contains("reproduced = 20") && text.contains("turns.hold"))
     };
     let has_saved = || {
         let entries = bench.path("regtest-findings").read_dir();

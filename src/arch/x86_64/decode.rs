@@ -4,7 +4,7 @@ use iced_x86::{Decoder, DecoderOptions, FlowControl, InstructionInfoFactory, Mne
 
 use super::Registers;
 use super::detour::branch_target;
-use super::explore::{is_private, only_reads};
+use super::explore::{is_lendable, only_reads};
 use crate::arch::{Branch, Inputs, Operand, Operands, Syscall};
 
 impl Registers {
@@ -46,7 +46,7 @@ impl Registers {
         let mut operands = Operands::default();
         for place in factory.info(&instruction).used_memory() {
             let address = place.virtual_address(0, |register, _, _| self.value(register));
-            let Some(address) = address.filter(|_| !is_private(place)) else {
+            let Some(address) = address.filter(|_| is_lendable(&instruction, place)) else {
                 continue;
             };
             let repeats = if instruction.is_string_instruction() && instruction.has_rep_prefix() {

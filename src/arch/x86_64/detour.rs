@@ -22,6 +22,8 @@ pub struct Excursion {
     pub code: Vec<u8>,
     /// The registers with which to run it.
     pub registers: Registers,
+    /// The length of the copy, which need not be that of the instruction.
+    length: u64,
     instruction: Instruction,
     /// A register that stands in for the instruction pointer, and its own value.
     borrowed: Option<(Register, u64)>,
@@ -111,14 +113,34 @@ impl Excursion {
         Some(Self {
             code,
             registers,
+            length: instruction.len() as u64,
             instruction,
             borrowed,
         })
     }
 
+    /// Runs `code`, which does not branch, in place of `instruction`.
+    pub(super) fn in_place_of(
+        instruction: Instruction,
+        mut code: Vec<u8>,
+        mut registers: Registers,
+        scratch: u64,
+    ) -> Self {
+        let length = code.len() as u64;
+        code.push(BREAKPOINT);
+        registers.set_pc(scratch);
+        Self {
+            code,
+            registers,
+            length,
+            instruction,
+            borrowed: None,
+        }
+    }
+
     /// The registers as if the instruction had run in its own place, from those at the breakpoint.
     pub fn finish(&self, mut registers: Registers) -> Registers {
-        let end_of_copy = self.registers.pc() + self.instruction.len() as u64;
+        let end_of_copy = self.registers.pc() + self.length;
         if registers.breakpoint_address() == end_of_copy {
             registers.set_pc(self.instruction.next_ip());
         } else {

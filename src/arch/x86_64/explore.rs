@@ -141,6 +141,39 @@ impl Body {
         accesses
     }
 
+    /// The accesses to the thread's own data that others could tell if it had lent them that: its
+    /// thread-local variables, and its frame if the function takes an address in that.
+    pub fn own_accesses(&self) -> Vec<Access> {
+        let in_frame = |register: Register| matches!(register, Register::RSP | Register::RBP);
+        let lends_frame =
+            self.instructions
+                .values()
+                .any(|instruction| match instruction.mnemonic() {
+                    Mnemonic::Lea => {
+                        in_frame(instruction.memory_base()) && !in_frame(instruction.op0_register())
+                    }
+                    Mnemonic::Mov => {
+                        instruction.op1_register() == Register::RSP
+                            && !in_frame(instruction.op0_register())
+                    }
+                    _ => false,
+                });
+        let mut factory = InstructionInfoFactory::new();
+        let own = self.instructions.values().filter_map(|instruction| {
+            let mut places = factory.info(instruction).used_memory().iter();
+            let place = places.find(|place| {
+                is_lendable(instruction, place)
+                    && (place.segment() == Register::FS || lends_frame && in_frame(place.base()))
+            })?;
+            Some(Access {
+                address: instruction.ip(),
+                changes_things: !only_reads(place),
+                via_frame: false,
+            })
+        });
+        own.collect()
+    }
+
     /// Equal for the same instructions, wherever they and what they refer to have been put.
     pub fn shape(&self) -> u64 {
         let mut hasher = fnv::FnvHasher::default();
@@ -184,6 +217,15 @@ pub(super) fn is_private(place: &UsedMemory) -> bool {
     place.base() == Register::RSP || place.segment() == Register::FS
 }
 
+/// False for what a push, a pop or a call touches, and for glibc's own words at the thread pointer.
+pub(super) fn is_lendable(instruction: &Instruction, place: &UsedMemory) -> bool {
+    match (place.segment(), place.base()) {
+        (Register::FS, base) => base != Register::None || (place.displacement() as i64) < 0,
+        (_, Register::RSP) => !instruction.is_stack_instruction(),
+        _ => true,
+    }
+}
+
 pub(super) fn only_reads(place: &UsedMemory) -> bool {
     matches!(place.access(), OpAccess::Read | OpAccess::CondRead)
 }
@@ -200,6 +242,16 @@ fn reference(instruction: &Instruction) -> Option<Reference> {
         Mnemonic::Lea => Reference::Address(target),
         _ => Reference::Data(target),
     })
+}
+
+/// The fixed addresses that `code` names, for when its instructions are of no further use.
+pub fn references_in(code: &[u8], address: u64) -> impl Iterator<Item = Reference> {
+    let decoded = Decoder::with_ip(64, code, address, DecoderOptions::NONE).into_iter();
+    let valid = decoded.take_while(|instruction| !instruction.is_invalid());
+    let extent = address..address + code.len() as u64;
+    valid
+        .filter_map(|instruction| reference(&instruction))
+        .filter(move |found| !matches!(found, Reference::Branch(target) if extent.contains(target)))
 }
 
 /// The fixed address that the first instruction of `code` names.

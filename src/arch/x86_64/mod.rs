@@ -4,16 +4,20 @@ mod calling;
 mod decode;
 mod detour;
 mod explore;
+mod foresight;
 pub mod forward;
 pub mod nvtx;
 mod registers;
+mod split;
 mod syscalls;
 mod unwind;
 
 pub use calling::{request, without_catching};
 pub use detour::{Detour, Excursion};
-pub use explore::{Body, first_reference, stub_slot};
+pub use explore::{Body, first_reference, references_in, stub_slot};
+pub use foresight::Foresight;
 pub use registers::Registers;
+pub use split::Split;
 pub use syscalls::{Injection, SignalAction};
 pub use unwind::{Frame, unwind};
 

@@ -8,9 +8,6 @@
 //! if (init) init(nvtxGetExportTable);
 //! ```
 
-use std::ops::Range;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
-
 use iced_x86::{Decoder, DecoderOptions, FlowControl, Instruction, Mnemonic, OpKind};
 
 const VARIABLE: &[u8] = b"NVTX_INJECTION64_PATH\0";
@@ -18,41 +15,9 @@ const VARIABLE: &[u8] = b"NVTX_INJECTION64_PATH\0";
 const REACH: usize = 4096;
 const MOST_INSTRUCTIONS: usize = 48;
 
-/// A loaded part of a library.
-pub struct Segment {
-    pub addresses: Range<usize>,
-    pub is_writable: bool,
-}
-
 /// The decoder takes 2 ms to build its tables, which forked trials need not each spend.
 pub fn prepare() {
     let _ = Decoder::new(64, &[0x90], DecoderOptions::NONE).decode();
-}
-
-/// The value of the pointer, given the address to which the call of `init` returns. `None` if the
-/// code does not have the shape above.
-///
-/// # Safety
-/// The segments are readable, and nobody writes to those that are not marked writable.
-pub unsafe fn static_hook(
-    segments: impl Iterator<Item = Segment> + Clone,
-    return_address: usize,
-) -> Option<usize> {
-    let constant_from = |address: usize| {
-        let segment = segments
-            .clone()
-            .find(|segment| !segment.is_writable && segment.addresses.contains(&address))?;
-        // SAFETY: the caller's contract.
-        Some(unsafe {
-            std::slice::from_raw_parts(address as *const u8, segment.addresses.end - address)
-        })
-    };
-    let pointer = hook_pointer(constant_from, return_address)?;
-    let is_variable = segments
-        .clone()
-        .any(|segment| segment.is_writable && segment.addresses.contains(&pointer));
-    // SAFETY: it is an aligned word in one of the segments.
-    is_variable.then(|| unsafe { AtomicUsize::from_ptr(pointer as *mut usize) }.load(Relaxed))
 }
 
 /// Where the pointer is, given an address in that code. `constant_from` gives the library's code

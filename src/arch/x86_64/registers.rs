@@ -42,6 +42,17 @@ impl Registers {
         self.0.rsi = value;
     }
 
+    /// With which a thread at the start of one function first calls another. Its return address
+    /// goes where the stack pointer then points.
+    pub fn calling(mut self, function: u64, arguments: [u64; 3]) -> Self {
+        const STACK_ALIGNMENT: u64 = 16;
+        let all = &mut self.0;
+        [all.rdi, all.rsi, all.rdx] = arguments;
+        all.rsp -= STACK_ALIGNMENT;
+        all.rip = function;
+        self
+    }
+
     /// What the function that has just returned gave.
     pub fn result(&self) -> u64 {
         self.0.rax
@@ -69,6 +80,11 @@ impl Registers {
     /// Everything here that a computation can depend on.
     pub fn state(&self) -> impl std::hash::Hash + use<> {
         (self.general(), self.0.rip, self.0.eflags)
+    }
+
+    /// The same without the flags, which a loop's first round inherits from what came before it.
+    pub fn values(&self) -> impl std::hash::Hash + use<> {
+        (self.general(), self.0.rip)
     }
 
     /// The value that a register has in an address, if it is known.

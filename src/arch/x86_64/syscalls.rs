@@ -3,6 +3,35 @@
 use super::Registers;
 use crate::arch::Syscall;
 
+/// The kernel's own results, which no program sees. The last goes on as `restart_syscall`.
+const RESTART: i64 = -512;
+const RESTART_UNLESS_HANDLED: i64 = -514;
+const RESTART_AS_OTHER_CALL: i64 = -516;
+
+const LOCKS: [i32; 4] = [
+    libc::F_SETLK,
+    libc::F_SETLKW,
+    libc::F_OFD_SETLK,
+    libc::F_OFD_SETLKW,
+];
+const CLAIMS: [i64; 15] = [
+    libc::SYS_creat,
+    libc::SYS_flock,
+    libc::SYS_bind,
+    libc::SYS_listen,
+    libc::SYS_mkdir,
+    libc::SYS_mkdirat,
+    libc::SYS_link,
+    libc::SYS_linkat,
+    libc::SYS_symlink,
+    libc::SYS_symlinkat,
+    libc::SYS_rename,
+    libc::SYS_renameat,
+    libc::SYS_renameat2,
+    libc::SYS_unlink,
+    libc::SYS_unlinkat,
+];
+
 impl Syscall {
     pub fn decode(number: i64, [first, second, third, fourth, fifth, _]: [u64; 6]) -> Self {
         let is_timeout = |milliseconds: u64| milliseconds as i32 >= 0;
@@ -32,6 +61,11 @@ impl Syscall {
             libc::SYS_exit | libc::SYS_exit_group | libc::SYS_clone | libc::SYS_clone3 => {
                 Self::Lifecycle
             }
+            libc::SYS_open => Self::open(second),
+            libc::SYS_openat => Self::open(third),
+            libc::SYS_access | libc::SYS_faccessat | libc::SYS_stat => Self::LookAtFile,
+            libc::SYS_fcntl if LOCKS.contains(&(second as i32)) => Self::Claim,
+            _ if CLAIMS.contains(&number) => Self::Claim,
             _ => Self::Other,
         }
     }
@@ -45,7 +79,25 @@ impl Syscall {
                 is_shared: operation & libc::FUTEX_PRIVATE_FLAG == 0,
                 has_limit,
             },
+            libc::FUTEX_WAKE | libc::FUTEX_WAKE_BITSET | libc::FUTEX_UNLOCK_PI => Self::FutexWake,
             _ => Self::Other,
+        }
+    }
+
+    fn open(flags: u64) -> Self {
+        match flags as i32 & (libc::O_ACCMODE | libc::O_CREAT) {
+            libc::O_RDONLY => Self::LookAtFile,
+            _ => Self::Claim,
+        }
+    }
+
+    /// Whether the call has returned because its time was up.
+    pub fn has_run_out(self, result: i64) -> bool {
+        match self {
+            Self::FutexWait { .. } => result == -i64::from(libc::ETIMEDOUT),
+            Self::Poll { has_limit } => has_limit && result == 0,
+            Self::WaitForSignal { .. } => result == -i64::from(libc::EAGAIN),
+            _ => false,
         }
     }
 
@@ -75,10 +127,23 @@ impl Registers {
         (result != -i64::from(libc::ENOSYS)).then_some(result)
     }
 
+    /// The call that a stop has interrupted, and that the thread goes back into before anything else.
+    pub fn interrupted_call(&self) -> Option<Syscall> {
+        let will_restart = (RESTART_AS_OTHER_CALL..=RESTART).contains(&(self.0.rax as i64));
+        (will_restart && self.0.orig_rax as i64 >= 0).then(|| self.syscall())
+    }
+
+    /// Under another name it would look like a sleep. With a deadline it can simply start again.
+    fn would_disguise_wait(&self) -> bool {
+        let command = self.0.rsi as i32 & libc::FUTEX_CMD_MASK;
+        self.0.rax as i64 == RESTART_AS_OTHER_CALL
+            && self.0.orig_rax as i64 == libc::SYS_futex
+            && command == libc::FUTEX_WAIT_BITSET
+    }
+
     /// A few calls fail with EINTR when a thread merely stops for its tracer. Makes such a call
     /// start again unless a handler runs, as all others do, and says whether anything changed.
     pub fn restart_interrupted_call(&mut self) -> bool {
-        const RESTART_UNLESS_HANDLED: i64 = -514;
         const NEVER_RESTARTED: [i64; 12] = [
             libc::SYS_epoll_wait,
             libc::SYS_epoll_pwait,
@@ -94,9 +159,9 @@ impl Registers {
             libc::SYS_accept,
             libc::SYS_accept4,
         ];
-        let was_interrupted = self.is_native()
-            && self.0.rax as i64 == -i64::from(libc::EINTR)
+        let would_fail = self.0.rax as i64 == -i64::from(libc::EINTR)
             && NEVER_RESTARTED.contains(&(self.0.orig_rax as i64));
+        let was_interrupted = self.is_native() && (would_fail || self.would_disguise_wait());
         if was_interrupted {
             self.0.rax = RESTART_UNLESS_HANDLED as u64;
         }

@@ -11,7 +11,7 @@ use serde::Serialize;
 pub use audit::{Audit, FaultRow, Part, PartRow, Status};
 pub use doctor::{Diagnosis, EventKind, EventRow, LoadRow, ProcessRow, StoryRow};
 pub use export::Export;
-pub use hunt::{Coverage, DroppedOrder, HoldCoverage, LibraryCoverage};
+pub use hunt::{Coverage, DroppedOrder, HoldCoverage, LibraryCoverage, Unsettled, UnsettledState};
 pub use orders::{Cause, OrderRow, Orders, RuleRow, Via, ViaRow};
 
 use super::page::Page;
@@ -39,10 +39,10 @@ pub enum Details {
 }
 
 impl Details {
-    pub(super) fn render(&self, page: &mut Page) {
+    pub(super) fn render(&self, page: &mut Page, has_fault: bool) {
         match self {
             Details::None | Details::Replay { .. } => {}
-            Details::Hunt { coverage } => coverage.render(page),
+            Details::Hunt { coverage } => coverage.render(page, has_fault),
             Details::Orders(orders) => orders.render(page),
             Details::Doctor(diagnosis) => diagnosis.render(page),
             Details::Audit(audit) => audit.render(page),

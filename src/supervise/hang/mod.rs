@@ -9,14 +9,14 @@ use std::time::{Duration, Instant};
 use nix::unistd::Pid;
 
 pub use proof::{Sample, Suspects};
+pub use spin::{Loops, Progress, state_of};
 
 use crate::checks::Proof;
 use crate::inspect::{self, EffortMeter, Outside, StallClock, Wait};
 use crate::space::AddressSpace;
 use crate::tracee::Stopped;
-use spin::{Loops, Progress};
 
-/// Under a survey there is progress all the time, and a look would only slow it.
+/// In a recording there is progress all the time, and a look would only slow it.
 const SHORTEST_INTERVAL: Duration = Duration::from_micros(500);
 const LONGEST_INTERVAL: Duration = Duration::from_millis(100);
 
@@ -36,6 +36,8 @@ pub struct HangDetector {
 struct Stall {
     since: Instant,
     last_look: Instant,
+    /// When the trial was last seen to compute.
+    last_work: Instant,
     interval: Duration,
     clock: StallClock,
     meter: EffortMeter,
@@ -80,6 +82,7 @@ impl Stall {
         Self {
             since: now,
             last_look: now,
+            last_work: now,
             interval: Duration::ZERO,
             clock: StallClock::new(may_be_slow),
             meter: EffortMeter::default(),
@@ -138,6 +141,12 @@ impl HangDetector {
 
     pub fn quiet(&self) -> Duration {
         self.stall.since.elapsed()
+    }
+
+    /// How long a trial that has timed out was stuck. Silent work before it came to rest was no stall.
+    pub fn stuck_for(&self) -> Duration {
+        let (quiet, rest) = (self.quiet(), self.stall.last_work.elapsed());
+        if rest > quiet / 2 { rest } else { quiet }
     }
 
     fn stalled(&self) -> Duration {
@@ -209,6 +218,9 @@ impl HangDetector {
         let stall = &mut self.stall;
         let effort = stall.meter.read(&processes, wants_core, printed);
         let elapsed = std::mem::replace(&mut stall.last_look, Instant::now()).elapsed();
+        if effort.cpu > elapsed / 2 {
+            stall.last_work = stall.last_look;
+        }
         stall.clock.advance(elapsed, stall.interval, effort);
         stall.interval = (quiet / 8).min(LONGEST_INTERVAL);
     }
@@ -253,7 +265,7 @@ impl HangDetector {
         let Some(check) = &mut self.stall.spin_check else {
             return Advice::CarryOn;
         };
-        let state = spin::state_of(thread, space, check.outside.get(process));
+        let state = state_of(thread, space, check.outside.get(process));
         let progress = check.loops.observe(thread.tid(), state);
         if progress == Progress::Undecided {
             return Advice::Step(vec![thread.tid()]);

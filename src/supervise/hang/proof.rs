@@ -85,7 +85,6 @@ mod tests {
         address: 8,
         value: 2,
         is_shared: false,
-        resumes_at: 0,
     };
 
     fn thread(tid: i32, process: i32, wait: Wait, blocker: Option<i32>) -> Sample {

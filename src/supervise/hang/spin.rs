@@ -22,6 +22,8 @@ struct Loop {
     states: HashSet<u64>,
     /// Steps since any of the threads last did something new.
     repeats: usize,
+    /// The lowest of the states that have come again.
+    lowest: Option<u64>,
 }
 
 pub struct Loops(BTreeMap<Pid, Loop>);
@@ -36,6 +38,11 @@ pub enum Progress {
 impl Loops {
     pub fn of(threads: impl Iterator<Item = Pid>) -> Self {
         Self(threads.map(|tid| (tid, Loop::default())).collect())
+    }
+
+    /// The same whenever the first thread is found in the same loop.
+    pub fn fingerprint(&self) -> Option<u64> {
+        self.0.values().next()?.lowest
     }
 
     pub fn follows(&self, tid: Pid) -> bool {
@@ -55,6 +62,8 @@ impl Loops {
             for other in self.0.values_mut() {
                 other.repeats = 0;
             }
+        } else {
+            this.lowest = Some(this.lowest.map_or(state, |lowest| lowest.min(state)));
         }
         if self
             .0
@@ -71,6 +80,11 @@ impl Loops {
 /// A hash of all that the thread's next instruction depends on.
 pub fn state_of(thread: &Stopped, space: &AddressSpace, outside: &Outside) -> Option<u64> {
     let registers = thread.registers()?;
+    let is_sleep = |call| matches!(call, Syscall::Sleep | Syscall::Resumed);
+    registers
+        .interrupted_call()
+        .is_none_or(is_sleep)
+        .then_some(())?;
     let mut hasher = DefaultHasher::new();
     (registers.state(), thread.vector_registers()?).hash(&mut hasher);
     match registers.inputs(&space.code(registers.pc())?) {

@@ -10,7 +10,8 @@ use nix::unistd::Pid;
 use super::{Hit, Observer, Reaction};
 use crate::space::{AddressSpace, Change, Owner};
 use crate::supervise::family::Family;
-use crate::supervise::touches;
+use crate::supervise::lineage::ThreadId;
+use crate::supervise::record::variable_list;
 use crate::tracee::Stopped;
 
 /// glibc maps a block above 32 MiB by itself, however it is tuned. Only one page of it is used.
@@ -42,9 +43,7 @@ impl MovingList {
         }
         // A `setenv` of a variable that was there has returned without a `realloc`.
         let one_longer = |list: std::ops::Range<u64>| list.end - list.start + 8;
-        if !is_setter
-            || touches::variable_list(space).map(one_longer) != Some(hit.registers.argument(1))
-        {
+        if !is_setter || variable_list(space).map(one_longer) != Some(hit.registers.argument(1)) {
             return Reaction::Pass;
         }
         let is_all_held = self.catches.get(&hit.process) >= Some(&self.holds);
@@ -53,15 +52,16 @@ impl MovingList {
 }
 
 impl Observer for MovingList {
-    fn on_held(&mut self, _: &mut Family, hit: &Hit) {
+    fn on_held(&mut self, _: &mut Family, hit: &Hit, _: bool) {
         *self.catches.entry(hit.process).or_default() += 1;
     }
 
     fn on_exec(&mut self, _: &mut Family, process: Pid) {
-        self.on_end(process);
+        self.catches.remove(&process);
+        self.setters.remove(&process);
     }
 
-    fn on_end(&mut self, tid: Pid) {
+    fn on_end(&mut self, _: &mut Family, tid: Pid, _: ThreadId) {
         self.catches.remove(&tid);
         self.setters.remove(&tid);
     }

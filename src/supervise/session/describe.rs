@@ -26,7 +26,7 @@ struct Stuck {
 }
 
 impl Session<'_> {
-    /// Which racer a thread is, as it has told the director or the journal.
+    /// Which racer a thread is, as it has told the journal.
     fn racer(&self, tid: Pid) -> Option<usize> {
         let race = self.setting.race?;
         race.journal.racer(race.plan, tid.as_raw())

@@ -66,6 +66,16 @@ impl Session<'_> {
                     self.postponed.push(Event::Stopped(early, stop));
                 }
             }
+            // Nothing can be run in a thread that has yet to make its call.
+            Stop::Syscall
+                if thread
+                    .registers()
+                    .is_some_and(|all| all.syscall_result().is_none()) =>
+            {
+                let tid = thread.tid();
+                self.family.resume(thread, 0);
+                return self.family.interrupt(tid);
+            }
             // A trap that struck just before would otherwise come after we have let go.
             Stop::Interrupted if has_pending_trap(thread.tid()) => {
                 return self.family.resume(thread, 0);

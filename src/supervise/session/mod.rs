@@ -5,8 +5,8 @@ mod ending;
 mod observers;
 mod signals;
 mod stalls;
-mod steering;
 mod stops;
+mod turns;
 
 use std::collections::{BTreeMap, HashSet};
 use std::time::{Duration, Instant};
@@ -16,12 +16,13 @@ use nix::unistd::Pid;
 
 use super::Job;
 use super::family::Family;
+use super::force::Driver;
 use super::hang::HangDetector;
-use super::observers::{Cue, Detail};
+use super::observers::Detail;
 use super::outcome::Observed;
 use super::output::Capture;
 use super::stacks::ThreadStack;
-use super::turns::Move;
+
 use crate::checks::Fate;
 use crate::elf::Module;
 use crate::inspect::Image;
@@ -29,11 +30,10 @@ use crate::journal::{Journal, now};
 use crate::scenario::Plan;
 use crate::tracee::{Event, Stop, Stopped, Tracer};
 use observers::Observers;
-use steering::Steering;
 
 const TICK: Duration = Duration::from_millis(4);
-/// While the director waits to see a thread block, which no event announces.
-const QUICK_TICK: Duration = Duration::from_micros(200);
+/// While the scheduler waits to see a thread block, which no event announces.
+const QUICK_TICK: Duration = Duration::from_micros(100);
 /// How long calls may take before it is worth a closer look, where the schedule does not say.
 const UNHURRIED: Duration = Duration::from_millis(50);
 /// The same for a single run whose timing is on show. A closer look would halve its speed.
@@ -62,7 +62,7 @@ pub struct Setting<'a> {
 
 pub enum Ending {
     Trial(Box<Observed>),
-    /// The process has loaded the libraries, and will fork the trials.
+    /// The process has loaded its libraries, and is stopped for trials to be forked from it.
     Server(Stopped, Family),
 }
 
@@ -77,7 +77,8 @@ pub struct Session<'a> {
     family: Family,
     observers: Observers<'a>,
     detector: HangDetector,
-    has_begun: bool,
+    /// The processes in which threads can meet.
+    begun: HashSet<Pid>,
     /// The last reading of whatever shows progress.
     progress: u64,
     /// Threads that reported before their parent announced them; `None` if they have ended.
@@ -94,8 +95,9 @@ pub struct Session<'a> {
 }
 
 impl<'a> Session<'a> {
-    pub fn new(setting: Setting<'a>, family: Family) -> Self {
+    pub fn new(setting: Setting<'a>, mut family: Family) -> Self {
         let job = setting.job;
+        family.stops_at_syscalls = job.counts_waits || job.on_claim.is_some();
         let takes_turns = setting.traced && setting.race.is_some();
         let turns = job.schedule.turns.as_ref().filter(|_| takes_turns);
         let usual = match turns {
@@ -111,7 +113,7 @@ impl<'a> Session<'a> {
             detector: HangDetector::new(timeout, usual, setting.traced, job.stall.may_be_slow),
             setting,
             family,
-            has_begun: false,
+            begun: HashSet::new(),
             progress: 0,
             early: BTreeMap::new(),
             postponed: Vec::new(),
@@ -126,6 +128,12 @@ impl<'a> Session<'a> {
     /// `first` is the root's first stop, if that has come already.
     pub fn run(mut self, first: Option<Event>) -> Result<Ending> {
         let (started, clock, was_traced) = (now(), Instant::now(), self.setting.traced);
+        // A copy of a command makes no `exec`, at which this is otherwise done.
+        if let (Some(Event::Stopped(copy, _)), None) = (&first, self.setting.race)
+            && self.setting.job.needs_breakpoints()
+        {
+            self.watch_libraries(copy);
+        }
         let end = self.follow(first);
         let ended = now();
         self.setting.tracer.tick_every(TICK);
@@ -141,20 +149,26 @@ impl<'a> Session<'a> {
         if stopped.is_none() {
             self.kill_all();
         }
-        let mut observers = self.observers;
-        let stalled = self.detector.quiet();
+        let (observers, lineage) = (self.observers, &self.family.lineage);
+        let waits = observers.waits.unwrap_or_default().waits.into_iter();
+
         Ok(Ending::Trial(Box::new(Observed {
             fate: fate?,
             was_traced,
             stacks: self.stacks,
-            let_time_pass: observers.let_time_pass(),
-            let_clocks_run: (observers.keeper()).is_some_and(|keeper| keeper.let_clocks_run),
-            longest_wait: (observers.keeper()).and_then(|keeper| keeper.longest_wait.clone()),
-            holds: observers.take_hold_outcomes(),
-            trace: observers.take_trace(),
-            census: observers.census.map(|taker| taker.census),
+            forcing: observers
+                .driver
+                .map(|driver| driver.finish(lineage))
+                .unwrap_or_default(),
+            trace: (observers.recorder)
+                .map(|recorder| recorder.finish(lineage))
+                .unwrap_or_default(),
+            waits: waits
+                .map(|(thread, waits)| (lineage.actor(thread), waits))
+                .collect(),
             history: observers.start_ups.map(|observer| observer.history),
             variables: observers.variables.unwrap_or_default().0,
+            fork_point: observers.fork_points.and_then(|observer| observer.latest),
             has_helpers: self.family.lineage.has_helpers(),
             has_children: self.family.lineage.has_other_processes(),
             met_ignored_signal: self.incidents.met_ignored_signal,
@@ -165,9 +179,17 @@ impl<'a> Session<'a> {
             started,
             ended,
             elapsed: clock.elapsed(),
-            stalled,
-            longest_quiet: self.detector.longest_quiet.max(stalled),
+            stalled: self.detector.stuck_for(),
+            longest_quiet: self.detector.longest_quiet.max(self.detector.quiet()),
         })))
+    }
+
+    fn end_at_fork_point(&mut self) -> Option<End> {
+        self.observers
+            .fork_points
+            .as_ref()
+            .filter(|observer| observer.has_arrived)?;
+        self.family.take_parked(self.family.root).map(End::Ready)
     }
 
     fn follow(&mut self, mut event: Option<Event>) -> Result<End> {
@@ -182,7 +204,7 @@ impl<'a> Session<'a> {
                     }
                     Event::Ended(tid, _) => (*tid, false),
                 };
-                if let Some(end) = self.on_event(event) {
+                if let Some(end) = self.on_event(event).or_else(|| self.end_at_fork_point()) {
                     return Ok(end);
                 }
                 let thread = self.family.threads.get(&tid);
@@ -190,8 +212,7 @@ impl<'a> Session<'a> {
             }
             let is_due = Instant::now() >= next_tick;
             if is_due || may_have_settled {
-                self.make_move();
-                self.release_those_due();
+                self.give_turn();
             }
             if is_due {
                 next_tick = Instant::now() + TICK / 2;
@@ -199,12 +220,8 @@ impl<'a> Session<'a> {
                     return Ok(End::Fate(fate));
                 }
             }
-            let is_eager = (self.observers.steering.as_ref()).is_some_and(Steering::is_eager);
-            let tick = if is_eager || self.next_move().is_some() {
-                QUICK_TICK
-            } else {
-                TICK
-            };
+            let is_eager = (self.observers.driver.as_ref()).is_some_and(Driver::is_eager);
+            let tick = if is_eager { QUICK_TICK } else { TICK };
             self.setting.tracer.tick_every(tick);
             event = if self.postponed.is_empty() {
                 self.setting
@@ -214,77 +231,6 @@ impl<'a> Session<'a> {
             } else {
                 Some(self.postponed.remove(0))
             };
-        }
-    }
-
-    fn next_move(&self) -> Option<Move> {
-        let director = self.observers.director.as_ref()?;
-        director.next_move(self.observers.is_holding())
-    }
-
-    fn make_move(&mut self) -> Option<()> {
-        let next = self.next_move()?;
-        let is_holding = self.observers.is_holding();
-        if !self.has_begun {
-            self.has_begun = true;
-            self.cue(Cue::Begin);
-            if self.setting.job.schedule.holds().is_empty() {
-                self.cue(Cue::AllHeld);
-            }
-        } else if !self
-            .observers
-            .director
-            .as_mut()?
-            .has_settled(&self.family, is_holding)
-        {
-            return None;
-        }
-        log::trace!("move: {next:?}");
-        if let Move::OpenGate(racer) | Move::Resume(racer) = next {
-            let tid = self.observers.director.as_ref()?.tid_of(racer);
-            self.cue(Cue::Turn(self.family.threads.get(&tid)?.id));
-        }
-        self.observers
-            .director
-            .as_mut()?
-            .make(&mut self.family, next);
-        if next == Move::Release {
-            let order = self.setting.job.schedule.turns.as_ref()?.release;
-            let tid = self.observers.holds.as_mut()?.release(order)?;
-            self.cue(Cue::Turn(self.family.threads.get(&tid)?.id));
-            self.family.unpark(tid);
-        }
-        self.detector.note_progress();
-        Some(())
-    }
-
-    /// Lets a command's threads go on from the entrances and holds where they have waited enough.
-    fn release_those_due(&mut self) {
-        let Some(steering) = &mut self.observers.steering else {
-            return;
-        };
-        for tid in steering.take_due(&mut self.family) {
-            log::trace!("release: {}", self.name_of(tid));
-            self.cue(Cue::Turn(self.family.threads[&tid].id));
-            self.family.unpark(tid);
-            self.detector.note_progress();
-        }
-    }
-
-    fn cue(&mut self, cue: Cue) {
-        for observer in self.observers.each() {
-            observer.on_cue(&mut self.family, cue);
-        }
-    }
-
-    /// The trial has got somewhere new, at the price of a stop that is not its own doing.
-    fn note_news(&mut self) {
-        self.detector.note_progress();
-        if let Some(director) = &mut self.observers.director {
-            director.renew_patience();
-        }
-        if let Some(steering) = &mut self.observers.steering {
-            steering.keeper.renew_patience();
         }
     }
 }

@@ -42,14 +42,19 @@ impl Incidents {
 
 impl Session<'_> {
     pub(super) fn on_signal(&mut self, thread: Stopped, signal: SignalInfo) -> Option<Fate> {
-        // With the program's own SIGTRAP blocked and pending, a breakpoint of ours arrives as that.
-        if signal.number == libc::SIGTRAP
-            && trap_guard::lost_mask(&self.family, &thread).is_some()
-            && let Some((registers, owners)) = self.our_breakpoint(&thread)
+        // With the program's own SIGTRAP blocked and pending, a trap of ours arrives as that.
+        if signal.number == libc::SIGTRAP && trap_guard::lost_mask(&self.family, &thread).is_some()
         {
-            let is_parked = self.on_hit(&thread, registers, owners);
-            thread.send(libc::SIGTRAP);
-            return self.after_hit(thread, is_parked);
+            if let Some((registers, owners)) = self.our_breakpoint(&thread) {
+                let is_parked = self.on_hit(&thread, registers, owners);
+                thread.send(libc::SIGTRAP);
+                return self.after_hit(thread, is_parked);
+            }
+            if self.family.take_step_trap(thread.tid()) {
+                trap_guard::repair(&mut self.family, self.setting.tracer, &thread);
+                thread.send(libc::SIGTRAP);
+                return self.step_or_resume(thread);
+            }
         }
         self.on_own_signal(thread, signal)
     }

@@ -7,10 +7,12 @@ use itertools::Itertools;
 use nix::unistd::Pid;
 
 use super::{Race, Session, UNHURRIED};
-use crate::arch::Injection;
+use crate::arch::{Injection, Inputs};
 use crate::checks::{Fate, Proof};
 use crate::inspect::{self, Blocker, Memory, Wait};
+use crate::supervise::force::{Driver, Scheduler, Stepping};
 use crate::supervise::hang::{Advice, Sample, Suspects};
+use crate::supervise::observer::Observer;
 use crate::tracee::{Stopped, signal_bit};
 
 /// Untraced, we cannot ask a process whether it has set an alarm, and give one this long to ring.
@@ -29,12 +31,19 @@ impl Session<'_> {
             None => printed,
         };
         // A hang counts only if it lasts with everything released.
-        if progress != self.progress || self.next_move().is_some() || self.observers.is_holding() {
+        let scheduler = self.observers.driver.as_ref().map(Driver::scheduler);
+        if progress != self.progress
+            || self
+                .observers
+                .driver
+                .as_ref()
+                .is_some_and(Driver::holds_anybody_back)
+        {
             self.progress = progress;
             self.detector.note_progress();
             return None;
         }
-        if !self.detector.is_due() {
+        if !self.detector.is_due() || scheduler.is_some_and(Scheduler::keeps_anybody) {
             return None;
         }
         if let Some(Race { journal, plan }) = self.setting.race
@@ -74,6 +83,19 @@ impl Session<'_> {
     /// Lets a stopped thread go on: by one instruction if a spin check is following it.
     pub(super) fn step_or_resume(&mut self, thread: Stopped) -> Option<Fate> {
         let tid = thread.tid();
+        let driver = self.observers.driver.as_mut();
+        match driver.map(|driver| driver.on_step(&mut self.family, &thread)) {
+            Some(Stepping::Park) => {
+                self.family.park(thread);
+                return None;
+            }
+            Some(Stepping::Step) => {
+                self.note_stepped_call(&thread);
+                self.family.step(thread);
+                return None;
+            }
+            Some(Stepping::Off) | None => {}
+        }
         if !self.detector.is_stepping(tid) {
             self.family.resume(thread, 0);
             return None;
@@ -94,6 +116,17 @@ impl Session<'_> {
         None
     }
 
+    /// A system call that is single-stepped has no stop of its own.
+    fn note_stepped_call(&mut self, thread: &Stopped) -> Option<()> {
+        let counter = self.observers.waits.as_mut()?;
+        let registers = thread.registers()?;
+        let code = self.family.space(thread.tid()).code(registers.pc())?;
+        if let Inputs::Syscall(call) = registers.inputs(&code) {
+            counter.on_syscall(&mut self.family, thread.tid(), call, 0);
+        }
+        Some(())
+    }
+
     /// The child of `during = "fork"`.
     pub(super) fn forked_child(&self) -> Option<Pid> {
         let pid = self.setting.race?.journal.child_pid.load(Relaxed);
@@ -105,9 +138,13 @@ impl Session<'_> {
         let Some(Race { journal, plan }) = self.setting.race else {
             return false;
         };
-        let director = self.observers.director.as_ref();
+        let driven = self
+            .observers
+            .driver
+            .as_ref()
+            .zip(self.family.threads.get(&tid));
         let racer = journal.racer(plan, tid.as_raw());
-        director.is_some_and(|director| director.is_at_gate(tid, self.family.root))
+        driven.is_some_and(|(driver, thread)| driver.is_at_gate(thread.id))
             || racer.is_some_and(|racer| journal.gates.barrier_of(racer).is_some())
     }
 

@@ -3,11 +3,11 @@
 use nix::unistd::Pid;
 
 use super::{End, Session};
-use crate::arch::{Registers, Request};
+use crate::arch::{Registers, Request, Split};
 use crate::checks::Fate;
 use crate::journal::Gate;
 use crate::space::{Owner, Owners};
-use crate::supervise::observers::{Cue, Hit, Reaction};
+use crate::supervise::observer::{Hit, Reaction};
 use crate::supervise::trap_guard;
 use crate::tracee::{Birth, Event, SignalInfo, Stop, Stopped};
 
@@ -26,13 +26,17 @@ impl Session<'_> {
     fn on_stop(&mut self, thread: Stopped, stop: Stop) -> Option<End> {
         let tid = thread.tid();
         log::trace!("stop: {} ({tid}) {stop:x?}", self.name_of(tid));
-        self.family.note_stop(tid);
+        if self.family.note_stop(tid) {
+            for observer in self.observers.each() {
+                observer.on_first_stop(&mut self.family, &thread);
+            }
+        }
         let fate = match stop {
             Stop::Request(request) => return self.on_request(thread, request),
             Stop::Birth(child, birth) => return self.on_birth(thread, child, birth),
             Stop::Breakpoint => self.on_breakpoint(thread),
             Stop::Signal(signal) => self.on_signal(thread, signal),
-            Stop::Step if self.family.threads[&tid].has_been_stepped => {
+            Stop::Step if self.family.take_step_trap(tid) => {
                 trap_guard::repair(&mut self.family, self.setting.tracer, &thread);
                 self.step_or_resume(thread)
             }
@@ -43,11 +47,7 @@ impl Session<'_> {
                 self.family.resume(thread, 0);
                 None
             }
-            Stop::Syscall => {
-                trap_guard::on_syscall(&mut self.family, &thread);
-                self.family.resume(thread, 0);
-                None
-            }
+            Stop::Syscall => self.on_syscall(thread),
             Stop::JobControl => {
                 self.detector.stop_stepping();
                 self.family.leave_to_job_control(thread);
@@ -68,9 +68,11 @@ impl Session<'_> {
                 observer.on_exit(&mut self.family, tid, status);
             }
         }
+        let thread = self.family.threads[&tid].id;
         self.family.remove(tid);
+        self.begun.remove(&tid);
         for observer in self.observers.each() {
-            observer.on_end(tid);
+            observer.on_end(&mut self.family, tid, thread);
         }
         self.detector.stop_stepping();
         (tid == self.family.root).then(|| Fate::from_wait_status(status))
@@ -79,6 +81,10 @@ impl Session<'_> {
     fn on_birth(&mut self, parent: Stopped, child: Pid, birth: Birth) -> Option<End> {
         let home = self.family.threads[&parent.tid()].process;
         let is_thread = self.family.add_child(parent.tid(), child, birth) == home;
+        // A race begins at its gates.
+        if is_thread && (self.setting.race.is_none() || home != self.family.root) {
+            self.begin(home, Some(&parent));
+        }
         for observer in self.observers.each() {
             if is_thread {
                 observer.on_thread(&mut self.family, &parent, child);
@@ -99,6 +105,7 @@ impl Session<'_> {
 
     fn on_exec(&mut self, thread: &Stopped, former: Pid) {
         self.family.note_exec(thread, former);
+        self.begun.remove(&thread.tid());
         for observer in self.observers.each() {
             observer.on_exec(&mut self.family, thread.tid());
         }
@@ -114,7 +121,7 @@ impl Session<'_> {
     }
 
     /// Gets a process ready for breakpoints.
-    fn watch_libraries(&mut self, thread: &Stopped) {
+    pub(super) fn watch_libraries(&mut self, thread: &Stopped) {
         trap_guard::learn(&mut self.family, self.setting.tracer, thread);
         self.refresh_libraries(thread);
         self.family.space(thread.tid()).hook_loader();
@@ -145,15 +152,15 @@ impl Session<'_> {
                 self.family
                     .lineage
                     .identify(self.family.threads[&tid].id, racer);
-                self.on_arrival(&thread, Gate::Racer(racer), round);
+                self.on_gate(&thread, Gate::Racer(racer), round);
             }
             Request::MainGate => {
-                if !self.has_begun && self.setting.job.needs_breakpoints() {
+                if self.begun.is_empty() && self.setting.job.needs_breakpoints() {
                     self.watch_libraries(&thread);
                 }
-                self.on_arrival(&thread, Gate::Main, 0);
+                self.on_gate(&thread, Gate::Main, 0);
             }
-            Request::ExitGate => self.on_arrival(&thread, Gate::Exit, 0),
+            Request::ExitGate => _ = self.on_gate(&thread, Gate::Exit, 0),
             Request::Exit { status } => {
                 self.note_exit(&thread, status);
                 if (self.setting.should_stop)(&Fate::Exited(status)) {
@@ -166,7 +173,7 @@ impl Session<'_> {
                 self.detach_root();
                 self.setting.traced = false;
                 self.detector.lose_sight();
-                self.observers.director = None;
+
                 return None;
             }
         }
@@ -174,24 +181,45 @@ impl Session<'_> {
         None
     }
 
-    fn on_arrival(&mut self, thread: &Stopped, gate: Gate, round: usize) {
-        trap_guard::note_mask(&mut self.family, thread);
-        if let Some(director) = &mut self.observers.director {
-            director.on_arrival(thread.tid(), gate, round);
+    fn on_syscall(&mut self, thread: Stopped) -> Option<Fate> {
+        let tid = thread.tid();
+        let registers = thread.registers();
+        let Some((call, result)) =
+            registers.and_then(|all| Some((all.syscall(), all.syscall_result()?)))
+        else {
+            self.family.resume(thread, 0);
+            return None;
+        };
+        let will_restart = registers.is_some_and(|all| all.interrupted_call().is_some());
+        if will_restart || result == -i64::from(libc::EINTR) {
+            thread.hide_interruption();
         }
+        trap_guard::on_syscall(&mut self.family, &thread, call, result);
+        for observer in self.observers.each() {
+            observer.on_syscall(&mut self.family, tid, call, result);
+        }
+        let driver = self.observers.driver.as_mut();
+        let is_parked =
+            driver.is_some_and(|driver| driver.parks_after(&self.family, tid, call, result));
+        self.pass_notices_on();
+        if !is_parked {
+            self.prepare_for_steps(&thread);
+        }
+        self.after_hit(thread, is_parked)
     }
 
     fn on_interruption(&mut self, thread: Stopped) -> Option<Fate> {
         thread.hide_interruption();
-        let director = self.observers.director.as_mut();
-        if director.is_some_and(|director| director.sets_aside(thread.tid(), None)) {
-            self.family.park(thread);
-            return None;
-        }
-        if self.detector.is_stepping(thread.tid()) {
-            trap_guard::learn(&mut self.family, self.setting.tracer, &thread);
-        }
+        self.prepare_for_steps(&thread);
         self.step_or_resume(thread)
+    }
+
+    fn prepare_for_steps(&mut self, thread: &Stopped) {
+        let driver = self.observers.driver.as_ref();
+        let tid = thread.tid();
+        if self.detector.is_stepping(tid) || driver.is_some_and(|driver| driver.is_stepping(tid)) {
+            trap_guard::learn(&mut self.family, self.setting.tracer, thread);
+        }
     }
 
     /// The registers at the breakpoint that the thread is just past, and its owners, if it is ours.
@@ -215,7 +243,7 @@ impl Session<'_> {
         &mut self,
         thread: &Stopped,
         mut registers: Registers,
-        owners: Owners,
+        mut owners: Owners,
     ) -> bool {
         let tid = thread.tid();
         if owners.is_empty() {
@@ -228,37 +256,71 @@ impl Session<'_> {
         if owners.has(Owner::Signals) {
             trap_guard::on_hook(&mut self.family, tid, &registers);
         }
+        if let Some(recorder) = &mut self.observers.recorder
+            && owners.has(Owner::FunctionEntry)
+        {
+            let is_new = recorder.on_function_entry(&mut self.family, tid, registers.pc());
+            owners = self
+                .family
+                .space(tid)
+                .owners(registers.pc())
+                .unwrap_or(owners);
+            if is_new == Some(true) {
+                self.note_news();
+            }
+        }
+        let (id, driver) = (self.family.threads[&tid].id, self.observers.driver.as_ref());
         let hit = Hit {
             tid,
-            id: self.family.threads[&tid].id,
+            id,
             process: self.family.threads[&tid].process,
             registers,
             owners,
+            has_turn: driver.is_some_and(|driver| driver.scheduler().has_turn(id)),
+            is_second_half: driver.is_some_and(|driver| driver.is_in_mid_instruction(id)),
         };
         let reaction = self.show(&hit);
-        if let Reaction::Hold { is_last } = reaction {
-            for observer in self.observers.each() {
-                observer.on_held(&mut self.family, &hit);
+        match (reaction, &mut self.observers.driver) {
+            (Reaction::Hold { is_split }, _) => {
+                for observer in self.observers.each() {
+                    observer.on_held(&mut self.family, &hit, is_split);
+                }
             }
-            if is_last {
-                self.cue(Cue::AllHeld);
-            }
+            (Reaction::Spin(fingerprint), Some(driver)) => driver.on_spin(id, fingerprint),
+            (Reaction::Repeat, Some(driver)) => driver.note_news(&mut self.family),
+            _ => {}
         }
+        self.pass_notices_on();
         if let Reaction::Enlarge(bytes) = reaction {
             registers.set_second_argument(bytes);
         }
-        if reaction != Reaction::Pass {
+        if !matches!(
+            reaction,
+            Reaction::Pass | Reaction::Repeat | Reaction::Park | Reaction::Spin(_)
+        ) {
             self.note_news();
         }
-        let is_parked = matches!(reaction, Reaction::Park | Reaction::Hold { .. });
-        if is_parked {
-            thread.set_registers(registers);
-        } else {
-            let space = self.family.space(tid);
-            thread.set_registers(space.step_over(self.setting.tracer, thread, registers));
+        if !reaction.parks() {
+            registers = self.step_over(thread, &hit, registers);
         }
+        thread.set_registers(registers);
         trap_guard::repair(&mut self.family, self.setting.tracer, thread);
-        is_parked
+        reaction.parks()
+    }
+
+    /// Gives the registers with which the thread goes on past the breakpoint.
+    fn step_over(&mut self, thread: &Stopped, hit: &Hit, registers: Registers) -> Registers {
+        let (space, tracer) = (self.family.space(hit.tid), &mut *self.setting.tracer);
+        let old_value = self
+            .observers
+            .driver
+            .as_mut()
+            .and_then(|driver| driver.take_old_value(hit.id));
+        let finished = old_value.and_then(|old| {
+            let split = Split::of(&space.code(registers.pc())?, &registers)?;
+            space.finish_split(tracer, thread, &split, &old)
+        });
+        finished.unwrap_or_else(|| space.step_over(tracer, thread, registers))
     }
 
     pub(super) fn after_hit(&mut self, thread: Stopped, is_parked: bool) -> Option<Fate> {
@@ -273,7 +335,7 @@ impl Session<'_> {
         let mut strongest = Reaction::Pass;
         for observer in self.observers.each() {
             match observer.on_breakpoint(&mut self.family, hit) {
-                park @ (Reaction::Park | Reaction::Hold { .. }) => return park,
+                reaction if reaction.parks() => return reaction,
                 Reaction::Pass => {}
                 reaction => strongest = reaction,
             }

@@ -4,14 +4,18 @@
 //! hidden, and may be set at any time before the first call. So when a copy of NVTX calls the probe,
 //! the probe asks here for the pointer, and calls what it holds in its own place.
 
-use std::ffi::{c_int, c_void};
+use std::ffi::{CStr, OsStr, c_int, c_void};
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
 use std::sync::OnceLock;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use anyhow::Result;
+use libc::Elf64_Phdr;
 use regtest_fwd::{Library, Role};
 
-use crate::arch::nvtx::{self, Segment};
+use crate::arch::nvtx;
+use crate::elf::Elf;
 use crate::journal::Journal;
 
 static JOURNAL: OnceLock<&'static Journal> = OnceLock::new();
@@ -60,23 +64,41 @@ unsafe extern "C" fn visit(
     let (info, search) = unsafe { (&*info, &mut *search.cast::<Search>()) };
     // SAFETY: the loader gives the headers with their count.
     let headers = unsafe { std::slice::from_raw_parts(info.dlpi_phdr, info.dlpi_phnum.into()) };
-    let segments = headers
-        .iter()
-        .filter(|header| header.p_type == libc::PT_LOAD && header.p_flags & libc::PF_R != 0)
-        .map(|header| {
-            let start = (info.dlpi_addr + header.p_vaddr) as usize;
-            Segment {
-                addresses: start..start + header.p_memsz as usize,
-                is_writable: header.p_flags & libc::PF_W != 0,
-            }
-        });
-    if !segments
-        .clone()
-        .any(|segment| segment.addresses.contains(&search.return_address))
-    {
+    let Some(offset) = (search.return_address as u64).checked_sub(info.dlpi_addr) else {
+        return 0;
+    };
+    if segment_at(headers, offset).is_none() {
         return 0;
     }
-    // SAFETY: the segments are mapped and readable, and stay so while the library's code is calling us.
-    search.hook = unsafe { nvtx::static_hook(segments, search.return_address) }.unwrap_or(0);
+    // SAFETY: the loader gives a C string.
+    let path = OsStr::from_bytes(unsafe { CStr::from_ptr(info.dlpi_name) }.to_bytes());
+    if let Some(pointer) = hook_pointer(Path::new(path), headers, offset) {
+        // SAFETY: it is an aligned word of a library that stays loaded while its code is calling us.
+        let pointer = unsafe { AtomicUsize::from_ptr((info.dlpi_addr + pointer) as *mut usize) };
+        search.hook = pointer.load(Relaxed);
+    }
     1
+}
+
+fn segment_at(headers: &[Elf64_Phdr], offset: u64) -> Option<&Elf64_Phdr> {
+    headers.iter().find(|header| {
+        header.p_type == libc::PT_LOAD
+            && (header.p_vaddr..header.p_vaddr + header.p_memsz).contains(&offset)
+    })
+}
+
+/// The code is read from the library's file, since in memory it may have breakpoints.
+fn hook_pointer(path: &Path, headers: &[Elf64_Phdr], near: u64) -> Option<u64> {
+    let file = Elf::open(path).ok()?;
+    let is_writable = |header: &&Elf64_Phdr| header.p_flags & libc::PF_W != 0;
+    let constant_from = |offset: usize| {
+        let header = segment_at(headers, offset as u64).filter(|header| !is_writable(header))?;
+        let start = offset - header.p_vaddr as usize + header.p_offset as usize;
+        file.bytes
+            .get(start..(header.p_offset + header.p_filesz) as usize)
+    };
+    let pointer = nvtx::hook_pointer(constant_from, near as usize)? as u64;
+    segment_at(headers, pointer)
+        .filter(is_writable)
+        .map(|_| pointer)
 }

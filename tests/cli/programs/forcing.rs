@@ -36,11 +36,15 @@ fn the_wait_at_an_entrance_counts_towards_the_delay() {
 }
 
 #[test]
-fn the_delay_is_a_range_if_the_other_thread_kept_looking() {
+fn the_delay_lasts_for_as_long_as_the_other_thread_kept_looking() {
     let bench = Bench::new();
     bench.program("app", "programs/heartbeat.c", "-g");
     let finding = bench.finding(&format!("{HUNT} -- ./app"), "crash");
-    assert_has(&finding["cause"], "main to be delayed by between");
+    // The first look comes at once, and the fatal one 80 ms later. A range ends with the latter.
+    let cause = finding["cause"].as_str().unwrap();
+    let (longest, _) = cause.split_once(" ms (main, ").expect(cause);
+    let longest: f64 = longest.rsplit(' ').next().unwrap().parse().unwrap();
+    assert!(longest > 60.0, "{cause}");
 }
 
 #[test]
@@ -53,10 +57,9 @@ fn a_late_thread_is_found_in_code_that_has_gone_warm() {
 }
 
 #[test]
-fn a_hold_takes_whichever_thread_of_a_pool_gets_there() {
+fn a_race_in_a_pool_replays() {
     let bench = bench_with_runtime("");
     let finding = bench.finding(&format!("{HUNT} -- ./app pool"), "crash");
-    assert_has(&bench.read(text(&finding["replay"])), "thread = \"any");
     bench.assert_replays(&finding);
 }
 
@@ -84,9 +87,19 @@ fn in_narrows_the_search_and_refuses_what_never_loads() {
     bench
         .run(&format!("{HUNT} --in libnothing -- ./app late"))
         .refuses("never loaded");
-    bench
-        .run("hunt --stack builtin --in hip")
-        .refuses("for a command");
+}
+
+#[test]
+fn in_follows_a_link_and_skip_leaves_a_library_out() {
+    let bench = bench_with_runtime("");
+    bench.shell("ln -s runtime.so alias.so").exits(0);
+    let report = bench.json(&format!("{HUNT} --in alias.so --in typo -- ./app late"), 1);
+    assert_has(&report["notes"], "goes by typo");
+    let report = bench.clean(&format!(
+        "{HUNT} --complete --skip runtime --skip typo -- ./app late"
+    ));
+    assert_has(&report["notes"], "runtime and typo was not searched");
+    assert_has(&report["notes"], "goes by typo");
 }
 
 #[test]

@@ -1,7 +1,10 @@
 //! `regtest hunt -- COMMAND`.
 
 mod checks;
+mod evidence;
 mod forcing;
+mod forking;
+mod large;
 mod ordinary;
 mod python;
 mod quiet;

@@ -24,7 +24,10 @@ fn debian_python_lines_are_in_the_cause_and_the_stack() {
 fn debian_python_calls_that_keep_the_gil_do_not_race() {
     let script = fixture("threads.py");
     let line = format!("{HUNT} --complete -- {PYTHON} {script} keeping");
-    let report = bench_with_runtime("").clean(&line);
+    let report = bench_with_runtime("").json(&line, 3);
+    let gaps = column(&report["coverage"]["unsettled"], "what");
+    assert_eq!(gaps.as_array().unwrap().len(), 1, "{gaps}");
+    assert_has(&gaps, "lines of Python");
     assert_has(&report["notes"], "interpreter's core was left out");
 }
 

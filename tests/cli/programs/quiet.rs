@@ -4,40 +4,72 @@ use std::os::unix::fs::PermissionsExt;
 
 use super::*;
 
-fn only_overruns(which: &str) {
+fn bench_with_limits() -> Bench {
     let bench = Bench::new();
-    bench.program("limits", "programs/limits.c", "");
-    bench.clean(&format!("{HUNT} --trials 12 -- ./limits {which}"));
+    bench.program("limits", "programs/limits.c", "-g");
+    bench
+}
+
+/// The hunt sees the program give up, and excuses that with this evidence.
+#[track_caller]
+fn only_overruns(which: &str, evidence: &str) {
+    let report = bench_with_limits().clean(&format!("{HUNT} --trials 24 -- ./limits {which}"));
+    assert_has(&report["excused"][0]["reason"], "time limit");
+    assert_has(&report["excused"][0]["evidence"], evidence);
 }
 
 #[test]
 fn a_timed_lock_that_a_hold_overruns() {
-    only_overruns("timed-lock");
+    only_overruns("timed-lock", "a timed wait of main.1 ran out");
 }
 
 #[test]
 fn a_timed_wait_that_a_hold_overruns() {
-    only_overruns("timed-wait");
+    only_overruns("timed-wait", "a timed wait of main.1 ran out");
 }
 
 #[test]
 fn a_poll_that_gives_up_on_the_held_thread() {
-    only_overruns("polls");
+    only_overruns("polls", "main.1 tried again");
 }
 
 #[test]
 fn a_watchdog_that_sleeps_and_then_looks() {
-    only_overruns("sleeps");
+    only_overruns("sleeps", "no stall lasts a second");
 }
 
 #[test]
 fn a_lock_that_is_tried_only_so_often() {
-    only_overruns("tries");
+    only_overruns("tries", "main.1 tried again");
 }
 
 #[test]
 fn a_thread_that_times_itself() {
-    only_overruns("times-itself");
+    only_overruns("times-itself", "paused alike");
+}
+
+#[test]
+fn a_short_sleep_orders_nothing() {
+    let bench = bench_with_limits();
+    let report = bench.json("hunt --time 30s -- ./limits naps", 1);
+    assert_has(&report["findings"][0]["cause"], "`is_done`");
+    assert_eq!(report["excused"], serde_json::json!([]));
+}
+
+#[test]
+fn a_sleep_that_ends_while_all_threads_are_paused_shows_no_time_limit() {
+    let report = bench_with_limits().json("hunt --time 30s -- ./limits overlaps", 1);
+    assert_eq!(report["excused"], serde_json::json!([]));
+}
+
+#[test]
+fn what_a_time_limit_excuses_is_counted_and_under_strict_a_finding() {
+    let (bench, target) = (bench_with_limits(), "--trials 12 -- ./limits timed-wait");
+    bench
+        .run(&format!("{HUNT} {target}"))
+        .exits(0)
+        .prints("1 failure excused");
+    bench.finding(&format!("{HUNT} --strict {target}"), "crash");
 }
 
 #[test]

@@ -7,9 +7,9 @@ fn a_hunt_goes_on_with_one_job() {
     let bench = bench_with("exclusive");
     let hunt = "hunt 2 --strategy lockstep --trials 12 --call v.so:claim_device";
     let report = bench.clean(&format!("{hunt} --jobs 4"));
-    assert_has(&report["notes"], "one at a time");
+    assert_has(&report["excused"][0]["reason"], "one at a time");
     let report = bench.clean(&format!("{hunt} --jobs 1"));
-    assert!(!report["notes"].to_string().contains("one at a time"));
+    assert_eq!(report["excused"], Value::Array(vec![]));
 }
 
 #[test]
@@ -34,9 +34,9 @@ fn a_failure_that_also_comes_alone_is_a_finding() {
 }
 
 #[test]
-fn a_survey_that_meets_another_runs_lock_is_a_collision_too() {
+fn a_command_that_meets_another_runs_lock_collides_too() {
     let bench = Bench::new();
     bench.write("run.sh", "mkdir lock || exit 1; sleep 0.2; rmdir lock");
-    let report = bench.clean("hunt --jobs 4 --time 3min --complete -- sh run.sh");
-    assert!(!report["notes"].to_string().contains("survey"));
+    let report = bench.clean("hunt --jobs 4 --trials 12 -- sh run.sh");
+    assert_has(&report["excused"][0]["reason"], "collided");
 }

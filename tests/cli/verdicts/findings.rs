@@ -47,16 +47,16 @@ fn hunts_that_differ_only_in_a_variable_save_different_files() {
 }
 
 #[test]
-fn twice_verbose_logs_stops_and_moves() {
+fn twice_verbose_logs_stops_and_turns() {
     let bench = bench_with_race("early-publish");
     let file = bench.finding(HUNT, "crash")["replay"].clone();
     let replay = |flag: &str| bench.run(&format!("replay '{}' {flag}", text(&file)));
     replay("-vv")
         .complains("stop: thread-0")
-        .complains("move: ");
+        .complains("turn: ");
     let once = replay("-v").stderr;
     assert!(
-        !once.contains("stop: ") && !once.contains("move: "),
+        !once.contains("stop: ") && !once.contains("turn: "),
         "{once}"
     );
 }

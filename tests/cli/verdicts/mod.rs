@@ -29,11 +29,13 @@ fn clean_under_holds(bench: &Bench, trials: u64, target: &str) -> Value {
     report
 }
 
-/// As [`clean_under_holds`], and nothing went wrong that had to be excused in a note.
+/// As [`clean_under_holds`], and nothing went wrong that had to be excused.
 #[track_caller]
 fn untroubled_by_holds(bench: &Bench, trials: u64, target: &str) {
     let report = clean_under_holds(bench, trials, target);
-    assert_eq!(report["notes"], Value::Array(vec![]), "{target}");
+    for key in ["notes", "excused"] {
+        assert_eq!(report[key], Value::Array(vec![]), "{target}");
+    }
 }
 
 /// Writes `s.toml`, for `v.so`. Each of the stages is a list of steps, without their library.

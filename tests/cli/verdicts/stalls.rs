@@ -99,7 +99,7 @@ fn a_hang_without_proof_is_followed_past_the_budget_and_replays() {
     let line = "hunt 1 --time 1ms --timeout 400ms --call v.so:dozes_at_exit";
     bench.finding(line, "hang");
 
-    // The time-out always outlasts the budget, which a busy machine may use up before the stall.
+    // The time-out always outlasts the budget, which a busy machine may use up before the stall or its repeat.
     let hunt = |budget: u32| {
         let limits = format!("--time {budget}ms --timeout {}ms", budget + 200);
         bench.run(&format!(
@@ -107,7 +107,9 @@ fn a_hang_without_proof_is_followed_past_the_budget_and_replays() {
         ))
     };
     let mut runs = [500, 2000, 8000].into_iter().map(hunt);
-    let run = runs.find(|run| run.status != 0).expect("no hang was found");
+    let run = runs
+        .find(|run| run.json()["findings"][0]["replay"].is_string())
+        .expect("no hang was found and repeated");
     let report = run.exits(1).json();
     let hang = &report["findings"][0];
     assert_has(&hang["summary"], "no progress for");

@@ -30,9 +30,12 @@ fn job_control_works() {
 }
 
 #[test]
-fn code_that_checksums_itself_gets_a_note() {
+fn code_that_checksums_itself_is_excused() {
     let line = "hunt 2 --strategy hold --trials 40 --call v.so:checks_itself";
-    assert_has(&bench_with("tracing").clean(line)["notes"], "breakpoint");
+    assert_has(
+        &bench_with("tracing").clean(line)["excused"][0]["reason"],
+        "breakpoint",
+    );
 }
 
 #[test]

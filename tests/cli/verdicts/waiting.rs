@@ -66,9 +66,8 @@ fn a_hang_during_fork_names_its_process() {
 }
 
 #[test]
-fn a_time_limit_that_only_a_hold_overran_is_a_note() {
-    let report = clean_under_holds(&bench_with("waiting"), 8, "2 --call v.so:gives_up");
-    assert_has(&report["notes"], "a time limit ran out only because");
+fn a_hold_ends_when_the_other_thread_waits_for_its_lock_with_a_time_limit() {
+    untroubled_by_holds(&bench_with("waiting"), 8, "2 --call v.so:gives_up");
 }
 
 #[test]

@@ -1,0 +1,217 @@
+//! Who used the data at the edges of each window while its thread was held.
+
+use itertools::Itertools;
+
+use super::Window;
+use crate::elf::Module;
+use crate::hunt::model::Primitive;
+use crate::supervise::{Deed, Home, Site, Touch, Trace, Visit, What};
+
+/// A visit, by its position.
+type Placed<'a> = (usize, &'a Visit);
+
+/// A visit of the held thread, and one of another thread that conflicts with it.
+struct Meeting<'a> {
+    own: (Placed<'a>, &'a Touch),
+    other: (Placed<'a>, &'a Touch),
+}
+
+pub struct Edges<'a> {
+    trace: &'a Trace,
+    opener: Option<Placed<'a>>,
+    held: Placed<'a>,
+    opening: Option<Meeting<'a>>,
+    closing: Option<Meeting<'a>>,
+}
+
+pub fn find<'a>(trace: &'a Trace, windows: &[Window]) -> Vec<Edges<'a>> {
+    let edges = |((position, thread, visit), window): (_, &Window)| {
+        let process = trace.threads[&thread].process;
+        let later = trace.visits().skip_while(|&(at, ..)| at < position);
+        let meanwhile = later.take_while(|&(_, other, _)| other != thread);
+        let near = meanwhile.filter(|(_, other, _)| trace.threads[other].process == process);
+        let meanwhile = near.map(|(at, _, visit)| (at, visit)).collect_vec();
+        let opener = trace.visits().rfind(|&(at, other, visit)| {
+            at < position && other == thread && Some(visit.site) == window.opening
+        });
+        let (opener, held) = (opener.map(|(at, _, visit)| (at, visit)), (position, visit));
+        Edges {
+            trace,
+            opener,
+            held,
+            opening: opener.and_then(|own| meeting(own, &meanwhile)),
+            closing: meeting(held, &meanwhile).filter(|_| window.is_closed),
+        }
+    };
+    trace.catches().zip(windows).map(edges).collect()
+}
+
+/// A change by another thread tells more than a look.
+fn meeting<'a>(own: Placed<'a>, meanwhile: &[Placed<'a>]) -> Option<Meeting<'a>> {
+    let meetings = meanwhile.iter().filter_map(|&other| {
+        let (own_touch, other_touch) = own.1.conflict_with(other.1)?;
+        Some(Meeting {
+            own: (own, own_touch),
+            other: (other, other_touch),
+        })
+    });
+    meetings.min_by_key(|meeting| meeting.other.1.deed == Deed::Read)
+}
+
+impl Edges<'_> {
+    pub fn sites(&self) -> Vec<Site> {
+        let meetings = self.opening.iter().chain(&self.closing);
+        meetings
+            .flat_map(|meeting| [meeting.own.0.1.site, meeting.other.0.1.site])
+            .collect()
+    }
+
+    /// Whether the window begins with taking a mutex or ends with giving it back, and the other
+    /// thread only waits for that. Such a hold delays threads, and what they then race on is something else.
+    fn only_keeps_waiting(&self) -> bool {
+        const LOCK: Option<Primitive> = Some(Primitive::Lock { is_shared: false });
+        const UNLOCK: Option<Primitive> = Some(Primitive::Unlock);
+        let is_wait_at = |edge: &Option<Meeting>, own: Option<Primitive>| {
+            edge.as_ref().is_some_and(|edge| {
+                Primitive::of(edge.own.0.1) == own
+                    && [LOCK, UNLOCK].contains(&Primitive::of(edge.other.0.1))
+            })
+        };
+        is_wait_at(&self.opening, LOCK) && self.closing.is_none()
+            || is_wait_at(&self.closing, UNLOCK)
+    }
+
+    pub fn in_words(&self, has_hung: bool) -> Option<String> {
+        if !has_hung && self.only_keeps_waiting() {
+            return None;
+        }
+        let (trace, thread) = (self.trace, self.trace.actor_at(self.held.0));
+        let who = |meeting: &Meeting| trace.actor_at(meeting.other.0.0).clone();
+        let theirs = |meeting: &Meeting| act(trace, meeting.other, &data(trace, meeting));
+        let ours = |meeting: &Meeting| act(trace, meeting.own, "it");
+        Some(match (&self.opening, &self.closing) {
+            (Some(opening), Some(closing)) => {
+                let again = if opening.other.0.0 == closing.other.0.0 {
+                    String::new()
+                } else if who(opening) == who(closing) {
+                    format!("{} ", theirs(closing))
+                } else {
+                    format!("{} {} ", who(closing), theirs(closing))
+                };
+                format!(
+                    "{} {} after {thread} {}, and {again}before {thread} {}.",
+                    who(opening),
+                    theirs(opening),
+                    ours(opening),
+                    ours(closing)
+                )
+            }
+            (None, Some(closing)) => {
+                let since = self
+                    .opener
+                    .map(|opener| format!(", once {thread} had passed {}", place(trace, opener)));
+                format!(
+                    "{} {} before {thread} {}{}.",
+                    who(closing),
+                    theirs(closing),
+                    ours(closing),
+                    since.unwrap_or_default()
+                )
+            }
+            (Some(opening), None) => format!(
+                "{} {} after {thread} {}, and before {thread} got past {}.",
+                who(opening),
+                theirs(opening),
+                ours(opening),
+                place(trace, self.held)
+            ),
+            (None, None) => return None,
+        })
+    }
+}
+
+/// "wrote `ready` (start, hip.c:12)"
+fn act(trace: &Trace, (placed, touch): (Placed, &Touch), object: &str) -> String {
+    let verb = match (placed.1.call, touch.deed) {
+        (Some("munmap"), _) => "unmapped".into(),
+        (Some(_), Deed::Release) if touch.home != Home::Environment => "freed".into(),
+        (Some(function), _) => format!("called {function} on"),
+        (None, Deed::Read) => "read".into(),
+        (None, Deed::Write) => "wrote".into(),
+        (None, _) => "updated".into(),
+    };
+    format!("{verb} {object} ({})", place(trace, placed))
+}
+
+/// Whether the function does next to nothing but this access, so that its line says little.
+fn is_in_helper(trace: &Trace, visit: &Visit) -> bool {
+    const MOST_SITES: usize = 3;
+    let function = visit.site.function();
+    let accesses = trace
+        .visits()
+        .filter(|(.., other)| !other.touches.is_empty());
+    let sites = accesses.map(|(.., other)| other.site).unique();
+    sites.filter(|site| site.function() == function).count() <= MOST_SITES
+}
+
+/// With the caller, if the site is in a helper that is called from several places.
+fn place(trace: &Trace, (position, visit): Placed) -> String {
+    let callers = |position: &usize| -> Vec<(&'static Module, u64)> {
+        let stack = trace.stacks.get(position).into_iter();
+        stack.flat_map(|stack| stack.tested_frames()).collect()
+    };
+    let is_same_function = |other: &&usize| match &trace.events[**other].what {
+        What::Visit(other) | What::Held(other) => other.site.function() == visit.site.function(),
+        _ => false,
+    };
+    if !is_in_helper(trace, visit) {
+        return visit.site.origin();
+    }
+    // libc's own frame is not among those under test.
+    let (own, first) = (
+        callers(&position),
+        usize::from(!visit.site.module.is_infrastructure()),
+    );
+    let others = trace.stacks.keys().filter(is_same_function).map(callers);
+    let forks = others.filter_map(|other| {
+        (first..own.len().min(other.len())).find(|&depth| own[depth] != other[depth])
+    });
+    match forks.min().map(|depth| own[depth]) {
+        Some((module, offset)) => format!(
+            "{}, called from {}",
+            visit.site.origin(),
+            module.origin(offset)
+        ),
+        None => visit.site.origin(),
+    }
+}
+
+fn data(trace: &Trace, meeting: &Meeting) -> String {
+    let ((position, _), touch) = match meeting.other.1.home {
+        Home::Elsewhere => meeting.own,
+        _ => meeting.other,
+    };
+    let address = touch.addresses.start;
+    match touch.home {
+        Home::Global(Site { module, offset }) => module.variable_name(offset),
+        Home::Environment => "the environment".into(),
+        Home::Loader => "the loader's list of libraries".into(),
+        Home::Elsewhere => {
+            let block = trace.events[..position]
+                .iter()
+                .rev()
+                .find_map(|event| match &event.what {
+                    What::Allocated { addresses, site } if addresses.contains(&address) => {
+                        Some(format!(
+                            "byte {} of the block that {} allocated in {}",
+                            address - addresses.start,
+                            trace.actor(event.thread),
+                            site.module.function_name(site.offset)
+                        ))
+                    }
+                    _ => None,
+                });
+            block.unwrap_or("memory outside any library".into())
+        }
+    }
+}

@@ -1,0 +1,268 @@
+//! The failures that a hunt has seen, what is known of each, and which to judge next.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::Arc;
+
+use itertools::Itertools;
+
+use super::example::Example;
+use super::judge::Sighting;
+use super::settings::Strategy;
+use super::trial::Trial;
+use crate::report::{Excused, Reason};
+use crate::supervise::{Outcome, Site};
+
+/// A library whose faults never look alike must not fill the memory.
+const MOST_FAILURES: usize = 64;
+/// Without `--keep-going`, further faults are of use only if one may replay better than the first.
+const MOST_ALTERNATIVES: usize = 3;
+
+/// All trials that have failed in the same way.
+pub struct Failure {
+    /// The ids under which it has shown.
+    ids: Vec<String>,
+    /// The trial that shows it best.
+    pub best: Example,
+    pub standing: Standing,
+    /// Why some of its trials are no fault. Others may be one all the same.
+    pub excuses: Vec<Excused>,
+    /// By strategy; `None` for the run on one thread.
+    pub seen: BTreeMap<Option<Strategy>, u64>,
+    /// The functions in which a hold has brought it about, and has been judged.
+    tried: Vec<Option<Site>>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Standing {
+    Unjudged,
+    Excused,
+    Fault,
+}
+
+#[derive(Default)]
+pub struct Failures {
+    keep_going: bool,
+    pub all: Vec<Failure>,
+    waiting: VecDeque<Sighting>,
+}
+
+impl Failure {
+    /// Whether no better example is to be looked for.
+    fn is_settled(&self) -> bool {
+        self.standing == Standing::Fault && self.best.is_reliable() && self.best.is_explained()
+    }
+
+    /// Whether judging this trial could tell anything new.
+    fn wants(&self, sighting: &Sighting) -> bool {
+        let has_collided = self
+            .excuses
+            .iter()
+            .any(|excused| excused.reason == Reason::Collision);
+        match self.standing {
+            Standing::Unjudged => true,
+            Standing::Excused => sighting.was_alone || !has_collided,
+            Standing::Fault if self.best.is_reliable() => {
+                !self.is_settled()
+                    && sighting.example.is_forced()
+                    && !self.tried.contains(&last_function(sighting))
+            }
+            Standing::Fault => sighting.example.schedule.turns.is_some(),
+        }
+    }
+}
+
+fn last_function(sighting: &Sighting) -> Option<Site> {
+    let (holds, outcomes) = (
+        sighting.example.schedule.holds(),
+        &sighting.example.outcome.forcing.holds,
+    );
+    let caught = holds
+        .iter()
+        .zip(outcomes)
+        .filter_map(|(hold, outcome)| Some((hold, outcome.catch()?.at)));
+    Some(Site::of(caught.max_by_key(|&(_, at)| at)?.0)?.function())
+}
+
+impl Failures {
+    pub fn new(keep_going: bool) -> Self {
+        Self {
+            keep_going,
+            ..Self::default()
+        }
+    }
+
+    pub fn faults(&self) -> impl Iterator<Item = &Failure> + Clone {
+        self.all
+            .iter()
+            .filter(|failure| failure.standing == Standing::Fault)
+    }
+
+    /// Whether a better schedule is wanted for what will be reported.
+    pub fn wants_better_example(&self) -> bool {
+        let mut settled = self.faults().map(Failure::is_settled);
+        if self.keep_going {
+            settled.any(|is_settled| !is_settled)
+        } else {
+            self.faults().next().is_some() && !settled.any(|is_settled| is_settled)
+        }
+    }
+
+    pub fn knows(&self, id: &str) -> bool {
+        self.position(id).is_some()
+    }
+
+    fn position(&self, id: &str) -> Option<usize> {
+        self.all
+            .iter()
+            .position(|failure| failure.ids.iter().any(|known| known == id))
+    }
+
+    pub fn waiting(&self) -> usize {
+        self.waiting.len()
+    }
+
+    pub fn record(
+        &mut self,
+        trial: &Trial,
+        outcome: &Arc<Outcome>,
+        strategy: Option<Strategy>,
+        was_alone: bool,
+    ) {
+        let is_fault = |id: &str| {
+            self.position(id)
+                .is_some_and(|index| self.all[index].standing != Standing::Excused)
+        };
+        let mut is_news = !outcome.findings.iter().any(|finding| is_fault(&finding.id));
+        for finding in &outcome.findings {
+            let example = Example::new(finding.clone(), trial.schedule.clone(), outcome.clone());
+            if !self.knows(&finding.id) && (is_news || self.keep_going) && self.has_room(&example) {
+                is_news = false;
+                self.all.push(Failure {
+                    ids: vec![finding.id.clone()],
+                    best: example.clone(),
+                    standing: Standing::Unjudged,
+                    excuses: Vec::new(),
+                    seen: BTreeMap::new(),
+                    tried: Vec::new(),
+                });
+            }
+            if let Some(index) = self.position(&finding.id) {
+                *self.all[index].seen.entry(strategy).or_default() += 1;
+                let sighting = Sighting {
+                    example,
+                    trial: trial.clone(),
+                    was_alone,
+                    is_familiar: false,
+                };
+                if self.all[index].wants(&sighting) {
+                    self.waiting.push_back(sighting);
+                }
+            }
+        }
+    }
+
+    fn has_room(&self, example: &Example) -> bool {
+        let faults = self.faults().count();
+        let could_replace = example.schedule.turns.is_some()
+            && faults < MOST_ALTERNATIVES
+            && self.wants_better_example();
+        faults == 0 || self.keep_going && self.all.len() < MOST_FAILURES || could_replace
+    }
+
+    /// With `is_late`, only a failure that would otherwise be reported unjudged.
+    pub fn next_to_judge(&mut self, is_late: bool) -> Option<Sighting> {
+        let has_fault = self.faults().next().is_some();
+        if has_fault && !self.keep_going && !self.wants_better_example() {
+            self.waiting.clear();
+        }
+        let mut waiting = std::mem::take(&mut self.waiting);
+        let failure_of = |sighting: &Sighting| {
+            self.position(&sighting.example.finding.id)
+                .map(|index| &self.all[index])
+        };
+        waiting
+            .retain(|sighting| failure_of(sighting).is_some_and(|failure| failure.wants(sighting)));
+        let standing = |sighting: &Sighting| failure_of(sighting).map(|failure| failure.standing);
+        let is_due = |sighting: &Sighting| {
+            !is_late
+                || standing(sighting) == Some(Standing::Unjudged) && (self.keep_going || !has_fault)
+        };
+        let is_near_crash = |sighting: &Sighting| {
+            let crashed_in = sighting.example.outcome.crashed_in();
+            last_function(sighting).is_some_and(|function| crashed_in.contains(&function))
+        };
+        let due = waiting.iter().positions(is_due);
+        let index = due.min_by_key(|&index| !is_near_crash(&waiting[index]));
+        let mut next = index.and_then(|index| waiting.remove(index));
+        if let Some(sighting) = &mut next {
+            sighting.is_familiar = standing(sighting) == Some(Standing::Excused);
+        }
+        self.waiting = waiting;
+        next
+    }
+
+    /// Whether a trial has gone unjudged that failed as an excused one did.
+    pub fn has_unjudged_lookalike(&self) -> bool {
+        let mut failures = self
+            .waiting
+            .iter()
+            .filter_map(|sighting| self.position(&sighting.example.finding.id));
+        failures.any(|index| self.all[index].standing == Standing::Excused)
+    }
+
+    /// The judge has found the sighting to be a fault. Says whether the example is now its best.
+    pub fn uphold(&mut self, sighting: &Sighting, example: Example) -> bool {
+        let Some(index) = self.position(&sighting.example.finding.id) else {
+            return false;
+        };
+        let failure = &mut self.all[index];
+        failure.tried.push(last_function(sighting));
+        if !failure.ids.contains(&example.finding.id) {
+            failure.ids.push(example.finding.id.clone());
+        }
+        let is_best =
+            failure.standing != Standing::Fault || example.quality() >= failure.best.quality();
+        failure.standing = Standing::Fault;
+        if is_best {
+            failure.best = example;
+        }
+        is_best
+    }
+
+    /// The judge has a schedule for it, and is still at work. An interrupt would leave it at that.
+    pub fn keep_for_now(&mut self, sighting: &Sighting, example: Example) -> bool {
+        let failure = self
+            .position(&sighting.example.finding.id)
+            .map(|index| &mut self.all[index]);
+        let Some(failure) = failure.filter(|failure| match failure.standing {
+            Standing::Unjudged => example.quality() >= failure.best.quality(),
+            Standing::Excused => true,
+            Standing::Fault => !failure.best.is_confirmed(),
+        }) else {
+            return false;
+        };
+        (failure.standing, failure.best) = (Standing::Unjudged, example);
+        true
+    }
+
+    pub fn excuse(&mut self, sighting: &Sighting, excused: Excused) {
+        if let Some(index) = self.position(&sighting.example.finding.id) {
+            let failure = &mut self.all[index];
+            if failure.standing == Standing::Unjudged {
+                failure.standing = Standing::Excused;
+            }
+            if failure
+                .excuses
+                .iter()
+                .all(|known| known.reason != excused.reason)
+            {
+                failure.excuses.push(excused);
+            }
+        }
+    }
+
+    /// The judge was interrupted.
+    pub fn put_back(&mut self, sighting: Sighting) {
+        self.waiting.push_front(sighting);
+    }
+}

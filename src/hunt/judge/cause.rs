@@ -1,0 +1,222 @@
+//! The experiments behind a cause. `explain` puts what they show into words.
+
+use std::sync::Arc;
+
+use anyhow::Result;
+use itertools::Itertools;
+
+use super::Judge;
+use super::experiment::{Margin, RECORDINGS};
+use crate::hunt::example::{Cause, Example};
+use crate::hunt::explain::{self, Window};
+use crate::scenario::{Actor, Crowd, Hold, Schedule, Turns};
+use crate::supervise::{Outcome, Site};
+
+const MOST_WAITS_AS_HOLDS: usize = 3;
+
+impl Judge<'_> {
+    /// `recalled` is the same fault before it was shrunk.
+    pub(super) fn explain_and_measure(
+        &self,
+        smallest: &Example,
+        recalled: &Example,
+    ) -> Result<Example> {
+        if smallest.is_overlap_in_command() {
+            return Ok(self.measure(smallest)?.0);
+        }
+        log::debug!("looking for the cause");
+        let mut explained = self.find_accesses(smallest)?;
+        if smallest.schedule.holds().is_empty() {
+            explained = self.with_a_wait_as_hold(smallest)?.unwrap_or(explained);
+        }
+        if smallest.schedule.moves_variables() {
+            // How far a walk of the list gets depends on the variables, so the holds stay at its start.
+            explained.schedule = smallest.schedule.clone();
+        }
+        let needed_entrances = self.needed_entrances(&explained)?;
+        let (mut best, failures) = self.measure(&explained)?;
+        // Otherwise its failures may be luck, and then so are the edges of its window.
+        let mut cause = explained
+            .cause
+            .filter(|_| best.is_steady() || !best.schedule.is_of_command());
+        if let Some(cause) = &mut cause
+            && best.schedule.is_of_command()
+        {
+            cause.delays =
+                explain::delays(&best.schedule, &needed_entrances, &failures, &cause.trial);
+        }
+        // The very edge of a window may be the less steady place, and shrinking may have gone too far.
+        let others = [
+            smallest.schedule.clone(),
+            for_any_thread(&smallest.schedule),
+            with_more_patience(&recalled.schedule),
+        ];
+        for schedule in others.into_iter().dedup() {
+            if best.is_reliable() || self.is_over() {
+                break;
+            }
+            if schedule != explained.schedule {
+                let (other, _) = self.measure(&Example {
+                    schedule,
+                    ..smallest.clone()
+                })?;
+                if other.quality() > best.quality() && self.excuse(&other)?.is_none() {
+                    best = other;
+                }
+            }
+        }
+        Ok(Example { cause, ..best })
+    }
+
+    /// Gives the example with each hold at the end of its window, and with what was met there.
+    fn find_accesses(&self, known: &Example) -> Result<Example> {
+        let mut example = known.clone();
+        let mut windows = Vec::new();
+        if !known.schedule.holds().iter().any(|hold| hold.independent) {
+            for index in 0..known.schedule.holds().len() {
+                windows.push(self.find_window(&mut example, index)?);
+            }
+        }
+        let trial = self.failing_recording(&example, &windows)?;
+        let told = trial
+            .as_ref()
+            .map(|trial| explain::accesses(&self.baseline.profile.scenario, trial, &windows));
+        let (accesses, signature) = told.unwrap_or_default();
+        example.cause = Some(Cause {
+            accesses,
+            delays: None,
+            signature,
+            trial: trial.unwrap_or(example.outcome.clone()),
+        });
+        Ok(example)
+    }
+
+    /// With stacks at all the sites that a cause would name.
+    fn failing_recording(
+        &self,
+        known: &Example,
+        windows: &[Window],
+    ) -> Result<Option<Arc<Outcome>>> {
+        let holds = known.schedule.holds().iter();
+        let mut sites = holds.filter_map(Site::of).collect_vec();
+        let mut failed = None;
+        for _ in 0..RECORDINGS {
+            if self.is_late() {
+                break;
+            }
+            let outcome = self.record(known, &known.schedule, sites.clone())?;
+            if outcome
+                .findings
+                .iter()
+                .any(|found| found.kind == known.finding.kind)
+            {
+                let known_sites = sites.len();
+                sites = sites
+                    .into_iter()
+                    .chain(explain::sites(&outcome, windows))
+                    .unique()
+                    .collect();
+                failed = Some(outcome);
+                if sites.len() == known_sites {
+                    break;
+                }
+            }
+        }
+        Ok(failed)
+    }
+
+    /// A command may fail by the order of its entrances alone. A cause is found by moving a hold,
+    /// so a thread that had to wait enters first, and is held there.
+    fn with_a_wait_as_hold(&self, known: &Example) -> Result<Option<Example>> {
+        let Some(turns) = turns_of_command(known) else {
+            return Ok(None);
+        };
+        let waits = known.outcome.forcing.entrance_waits.iter();
+        let overtaken =
+            waits.filter(|wait| turns.order.iter().any(|listed| *listed != wait.thread));
+        let longest_first = overtaken.sorted_by_key(|wait| {
+            (
+                std::cmp::Reverse(wait.until.unwrap_or(u64::MAX)),
+                wait.since,
+            )
+        });
+        for wait in longest_first
+            .unique_by(|wait| wait.entrance)
+            .take(MOST_WAITS_AS_HOLDS)
+        {
+            let mut held = turns.clone();
+            let others = std::mem::replace(&mut held.order, vec![wait.thread.clone()]);
+            held.holds.push(Hold {
+                then: others
+                    .into_iter()
+                    .filter(|listed| *listed != wait.thread)
+                    .collect(),
+                ..turns.entrances[wait.entrance]
+                    .clone()
+                    .hold(wait.thread.clone(), 1)
+            });
+            let trial = self.optional_trial(known, &known.schedule.with_turns(held));
+            if let Some(failed) = self.test(known, &trial, Margin::Usual)?.failure() {
+                let explained = self.find_accesses(&failed)?;
+                if explained
+                    .cause
+                    .as_ref()
+                    .is_some_and(|cause| cause.accesses.is_some())
+                {
+                    return Ok(Some(explained));
+                }
+            }
+        }
+        Ok(None)
+    }
+
+    /// The entrances at which a thread waits for long, and without which the fault stays away.
+    fn needed_entrances(&self, known: &Example) -> Result<Vec<usize>> {
+        let mut needed = Vec::new();
+        let Some(turns) = turns_of_command(known) else {
+            return Ok(needed);
+        };
+        for entrance in explain::long_waits(&known.outcome) {
+            let mut without = turns.clone();
+            without.entrances.remove(entrance);
+            let trial = self.optional_trial(known, &known.schedule.with_turns(without));
+            if self.test(known, &trial, Margin::Sure)?.is_needed() {
+                needed.push(entrance);
+            }
+        }
+        Ok(needed)
+    }
+}
+
+fn turns_of_command(known: &Example) -> Option<&Turns> {
+    let turns = known.schedule.turns.as_ref();
+    turns.filter(|_| known.schedule.is_of_command())
+}
+
+/// In a pool, any worker may get the task, so this holds whichever comes first.
+fn for_any_thread(schedule: &Schedule) -> Schedule {
+    let mut loose = schedule.clone();
+    if let Some(turns) = loose
+        .turns
+        .as_mut()
+        .filter(|turns| schedule.is_of_command() && !turns.holds.is_empty())
+    {
+        turns.order.clear();
+        turns.entrances.clear();
+        for hold in &mut turns.holds {
+            hold.then.clear();
+            if !hold.thread.is_main() {
+                hold.thread = Actor::AnyOf(Crowd::Everybody);
+            }
+        }
+    }
+    loose
+}
+
+fn with_more_patience(schedule: &Schedule) -> Schedule {
+    let mut patient = schedule.clone();
+    if let Some(turns) = &mut patient.turns {
+        turns.patience *= 4;
+    }
+    patient
+}

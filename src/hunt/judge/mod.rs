@@ -1,0 +1,165 @@
+//! Decides what a failure is, by experiment: is it the subject's, how small a schedule brings it
+//! about, why, and how well does that replay in new processes?
+//!
+//! A failure that was seen is a fault, unless an experiment shows that regtest made it.
+
+mod cause;
+mod excuses;
+mod experiment;
+mod replays;
+mod shrink;
+mod variables;
+mod window;
+
+use std::sync::{Arc, Mutex};
+
+use anyhow::Result;
+
+pub use replays::time_for_replays;
+
+use super::baseline::Baseline;
+use super::budget::Allowance;
+use super::example::Example;
+use super::model::Model;
+use super::plan::LeadUps;
+use super::trial::{Company, Lab, Trial};
+use crate::finding::Rate;
+use crate::report::Excused;
+use crate::scenario::Schedule;
+use crate::supervise::{Outcome, Scope};
+use crate::workers::lock;
+
+/// How often a schedule is tried before it is given up.
+const RECALLS: u64 = 3;
+
+/// A failing trial that has yet to be judged.
+#[derive(Clone)]
+pub struct Sighting {
+    pub example: Example,
+    pub trial: Trial,
+    /// No other trial ran beside it.
+    pub was_alone: bool,
+    /// A failure with its id has been excused before.
+    pub is_familiar: bool,
+}
+
+/// What the search has learned that the judge needs.
+#[derive(Clone)]
+pub struct Background {
+    pub scope: Scope,
+    /// A recording without holds that would take long to repeat.
+    pub large_recording: Option<Arc<Outcome>>,
+    pub reads_own_code: bool,
+}
+
+impl Background {
+    pub fn new(scope: Scope) -> Self {
+        Self {
+            scope,
+            large_recording: None,
+            reads_own_code: false,
+        }
+    }
+}
+
+pub enum Verdict {
+    Fault(Box<Example>),
+    Excused(Excused),
+    /// The experiments that might have excused it could not be finished.
+    OutOfTime(Box<Example>),
+}
+
+pub struct Judge<'a> {
+    pub lab: &'a dyn Lab,
+    pub baseline: &'a Baseline,
+    /// The search keeps it up to date.
+    pub background: &'a Mutex<Background>,
+    pub allowance: Allowance,
+    pub is_strict: bool,
+    /// The failure came in a forked trial, so experiments in a command may be forked too.
+    pub may_fork: bool,
+    /// Hears of a fault as soon as it has a schedule, in case there is no time for the rest.
+    pub on_fault: &'a (dyn Fn(&Example) + Sync),
+}
+
+impl Judge<'_> {
+    fn background(&self) -> Background {
+        lock(self.background).clone()
+    }
+
+    pub fn judge(&self, sighting: &Sighting) -> Result<Verdict> {
+        log::debug!("examining {}", sighting.example.finding.summary);
+        if sighting.is_familiar
+            && let Some(excused) = self.excuse(&sighting.example)?
+        {
+            return Ok(Verdict::Excused(excused));
+        }
+        let Some(recalled) = self.recall(sighting)? else {
+            return Ok(match self.excuse_unrepeated(sighting)? {
+                Some(excused) => Verdict::Excused(excused),
+                None if self.is_over() => Verdict::OutOfTime(Box::new(sighting.example.clone())),
+                None => Verdict::Fault(Box::new(sighting.example.clone())),
+            });
+        };
+        // Shrinking may stray from a fault to a time limit that fails in the same words.
+        let mut smallest = self.shrink(recalled.clone())?;
+        if let Some(excused) = self.excuse(&smallest)? {
+            if smallest.schedule == recalled.schedule || self.excuse(&recalled)?.is_some() {
+                return Ok(Verdict::Excused(excused));
+            }
+            smallest = recalled.clone();
+        }
+        smallest.rate = smallest.rate.or(recalled.rate);
+        if self.is_over() {
+            return Ok(match self.own_wait_ran_out(&smallest)? {
+                Some(excused) => Verdict::Excused(excused),
+                None => Verdict::OutOfTime(Box::new(smallest)),
+            });
+        }
+        (self.on_fault)(&smallest);
+        if smallest.is_forced() {
+            smallest = self.beside(
+                || self.learn_variables(&smallest),
+                || self.explain_and_measure(&smallest, &recalled),
+            )?;
+        }
+        Ok(Verdict::Fault(Box::new(smallest)))
+    }
+
+    /// Brings the failure back in a new process, with nothing else running and nothing recorded.
+    fn recall(&self, sighting: &Sighting) -> Result<Option<Example>> {
+        let known = &sighting.example;
+        let own = known.schedule.clone();
+        let is_left_to_itself = own.is_of_command()
+            && own
+                .turns
+                .as_ref()
+                .is_some_and(|turns| turns.actors().next().is_none());
+        let schedules = match order_taken(known) {
+            Some(taken) if is_left_to_itself => vec![taken],
+            taken => std::iter::once(own).chain(taken).collect(),
+        };
+        for schedule in schedules {
+            for trials in 1..=RECALLS {
+                let trial = Trial {
+                    company: Company::Nothing,
+                    ..self.new_process(known, &schedule)
+                };
+                if let Some(again) = known.again_in(&schedule, &self.run_one(trial)?) {
+                    let rate = Some(Rate::new(1, trials));
+                    return Ok(Some(Example { rate, ..again }));
+                }
+            }
+        }
+        Ok(None)
+    }
+}
+
+/// The schedule that lists the turns as a recorded trial had them.
+fn order_taken(known: &Example) -> Option<Schedule> {
+    let model = Model::of(&known.outcome.trace);
+    let (last, _) = model.visits().next_back()?;
+    Some(Schedule::clone(
+        &LeadUps::of(&model, &known.schedule).to(last),
+    ))
+}

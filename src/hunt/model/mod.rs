@@ -1,0 +1,90 @@
+//! What a trace says about order: which visits are ordered, and which conflict.
+
+mod conflicts;
+mod locks;
+mod order;
+mod primitive;
+
+pub use conflicts::Conflict;
+pub use locks::Sections;
+pub use order::Order;
+pub use primitive::Primitive;
+
+use itertools::Itertools;
+
+use crate::supervise::{Trace, Visit};
+
+pub struct Model<'a> {
+    pub trace: &'a Trace,
+    pub order: Order,
+    pub sections: Sections,
+    /// By the position of the earlier visit.
+    pub conflicts: Vec<Conflict>,
+    unsteady_locks: fnv::FnvHashSet<u64>,
+    /// The visits that count, by position. Of a loop that changed nothing, only the first round does.
+    visits: Vec<Option<&'a Visit>>,
+}
+
+impl<'a> Model<'a> {
+    pub fn of(trace: &'a Trace) -> Self {
+        let mut visits = Vec::from_iter(trace.events.iter().map(|event| event.visit()));
+        for rounds in trace.spins() {
+            let first = rounds.iter().unique_by(|&&at| {
+                trace.events[at]
+                    .visit()
+                    .map(|visit| (visit.site, &visit.touches))
+            });
+            let first = first.collect_vec();
+            rounds
+                .iter()
+                .filter(|at| !first.contains(at))
+                .for_each(|&at| visits[at] = None);
+        }
+        let mut model = Self {
+            trace,
+            order: Order::of(trace),
+            sections: Sections::of(trace),
+            conflicts: Vec::new(),
+            unsteady_locks: Default::default(),
+            visits,
+        };
+        model.conflicts = conflicts::find(&model);
+        model.unsteady_locks = conflicts::settle_locks(&mut model);
+        model
+    }
+
+    pub fn visit(&self, position: usize) -> Option<&'a Visit> {
+        self.visits[position]
+    }
+
+    /// Whether the visit is at a lock that one thread may set up while another uses it.
+    pub fn is_at_unsteady_lock(&self, visit: &Visit) -> bool {
+        conflicts::lock_of(visit).is_some_and(|lock| self.unsteady_locks.contains(&lock))
+    }
+
+    /// Each with its position.
+    pub fn visits(&self) -> impl DoubleEndedIterator<Item = (usize, &'a Visit)> + Clone {
+        let visits = self.visits.iter().enumerate();
+        visits.filter_map(|(position, visit)| Some((position, (*visit)?)))
+    }
+
+    /// For each position, that of its thread's next visit.
+    pub fn next_visits(&self) -> Vec<Option<usize>> {
+        let mut latest = fnv::FnvHashMap::default();
+        let mut next = vec![None; self.visits.len()];
+        for (position, _) in self.visits().rev() {
+            next[position] = latest.insert(self.trace.events[position].thread, position);
+        }
+        next
+    }
+
+    /// Whether the two events could have come in the other order, for all that births, joins and
+    /// hand-overs say.
+    pub fn are_concurrent(&self, one: usize, other: usize) -> bool {
+        let (earlier, later) = (one.min(other), one.max(other));
+        let [first, second] = [earlier, later].map(|position| self.trace.events[position].thread);
+        first != second
+            && self.trace.threads[&first].process == self.trace.threads[&second].process
+            && !self.order.precedes(first, earlier, later)
+    }
+}

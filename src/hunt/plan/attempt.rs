@@ -1,0 +1,248 @@
+//! One hold that is to settle some obligations, and what its trial says about them.
+
+use std::sync::Arc;
+
+use super::obligations::{Doubt, Obligation, Obstacle, Standing};
+use crate::elf::Module;
+use crate::scenario::{Actor, Crowd, Hold, Schedule};
+use crate::supervise::{HoldEnding, HoldOutcome, Outcome, Site, Visit, WATCHDOG_STALL};
+
+/// A thread may take another path than in the recording, or come later.
+const TRIES: u32 = 4;
+/// A second try is slower, and this many first ones could have been made instead.
+const SECOND_TRIES_LATER: f64 = 16.0;
+
+/// A hold's library, and the thread that is to overtake it.
+pub type Kind = (&'static Module, Option<Actor>);
+
+#[derive(Clone)]
+pub struct Attempt {
+    pub shape: usize,
+    /// What leads up to the hold, which may include other holds.
+    pub lead_up: Arc<Schedule>,
+    pub thread: Actor,
+    pub site: Site,
+    occurrence: u32,
+    is_split: bool,
+    /// Where it is in the recording that it was planned from, if it is to force a conflict.
+    pub position: Option<usize>,
+    /// The thread that is to overtake, and where it meets the held one.
+    pub partner: Option<Actor>,
+    pub until: Vec<Site>,
+    /// Nothing, for a hold that only uses up spare time.
+    pub settles: Vec<Obligation>,
+    /// The variable that the held store sets up, if only the first caller was seen to run it.
+    pub initialises: Option<Site>,
+    /// A store that two threads have been seen to run under the holds before this one.
+    pub repeated_store: Option<Site>,
+    /// One thread may set that lock up while another uses it.
+    pub is_at_unsteady_lock: bool,
+    /// Its first try holds whichever of these threads comes, since bringing those of a large program
+    /// into the recorded order is slow and seldom needed.
+    pub begins_freely: Option<Crowd>,
+    /// The cheapest goes first.
+    pub cost: f64,
+    misses: u32,
+    time_outs: u32,
+    /// How often other holds in its run have taken its chance away.
+    crowdings: u32,
+    /// A later hold of its thread has timed out, so it would most likely spoil a shared run.
+    may_time_out: bool,
+}
+
+impl Attempt {
+    pub fn new(
+        shape: usize,
+        lead_up: Arc<Schedule>,
+        thread: Actor,
+        site: Site,
+        occurrence: u32,
+    ) -> Self {
+        Self {
+            shape,
+            lead_up,
+            thread,
+            site,
+            occurrence,
+            is_split: false,
+            position: None,
+            partner: None,
+            until: Vec::new(),
+            settles: Vec::new(),
+            initialises: None,
+            repeated_store: None,
+            is_at_unsteady_lock: false,
+            begins_freely: None,
+            cost: 0.0,
+            misses: 0,
+            time_outs: 0,
+            crowdings: 0,
+            may_time_out: false,
+        }
+    }
+
+    pub fn at(shape: usize, lead_up: Arc<Schedule>, thread: Actor, visit: &Visit) -> Self {
+        Self {
+            is_split: visit.is_second_half,
+            ..Self::new(shape, lead_up, thread, visit.site, visit.occurrence)
+        }
+    }
+
+    fn is_free(&self) -> bool {
+        self.begins_freely.is_some() && self.misses == 0
+    }
+
+    /// In a pool, another thread may do in this run what one did in the recording.
+    fn is_loose(&self) -> bool {
+        self.is_free() || self.misses >= 2 && self.lead_up.is_of_command()
+    }
+
+    pub fn hold(&self) -> Hold {
+        let crowd = self.begins_freely.filter(|_| self.is_free());
+        let anybody = Actor::AnyOf(crowd.unwrap_or(Crowd::Everybody));
+        let name = |thread: &Actor| if self.is_loose() { &anybody } else { thread }.clone();
+        Hold {
+            split: self.is_split,
+            then: self
+                .partner
+                .iter()
+                .filter(|_| !self.is_free())
+                .map(name)
+                .collect(),
+            until: self.until.iter().map(|site| site.place()).collect(),
+            ..self.site.place().hold(name(&self.thread), self.occurrence)
+        }
+    }
+
+    pub fn schedule(&self) -> Schedule {
+        self.schedule_with(vec![self.hold()])
+    }
+
+    pub fn schedule_with(&self, holds: Vec<Hold>) -> Schedule {
+        let mut schedule = Schedule::clone(&self.lead_up);
+        if let Some(turns) = &mut schedule.turns {
+            turns.patience *= 2u32.pow(self.time_outs);
+            // The turns that led there in the recording may be what keeps the thread away.
+            if self.is_free() {
+                turns.entrances.clear();
+                turns.patience = turns.patience.min(WATCHDOG_STALL);
+            }
+            if self.misses + 1 == TRIES || self.is_free() {
+                turns.list_after(turns.holds.len()).clear();
+            }
+            turns.holds.extend(holds);
+        }
+        schedule
+    }
+
+    pub fn is_single_in(&self, functions: &[Site]) -> bool {
+        !functions.is_empty()
+            && self.lead_up.holds().is_empty()
+            && functions.contains(&self.site.function())
+    }
+
+    /// Whether it can share a run with `other`.
+    pub fn goes_with(&self, other: &Self) -> bool {
+        let is_plain = |one: &Self| {
+            one.misses <= 1
+                && one.time_outs == 0
+                && !one.until.is_empty()
+                && one.lead_up.holds().is_empty()
+        };
+        self.site.module == other.site.module
+            && (&self.thread, &self.partner, self.misses)
+                == (&other.thread, &other.partner, other.misses)
+            && self.may_time_out == other.may_time_out
+            && is_plain(self)
+            && is_plain(other)
+            && (self.is_free() && other.is_free() || self.lead_up == other.lead_up)
+    }
+
+    /// Whether it holds the same thread for the same partner as `other`, only sooner.
+    pub fn comes_before(&self, other: &Self) -> bool {
+        let is_single = |one: &Self| one.position.is_some() && one.lead_up.holds().is_empty();
+        (self.shape, &self.thread, &self.partner) == (other.shape, &other.thread, &other.partner)
+            && is_single(self)
+            && is_single(other)
+            && self.position < other.position
+    }
+
+    /// Holds of one kind tend to end alike.
+    pub fn kind(&self) -> Kind {
+        (self.site.module, self.partner.clone())
+    }
+
+    /// How many holds its run may have in functions of their own, and how many more besides.
+    /// `blocked` holds of its kind have let nobody overtake, and such holds disturb no others.
+    pub fn company(&self, most: usize, blocked: usize) -> (usize, usize) {
+        const MOST_NEIGHBOURS: usize = 512;
+        let fewer = |count: usize| count >> (2 * self.crowdings).min(usize::BITS - 1);
+        (
+            fewer(most).max(1),
+            fewer((4 * blocked).min(MOST_NEIGHBOURS)),
+        )
+    }
+
+    /// It stays open. Each time it gets less company, so that its turn does come.
+    pub fn crowded_out(&mut self) -> Standing {
+        self.crowdings += 1;
+        self.cost += f64::from(self.crowdings);
+        Standing::Open
+    }
+
+    /// Goes on to the next way of bringing the thread to its hold, and after the last to the first.
+    pub fn take_another_way(&mut self) {
+        self.misses = (self.misses + 1) % TRIES;
+    }
+
+    pub fn expect_time_out(&mut self) {
+        if !std::mem::replace(&mut self.may_time_out, true) {
+            self.put_off();
+        }
+    }
+
+    fn put_off(&mut self) {
+        self.cost = (self.cost + SECOND_TRIES_LATER) * 2.0;
+    }
+
+    /// What the trial has shown, in which this was the hold with this index. `Open` asks for another.
+    pub fn judge(&mut self, outcome: &Outcome, index: usize) -> Standing {
+        let holds = &outcome.forcing.holds;
+        let ending = match holds.get(index) {
+            Some(HoldOutcome::Caught(catch)) => {
+                Some(catch.ending().unwrap_or(HoldEnding::TimedOut))
+            }
+            // A hold with no other side follows one that was to let its thread come.
+            _ if self.until.is_empty() && outcome.forcing.has_run() => Some(HoldEnding::AllBlocked),
+            _ => None,
+        };
+        let doubt = match ending {
+            Some(HoldEnding::Met) => return Standing::Forced,
+            Some(HoldEnding::BlockedBy) => return Standing::Impossible(Obstacle::Lock),
+            // The other thread may only have come earlier than in the recording.
+            Some(HoldEnding::AllBlocked | HoldEnding::TimedOut) | None
+                if self.is_free() && outcome.findings.is_empty() =>
+            {
+                self.misses += 1;
+                self.put_off();
+                return Standing::Open;
+            }
+            Some(HoldEnding::AllBlocked) => return Standing::Impossible(Obstacle::NobodyComes),
+            _ if !outcome.findings.is_empty() => return Standing::Unknown(Doubt::Failed),
+            Some(HoldEnding::TimedOut) => {
+                self.time_outs += 1;
+                self.put_off();
+                Doubt::TimedOut
+            }
+            None => {
+                self.misses += 1;
+                Doubt::NotReached
+            }
+        };
+        if self.misses + self.time_outs < TRIES {
+            Standing::Open
+        } else {
+            Standing::Unknown(doubt)
+        }
+    }
+}

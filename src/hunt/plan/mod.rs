@@ -1,0 +1,498 @@
+//! Decides which trials a search needs, and runs none.
+//!
+//! For each *shape* (who calls what, and who starts; a command has one) the planner records what the
+//! threads touch, and forces each conflict both ways. It records again under each of those holds,
+//! because only then do the other threads take the paths on which they wait, or fail to. New
+//! conflicts get a further hold. In a small program it also tries every order with few preemptions.
+//! Spare time goes to more preemptions, to random orders, and to sites with no known conflict.
+
+mod attempt;
+mod depth;
+mod environment;
+mod expand;
+mod hand_overs;
+mod lead_up;
+mod memory;
+mod obligations;
+mod pairs;
+mod queue;
+mod shapes;
+mod summary;
+mod tally;
+mod tree;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use fnv::{FnvHashMap, FnvHashSet};
+use itertools::Itertools;
+
+pub use lead_up::LeadUps;
+pub use memory::Extent;
+pub use obligations::{Doubt, Obligation};
+
+use super::model::Model;
+use super::profile::Profile;
+use super::settings::Settings;
+use super::trial::{Trial, Watch};
+use crate::checks::Fate;
+
+use crate::scenario::{Hold, Schedule};
+use crate::startup::History;
+use crate::supervise::{Catch, HoldEnding, HoldOutcome, Outcome, Recording, Scope, Site, Trace};
+use attempt::{Attempt, Kind};
+use obligations::{Obligations, Standing};
+use pairs::Roles;
+use queue::{Queue, Scout, Work};
+use tally::Tally;
+use tree::Tree;
+
+/// A run that takes longer than this is given several holds.
+const SLOW_RUN: Duration = Duration::from_millis(100);
+const MOST_HOLDS_IN_A_RUN: usize = 64;
+
+/// The smaller a subject is, the more finely its conflicts are told apart.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Size {
+    /// Each hold's trial is recorded too.
+    Small,
+    /// Its loops are followed to their ends.
+    Medium,
+    Large,
+}
+
+impl Size {
+    fn of(trace: &Trace) -> Self {
+        const FEW_SITES: usize = 256;
+        let sites = trace.visits().map(|(.., visit)| visit.site).unique();
+        match trace.is_small() {
+            true if sites.count() <= FEW_SITES => Self::Small,
+            true => Self::Medium,
+            false => Self::Large,
+        }
+    }
+}
+
+struct Shape {
+    schedule: Schedule,
+    /// Its share of the attention, up to 1.
+    weight: f64,
+    /// That of its recording without holds; `None` before there is one.
+    size: Option<Size>,
+    has_spare_holds: bool,
+    entrances: Vec<Site>,
+    /// The stores that only one thread was seen to run, with the variable that each sets up.
+    first_time_stores: FnvHashMap<Site, Site>,
+    roles: Roles,
+    tree: Tree,
+}
+
+/// A trial that has been handed out.
+struct Issued {
+    work: Work,
+    schedule: Schedule,
+    /// It is recorded as fully as the run with which its shape's tree began.
+    is_for_tree: bool,
+}
+
+impl Shape {
+    /// Whether its tree learns from trials with holds. Those must see all that the first run saw.
+    fn teaches_tree(&self) -> bool {
+        self.size == Some(Size::Small) && self.tree.has_begun()
+    }
+}
+
+pub struct Planner {
+    shapes: Vec<Shape>,
+    pub scope: Scope,
+    /// The recording without holds, where there is one shape and that takes long to repeat.
+    pub large_recording: Option<Arc<Outcome>>,
+    settings: Settings,
+    shares_runs: bool,
+    obligations: Obligations,
+    queue: Queue,
+    running: FnvHashMap<u64, Issued>,
+    /// How many trials have been handed out, and recordings been planned.
+    issued: u64,
+    recordings: u64,
+    /// The trials up to this one were recorded with a narrower scope than the next will be.
+    widened_after: u64,
+    /// The functions in which a hold that nobody could overtake has been recorded.
+    scouted: FnvHashSet<Site>,
+    /// How many holds of each kind have let nobody overtake.
+    blocked: FnvHashMap<Kind, usize>,
+    tally: Tally,
+    pub memory: memory::Memory,
+}
+
+impl Planner {
+    /// `history` is that of a first run.
+    pub fn new(profile: &Profile, scope: Scope, history: &History, settings: &Settings) -> Self {
+        let shape = |(schedule, weight)| Shape {
+            schedule,
+            weight,
+            size: None,
+            has_spare_holds: false,
+            entrances: Vec::new(),
+            first_time_stores: FnvHashMap::default(),
+            roles: Roles::default(),
+            tree: Tree::default(),
+        };
+        let shapes: Vec<Shape> = shapes::all(profile).into_iter().map(shape).collect();
+        let is_command = shapes[0].schedule.is_of_command();
+        let mut planner = Self {
+            shapes,
+            scope,
+            large_recording: None,
+            settings: settings.clone(),
+            shares_runs: is_command && profile.duration > SLOW_RUN,
+            obligations: Obligations::default(),
+            queue: Queue::default(),
+            running: FnvHashMap::default(),
+            issued: 0,
+            recordings: 0,
+            widened_after: 0,
+            scouted: FnvHashSet::default(),
+            blocked: FnvHashMap::default(),
+            tally: Tally::default(),
+            memory: Default::default(),
+        };
+        if is_command {
+            planner.plan_hand_overs(history);
+        }
+        for shape in 0..planner.shapes.len() {
+            // Shapes of equal weight take turns with the holds of those before them.
+            planner.plan_recording(
+                shape,
+                None,
+                (1.0 + shape as f64) / planner.shapes[shape].weight,
+            );
+        }
+        planner
+    }
+
+    fn plan_hand_overs(&mut self, history: &History) {
+        let lead_up = Arc::new(self.shapes[0].schedule.clone());
+        for (number, (site, thread, occurrence)) in
+            hand_overs::holds(history).into_iter().enumerate()
+        {
+            let mut attempt = Attempt::new(0, lead_up.clone(), thread, site, occurrence);
+            attempt.settles.push(Obligation::HandOver(number));
+            self.obligations.add(Obligation::HandOver(number));
+            self.queue.push(Work::Holds(vec![attempt]));
+        }
+    }
+
+    /// Plans to record again under a hold that has run. That is slow, and can wait unless a
+    /// first-time store has been overtaken.
+    fn plan_scout(&mut self, attempt: Attempt, has_met: bool) {
+        let is_promising =
+            has_met && (attempt.initialises.is_some() || attempt.is_at_unsteady_lock);
+        // It takes longer than a run in which that many holds are tried.
+        let lead = if self.is_sharing() && !is_promising {
+            MOST_HOLDS_IN_A_RUN as f64
+        } else {
+            0.0
+        };
+        let cost = (attempt.cost + lead) * if is_promising { 1.5 } else { 4.0 };
+        self.plan_recording(attempt.shape, Some(attempt), cost);
+    }
+
+    fn plan_recording(&mut self, shape: usize, under: Option<Attempt>, cost: f64) {
+        self.recordings += 1;
+        self.obligations.add(Obligation::Recording(self.recordings));
+        self.queue.push(Work::Record(Scout {
+            number: self.recordings,
+            shape,
+            under,
+            cost,
+            misses: 0,
+        }));
+    }
+
+    /// Something that the planner cannot see for itself keeps the search from being complete.
+    pub fn note_gap(&mut self, obligation: Obligation, doubt: Doubt) {
+        self.obligations.set(obligation, Standing::Unknown(doubt));
+    }
+
+    /// Holds in these functions go first from now on. A delay anywhere may set a crash off, but the
+    /// accesses that race are most likely near it.
+    pub fn focus_on(&mut self, functions: Vec<Site>) {
+        self.queue.focus_on(functions);
+    }
+
+    pub fn open_orders(&self) -> usize {
+        self.obligations.open_orders()
+    }
+
+    pub fn has_open_obligations(&self) -> bool {
+        self.obligations.has_open()
+    }
+
+    /// Gives the number by which the planner knows the trial when it comes back. `None` if nothing
+    /// can be planned until some trial has.
+    pub fn next(&mut self) -> Option<(u64, Trial)> {
+        let (work, schedule) = self.next_owed().or_else(|| self.next_spare())?;
+        let shape = &self.shapes[work.shape()];
+        let is_small = shape.size != Some(Size::Large);
+        let is_recorded = match &work {
+            Work::Holds(attempts) => {
+                shape.size == Some(Size::Small)
+                    && attempts[0].partner.is_some()
+                    && !schedule.moves_variables()
+            }
+            Work::Record(_) | Work::Ask(..) => true,
+            Work::Shuffle(_) => false,
+        };
+        let is_for_tree = shape.teaches_tree() || matches!(work, Work::Ask(..));
+        let mut trial = Trial::new(schedule.clone());
+        if is_recorded {
+            trial.watch = Watch::Visits(Recording {
+                scope: self
+                    .scope
+                    .around(if is_for_tree { &[] } else { schedule.holds() }),
+                orders_everything: is_small || schedule.holds().is_empty(),
+                stacks_at: Vec::new(),
+            });
+        }
+        self.issued += 1;
+        self.running.insert(
+            self.issued,
+            Issued {
+                work,
+                schedule,
+                is_for_tree,
+            },
+        );
+        Some((self.issued, trial))
+    }
+
+    /// Single holds find most faults, so the other orders take their turns only after those.
+    fn next_owed(&mut self) -> Option<(Work, Schedule)> {
+        if !self.queue.is_first_level_next()
+            && self.issued.is_multiple_of(2)
+            && let Some(question) = self.next_owed_question()
+        {
+            return Some(question);
+        }
+        if self.is_time_to_shuffle()
+            && let Some(shuffle) = self.next_shuffle()
+        {
+            return Some(shuffle);
+        }
+        match self.queue.pop_owed() {
+            Some(work) => Some(self.with_schedule(work)),
+            None => self.next_owed_question(),
+        }
+    }
+
+    /// A quick command that is too large for all its orders gets random ones between its holds.
+    fn is_time_to_shuffle(&self) -> bool {
+        self.shapes[0].schedule.is_of_command()
+            && !self.shares_runs
+            && self.owed_depth().is_none()
+            && self.issued % 4 == 3
+    }
+
+    fn next_spare(&mut self) -> Option<(Work, Schedule)> {
+        // It would only slow down the recording that everything else waits for.
+        if self
+            .running
+            .values()
+            .any(|issued| matches!(issued.work, Work::Record(_)))
+        {
+            return None;
+        }
+        let sources = [
+            Self::next_deeper_question,
+            Self::next_shuffle,
+            |planner: &mut Self| {
+                let work = planner.queue.pop_spare()?;
+                Some(planner.with_schedule(work))
+            },
+        ];
+        let first = self.issued as usize;
+        (first..first + sources.len()).find_map(|turn| sources[turn % sources.len()](self))
+    }
+
+    fn is_sharing(&self) -> bool {
+        self.shares_runs && self.shapes[0].size > Some(Size::Small)
+    }
+
+    fn with_schedule(&mut self, mut work: Work) -> (Work, Schedule) {
+        let schedule = match &mut work {
+            Work::Record(Scout {
+                under: Some(attempt),
+                ..
+            }) => attempt.schedule(),
+            Work::Holds(attempts) => {
+                if self.is_sharing() {
+                    let blocked = self
+                        .blocked
+                        .get(&attempts[0].kind())
+                        .map_or(0, |&count| count);
+                    let (most, neighbours) = attempts[0].company(MOST_HOLDS_IN_A_RUN, blocked);
+                    self.queue
+                        .fill_up(attempts, most, neighbours, self.settings.jobs);
+                }
+                let independent = attempts.len() > 1;
+                let holds = attempts.iter().map(|attempt| Hold {
+                    independent,
+                    ..attempt.hold()
+                });
+                attempts[0].schedule_with(holds.collect())
+            }
+            other => self.shapes[other.shape()].schedule.clone(),
+        };
+        (work, schedule)
+    }
+
+    pub fn record(&mut self, number: u64, outcome: &Arc<Outcome>) {
+        let Some(Issued {
+            work,
+            schedule,
+            is_for_tree,
+        }) = self.running.remove(&number)
+        else {
+            return;
+        };
+        self.tally.note_trial(&schedule, outcome);
+        for blind_spot in &outcome.trace.blind_spots {
+            self.note_gap(Obligation::Sight(blind_spot.clone()), Doubt::Unseen);
+        }
+        if !outcome.forcing.sleepers.is_empty() {
+            self.note_gap(Obligation::Sleepers, Doubt::Unseen);
+        }
+        if self.scope.widen(&outcome.trace) {
+            self.widened_after = self.issued;
+            for shape in 0..self.shapes.len() {
+                self.shapes[shape].tree.forget();
+                // The first holds in the small libraries need not wait for it.
+                self.plan_recording(shape, None, if self.shares_runs { 12.0 } else { 0.0 });
+            }
+        }
+        let model = Model::of(&outcome.trace);
+        let shape = &mut self.shapes[work.shape()];
+        let is_current = number > self.widened_after;
+        let is_plain = matches!(work, Work::Record(Scout { under: None, .. }));
+        if is_plain && outcome.fate != Fate::CutOff {
+            shape.size = Some(Size::of(&outcome.trace));
+        }
+        // A question's run is learned with its answer.
+        let teaches_tree = is_plain || is_for_tree && !matches!(work, Work::Ask(..));
+        if teaches_tree && is_current && outcome.has_passed() && !outcome.trace.events.is_empty() {
+            shape.tree.learn(&model);
+        }
+        match work {
+            Work::Ask(..) if !is_current => {}
+            Work::Ask(shape, question) => self.after_question(shape, question, outcome, &model),
+            Work::Shuffle(_) => {}
+            Work::Holds(attempts) if outcome.fate == Fate::CutOff => self.queue.push_each(attempts),
+            work if outcome.fate == Fate::CutOff => self.queue.push(work),
+            Work::Record(scout) => self.after_recording(scout, &schedule, outcome, &model),
+            Work::Holds(attempts) => self.after_holds(attempts, &schedule, outcome, &model),
+        }
+        // A later hunt must come upon the failure too.
+        if !outcome.findings.is_empty() {
+            self.memory.news.clear();
+        }
+        self.review_depth();
+    }
+
+    fn after_recording(
+        &mut self,
+        mut scout: Scout,
+        schedule: &Schedule,
+        outcome: &Arc<Outcome>,
+        model: &Model,
+    ) {
+        /// Its holds have been reached before, and a busy machine has much bad luck.
+        const TRIES: u32 = 8;
+        let obligation = Obligation::Recording(scout.number);
+        let is_reached = outcome.forcing.holds.iter().all(HoldOutcome::is_caught);
+        // No hold could be brought to what follows such a turn. If it comes twice, it is the subject's way.
+        let is_disturbed = outcome.forcing.has_unfinished_turn && scout.misses == 0;
+        if is_reached && !is_disturbed {
+            self.expand(
+                scout.shape,
+                scout.under.as_ref(),
+                scout.cost,
+                schedule,
+                model,
+            );
+        }
+        if scout.under.is_none() && self.shapes.len() == 1 && !outcome.trace.is_small() {
+            self.large_recording = Some(outcome.clone());
+        }
+        scout.misses += 1;
+        if !outcome.findings.is_empty() {
+            self.note_gap(obligation, Doubt::Failed);
+        } else if is_reached && !is_disturbed {
+            self.obligations.set(obligation, Standing::Forced);
+        } else if scout.misses < TRIES {
+            // Recording slows the thread, so that the way which took it there before may not.
+            if let Some(attempt) = scout.under.as_mut().filter(|_| !is_reached) {
+                attempt.take_another_way();
+            }
+            scout.cost *= 2.0;
+            self.queue.push(Work::Record(scout));
+        } else {
+            self.note_gap(obligation, Doubt::NotReached);
+        }
+    }
+
+    fn after_holds(
+        &mut self,
+        attempts: Vec<Attempt>,
+        schedule: &Schedule,
+        outcome: &Outcome,
+        model: &Model,
+    ) {
+        let (holds, is_shared) = (&outcome.forcing.holds, attempts.len() > 1);
+        let first = schedule.holds().len() - attempts.len();
+        // Once a thread has overtaken, or a hold has given up, the run is no longer the recorded one.
+        let upsets = outcome
+            .forcing
+            .catches()
+            .filter(|catch| !catch.is_blocked());
+        let upset = upsets.map(|catch| catch.at).min().filter(|_| is_shared);
+        for (index, mut attempt) in (first..).zip(attempts) {
+            let catch = holds.get(index).and_then(HoldOutcome::catch);
+            let has_met = catch.is_some_and(|catch| catch.partner.is_some());
+
+            let is_too_late = upset.is_some_and(|upset| catch.is_none_or(|catch| catch.at > upset));
+            let standing = match holds.get(index) {
+                Some(HoldOutcome::Skipped) => attempt.crowded_out(),
+                _ if is_too_late && !has_met => attempt.crowded_out(),
+                _ => attempt.judge(outcome, index),
+            };
+            if catch.and_then(Catch::ending) == Some(HoldEnding::TimedOut) && !is_too_late {
+                self.queue.put_off_those_before(&attempt);
+            }
+            if catch.is_some_and(Catch::is_blocked) && !is_too_late {
+                *self.blocked.entry(attempt.kind()).or_default() += 1;
+            }
+            if attempt.settles.is_empty() {
+                continue;
+            }
+            if standing == Standing::Open {
+                self.queue.push(Work::Holds(vec![attempt]));
+                continue;
+            }
+            for obligation in &attempt.settles {
+                self.obligations.set(obligation.clone(), standing);
+            }
+            if !standing.is_settled() || attempt.until.is_empty() {
+                continue;
+            }
+            self.memory.note(&attempt.settles, Extent::Settled);
+            if !outcome.trace.events.is_empty() {
+                self.expand(attempt.shape, Some(&attempt), attempt.cost, schedule, model);
+            } else if has_met || self.scouted.insert(attempt.site.function()) {
+                self.plan_scout(attempt, has_met);
+            } else {
+                self.memory.note(&attempt.settles, Extent::Explored);
+            }
+        }
+    }
+}

@@ -1,0 +1,188 @@
+//! What a search owes. It is complete when nothing here is open or unknown, and for no other reason.
+
+use std::collections::BTreeMap;
+
+use fnv::FnvHashMap;
+
+use crate::report::{Unsettled, UnsettledState};
+use crate::supervise::{BlindSpot, Site};
+
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub enum Obligation {
+    /// To see what the threads do, in the recording with this number.
+    Recording(u64),
+    Order(OrderKey),
+    /// To change the environment at the first site while a thread walks it at the second.
+    Crossing(Site, Site),
+    /// To fork while a thread is at this site.
+    Fork(Site),
+    /// To overlap the hand-over to a profiler that has this number.
+    HandOver(usize),
+    /// To try every order of the conflicts with few preemptions, in the shape with this number.
+    Depth(usize),
+    /// To force the conflicts that there were too many of to plan for.
+    FurtherConflicts,
+    /// To see into this.
+    Sight(BlindSpot),
+    /// To see what the threads do that slept until their process ended.
+    Sleepers,
+    /// To try the orders of the calls for which there was no time.
+    CallOrders,
+    /// To learn whether a failure that looks like an excused one has the same excuse.
+    Judgement,
+}
+
+/// One way round of one conflict. Visits with the same key count as the same conflict.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub struct OrderKey {
+    /// Where the thread that is held meets the other, and where the other does.
+    pub own: Site,
+    pub other: Site,
+    pub side: Side,
+    pub variable: Option<Site>,
+    /// Stands for whatever else tells it from others: the threads' number and roles, and the round.
+    pub circumstances: u64,
+}
+
+/// When the other thread comes.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub enum Side {
+    Before,
+    JustAfter,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Standing {
+    Open,
+    Forced,
+    Impossible(Obstacle),
+    Unknown(Doubt),
+}
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Obstacle {
+    /// The other thread waits for a lock that the held one has.
+    Lock,
+    /// No thread could come while the one was held.
+    NobodyComes,
+    /// The program is too large for that, or its runs depend on a clock or on other processes.
+    NotSmall,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, thiserror::Error)]
+pub enum Doubt {
+    #[error("the other thread had not come when the hold gave up")]
+    TimedOut,
+    #[error("no thread came to the hold again")]
+    NotReached,
+    #[error("the trial failed before it got that far")]
+    Failed,
+    #[error("the threads did different things in runs with the same order")]
+    Diverged,
+    #[error("a thread waits in a loop that looks at several things")]
+    WideSpin,
+    #[error("it takes more holds in a row than regtest sets")]
+    TooDeep,
+    #[error("regtest cannot search that")]
+    Unseen,
+    #[error("there was no time for it")]
+    NoTime,
+}
+
+#[derive(Default)]
+pub struct Obligations {
+    standings: FnvHashMap<Obligation, Standing>,
+    open: usize,
+    open_orders: usize,
+}
+
+impl Standing {
+    pub fn is_settled(self) -> bool {
+        matches!(self, Standing::Forced | Standing::Impossible(_))
+    }
+}
+
+impl Obligations {
+    /// Says whether it is new.
+    pub fn add(&mut self, obligation: Obligation) -> bool {
+        let is_new = !self.has(&obligation);
+        if is_new {
+            self.set(obligation, Standing::Open);
+        }
+        is_new
+    }
+
+    pub fn has(&self, obligation: &Obligation) -> bool {
+        self.standings.contains_key(obligation)
+    }
+
+    pub fn set(&mut self, obligation: Obligation, standing: Standing) {
+        let is_order = matches!(obligation, Obligation::Order(_));
+        let was_open = self.standings.insert(obligation, standing) == Some(Standing::Open);
+        let change = isize::from(standing == Standing::Open) - isize::from(was_open);
+        self.open = self.open.saturating_add_signed(change);
+        self.open_orders = self
+            .open_orders
+            .saturating_add_signed(change * isize::from(is_order));
+    }
+
+    pub fn open_orders(&self) -> usize {
+        self.open_orders
+    }
+
+    pub fn has_open(&self) -> bool {
+        self.open > 0
+    }
+
+    pub fn is_complete(&self) -> bool {
+        self.standings
+            .values()
+            .all(|standing| standing.is_settled())
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = (&Obligation, Standing)> {
+        self.standings
+            .iter()
+            .map(|(obligation, &standing)| (obligation, standing))
+    }
+
+    /// What keeps the search from being complete, with like put together.
+    pub fn unsettled(&self) -> Vec<Unsettled> {
+        let mut counts: BTreeMap<(UnsettledState, String), usize> = BTreeMap::new();
+        for (obligation, standing) in self.iter() {
+            let what = obligation.in_words();
+            let key = match standing {
+                Standing::Open => (UnsettledState::Open, what),
+                Standing::Unknown(doubt) => (UnsettledState::Unknown, format!("{what}: {doubt}")),
+                Standing::Forced | Standing::Impossible(_) => continue,
+            };
+            *counts.entry(key).or_default() += 1;
+        }
+        let rows = counts.into_iter();
+        rows.map(|((state, what), count)| Unsettled { state, what, count })
+            .collect()
+    }
+}
+
+impl Obligation {
+    fn in_words(&self) -> String {
+        match self {
+            Obligation::Recording(_) => "a recording of what the threads touch".into(),
+            Obligation::Order(key) => {
+                format!("an order of a conflict in {}", key.own.module.name())
+            }
+            Obligation::Crossing(..) => "a change of the environment under its reader".into(),
+            Obligation::Fork(_) => "a fork in the middle of another thread's work".into(),
+            Obligation::HandOver(_) => "an overlap of two hand-overs to a profiler".into(),
+            Obligation::Depth(_) => "every order with few preemptions".into(),
+            Obligation::Sight(BlindSpot::Code(module, why)) => format!("{} ({why})", module.name()),
+            Obligation::Sight(BlindSpot::Closed(program)) => format!("the inside of {program}"),
+            Obligation::Sight(BlindSpot::Interpreter(_)) => "races between lines of Python".into(),
+            Obligation::Sight(BlindSpot::Processes) => "races between processes".into(),
+            Obligation::FurtherConflicts => "the least likely of a great many conflicts".into(),
+            Obligation::Sleepers => "a thread that slept until its process ended".into(),
+            Obligation::CallOrders => "other orders of the calls".into(),
+            Obligation::Judgement => "the reason for a failure like one that is excused".into(),
+        }
+    }
+}

@@ -1,0 +1,156 @@
+//! The trials that are planned and not yet handed out.
+
+use std::collections::BTreeMap;
+
+use fnv::FnvHashSet;
+
+use super::attempt::Attempt;
+use super::tree::Question;
+use crate::supervise::Site;
+
+/// Keeps memory flat in a large library, where no budget would reach the rest anyway.
+const MOST_SPARE: usize = 20_000;
+
+/// How far down the queue to look for holds that can share a run.
+const LONGEST_LOOK: usize = 4096;
+
+/// A recording that is owed.
+pub struct Scout {
+    pub number: u64,
+    pub shape: usize,
+    pub under: Option<Attempt>,
+    pub cost: f64,
+    pub misses: u32,
+}
+
+/// What a trial is for.
+pub enum Work {
+    Record(Scout),
+    /// One attempt, or several that share a run.
+    Holds(Vec<Attempt>),
+    /// With the number of the shape.
+    Ask(usize, Question),
+    Shuffle(usize),
+}
+
+/// Whether it is out of focus, its cost, and its number. The lowest goes first.
+type Rank = (bool, u64, u64);
+
+#[derive(Default)]
+pub struct Queue {
+    owed: BTreeMap<Rank, Work>,
+    spare: BTreeMap<Rank, Work>,
+    focus: Vec<Site>,
+    pushed: u64,
+    has_dropped: bool,
+}
+
+impl Work {
+    pub fn shape(&self) -> usize {
+        match self {
+            Work::Record(scout) => scout.shape,
+            Work::Holds(attempts) => attempts[0].shape,
+            Work::Ask(shape, _) | Work::Shuffle(shape) => *shape,
+        }
+    }
+}
+
+impl Queue {
+    pub fn push(&mut self, work: Work) {
+        let (cost, is_owed) = match &work {
+            Work::Record(scout) => (scout.cost, true),
+            Work::Holds(attempts) => (attempts[0].cost, !attempts[0].settles.is_empty()),
+            Work::Ask(..) | Work::Shuffle(_) => (0.0, false),
+        };
+        self.pushed += 1;
+        let is_in_focus =
+            matches!(&work, Work::Holds(attempts) if attempts[0].is_single_in(&self.focus));
+        let list = if is_owed {
+            &mut self.owed
+        } else {
+            &mut self.spare
+        };
+        list.insert((!is_in_focus, (cost * 1000.0) as u64, self.pushed), work);
+        if self.spare.len() > MOST_SPARE {
+            self.spare.pop_last();
+            self.has_dropped = true;
+        }
+    }
+
+    pub fn focus_on(&mut self, functions: Vec<Site>) {
+        if self.focus.is_empty() && !functions.is_empty() {
+            self.focus = functions;
+            for work in std::mem::take(&mut self.owed).into_values() {
+                self.push(work);
+            }
+        }
+    }
+
+    /// A partner that did not come in time may wait for something that the held thread does later.
+    /// Holding that thread even sooner would then only take as long.
+    pub fn put_off_those_before(&mut self, timed_out: &Attempt) {
+        let is_before = |_: &Rank, work: &mut Work| match work {
+            Work::Holds(attempts) => attempts[0].comes_before(timed_out),
+            _ => false,
+        };
+        for (_, mut work) in Vec::from_iter(self.owed.extract_if(.., is_before)) {
+            if let Work::Holds(attempts) = &mut work {
+                attempts[0].expect_time_out();
+            }
+            self.push(work);
+        }
+    }
+
+    pub fn push_each(&mut self, attempts: Vec<Attempt>) {
+        for attempt in attempts {
+            self.push(Work::Holds(vec![attempt]));
+        }
+    }
+
+    pub fn pop_owed(&mut self) -> Option<Work> {
+        Some(self.owed.pop_first()?.1)
+    }
+
+    pub fn pop_spare(&mut self) -> Option<Work> {
+        Some(self.spare.pop_first()?.1)
+    }
+
+    /// Whether all that was ever planned has been handed out.
+    pub fn is_exhausted(&self) -> bool {
+        self.owed.is_empty() && self.spare.is_empty() && !self.has_dropped
+    }
+
+    /// Whether the next that is owed has one hold at most.
+    pub fn is_first_level_next(&self) -> bool {
+        self.owed.values().next().is_some_and(|work| match work {
+            Work::Holds(attempts) => attempts[0].lead_up.holds().is_empty(),
+            _ => true,
+        })
+    }
+
+    /// Adds attempts that can share the first one's run, but leaves their share to the other workers.
+    ///
+    /// Two holds in one function are most likely in one window, and would cut each other short. So
+    /// only `neighbours` of them may be in a function that has one already.
+    pub fn fill_up(
+        &mut self,
+        attempts: &mut Vec<Attempt>,
+        most: usize,
+        neighbours: usize,
+        workers: usize,
+    ) {
+        let goes_with =
+            |work: &Work| matches!(work, Work::Holds(other) if other[0].goes_with(&attempts[0]));
+        let alike = self.owed.iter().filter(|(_, work)| goes_with(work));
+        let mut functions = FnvHashSet::from_iter([attempts[0].site.function()]);
+        let is_apart = |(_, work): &(_, &Work)| matches!(work, Work::Holds(other) if functions.insert(other[0].site.function()));
+        let (apart, near): (Vec<_>, Vec<_>) = alike.take(LONGEST_LOOK).partition(is_apart);
+        let share = apart.len().div_ceil(workers).min(most - 1);
+        let chosen = apart.iter().take(share).chain(near.iter().take(neighbours));
+        for key in Vec::from_iter(chosen.map(|&(&key, _)| key)) {
+            if let Some(Work::Holds(more)) = self.owed.remove(&key) {
+                attempts.extend(more);
+            }
+        }
+    }
+}

@@ -1,0 +1,85 @@
+//! What the planner has to say at the end of a hunt.
+
+use anyhow::{Result, bail};
+
+use super::Planner;
+use super::obligations::Obligation;
+use crate::note::Note;
+use crate::report::Coverage;
+use crate::supervise::{BlindSpot, Choice};
+
+impl Planner {
+    /// Fills in all that depends on holds.
+    pub fn describe(&self, coverage: &mut Coverage) {
+        coverage.complete = self.obligations.is_complete();
+        coverage.depth = self.covered_depth();
+        coverage.unsettled = self.obligations.unsettled();
+        coverage.libraries = self.tally.libraries(&self.obligations);
+        coverage.holds = Some(
+            self.tally
+                .holds(self.queue.is_exhausted() && self.running.is_empty()),
+        );
+    }
+
+    /// The names among these that no library which loaded goes by. None before the first recording.
+    fn unmatched<'n>(&self, names: &'n [String]) -> impl Iterator<Item = &'n String> {
+        let is_loaded = |name: &str| {
+            self.tally
+                .loaded
+                .iter()
+                .any(|module| module.is_meant_by(name))
+        };
+        names
+            .iter()
+            .filter(move |name| self.shapes[0].size.is_some() && !is_loaded(name))
+    }
+
+    /// What is to be said of `--in` and `--skip`, whatever the hunt has found.
+    pub fn notes_on_names(&self) -> Vec<Note> {
+        let Choice { only, skipped } = &self.settings.choice;
+        let unmatched = self.unmatched(only).chain(self.unmatched(skipped));
+        let mut notes =
+            Vec::from_iter(unmatched.map(|name| Note::NameMatchesNothing { name: name.clone() }));
+        if !only.is_empty() {
+            notes.push(Note::SearchNarrowed {
+                libraries: only.clone(),
+            });
+        }
+        if !skipped.is_empty() {
+            notes.push(Note::LibrariesSkipped {
+                libraries: skipped.clone(),
+            });
+        }
+        notes
+    }
+
+    /// For a hunt that found no fault. It fails if that hunt cannot have searched what it was to.
+    pub fn notes(&self) -> Result<Vec<Note>> {
+        if let Some(entry) = self.unmatched(&self.settings.choice.only).next() {
+            bail!(
+                "{entry}, given with --in, never loaded, so nothing of it was \
+                 searched; `regtest doctor -- COMMAND` lists what loads"
+            );
+        }
+        let (mut notes, mut programs) = (self.tally.notes(), Vec::new());
+        for (obligation, _) in self.obligations.iter() {
+            match obligation {
+                Obligation::Sight(BlindSpot::Closed(program)) => programs.push(program.clone()),
+                Obligation::Sight(BlindSpot::Interpreter(core)) => {
+                    notes.push(Note::InterpreterLeftOut { core: core.name() });
+                }
+                _ => {}
+            }
+        }
+        programs.sort();
+        if !programs.is_empty() {
+            notes.push(Note::ProgramsClosed { programs });
+        } else if self.shapes[0].schedule.is_of_command()
+            && !self.obligations.has_open()
+            && !self.tally.has_second_thread
+        {
+            notes.push(Note::NoSecondThread);
+        }
+        Ok(notes)
+    }
+}

@@ -1,0 +1,140 @@
+//! How much of each library a hunt has covered, for the report.
+
+use std::collections::BTreeMap;
+
+use fnv::{FnvHashMap, FnvHashSet};
+use itertools::Itertools;
+
+use super::obligations::{Obligation, Obligations, OrderKey};
+use crate::elf::Module;
+use crate::note::Note;
+use crate::report::{HoldCoverage, LibraryCoverage};
+use crate::scenario::Schedule;
+use crate::supervise::{BlindSpot, Outcome, Site};
+
+#[derive(Default)]
+pub struct Tally {
+    reached: FnvHashSet<Site>,
+    held: FnvHashSet<Site>,
+    /// The trials in which one hold, and more than one, caught their threads.
+    singles: u64,
+    pairs: u64,
+    /// Each variable that two threads both set up, and the store.
+    double_inits: Vec<(Site, Site)>,
+    /// The conflicts on unlocked globals.
+    unlocked: FnvHashSet<[Site; 2]>,
+    pub loaded: FnvHashSet<&'static Module>,
+    pub has_second_thread: bool,
+}
+
+/// The same for all orders of a conflict.
+fn sites_of(key: &OrderKey) -> [Site; 2] {
+    let mut sites = [key.own, key.other];
+    sites.sort_by_key(|site| {
+        (
+            site.module.is_infrastructure(),
+            &site.module.label,
+            site.offset,
+        )
+    });
+    sites
+}
+
+impl Tally {
+    pub fn note_trial(&mut self, schedule: &Schedule, outcome: &Outcome) {
+        let trace = &outcome.trace;
+
+        self.reached
+            .extend(trace.visits().map(|(.., visit)| visit.site));
+        self.loaded.extend(&trace.loaded);
+        self.has_second_thread = self.has_second_thread
+            || trace
+                .visits()
+                .any(|(_, thread, _)| !trace.is_first_of_process(thread));
+
+        let holds = schedule.holds().iter().zip(&outcome.forcing.holds);
+        let caught = holds
+            .filter(|(_, outcome)| outcome.is_caught())
+            .map(|(hold, _)| hold)
+            .collect_vec();
+        self.held
+            .extend(caught.iter().filter_map(|hold| Site::of(hold)));
+        match &caught[..] {
+            [] => {}
+            [_, second, ..] if !second.independent => self.pairs += 1,
+            _ => self.singles += 1,
+        }
+    }
+
+    pub fn note_unlocked(&mut self, orders: &[OrderKey]) {
+        self.unlocked.extend(orders.iter().map(sites_of));
+    }
+
+    pub fn note_double_init(&mut self, variable: Site, store: Site) {
+        if self
+            .double_inits
+            .iter()
+            .all(|&(known, _)| known != variable)
+        {
+            self.double_inits.push((variable, store));
+        }
+    }
+
+    pub fn notes(&self) -> Vec<Note> {
+        const MOST: usize = 4;
+        let note = |(variable, store): &(Site, Site)| Note::DoubleInit {
+            variable: variable.module.variable_name(variable.offset),
+            place: store.origin(),
+        };
+        self.double_inits.iter().take(MOST).map(note).collect()
+    }
+
+    pub fn holds(&self, exhausted: bool) -> HoldCoverage {
+        HoldCoverage {
+            sites_reached: self.reached.union(&self.held).count(),
+            sites_held: self.held.len(),
+            singles_held: self.singles,
+            pairs_held: self.pairs,
+            exhausted,
+        }
+    }
+
+    /// A conflict counts once for all its orders, in the library of one of its sites.
+    pub fn libraries(&self, obligations: &Obligations) -> Vec<LibraryCoverage> {
+        let mut rows: BTreeMap<&str, LibraryCoverage> = BTreeMap::new();
+        for site in &self.reached {
+            rows.entry(&site.module.label).or_default().sites += 1;
+        }
+        // Whether all its orders are settled, and whether any is.
+        let mut conflicts: FnvHashMap<[Site; 2], (bool, bool)> = FnvHashMap::default();
+        for (obligation, standing) in obligations.iter() {
+            match obligation {
+                Obligation::Order(key) => {
+                    let (all, any) = conflicts.entry(sites_of(key)).or_insert((true, false));
+                    *all &= standing.is_settled();
+                    *any |= standing.is_settled();
+                }
+                Obligation::Sight(BlindSpot::Code(module, why)) => {
+                    rows.entry(&module.label).or_default().left_out = Some(why.to_string());
+                }
+                _ => {}
+            }
+        }
+        for (sites, (all, any)) in conflicts {
+            let row = rows.entry(&sites[0].module.label).or_default();
+            row.conflicts += 1;
+            row.forced += usize::from(all);
+            if self.unlocked.contains(&sites) {
+                row.unlocked += 1;
+                row.unlocked_tried += usize::from(any);
+            }
+        }
+        let named = rows.into_iter().map(|(path, row)| LibraryCoverage {
+            path: path.into(),
+            ..row
+        });
+        named
+            .sorted_by_key(|row| std::cmp::Reverse(row.sites))
+            .collect()
+    }
+}

@@ -1,0 +1,267 @@
+//! The workers that run trials, for the search and for the judge alike.
+
+use std::cell::{Cell, RefCell};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
+use std::sync::{PoisonError, RwLock, RwLockReadGuard};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, anyhow};
+use crossbeam::channel::{self, Receiver, Sender, select_biased};
+
+use itertools::Itertools;
+
+use super::baseline::Baseline;
+use super::trial::{Company, Lab, Trial, Watch};
+use crate::cores::Cores;
+use crate::interrupt;
+use crate::supervise::{Job, Outcome, Runner};
+
+/// How often an idle worker looks whether it is in the way, or no longer needed.
+const IDLE_TICK: Duration = Duration::from_millis(2);
+/// A program may open files for ever, and what it must have to itself comes early.
+const MOST_COPIES: u32 = 16;
+
+pub struct Done {
+    /// The number that the trial was handed in under.
+    pub number: u64,
+    pub outcome: Result<Outcome>,
+    /// No other worker had a process while the trial, or the process that forked it, ran.
+    pub was_alone: bool,
+}
+
+struct Request {
+    number: u64,
+    trial: Trial,
+    reply: Sender<Done>,
+}
+
+pub struct Pool<'a> {
+    baseline: &'a Baseline,
+    /// The judge's trials go before those of the search.
+    urgent: (Sender<Request>, Receiver<Request>),
+    ordinary: (Sender<Request>, Receiver<Request>),
+    /// Workers with a higher number than this stop.
+    jobs: AtomicUsize,
+    /// Those that have not stopped yet.
+    workers: AtomicUsize,
+    /// Read by a worker while it has any process, and written for a trial that runs alone.
+    machine: RwLock<()>,
+    waiting_to_be_alone: AtomicUsize,
+    is_search_over: AtomicBool,
+}
+
+/// Closes the pool when it goes, whether by a return, an error or a panic.
+pub struct Closer<'a>(pub &'a Pool<'a>);
+
+impl Drop for Closer<'_> {
+    fn drop(&mut self) {
+        self.0.jobs.store(0, Relaxed);
+    }
+}
+
+impl<'a> Pool<'a> {
+    pub fn new(baseline: &'a Baseline, jobs: usize) -> Self {
+        Self {
+            baseline,
+            urgent: channel::unbounded(),
+            ordinary: channel::unbounded(),
+            jobs: AtomicUsize::new(jobs),
+            workers: AtomicUsize::new(jobs),
+            machine: RwLock::new(()),
+            waiting_to_be_alone: AtomicUsize::new(0),
+            is_search_over: AtomicBool::new(false),
+        }
+    }
+
+    /// Fails once a worker has ended with an error or a panic.
+    pub fn check(&self) -> Result<()> {
+        match self.width() {
+            0 => Err(interrupt::Interrupted.into()),
+            _ => Ok(()),
+        }
+    }
+
+    pub fn submit(&self, number: u64, trial: Trial, reply: &Sender<Done>) {
+        let reply = reply.clone();
+        // The pool has the receiver.
+        let _ = self.ordinary.0.send(Request {
+            number,
+            trial,
+            reply,
+        });
+    }
+
+    pub fn keep_one_worker(&self) {
+        self.jobs.fetch_min(1, Relaxed);
+    }
+
+    /// While this is set, the search's trials are cut off.
+    pub fn set_search_over(&self, is_over: bool) {
+        self.is_search_over.store(is_over, Relaxed);
+    }
+
+    /// One worker's loop. It ends when the pool is closed.
+    pub fn work(&self, worker: usize, cores: Option<Cores>) -> Result<()> {
+        let closer = Closer(self);
+        let mut runner = self.baseline.runner()?;
+        if let Some(cores) = cores {
+            runner.settle(cores, worker);
+        }
+        let mut presence: Option<RwLockReadGuard<()>> = None;
+        let mut is_last = false;
+        while worker < self.width() {
+            if self.waiting_to_be_alone.load(Relaxed) > 0 {
+                // The process that forks the trials may have what the lone one needs.
+                runner.retire_server();
+            }
+            presence.take_if(|_| !runner.has_server());
+            let (request, is_urgent) = select_biased! {
+                recv(self.urgent.1) -> request => (request?, true),
+                recv(self.ordinary.1) -> request => (request?, false),
+                default(IDLE_TICK) => continue,
+            };
+            if !is_last && self.workers.load(Relaxed) == 1 {
+                // It was loaded beside the others' processes, and may have lost something to them.
+                runner.retire_server();
+                is_last = true;
+            }
+            let outcome = if request.trial.company == Company::Any {
+                presence.get_or_insert_with(|| {
+                    self.machine.read().unwrap_or_else(PoisonError::into_inner)
+                });
+                self.run_trial(&mut runner, &request.trial, is_urgent)
+            } else {
+                runner.retire_server();
+                presence = None;
+                self.run_alone(&mut runner, &request.trial)
+            };
+            // Nobody listens once the hunt has failed.
+            let _ = request.reply.send(Done {
+                number: request.number,
+                outcome,
+                was_alone: is_last,
+            });
+        }
+        runner.retire_server();
+        self.workers.fetch_sub(1, Relaxed);
+        // The other workers go on.
+        std::mem::forget(closer);
+        Ok(())
+    }
+
+    fn run_alone(&self, runner: &mut Runner, trial: &Trial) -> Result<Outcome> {
+        self.waiting_to_be_alone.fetch_add(1, Relaxed);
+        let _alone = self.machine.write().unwrap_or_else(PoisonError::into_inner);
+        self.waiting_to_be_alone.fetch_sub(1, Relaxed);
+        let outcome = self.run_trial(runner, trial, true);
+        runner.retire_server();
+        outcome
+    }
+
+    fn run_trial(&self, runner: &mut Runner, trial: &Trial, is_urgent: bool) -> Result<Outcome> {
+        let suspicious = self.baseline.outcome.suspicious_stall();
+
+        let cut_off = |quiet: Duration| {
+            // A trial that may have hung is followed to a verdict, however late it is.
+            let is_late =
+                quiet < suspicious / 2 && trial.deadline.is_some_and(|end| Instant::now() > end);
+            // One that is killed may leave a lock file behind, so only one that has stalled is.
+            let is_in_the_way = quiet > suspicious && self.waiting_to_be_alone.load(Relaxed) > 0;
+            let is_unwanted = !is_urgent && (is_in_the_way || self.is_search_over.load(Relaxed));
+            is_late || is_unwanted || interrupt::requested() || self.width() == 0
+        };
+        let (copies, failed_copy) = (Cell::new(0), RefCell::new(None));
+        let on_claim = || {
+            if failed_copy.borrow().is_none() && copies.replace(copies.get() + 1) < MOST_COPIES {
+                *failed_copy.borrow_mut() = self.failure_of_copy(trial, suspicious).transpose();
+            }
+        };
+        let job = Job {
+            fresh: trial.fresh,
+            manner: trial.manner,
+            recording: trial.recording(),
+            counts_waits: matches!(trial.watch, Watch::Waits),
+            watch_variables: matches!(trial.watch, Watch::Variables),
+            on_claim: (trial.company == Company::Copy).then_some(&on_claim),
+            unset: &trial.unset,
+            stall: trial.stall,
+            cut_off: &cut_off,
+            ..Job::new(&trial.schedule)
+        };
+        // Without some of its variables, a subject may well fail to load.
+        let outcome = if job.watch_variables || !job.unset.is_empty() {
+            runner.run_despite_failure(job)
+        } else {
+            runner.run(job)
+        };
+        let outcome = failed_copy.take().unwrap_or(outcome)?;
+        log::debug!("{}", in_words(trial, &outcome, is_urgent));
+        Ok(outcome)
+    }
+
+    /// A copy that only waits for what the first trial has is ended after `patience`.
+    fn failure_of_copy(&self, trial: &Trial, patience: Duration) -> Result<Option<Outcome>> {
+        let run = || {
+            let cut_off = |quiet: Duration| quiet > patience || interrupt::requested();
+            self.baseline.runner()?.run(Job {
+                cut_off: &cut_off,
+                ..Job::new(&trial.schedule)
+            })
+        };
+        // A tracee belongs to the thread that started it.
+        let joined = std::thread::scope(|scope| scope.spawn(run).join());
+        let outcome = joined.map_err(|_| anyhow!("a worker panicked"))??;
+        Ok(Some(outcome).filter(|outcome| !outcome.findings.is_empty()))
+    }
+}
+
+impl Lab for Pool<'_> {
+    fn width(&self) -> usize {
+        self.jobs.load(Relaxed)
+    }
+
+    fn run(&self, trials: Vec<Trial>) -> Result<Vec<Outcome>> {
+        let (sender, replies) = channel::unbounded();
+        let mut outcomes = Vec::from_iter(trials.iter().map(|_| None));
+        for (trial, number) in trials.into_iter().zip(0..) {
+            let reply = sender.clone();
+            let _ = self.urgent.0.send(Request {
+                number,
+                trial,
+                reply,
+            });
+        }
+        while outcomes.iter().any(Option::is_none) {
+            self.check()?;
+            if let Ok(done) = replies.recv_timeout(50 * IDLE_TICK) {
+                outcomes[done.number as usize] = Some(done.outcome?);
+            }
+        }
+        outcomes
+            .into_iter()
+            .collect::<Option<_>>()
+            .context("a trial was lost")
+    }
+}
+
+/// For the log.
+fn in_words(trial: &Trial, outcome: &Outcome, is_urgent: bool) -> String {
+    let turns = trial.schedule.turns.iter();
+    let holds = trial.schedule.holds().iter().zip(&outcome.forcing.holds);
+    let holds = holds.map(|(hold, held)| {
+        let (ending, then) = (held.ending(), hold.then.iter().format(" "));
+        format!(
+            "; {} at {:#x}#{} {ending:?}, then {then}",
+            hold.thread, hold.offset, hold.occurrence
+        )
+    });
+    format!(
+        "{} trial: {:.3} s, {} events, {} findings, order {}{}",
+        if is_urgent { "judge's" } else { "search" },
+        outcome.elapsed.as_secs_f64(),
+        outcome.trace.events.len(),
+        outcome.findings.len(),
+        turns.flat_map(|turns| &turns.order).format(" "),
+        holds.format("")
+    )
+}

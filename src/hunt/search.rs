@@ -1,0 +1,413 @@
+//! The loop of a hunt: hands trials to the workers and failures to the judge, and knows when to stop.
+//!
+//! All planning happens on this thread, so no tracer ever waits for it.
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use crossbeam::channel::{self, Receiver, Sender, select};
+
+use super::baseline::Baseline;
+use super::budget::{Allowance, Budget};
+use super::example::Example;
+use super::failures::Failures;
+use super::judge::{Background, Sighting, Verdict, time_for_replays};
+use super::plan::Planner;
+use super::pool::{Done, Pool};
+use super::settings::{Settings, Strategy};
+use super::state::State;
+use super::strategies::{Forking, Strategies, Task};
+use super::trial::{Lab, Trial};
+use crate::checks::{self, Fate};
+use crate::finding::Span;
+use crate::interrupt::{self, Interrupted};
+use crate::report::Reason;
+use crate::supervise::Outcome;
+use crate::workers::lock;
+
+const PROGRESS_TICK: Duration = Duration::from_millis(100);
+/// The search pauses while this many failures wait for the judge.
+const MOST_WAITING: usize = 4;
+/// Once all that is owed has been tried, how much longer to look for holds that force a fault.
+const GRACE: Duration = Duration::from_secs(2);
+
+/// What a hunt tells its caller while it runs.
+pub enum News<'a> {
+    Progress(Progress),
+    /// A fault has a schedule that brings it back, or a better one.
+    Replayable(&'a Baseline, &'a Example),
+}
+
+#[derive(Debug, Clone, Copy)]
+pub struct Progress {
+    pub trials: u64,
+    pub faults: usize,
+    /// The part of the budget that is used, from 0 to 1.
+    pub share: f64,
+    pub stage: Stage,
+}
+
+#[derive(Debug, Clone, Copy, thiserror::Error)]
+pub enum Stage {
+    #[error("making the first runs")]
+    FirstRuns,
+    #[error("recording what the threads touch")]
+    Recording,
+    #[error("forcing conflicts, {0} orders left")]
+    Forcing(usize),
+    #[error("trying further orders")]
+    Spare,
+    #[error("explaining a failure")]
+    Judging,
+}
+
+/// What the judge's thread says.
+pub enum Word {
+    SoFar(Box<Example>),
+    Last(Result<Verdict>),
+}
+
+/// The two ways between the search and the judge's thread.
+pub struct Line {
+    pub sightings: Sender<(Sighting, Allowance)>,
+    pub words: Receiver<Word>,
+}
+
+pub struct Search<'a> {
+    pub baseline: &'a Baseline,
+    pub settings: &'a Settings,
+    pub budget: Budget,
+    pool: &'a Pool<'a>,
+    pub strategies: Strategies<'a>,
+    pub failures: Failures,
+    running: BTreeMap<u64, Task>,
+    handed_out: u64,
+    replies: (Sender<Done>, Receiver<Done>),
+    /// The failure that is with the judge.
+    judged: Option<Sighting>,
+    /// When the search for a better schedule of a known fault ends.
+    forcing_ends: Option<Instant>,
+    /// When the latest hang without proof was seen.
+    last_time_out: Instant,
+    pub background: &'a Mutex<Background>,
+    pub state: Option<State>,
+    /// The timeline of one trial that passed.
+    pub sample: Option<Vec<Span>>,
+    /// Whether any trial handed the profiler two tables at once.
+    pub has_overlapped: bool,
+}
+
+impl<'a> Search<'a> {
+    pub fn new(
+        baseline: &'a Baseline,
+        settings: &'a Settings,
+        pool: &'a Pool<'a>,
+        background: &'a Mutex<Background>,
+    ) -> Result<Self> {
+        let mut failures = Failures::new(settings.keep_going);
+        if !baseline.schedule.is_of_command() {
+            failures.record(
+                &Trial::new(baseline.schedule.clone()),
+                &baseline.outcome,
+                None,
+                true,
+            );
+        }
+        for (schedule, outcome) in &baseline.trials {
+            failures.record(
+                &Trial::new(schedule.clone()),
+                outcome,
+                Some(Strategy::Lockstep),
+                true,
+            );
+        }
+        let mut strategies = Strategies::new(baseline, settings);
+        let state = settings.state.as_ref().map(State::open).transpose()?;
+        if let Some((planner, state)) = strategies.planner.as_mut().zip(state.as_ref()) {
+            planner.memory.known = state.earlier.clone();
+        }
+        Ok(Self {
+            baseline,
+            settings,
+            budget: baseline.budget,
+            pool,
+            strategies,
+            state,
+            failures,
+            running: BTreeMap::new(),
+            handed_out: 0,
+            replies: channel::unbounded(),
+            judged: None,
+            forcing_ends: None,
+            last_time_out: if baseline.outcome.fate.is_timeout() {
+                Instant::now()
+            } else {
+                baseline.budget.started
+            },
+            background,
+            sample: None,
+            has_overlapped: false,
+        })
+    }
+
+    pub fn run(&mut self, judge: &Line, on_news: &mut dyn FnMut(News)) -> Result<()> {
+        let ticks = channel::tick(PROGRESS_TICK);
+        loop {
+            self.pool.check()?;
+            if !interrupt::requested() {
+                self.hand_out(judge);
+            }
+            if self.running.is_empty() && self.judged.is_none() {
+                return Ok(());
+            }
+            select! {
+                recv(self.replies.1) -> done => self.on_trial(done?)?,
+                recv(judge.words) -> word => self.on_word(word?, on_news)?,
+                recv(ticks) -> _ => on_news(News::Progress(self.progress())),
+            }
+        }
+    }
+
+    pub fn allowance(&self) -> Allowance {
+        let failed = self
+            .judged
+            .iter()
+            .map(|sighting| sighting.example.outcome.elapsed);
+        let run = failed.fold(self.baseline.outcome.elapsed, Duration::max);
+        self.budget
+            .allowance(self.last_time_out, time_for_replays(run, self.pool.width()))
+    }
+
+    fn update_background(&self, outcome: &Outcome) {
+        let mut background = lock(self.background);
+        background.reads_own_code |= outcome.trace.reads_own_code;
+        if let Some(planner) = &self.strategies.planner {
+            background.scope = planner.scope.clone();
+            background.large_recording = planner.large_recording.clone();
+        }
+    }
+
+    fn hand_out(&mut self, judge: &Line) {
+        if self.judged.is_none() {
+            self.judged = self.failures.next_to_judge(self.budget.is_spent());
+            if let Some(sighting) = &self.judged {
+                // If the judge's thread is gone, the next look at its words says so.
+                let _ = judge.sightings.send((sighting.clone(), self.allowance()));
+            }
+        }
+        let is_forcing = self.is_forcing();
+        self.pool
+            .set_search_over(!self.wants_faults() && !is_forcing);
+        // The judge has half the workers to itself. Otherwise each has its next trial ready when it needs one.
+        let jobs = self.pool.width();
+        let room = if self.judged.is_some() {
+            jobs / 2
+        } else {
+            jobs + jobs / 2
+        };
+        while self.running.len() < room && self.failures.waiting() < MOST_WAITING {
+            let task = match self.is_searching() {
+                true => self.strategies.next(),
+                false if is_forcing => self.strategies.next_of(Strategy::Hold),
+                false => None,
+            };
+            match task {
+                Some(task) => self.start(task),
+                None => break,
+            }
+        }
+    }
+
+    fn start(&mut self, mut task: Task) {
+        // A hang lasts through the whole time-out only once.
+        let outcomes = self.failures.faults().map(|fault| &fault.best.outcome);
+        let hangs = outcomes.filter(|outcome| outcome.fate.is_timeout());
+        task.trial.stall.shortened = hangs.map(|hang| hang.suspicious_stall()).max();
+        // At least one trial always finishes.
+        task.trial.deadline = self
+            .budget
+            .last_trial_ends()
+            .filter(|_| self.strategies.finished() > 0);
+        self.submit(task);
+    }
+
+    fn submit(&mut self, task: Task) {
+        self.handed_out += 1;
+        self.pool
+            .submit(self.handed_out, task.trial.clone(), &self.replies.0);
+        self.running.insert(self.handed_out, task);
+    }
+
+    /// Whether more faults would be of any use.
+    fn wants_faults(&self) -> bool {
+        let fails_alone =
+            !self.baseline.schedule.is_of_command() && !self.baseline.outcome.findings.is_empty();
+        !fails_alone && (self.settings.keep_going || self.failures.faults().next().is_none())
+    }
+
+    fn is_searching(&self) -> bool {
+        let (finished, running) = (self.strategies.finished(), self.running.len() as u64);
+        let is_done = self.settings.until_complete
+            && self.strategies.planner.is_some()
+            && !self.strategies.has_open_obligations();
+        let has_trials = self
+            .settings
+            .trials
+            .is_none_or(|limit| finished + running < limit);
+        self.wants_faults()
+            && has_trials
+            && (!self.budget.is_spent() && !is_done || finished + running == 0)
+    }
+
+    /// Whether holds are still tried for the sake of a fault that is known.
+    fn is_forcing(&mut self) -> bool {
+        if !self.failures.wants_better_example()
+            || self.strategies.planner.is_none()
+            || self.budget.is_spent()
+        {
+            return false;
+        }
+        let end = self
+            .forcing_ends
+            .get_or_insert_with(|| self.budget.forcing_ends());
+        if !self.strategies.has_open_obligations() {
+            let is_replayable = self.failures.faults().all(|fault| fault.best.is_reliable());
+            *end = (*end).min(Instant::now() + if is_replayable { Duration::ZERO } else { GRACE });
+        }
+        Instant::now() < *end
+    }
+
+    fn on_trial(&mut self, done: Done) -> Result<()> {
+        let Some(mut task) = self.running.remove(&done.number) else {
+            return Ok(());
+        };
+        let outcome = match done.outcome {
+            Err(error) if error.is::<Interrupted>() => return Ok(()),
+            outcome => Arc::new(outcome?),
+        };
+
+        let is_known = outcome
+            .findings
+            .iter()
+            .any(|finding| self.failures.knows(&finding.id));
+        if outcome.fate.is_timeout() && !is_known && task.trial.stall.shortened.take().is_some() {
+            // It has stalled as no known hang does, and must be run again at full length.
+            self.submit(task);
+            return Ok(());
+        }
+        self.strategies
+            .note_end(task.strategy, outcome.elapsed, outcome.fate != Fate::CutOff);
+        if let Some((planner, number)) = self.strategies.planner.as_mut().zip(task.number) {
+            planner.record(number, &outcome);
+            let news = std::mem::take(&mut planner.memory.news);
+            if let Some(state) = &mut self.state {
+                state.add(&outcome.trace.loaded, news)?;
+            }
+        }
+        if let Some(planner) = &mut self.strategies.planner {
+            planner.focus_on(outcome.crashed_in());
+        }
+        if outcome.fate.is_timeout() && !is_known {
+            self.last_time_out = Instant::now();
+        }
+        self.update_background(&outcome);
+        self.has_overlapped |= checks::registrations_overlapped(&outcome.record);
+        if outcome.has_passed() && task.trial.recording().is_none() {
+            self.sample
+                .get_or_insert_with(|| outcome.timeline(&task.trial.schedule));
+        }
+        if !task.trial.fresh && self.strategies.forking == Forking::Harmful {
+            return Ok(());
+        }
+        self.failures
+            .record(&task.trial, &outcome, Some(task.strategy), done.was_alone);
+        Ok(())
+    }
+
+    fn on_word(&mut self, word: Word, on_news: &mut dyn FnMut(News)) -> Result<()> {
+        let Some(sighting) = self.judged.take() else {
+            return Ok(());
+        };
+        match word {
+            Word::SoFar(example) => {
+                if self
+                    .failures
+                    .keep_for_now(&sighting, Example::clone(&example))
+                {
+                    on_news(News::Replayable(self.baseline, &example));
+                }
+                self.judged = Some(sighting);
+            }
+            Word::Last(Ok(Verdict::Fault(example))) => {
+                if self.failures.uphold(&sighting, Example::clone(&example)) {
+                    on_news(News::Replayable(self.baseline, &example));
+                }
+            }
+            Word::Last(Ok(Verdict::OutOfTime(example))) => {
+                if self
+                    .failures
+                    .keep_for_now(&sighting, Example::clone(&example))
+                {
+                    on_news(News::Replayable(self.baseline, &example));
+                }
+            }
+            Word::Last(Ok(Verdict::Excused(excused))) => {
+                log::debug!("excused: {}", excused.evidence);
+                if excused.reason == Reason::Collision {
+                    self.pool.keep_one_worker();
+                    self.start_over();
+                }
+                if excused.reason == Reason::Forking && self.strategies.forking == Forking::Allowed
+                {
+                    self.strategies.stop_forking();
+
+                    self.start_over();
+                }
+                self.failures.excuse(&sighting, excused);
+            }
+            Word::Last(Err(error)) if error.is::<Interrupted>() => self.failures.put_back(sighting),
+            Word::Last(Err(error)) => return Err(error),
+        }
+        Ok(())
+    }
+
+    fn start_over(&mut self) {
+        self.strategies.plan_anew();
+        self.forcing_ends = None;
+        for task in self.running.values_mut() {
+            task.number = None;
+        }
+    }
+
+    fn progress(&self) -> Progress {
+        let (elapsed, trials) = (self.budget.started.elapsed(), self.strategies.finished());
+        let of_time = self
+            .settings
+            .time
+            .map_or(0.0, |time| elapsed.div_duration_f64(time));
+        let of_trials = self
+            .settings
+            .trials
+            .map_or(0.0, |limit| trials as f64 / limit as f64);
+        Progress {
+            trials,
+            faults: self.failures.faults().count(),
+            share: of_time.max(of_trials).min(1.0),
+            stage: match self.strategies.planner.as_ref().map(Planner::open_orders) {
+                _ if self.judged.is_some() => Stage::Judging,
+                Some(open @ 1..) => Stage::Forcing(open),
+                _ if self.strategies.has_open_obligations()
+                    && self
+                        .running
+                        .values()
+                        .any(|task| task.trial.recording().is_some()) =>
+                {
+                    Stage::Recording
+                }
+                _ => Stage::Spare,
+            },
+        }
+    }
+}

@@ -1,0 +1,244 @@
+//! Shares the search's time between the strategies, and makes each one's next trial.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use clap::ValueEnum;
+
+use super::baseline::Baseline;
+use super::plan::{Doubt, Obligation, Planner};
+use super::settings::{Settings, Strategy};
+use super::trial::Trial;
+use super::{crossed, lockstep};
+use crate::note::Note;
+use crate::scenario::Schedule;
+
+/// Holds get this many times the time of each other strategy, since they find what luck cannot.
+const HOLD_SHARE: u32 = 6;
+/// Where a trial is slow, luck gets too few to be worth even that. Nor does it complete a search.
+const LARGE_HOLD_SHARE: u32 = 30;
+const SLOW_TRIAL: Duration = Duration::from_millis(50);
+const SLOW_COMMAND: Duration = Duration::from_secs(1);
+
+#[derive(Default, Clone, Copy)]
+pub struct Account {
+    running: u32,
+    issued: u64,
+    pub finished: u64,
+    spent: Duration,
+}
+
+/// A trial of the search, and who wants it.
+pub struct Task {
+    pub trial: Trial,
+    pub strategy: Strategy,
+    /// The number that the planner has given it.
+    pub number: Option<u64>,
+}
+
+pub struct Strategies<'a> {
+    baseline: &'a Baseline,
+    settings: &'a Settings,
+    /// Holds may run besides these, to force a fault.
+    chosen: Vec<Strategy>,
+    pub accounts: BTreeMap<Strategy, Account>,
+    pub planner: Option<Planner>,
+    pub forking: Forking,
+}
+
+/// Whether trials may be forked from a process that has loaded the libraries.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Forking {
+    Allowed,
+    Impossible,
+    /// It has made a trial fail.
+    Harmful,
+}
+
+/// A command that fails every time needs no hold to bring that about.
+fn planner(baseline: &Baseline, settings: &Settings) -> Option<Planner> {
+    let can_pass = !baseline.schedule.is_of_command() || baseline.usual_pass().is_some();
+    if !baseline.traced || !can_pass {
+        return None;
+    }
+    let history = &baseline.outcome.record.history;
+    let mut planner = Planner::new(
+        &baseline.profile,
+        baseline.scope(settings),
+        history,
+        settings,
+    );
+    if baseline
+        .notes
+        .iter()
+        .any(|note| matches!(note, Note::OrdersUntried { .. }))
+    {
+        planner.note_gap(Obligation::CallOrders, Doubt::NoTime);
+    }
+    Some(planner)
+}
+
+impl<'a> Strategies<'a> {
+    pub fn new(baseline: &'a Baseline, settings: &'a Settings) -> Self {
+        let (is_command, planner) = (
+            baseline.schedule.is_of_command(),
+            planner(baseline, settings),
+        );
+        let mut chosen = settings.strategies.clone();
+        chosen.retain(|strategy| match strategy {
+            Strategy::Lockstep => true,
+            Strategy::Crossed => !is_command,
+            Strategy::Hold => planner.is_some(),
+        });
+        if chosen.is_empty() {
+            chosen.push(Strategy::Lockstep);
+        }
+        let can_fork = !is_command || baseline.fork_point().is_some();
+        let first_runs = Account {
+            finished: baseline.trials.len() as u64,
+            spent: baseline.trials.iter().map(|(_, run)| run.elapsed).sum(),
+            ..Account::default()
+        };
+        Self {
+            baseline,
+            settings,
+            chosen,
+            accounts: BTreeMap::from([(Strategy::Lockstep, first_runs)]),
+            planner,
+            forking: match can_fork && !baseline.needs_watching {
+                true => Forking::Allowed,
+                false => Forking::Impossible,
+            },
+        }
+    }
+
+    /// What the planner has seen was not the subject's own doing.
+    pub fn plan_anew(&mut self) {
+        self.planner = planner(self.baseline, self.settings);
+    }
+
+    /// The trials so far do not count.
+    pub fn stop_forking(&mut self) {
+        self.forking = Forking::Harmful;
+        for account in self.accounts.values_mut() {
+            account.finished = 0;
+        }
+    }
+
+    pub fn finished(&self) -> u64 {
+        self.accounts.values().map(|account| account.finished).sum()
+    }
+
+    pub fn has_open_obligations(&self) -> bool {
+        self.planner
+            .as_ref()
+            .is_some_and(Planner::has_open_obligations)
+    }
+
+    fn owes_holds(&self) -> bool {
+        self.chosen.contains(&Strategy::Hold) && self.has_open_obligations()
+    }
+
+    fn owes_untraced_run(&self) -> bool {
+        self.baseline.owes_untraced_run && self.accounts[&Strategy::Lockstep].issued == 0
+    }
+
+    /// As a report calls it.
+    pub fn name(&self, strategy: Strategy) -> String {
+        match strategy.to_possible_value() {
+            Some(value)
+                if !self.baseline.schedule.is_of_command() || strategy == Strategy::Hold =>
+            {
+                value.get_name().into()
+            }
+            _ => "repeated".into(),
+        }
+    }
+
+    /// Time is shared out, not trials.
+    pub fn next(&mut self) -> Option<Task> {
+        let (usual, is_command) = (
+            self.baseline.outcome.elapsed,
+            self.baseline.schedule.is_of_command(),
+        );
+        let is_pressing =
+            usual > SLOW_TRIAL || self.settings.until_complete || is_command && self.owes_holds();
+        let hold_share = if is_pressing {
+            LARGE_HOLD_SHARE
+        } else {
+            HOLD_SHARE
+        };
+        if self.owes_untraced_run() {
+            return self.next_of(Strategy::Lockstep);
+        }
+        if self.owes_holds() && is_command && self.baseline.usual_pass() > Some(SLOW_COMMAND) {
+            // Runs that wait for luck would only slow down the recording that all holds wait for.
+            return self.next_of(Strategy::Hold);
+        }
+        let mut strategies = self.chosen.clone();
+        strategies.sort_by_key(|strategy| {
+            let account = self.accounts.get(strategy).copied().unwrap_or_default();
+            // The trials that are under way, and the next one, are charged in advance.
+            let spent = account.spent + usual * (1 + account.running);
+            if *strategy == Strategy::Hold {
+                spent / hold_share
+            } else {
+                spent
+            }
+        });
+        strategies
+            .into_iter()
+            .find_map(|strategy| self.next_of(strategy))
+    }
+
+    pub fn next_of(&mut self, strategy: Strategy) -> Option<Task> {
+        let (profile, seed) = (&self.baseline.profile, self.settings.seed);
+        // What no hold can force may come only untraced. Such runs show less, so they come last.
+        let tries_untraced = self.baseline.can_repeat_untraced() && !self.owes_holds();
+        let issued = self
+            .accounts
+            .get(&strategy)
+            .map_or(0, |account| account.issued);
+        let index = self.settings.shard.nth(issued);
+        let (number, mut trial) = match strategy {
+            Strategy::Lockstep if self.owes_untraced_run() => {
+                (None, Trial::new(Schedule::free(true)))
+            }
+            Strategy::Lockstep if tries_untraced => {
+                (None, Trial::new(Schedule::free(issued % 2 == 1)))
+            }
+            Strategy::Lockstep => (None, Trial::new(lockstep::schedule(profile, seed, index))),
+            Strategy::Crossed => (None, Trial::new(crossed::schedule(profile, seed, index))),
+            Strategy::Hold => self
+                .planner
+                .as_mut()?
+                .next()
+                .map(|(number, trial)| (Some(number), trial))?,
+        };
+        // A fault may show only in the process that loaded the libraries.
+        let is_first = strategy == Strategy::Lockstep && issued == 0;
+        let needs_start_up = match self.baseline.fork_point() {
+            Some(point) => {
+                !point.serves(&trial.schedule) || point.has_pool && trial.recording().is_some()
+            }
+            None => trial.schedule.moves_variables(),
+        };
+        trial.fresh = self.forking != Forking::Allowed || is_first || needs_start_up;
+        trial.stall = self.baseline.stall_rules();
+        let account = self.accounts.entry(strategy).or_default();
+        (account.issued, account.running) = (account.issued + 1, account.running + 1);
+        Some(Task {
+            trial,
+            strategy,
+            number,
+        })
+    }
+
+    /// `counts` is false for a trial that was cut off.
+    pub fn note_end(&mut self, strategy: Strategy, elapsed: Duration, counts: bool) {
+        let account = self.accounts.entry(strategy).or_default();
+        account.running -= 1;
+        account.spent += elapsed;
+        account.finished += u64::from(counts);
+    }
+}

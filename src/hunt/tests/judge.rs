@@ -1,0 +1,119 @@
+//! What the judge excuses, and what it does not.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Result;
+
+use super::{site, verdict};
+use crate::checks::Fate;
+use crate::hunt::judge::Verdict;
+use crate::hunt::trial::{Company, Lab, Trial};
+use crate::report::Reason;
+use crate::scenario::{Actor, Crowd, Schedule, Turns};
+use crate::supervise::{Catch, Forcing, HoldEnding, HoldOutcome, Manner, Outcome, Trace};
+
+/// A subject whose held threads stall for this long, and that fails in the trials which `fails` picks.
+struct Scripted {
+    stall: Duration,
+    fails: fn(&Trial) -> bool,
+}
+
+impl Scripted {
+    fn outcome(&self, trial: &Trial, has_failed: bool) -> Outcome {
+        let catch = HoldOutcome::Caught(Catch {
+            thread: Actor::Racer(0),
+            at: 0,
+            release: Some((self.stall.as_nanos() as u64, HoldEnding::Met)),
+            partner: None,
+        });
+        let forcing = Forcing {
+            holds: vec![catch; trial.schedule.holds().len()],
+            longest_idling: self.stall,
+            ..Forcing::default()
+        };
+        Outcome::imagined(Fate::Exited(has_failed.into()), forcing, Trace::default())
+    }
+
+    /// Why a trial with one hold that has failed is excused, if it is.
+    fn excuse(&self, is_strict: bool) -> Option<Reason> {
+        let mut turns = Turns::new(0, Duration::from_secs(5));
+        turns
+            .holds
+            .push(site(0).place().hold(Actor::AnyOf(Crowd::Mains), 1));
+        let trial = Trial::new(Schedule::default().with_turns(turns));
+        let outcome = Arc::new(self.outcome(&trial, true));
+        match verdict(self, trial, outcome, is_strict) {
+            Verdict::Excused(excused) => Some(excused.reason),
+            Verdict::Fault(_) => None,
+            Verdict::OutOfTime(_) => {
+                unreachable!("it has an hour, and forks nothing")
+            }
+        }
+    }
+}
+
+impl Lab for Scripted {
+    fn width(&self) -> usize {
+        1
+    }
+
+    fn run(&self, trials: Vec<Trial>) -> Result<Vec<Outcome>> {
+        let run = |trial: &Trial| self.outcome(trial, (self.fails)(trial));
+        Ok(trials.iter().map(run).collect())
+    }
+}
+
+fn scripted(stall_ms: u64, fails: fn(&Trial) -> bool) -> Scripted {
+    Scripted {
+        stall: Duration::from_millis(stall_ms),
+        fails,
+    }
+}
+
+fn is_overtaken(trial: &Trial) -> bool {
+    !trial.schedule.holds().is_empty() && trial.manner == Manner::AsScheduled
+}
+
+#[test]
+fn a_failure_that_never_comes_back_is_a_fault() {
+    assert_eq!(scripted(100, |_| false).excuse(false), None);
+}
+
+#[test]
+fn one_that_comes_only_beside_other_trials_is_a_fault_until_a_copy_shows_why() {
+    assert_eq!(
+        scripted(0, |trial| trial.company == Company::Any).excuse(false),
+        None
+    );
+    let colliding = scripted(0, |trial| trial.company != Company::Nothing);
+    assert_eq!(colliding.excuse(false), Some(Reason::Collision));
+}
+
+#[test]
+fn a_stall_is_a_watchdogs_only_from_a_second_on() {
+    assert_eq!(scripted(400, is_overtaken).excuse(false), None);
+    assert_eq!(
+        scripted(1500, is_overtaken).excuse(false),
+        Some(Reason::Watchdog)
+    );
+    assert_eq!(scripted(1500, is_overtaken).excuse(true), None);
+}
+
+#[test]
+fn a_long_stall_that_the_failure_does_not_need_excuses_nothing() {
+    let fails = |trial: &Trial| is_overtaken(trial) || trial.manner == Manner::Impatient;
+    assert_eq!(scripted(1500, fails).excuse(false), None);
+}
+
+#[test]
+fn a_failure_that_a_long_pause_of_all_threads_brings_about_is_a_time_limit() {
+    let timed = |trial: &Trial| match trial.manner {
+        Manner::Paused(length) => length > Duration::from_millis(50),
+        _ => is_overtaken(trial),
+    };
+    assert_eq!(scripted(100, timed).excuse(false), Some(Reason::TimeLimit));
+    assert_eq!(scripted(100, timed).excuse(true), None);
+    let whatever_the_pause = |trial: &Trial| !trial.schedule.holds().is_empty();
+    assert_eq!(scripted(100, whatever_the_pause).excuse(false), None);
+}

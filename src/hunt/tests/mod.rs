@@ -1,0 +1,100 @@
+//! Tests of the model, the planner and the judge. None starts a process.
+
+mod delays;
+mod exhaustive;
+mod judge;
+mod machine;
+mod model;
+mod pool;
+mod program;
+mod recordings;
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use super::baseline::Baseline;
+use super::budget::Budget;
+use super::example::Example;
+use super::judge::{Background, Judge, Sighting, Verdict};
+use super::plan::Planner;
+use super::settings::{Settings, Strategy};
+use super::trial::{Lab, Trial};
+use crate::checks::Fate;
+use crate::scenario::{Scenario, Schedule};
+use crate::supervise::{Outcome, Site};
+use crate::workers::Shard;
+
+/// Sites need a library to be in, and any will do.
+fn site(offset: u64) -> Site {
+    static LIBRARY: std::sync::LazyLock<&crate::elf::Module> = std::sync::LazyLock::new(|| {
+        let loaded = crate::elf::mapped(nix::unistd::getpid()).into_iter();
+        let mut modules = loaded.map(|mapped| mapped.module);
+        modules.find(|module| module.is_loader()).unwrap()
+    });
+    Site {
+        module: *LIBRARY,
+        offset: (1 << 30) + offset,
+    }
+}
+
+fn settings(seed: u64) -> Settings {
+    Settings {
+        time: None,
+        trials: None,
+        seed,
+        jobs: 1,
+        strategies: vec![Strategy::Hold],
+        keep_going: false,
+        until_complete: true,
+        is_strict: false,
+        shard: Shard::WHOLE,
+        choice: Default::default(),
+        state: None,
+    }
+}
+
+/// That of a command whose first run passed.
+fn baseline() -> Baseline {
+    let scenario = Scenario {
+        command: vec!["imagined".into()],
+        ..Scenario::default()
+    };
+    let first = Outcome::imagined(Fate::Exited(0), Default::default(), Default::default());
+    Baseline::new(scenario, Schedule::default(), Arc::new(first)).unwrap()
+}
+
+fn planner(seed: u64) -> Planner {
+    let (baseline, settings) = (baseline(), settings(seed));
+    let history = &baseline.outcome.record.history;
+    Planner::new(
+        &baseline.profile,
+        baseline.scope(&settings),
+        history,
+        &settings,
+    )
+}
+
+/// What the judge makes of a trial that has failed beside others.
+fn verdict(lab: &dyn Lab, trial: Trial, outcome: Arc<Outcome>, is_strict: bool) -> Verdict {
+    let baseline = baseline();
+    let budget = Budget {
+        started: Instant::now(),
+        time: Some(Duration::from_secs(3600)),
+    };
+    let judge = Judge {
+        may_fork: false,
+        lab,
+        baseline: &baseline,
+        background: &Background::new(baseline.scope(&settings(1))).into(),
+        allowance: budget.allowance(budget.started, std::time::Duration::ZERO),
+        is_strict,
+        on_fault: &|_| {},
+    };
+    let sighting = Sighting {
+        example: Example::new(outcome.findings[0].clone(), trial.schedule.clone(), outcome),
+        trial,
+        was_alone: false,
+        is_familiar: false,
+    };
+    judge.judge(&sighting).unwrap()
+}

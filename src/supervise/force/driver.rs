@@ -1,0 +1,458 @@
+//! Shows the scheduler a real trial's stops, and carries out what it decides.
+
+use std::time::{Duration, Instant};
+
+use fnv::FnvHashMap;
+use nix::unistd::Pid;
+
+use super::gates::Gates;
+use super::holds::{Address, address_of};
+use super::live::{Clocks, LiveScene};
+use super::outcome::{Forcing, HoldEnding, HoldOutcome};
+use super::scheduler::{Arrival, Decision, Manner, Reach, Scheduler};
+use super::spin::{SpinCheck, Stepping};
+use crate::arch::{Split, Syscall};
+use crate::inspect::Wait;
+use crate::journal::{self, Gate};
+use crate::scenario::{Actor, Plan, Turns};
+use crate::space::{Change, Owner};
+use crate::supervise::family::Family;
+use crate::supervise::lineage::{Lineage, ThreadId};
+use crate::supervise::observer::{Hit, Observer, Reaction};
+use crate::supervise::record::What;
+use crate::tracee::Stopped;
+
+/// A breakpoint that has stopped threads for nothing this often stays away until the next turn.
+const MOST_IDLE_STOPS: u32 = 64;
+/// How long after a change it is worth looking often. Most waits are over at once.
+const EAGERNESS: Duration = Duration::from_millis(4);
+
+/// A process in which the schedule applies.
+#[derive(Default)]
+struct Watch<'a> {
+    /// Where the schedule's places are; `None` for one whose library is not loaded.
+    addresses: FnvHashMap<Address<'a>, Option<u64>>,
+    idle_stops: FnvHashMap<u64, u32>,
+}
+
+pub struct Driver<'a> {
+    scheduler: Scheduler<'a>,
+    clocks: Clocks,
+    /// Where a race's threads wait. A command has none.
+    shared_gates: Option<&'a journal::Gates>,
+    at_gates: FnvHashMap<ThreadId, Gate>,
+    watches: FnvHashMap<Pid, Watch<'a>>,
+    /// Whether each hold's library has been seen with a site at its offset.
+    are_located: Vec<bool>,
+    /// The value that each thread had read when it was held in the middle of an instruction.
+    old_values: FnvHashMap<ThreadId, Vec<u8>>,
+    /// The threads that were asleep when all were paused, and when they may go on sleeping.
+    paused_sleepers: Option<(Vec<Pid>, Instant)>,
+    spin_check: SpinCheck,
+    last_change: Instant,
+}
+
+impl<'a> Driver<'a> {
+    pub fn new(
+        turns: &'a Turns,
+        manner: Manner,
+        reach: Reach,
+        race: Option<(&Plan, &'a journal::Gates)>,
+    ) -> Self {
+        let mut scheduler = Scheduler::new(turns, manner, reach);
+        if let Some((plan, _)) = race {
+            scheduler.gates = Gates::new(plan.threads, turns.first, plan.stage_starts.clone());
+            // Its gates say who leads.
+            if std::mem::take(&mut scheduler.needs_leader) {
+                scheduler.list.clear();
+            }
+        }
+        Self {
+            scheduler,
+            clocks: Clocks::new(),
+            shared_gates: race.map(|(_, shared_gates)| shared_gates),
+            at_gates: FnvHashMap::default(),
+            watches: FnvHashMap::default(),
+            are_located: vec![false; turns.holds.len()],
+            old_values: FnvHashMap::default(),
+            paused_sleepers: None,
+            spin_check: SpinCheck::new(),
+            last_change: Instant::now(),
+        }
+    }
+
+    pub fn finish(self, lineage: &Lineage) -> Forcing {
+        let holds = &self.scheduler.turns.holds;
+        let mut forcing = self.scheduler.finish();
+        let was_started = |actor: &Actor| {
+            lineage
+                .threads()
+                .any(|thread| lineage.answers_to(thread, actor))
+        };
+        forcing.lacks_partner = holds.iter().zip(&forcing.holds).any(|(hold, outcome)| {
+            outcome.ending() == Some(HoldEnding::AllBlocked) && !hold.then.iter().all(was_started)
+        });
+        for (outcome, is_located) in forcing.holds.iter_mut().zip(self.are_located) {
+            if matches!(outcome, HoldOutcome::NotReached) && !is_located {
+                *outcome = HoldOutcome::Missing;
+            }
+        }
+        forcing
+    }
+
+    pub fn scheduler(&self) -> &Scheduler<'a> {
+        &self.scheduler
+    }
+
+    /// Whether a thread waits for the schedule's sake, so that a stall is none of the trial's making.
+    pub fn holds_anybody_back(&self) -> bool {
+        self.paused_sleepers.is_some() || self.scheduler.holds_anybody_back()
+    }
+
+    fn is_paused(&self, tid: Pid) -> bool {
+        (self.paused_sleepers.as_ref()).is_some_and(|(sleepers, _)| sleepers.contains(&tid))
+    }
+
+    pub fn take_notices(&mut self) -> Vec<(ThreadId, What)> {
+        std::mem::take(&mut self.scheduler.notices)
+    }
+
+    pub fn are_all_at_gates(&self) -> bool {
+        self.scheduler.gates.are_all_there()
+    }
+
+    pub fn is_at_gate(&self, thread: ThreadId) -> bool {
+        self.at_gates.contains_key(&thread)
+    }
+
+    /// Whether it is worth looking more often than usual, since no event says that a thread blocks.
+    pub fn is_eager(&self) -> bool {
+        self.last_change.elapsed() < EAGERNESS && self.scheduler.keeps_anybody()
+    }
+
+    fn with_scene<T>(
+        &mut self,
+        family: &mut Family,
+        work: impl FnOnce(&mut Scheduler<'a>, &mut LiveScene) -> T,
+    ) -> T {
+        let mut scene = LiveScene {
+            family,
+            clocks: &mut self.clocks,
+            is_stepping: self.spin_check.is_stepping(),
+        };
+        work(&mut self.scheduler, &mut scene)
+    }
+
+    /// Gives the thread that is to go on now, if any. [`Self::resume`] lets it.
+    pub fn decide(&mut self, family: &mut Family) -> Option<ThreadId> {
+        let due = self
+            .paused_sleepers
+            .take_if(|(_, until)| Instant::now() > *until);
+        due.into_iter()
+            .flat_map(|(sleepers, _)| sleepers)
+            .for_each(|tid| family.unpark(tid));
+        self.clocks.forget_looks();
+        match self.with_scene(family, |scheduler, scene| scheduler.decide(scene)) {
+            Decision::Resume(thread) => return Some(thread),
+            Decision::Interrupt(thread) => {
+                self.note_change();
+                family.interrupt(family.tid_of(thread)?);
+            }
+            Decision::Wait if self.spin_check.is_due() && self.scheduler.keeps_anybody() => {
+                let tid = family.tid_of(self.scheduler.turn?)?;
+                if family.wait_of(tid) == Wait::Running {
+                    self.spin_check.start(family, tid);
+                    family.interrupt(tid);
+                }
+            }
+            Decision::Wait => {}
+        }
+        None
+    }
+
+    pub fn resume(&mut self, family: &mut Family, thread: ThreadId) -> Option<()> {
+        let tid = family.tid_of(thread)?;
+        self.note_change();
+        self.set_breakpoints(family, tid);
+        if self.is_in_mid_instruction(thread) {
+            let address = family.threads[&tid].parked()?.registers()?.pc();
+            family.space(tid).set(Owner::Schedule, [address]);
+        }
+        family.threads.get_mut(&tid)?.stops_at_syscalls = self.scheduler.takes_turns(thread);
+        match self.at_gates.remove(&thread) {
+            Some(gate) => self.shared_gates?.open(gate),
+            None => family.unpark(tid),
+        }
+        Some(())
+    }
+
+    fn note_change(&mut self) {
+        self.last_change = Instant::now();
+        self.spin_check.restart();
+    }
+
+    pub fn note_news(&mut self, family: &mut Family) {
+        self.note_change();
+        self.with_scene(family, |scheduler, scene| scheduler.note_news(scene));
+    }
+
+    /// The thread is about to wait at the gate, where it still answers signals.
+    pub fn on_gate(
+        &mut self,
+        family: &mut Family,
+        tid: Pid,
+        gate: Gate,
+        round: usize,
+    ) -> Option<()> {
+        let known = family.threads.get_mut(&tid)?;
+        let thread = known.id;
+        // This cannot be switched on once it waits.
+        known.stops_at_syscalls = true;
+        self.at_gates.insert(thread, gate);
+        self.note_change();
+        self.with_scene(family, |scheduler, scene| match gate {
+            Gate::Racer(racer) => scheduler.on_racer_gate(thread, racer, round, scene),
+            Gate::Main => scheduler.on_main_gate(thread, scene),
+            Gate::Exit => scheduler.on_exit(thread, scene),
+        });
+        Some(())
+    }
+
+    /// A thread is leaving a system call. Says whether it is to be parked.
+    pub fn parks_after(&mut self, family: &Family, tid: Pid, call: Syscall, result: i64) -> bool {
+        let thread = family.threads[&tid].id;
+        match call {
+            Syscall::FutexWake => self.scheduler.on_waking(thread, result.max(0) as u64),
+            Syscall::Lifecycle => self.scheduler.on_waking(thread, 0),
+            Syscall::Sleep | Syscall::Yield
+                if self.scheduler.has_turn(thread)
+                    && self.scheduler.keeps_anybody()
+                    && self.spin_check.note_pause() =>
+            {
+                self.spin_check.start(family, tid);
+            }
+            _ => {}
+        }
+        if self.scheduler.has_turn(thread) && !matches!(call, Syscall::Sleep | Syscall::Yield) {
+            self.spin_check.note_work();
+        }
+        self.last_change = Instant::now();
+        self.is_paused(tid) || self.scheduler.parks_without_turn(thread)
+    }
+
+    /// A thread has stopped between two instructions.
+    pub fn on_step(&mut self, family: &mut Family, stopped: &Stopped) -> Stepping {
+        let thread = family.threads[&stopped.tid()].id;
+        if self.is_paused(stopped.tid())
+            || self.scheduler.is_cut(thread) && self.scheduler.parks_without_turn(thread)
+        {
+            return Stepping::Park;
+        }
+        if !self.is_stepping(stopped.tid()) || !self.scheduler.has_turn(thread) {
+            return Stepping::Off;
+        }
+        match self.spin_check.observe(family, stopped) {
+            Some(fingerprint) => {
+                self.on_spin(thread, fingerprint);
+                Stepping::Park
+            }
+            None if self.is_stepping(stopped.tid()) => Stepping::Step,
+            None => Stepping::Off,
+        }
+    }
+
+    pub fn is_stepping(&self, tid: Pid) -> bool {
+        self.spin_check.follows(tid)
+    }
+
+    pub fn on_spin(&mut self, thread: ThreadId, fingerprint: u64) {
+        self.note_change();
+        self.scheduler.on_spin(thread, fingerprint);
+    }
+
+    pub fn is_in_mid_instruction(&self, thread: ThreadId) -> bool {
+        self.old_values.contains_key(&thread)
+    }
+
+    /// What the thread had read, if it was held in the middle of the instruction that it is at.
+    pub fn take_old_value(&mut self, thread: ThreadId) -> Option<Vec<u8>> {
+        self.old_values.remove(&thread)
+    }
+
+    fn set_breakpoints(&mut self, family: &mut Family, tid: Pid) -> Option<()> {
+        let watch = self.watches.get_mut(&family.threads.get(&tid)?.process)?;
+        let space = family.space(tid);
+        let locate = |place: Address<'a>| {
+            let address = watch.addresses.entry(place);
+            *address.or_insert_with(|| space.site(place.1, place.0))
+        };
+        let addresses = Vec::from_iter(self.scheduler.watched().into_iter().filter_map(locate));
+        space.set(Owner::Schedule, addresses);
+        watch.idle_stops.clear();
+        Some(())
+    }
+
+    fn locate_holds(&mut self, family: &mut Family, tid: Pid) {
+        let (space, holds) = (family.space(tid), &self.scheduler.turns.holds);
+        for (is_located, hold) in self.are_located.iter_mut().zip(holds) {
+            *is_located = *is_located || space.site(&hold.build_id, hold.offset).is_some();
+        }
+    }
+
+    fn on_catch(&mut self, family: &mut Family, hit: &Hit, index: usize) -> Reaction {
+        let holds = &self.scheduler.turns.holds;
+        let (space, hold) = (family.space(hit.tid), &holds[index]);
+        log::trace!("hold {index} catches a thread at {:x?}", address_of(hold));
+        let code = space.code(hit.registers.pc()).filter(|_| hold.split);
+        let split = code.and_then(|code| Split::of(&code, &hit.registers));
+        let old_value = split.and_then(|split| space.memory.read(split.address, split.length));
+        let is_split = old_value.is_some();
+        self.old_values
+            .extend(old_value.map(|value| (hit.id, value)));
+        if let Manner::Paused(length) = self.scheduler.manner
+            && index + 1 == holds.len()
+        {
+            self.pause_everybody(family, hit.id, length);
+        }
+        for process in Vec::from_iter(self.watches.keys().copied()) {
+            self.set_breakpoints(family, process);
+        }
+        Reaction::Hold { is_split }
+    }
+
+    /// A thread that is interrupted stays stopped for as long as we do not look at it.
+    fn pause_everybody(&mut self, family: &mut Family, held: ThreadId, length: Duration) {
+        let sleepers = family
+            .moving()
+            .map(|(tid, _)| tid)
+            .filter(|&tid| family.wait_of(tid) == Wait::Sleep)
+            .collect();
+        for &tid in family.threads.keys() {
+            family.interrupt(tid);
+        }
+        std::thread::sleep(length);
+        // Their sleep has run on meanwhile, which would let them catch up with the others.
+        self.paused_sleepers = Some((sleepers, Instant::now() + length));
+        self.scheduler.list = [family.lineage.actor(held)].into();
+        self.note_news(family);
+    }
+
+    /// Takes a breakpoint away that has only slowed a thread, if it keeps doing so or has no more use.
+    fn note_idle_stop(&mut self, family: &mut Family, hit: &Hit, here: Address) -> Option<()> {
+        let address = hit.registers.pc();
+        let stops = self
+            .watches
+            .get_mut(&hit.process)?
+            .idle_stops
+            .entry(address);
+        let stops = stops.and_modify(|stops| *stops += 1).or_insert(1);
+        let is_tiresome = *stops > MOST_IDLE_STOPS && self.scheduler.manner != Manner::Sham;
+        if is_tiresome || !self.scheduler.watched().contains(&here) {
+            family.space(hit.tid).clear(Owner::Schedule, address);
+        }
+        Some(())
+    }
+
+    /// Its exit handlers have run, and the threads that we keep waiting are yet to meet what those freed.
+    fn on_process_exit(&mut self, family: &mut Family, hit: &Hit) -> Reaction {
+        family.space(hit.tid).clear(Owner::Exit, hit.registers.pc());
+        let threads = family
+            .threads
+            .values()
+            .filter(|thread| thread.process == hit.process);
+        let has_failed = hit.registers.argument(0) as u8 != 0;
+        if has_failed || threads.count() == 1 || !self.watches.contains_key(&hit.process) {
+            return Reaction::Pass;
+        }
+        self.with_scene(family, |scheduler, scene| scheduler.on_exit(hit.id, scene));
+        Reaction::Park
+    }
+}
+
+impl Observer for Driver<'_> {
+    fn on_begin(&mut self, family: &mut Family, process: Pid, _: Option<&Stopped>) {
+        self.watches.insert(process, Watch::default());
+        self.locate_holds(family, process);
+        self.set_breakpoints(family, process);
+        let space = family.space(process);
+        let libc = space
+            .modules()
+            .iter()
+            .find(|mapped| mapped.module.is_libc());
+        let last_step = libc.and_then(|libc| libc.export("_exit"));
+        space.set(Owner::Exit, last_step);
+    }
+
+    fn on_exec(&mut self, family: &mut Family, process: Pid) {
+        self.watches.remove(&process);
+        // The program that it runs now has not entered anything.
+        if let Some(thread) = family.threads.get_mut(&process) {
+            thread.stops_at_syscalls = false;
+            let id = thread.id;
+            self.with_scene(family, |scheduler, scene| scheduler.on_end(id, scene));
+        }
+    }
+
+    fn on_thread(&mut self, family: &mut Family, parent: &Stopped, _: Pid) {
+        self.set_breakpoints(family, parent.tid());
+    }
+
+    fn on_end(&mut self, family: &mut Family, tid: Pid, thread: ThreadId) {
+        self.watches.remove(&tid);
+        self.at_gates.remove(&thread);
+        self.last_change = Instant::now();
+        self.with_scene(family, |scheduler, scene| scheduler.on_end(thread, scene));
+    }
+
+    fn on_libraries(&mut self, family: &mut Family, thread: &Stopped, change: &Change) {
+        if change.added.is_empty() && change.removed.is_empty() {
+            return;
+        }
+        self.locate_holds(family, thread.tid());
+        if let Some(watch) = self.watches.get_mut(&family.threads[&thread.tid()].process) {
+            (watch.addresses).retain(|_, address| address.is_some() && change.removed.is_empty());
+            self.set_breakpoints(family, thread.tid());
+        }
+    }
+
+    fn on_breakpoint(&mut self, family: &mut Family, hit: &Hit) -> Reaction {
+        if !family.has_own_space(hit.process) {
+            return Reaction::Pass;
+        }
+        if hit.owners.has(Owner::Exit) {
+            return self.on_process_exit(family, hit);
+        }
+        let (space, address) = (family.space(hit.tid), hit.registers.pc());
+        if !self.watches.contains_key(&hit.process) {
+            // A forked child has copies of the breakpoints, and no thread to race with yet.
+            space.clear(Owner::Schedule, address);
+            return Reaction::Pass;
+        }
+        let is_site = hit.owners.has(Owner::Schedule) || hit.owners.has(Owner::Site);
+        let Some(library) = space.module_at(address).filter(|_| is_site) else {
+            return Reaction::Pass;
+        };
+        let here = (address - library.bias, library.module.build_id());
+
+        let (is_counted, arrival) = self.with_scene(family, |scheduler, scene| {
+            (
+                scheduler.holds.counts(hit.id, here, scene),
+                scheduler.arrive(hit.id, here, scene),
+            )
+        });
+        if arrival != Arrival::Passes || is_counted {
+            self.note_change();
+        }
+        match arrival {
+            Arrival::Held(index) => self.on_catch(family, hit, index),
+            Arrival::Parks => Reaction::Park,
+            Arrival::Passes if is_counted => Reaction::News,
+            Arrival::Passes => {
+                if hit.owners.has(Owner::Schedule) {
+                    self.note_idle_stop(family, hit, here);
+                }
+                Reaction::Pass
+            }
+        }
+    }
+}

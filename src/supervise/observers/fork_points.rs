@@ -1,0 +1,143 @@
+//! Finds how far into its start-up a command can be forked, and stops it there.
+//!
+//! The candidates are the main thread's calls of `dlopen` and `pthread_create`. A program could call
+//! `fork` there itself, and imports make such calls all the way through.
+
+use std::time::{Duration, Instant};
+
+use nix::unistd::Pid;
+
+use super::{Hit, Observer, Reaction};
+use crate::elf::{Module, Purpose};
+use crate::inspect::Outside;
+use crate::scenario::Schedule;
+use crate::space::{Change, Owner};
+use crate::supervise::family::Family;
+use crate::supervise::stacks::RawStack;
+use crate::tracee::Stopped;
+
+const CALLS: [&str; 2] = ["dlopen", "pthread_create"];
+
+#[derive(Debug, Clone, Copy)]
+pub struct ForkPoint {
+    /// Which of the candidates it is, from 1.
+    call: u32,
+    /// How long the run took to get there.
+    pub after: Duration,
+    /// A library has started threads by then. A copy lacks those, and what they did is not seen in it.
+    pub has_pool: bool,
+}
+
+impl ForkPoint {
+    /// Whether the schedule means the same in a copy as in a new process.
+    pub fn serves(self, schedule: &Schedule) -> bool {
+        schedule.turns.is_some()
+            && !schedule.moves_variables()
+            && (!self.has_pool || schedule.needs_only_workers())
+    }
+}
+
+#[derive(Debug, Clone, Copy)]
+pub enum ForkGoal {
+    FindLatest,
+    StopAt(ForkPoint),
+}
+
+pub struct ForkPoints {
+    goal: ForkGoal,
+    started: Instant,
+    calls: u32,
+    /// The program has started a thread of its own, which a copy would lack.
+    is_past: bool,
+    has_pool: bool,
+    pub latest: Option<ForkPoint>,
+    /// The main thread is parked at the goal.
+    pub has_arrived: bool,
+}
+
+impl ForkPoints {
+    pub fn new(goal: ForkGoal) -> Self {
+        Self {
+            goal,
+            started: Instant::now(),
+            calls: 0,
+            is_past: false,
+            has_pool: false,
+            latest: None,
+            has_arrived: false,
+        }
+    }
+}
+
+/// Whether copies would share nothing with each other, and take a trap of ours without harm.
+fn can_be_copied(family: &mut Family, hit: &Hit) -> bool {
+    let root = family.root;
+    // The loader's lock knows its owner by an id, and a GPU runtime notes in which process it began.
+    let is_in_the_middle =
+        |module: &Module| module.is_loader() || module.purpose() == Purpose::GpuStack;
+    family.processes.len() == 1
+        && family.processes[&root].trap_action.is_none()
+        && family.threads[&root].trap_mask.is_none()
+        && !RawStack::unwind(hit.registers, family.space(root), &[])
+            .modules()
+            .any(is_in_the_middle)
+        && !Outside::has_own_files(root)
+        && !Outside::writes_shared_memory(root)
+}
+
+impl Observer for ForkPoints {
+    fn on_libraries(&mut self, family: &mut Family, thread: &Stopped, change: &Change) {
+        if thread.tid() != family.root || self.is_past {
+            return;
+        }
+        // Before glibc 2.34 they are not libc's own.
+        let runtime = change
+            .added
+            .iter()
+            .filter(|added| added.module.is_infrastructure());
+        for library in runtime {
+            let functions = CALLS.iter().filter_map(|name| library.export(name));
+            family.space(thread.tid()).set(Owner::ForkPoint, functions);
+        }
+    }
+
+    /// A library that starts threads as it loads, such as OpenBLAS, may stop them for a fork.
+    fn on_thread(&mut self, family: &mut Family, parent: &Stopped, _: Pid) {
+        let is_in_root = family.threads[&parent.tid()].process == family.root;
+        if is_in_root && !self.is_past {
+            self.has_pool = true;
+            let stack = RawStack::take(parent, family.space(parent.tid()));
+            self.is_past = !stack.modules().any(Module::is_loader);
+        }
+    }
+
+    fn on_breakpoint(&mut self, family: &mut Family, hit: &Hit) -> Reaction {
+        if !hit.owners.has(Owner::ForkPoint) {
+            return Reaction::Pass;
+        }
+        if self.is_past {
+            family
+                .space(hit.tid)
+                .clear(Owner::ForkPoint, hit.registers.pc());
+        } else if hit.tid == family.root {
+            self.calls += 1;
+            match self.goal {
+                ForkGoal::FindLatest if can_be_copied(family, hit) => {
+                    self.latest = Some(ForkPoint {
+                        call: self.calls,
+                        after: self.started.elapsed(),
+                        has_pool: self.has_pool,
+                    });
+                }
+                ForkGoal::StopAt(point)
+                    if point.call == self.calls && can_be_copied(family, hit) =>
+                {
+                    self.has_arrived = true;
+                    return Reaction::Park;
+                }
+                _ => {}
+            }
+        }
+        Reaction::Pass
+    }
+}

@@ -1,0 +1,23 @@
+//! Records which sites a trial's threads reach, and what they touch there.
+//!
+//! Single-stepping is too slow for a real runtime's start-up. So the recorder marks the start of
+//! every function, and the sites of a function only once a thread has entered it. A site that a
+//! thread has passed often enough is left alone until another thread has the turn. In a large
+//! trace, one stop serves for all the sites that the thread can be seen to come to next.
+
+mod lending;
+mod processes;
+mod recorder;
+mod repeats;
+mod scope;
+mod sites;
+mod tally;
+mod touches;
+mod trace;
+
+pub use recorder::{Recorder, Recording};
+pub use scope::{Choice, Libraries, Scope};
+pub use touches::variable_list;
+pub use trace::{BlindSpot, Deed, Home, Site, Touch, Trace, Visit, What};
+#[cfg(test)]
+pub use trace::{Event, TracedThread};

@@ -1,0 +1,580 @@
+//! Writes the trace.
+
+mod ahead;
+
+use std::os::unix::fs::MetadataExt;
+
+use fnv::{FnvHashMap, FnvHashSet};
+use nix::unistd::Pid;
+
+use super::lending::Lending;
+use super::processes::Overlap;
+use super::repeats::{self, Repeats};
+use super::scope::{Attention, Libraries, Scope, changes_environment};
+use super::sites::{Marked, Sites};
+use super::tally::{LOCK_VISITS, Tally};
+use super::touches::{self, Sequel, Sighting};
+use super::trace::{BlindSpot, Deed, Event, Omission, Site, Trace, TracedThread, Visit, What};
+use crate::arch::{Registers, Syscall};
+use crate::elf::{Purpose, file_name};
+use crate::inspect::Outside;
+use crate::space::{AddressSpace, Change, Owner};
+use crate::supervise::family::Family;
+
+use crate::supervise::lineage::{Lineage, ThreadId};
+use crate::supervise::observer::{Hit, Observer, Reaction};
+use crate::supervise::python;
+use crate::supervise::stacks::RawStack;
+use crate::tracee::Stopped;
+
+/// Start-up is the subject, and a program may start threads for ever.
+const MOST_NEWCOMERS: usize = 64;
+/// Keeps memory within bounds.
+const MOST_EVENTS: usize = 8_000_000;
+
+/// What a job is to record.
+#[derive(Clone)]
+pub struct Recording {
+    pub scope: Scope,
+    /// Threads take turns from the first site at which they are seen, and not only from an entrance.
+    pub orders_everything: bool,
+    /// The sites whose visits get a stack. If there are any, the holds get one too.
+    pub stacks_at: Vec<Site>,
+}
+
+#[derive(Default)]
+struct Follower {
+    /// How many threads its process had started when it began; 0 for a main thread.
+    number: usize,
+    /// How often it has begun to run after another thread, and whether that was ever in a turn.
+    starts: u32,
+    takes_turns: bool,
+    repeats: Repeats,
+    /// The calls that it is in, and where each will return to.
+    calls: Vec<(u64, Site, Sequel)>,
+}
+
+/// A process that has started a thread.
+struct Watch {
+    births: usize,
+    sites: Sites,
+}
+
+pub struct Recorder<'a> {
+    recording: &'a Recording,
+    watches: FnvHashMap<Pid, Watch>,
+    followers: FnvHashMap<ThreadId, Follower>,
+    tallies: FnvHashMap<(ThreadId, Site), Tally>,
+    /// The functions that each thread has entered.
+    entered: FnvHashSet<(ThreadId, Site)>,
+    last_runner: Option<ThreadId>,
+    /// Every visit that touches anything is in the trace so far.
+    is_whole: bool,
+    overlap: Overlap,
+    lending: Lending,
+    trace: Trace,
+}
+
+impl<'a> Recorder<'a> {
+    pub fn new(recording: &'a Recording) -> Self {
+        Self {
+            recording,
+            watches: FnvHashMap::default(),
+            followers: FnvHashMap::default(),
+            tallies: FnvHashMap::default(),
+            entered: FnvHashSet::default(),
+            last_runner: None,
+            is_whole: true,
+            overlap: Overlap::default(),
+            lending: Lending::default(),
+            trace: Trace::default(),
+        }
+    }
+
+    pub fn finish(mut self, lineage: &Lineage) -> Trace {
+        // A racer says who it is only after its birth.
+        for (&id, thread) in &mut self.trace.threads {
+            thread.actor = lineage.actor(id);
+        }
+        if self.overlap.is_seen {
+            self.note(BlindSpot::Processes);
+        }
+        self.trace
+    }
+
+    fn note(&mut self, blind_spot: BlindSpot) {
+        if !self.trace.blind_spots.contains(&blind_spot) {
+            self.trace.blind_spots.push(blind_spot);
+        }
+    }
+
+    fn introduce(&mut self, family: &mut Family, tid: Pid) -> &mut TracedThread {
+        // All its path may rest by the time that it wakes, and nothing else would then show it.
+        family
+            .threads
+            .entry(tid)
+            .and_modify(|thread| thread.stops_at_syscalls = true);
+        let thread = &family.threads[&tid];
+        let traced = self.trace.threads.entry(thread.id);
+        traced.or_insert_with(|| TracedThread {
+            actor: family.lineage.actor(thread.id),
+            process: thread.process,
+            handle: None,
+        })
+    }
+
+    fn push(&mut self, thread: ThreadId, what: What) {
+        if self.trace.threads.contains_key(&thread) {
+            self.trace.events.push(Event { thread, what });
+        }
+    }
+
+    /// Gives each library the attention that is due. Says whether any gets more than before.
+    fn attend(&mut self, family: &mut Family, tid: Pid) -> Option<bool> {
+        let watch = self.watches.get_mut(&family.threads[&tid].process)?;
+        let (space, mut has_more, mut closed) = (family.space(tid), false, None);
+        for library in space.modules().to_vec() {
+            let module = library.module;
+            let attention = self.recording.scope.attention(module, watch.births);
+            has_more |= watch.sites.attend(space, library, attention);
+            if attention != Attention::Ignored
+                && module.is_program()
+                && module.functions().is_empty()
+            {
+                closed = Some(BlindSpot::Closed(module.name()));
+            }
+        }
+        closed.into_iter().for_each(|program| self.note(program));
+        Some(has_more)
+    }
+
+    /// The thread entered these functions before they were watched.
+    fn mark_stack(&mut self, family: &mut Family, thread: &Stopped) -> Option<()> {
+        let sites = &mut self
+            .watches
+            .get_mut(&family.threads[&thread.tid()].process)?
+            .sites;
+        let space = family.space(thread.tid());
+        for (module, offset) in RawStack::take(thread, space).tested_frames() {
+            let library = *space.modules().iter().find(|one| one.module == module)?;
+            if sites.attention(library) == Some(Attention::Recorded) {
+                sites.mark_function(space, library, library.bias + offset);
+            }
+        }
+        Some(())
+    }
+
+    fn note_interpreter(&mut self, family: &mut Family, parent: &Stopped) -> Option<()> {
+        let space = family.space(parent.tid());
+        let mut modules = space.modules().iter().map(|mapped| mapped.module);
+        let core = modules
+            .find(|module| module.purpose() == Purpose::Interpreter && !module.is_extension())?;
+        let (starter, _) = RawStack::take(parent, space).tested_frames().next()?;
+        if starter.purpose() == Purpose::Interpreter && self.recording.scope.choice.only.is_empty()
+        {
+            self.note(BlindSpot::Interpreter(core));
+        }
+        Some(())
+    }
+
+    /// A thread is about to enter a function. Its first instruction may turn out to be a site.
+    /// Says whether it is new to the thread, as it is not in a library that is loaded again and again.
+    pub fn on_function_entry(&mut self, family: &mut Family, tid: Pid, entry: u64) -> Option<bool> {
+        let (thread, process) = (family.threads[&tid].id, family.threads[&tid].process);
+        family.has_own_space(process).then_some(())?;
+        let space = family.space(tid);
+        space.clear(Owner::FunctionEntry, entry);
+        let (sites, library) = (
+            &mut self.watches.get_mut(&process)?.sites,
+            space.module_at(entry)?,
+        );
+        let function = Site {
+            module: library.module,
+            offset: entry - library.bias,
+        };
+        let is_new = self.entered.insert((thread, function));
+        if sites.attention(library) == Some(Attention::Watched) {
+            let number = self.followers.get(&thread).map_or(0, |known| known.number);
+            if number > 0 || changes_environment(library.module) {
+                self.trace.latecomers.push((library.module, number));
+                sites.ignore(space, library);
+            } else {
+                sites.rest_entry(entry);
+            }
+            return Some(is_new);
+        }
+        sites.mark_function(space, library, entry);
+        Some(is_new)
+    }
+
+    pub fn on_notice(&mut self, family: &mut Family, thread: ThreadId, what: What) -> Option<()> {
+        let is_turn = matches!(what, What::Turn);
+        self.push(thread, what);
+        is_turn.then_some(())?;
+        self.followers.entry(thread).or_default().takes_turns = true;
+        self.renew_for(family, family.tid_of(thread)?)
+    }
+
+    /// The thread is about to run, and may come to sites that others have passed often enough.
+    fn renew_for(&mut self, family: &mut Family, tid: Pid) -> Option<()> {
+        let (thread, process) = (family.threads[&tid].id, family.threads[&tid].process);
+        let follower = self.followers.entry(thread).or_default();
+        follower.repeats.clear();
+        if self.last_runner.replace(thread) == Some(thread) {
+            return None;
+        }
+        follower.starts += 1;
+        let is_thorough = self.trace.is_small() || follower.starts.is_power_of_two();
+        let is_wanted = |site: Site| {
+            self.tallies
+                .get(&(thread, site))
+                .is_none_or(|tally| !tally.is_closed)
+        };
+        let sites = &mut self.watches.get_mut(&process)?.sites;
+        sites.renew(family.space(tid), is_thorough, is_wanted);
+        if follower.number > 0 && follower.starts.is_power_of_two() {
+            sites.renew_entries(family.space(tid));
+        }
+        Some(())
+    }
+
+    fn look(
+        &mut self,
+        space: &AddressSpace,
+        registers: &Registers,
+        at: Marked,
+    ) -> (Visit, Sighting) {
+        let mut sighting = touches::look(space, at.library, registers);
+        self.trace.reads_own_code |= sighting.reads_code;
+        if let Some((library, why)) = sighting.omission {
+            self.note(BlindSpot::Code(library.module, why));
+        }
+        let visit = Visit {
+            site: at.site(),
+            occurrence: 0,
+            call: sighting.call,
+            touches: std::mem::take(&mut sighting.touches),
+            is_second_half: false,
+            is_last_seen: false,
+        };
+        (visit, sighting)
+    }
+
+    fn take_stack(&mut self, family: &mut Family, hit: &Hit) {
+        let space = family.space(hit.tid);
+        let stack = RawStack::unwind(hit.registers, space, &python::threads(hit.process, space));
+        self.trace.stacks.insert(self.trace.events.len(), stack);
+    }
+
+    fn has_room(&self) -> bool {
+        self.trace.events.len() < MOST_EVENTS
+    }
+
+    fn on_site(&mut self, family: &mut Family, hit: &Hit) -> Option<Reaction> {
+        let address = hit.registers.pc();
+        let marked = self.watches.get(&hit.process)?.sites.at(address)?;
+        if marked.access.via_frame && hit.registers.has_frame_pointer() {
+            return None;
+        }
+        if !self.has_room() {
+            self.note(BlindSpot::Code(
+                marked.library.module,
+                Omission::TooManyVisits,
+            ));
+            return None;
+        }
+        let mut tally = self
+            .tallies
+            .remove(&(hit.id, marked.site()))
+            .unwrap_or_default();
+        let reaction = if tally.is_closed {
+            Reaction::Pass
+        } else {
+            self.record(family, hit, marked, &mut tally)
+        };
+        if tally.is_closed {
+            let sites = &mut self.watches.get_mut(&hit.process)?.sites;
+            sites.rest(family.space(hit.tid), vec![address]);
+            self.last_runner = Some(hit.id);
+        }
+        self.tallies.insert((hit.id, marked.site()), tally);
+        Some(reaction)
+    }
+
+    fn record(
+        &mut self,
+        family: &mut Family,
+        hit: &Hit,
+        marked: Marked,
+        tally: &mut Tally,
+    ) -> Reaction {
+        let (mut visit, sighting) = self.look(family.space(hit.tid), &hit.registers, marked);
+        tally.visits += 1;
+        visit.occurrence = tally.visits;
+        if let Some(spin) = self.spin_at(family, hit, &visit, sighting.is_opaque) {
+            self.push(hit.id, What::Spun { since: spin.since });
+            return Reaction::Spin(spin.fingerprint);
+        }
+        let is_plain_call = sighting.is_plain_call;
+        visit.is_last_seen = tally.close_after(&visit, self.trace.is_small(), is_plain_call);
+        self.is_whole &= !visit.is_last_seen || is_plain_call;
+        if self.recording.stacks_at.contains(&visit.site) && visit.occurrence <= LOCK_VISITS {
+            self.take_stack(family, hit);
+        }
+        self.add_visit(family.space(hit.tid), hit, visit, sighting);
+        if tally.visits == 1 {
+            Reaction::News
+        } else {
+            Reaction::Repeat
+        }
+    }
+
+    fn add_visit(&mut self, space: &mut AddressSpace, hit: &Hit, visit: Visit, sighting: Sighting) {
+        self.trace.has_lending = self.trace.has_lending || self.lending.shows_in(hit.id, &visit);
+        if let Some((returns_to, sequel)) = sighting.sequel {
+            let follower = self.followers.entry(hit.id).or_default();
+            follower.calls.push((returns_to, visit.site, sequel));
+            space.set(Owner::Return, [returns_to]);
+        }
+        if !sighting.can_be_split {
+            return self.push(hit.id, What::Visit(visit));
+        }
+        let first = self.trace.events.len();
+        if !hit.is_second_half {
+            self.push(hit.id, What::Visit(half(&visit, Deed::Read)));
+        }
+        if let Some(stack) = self.trace.stacks.get(&first).cloned() {
+            self.trace.stacks.insert(self.trace.events.len(), stack);
+        }
+        self.push(hit.id, What::Visit(half(&visit, Deed::Write)));
+    }
+
+    fn spin_at(
+        &mut self,
+        family: &mut Family,
+        hit: &Hit,
+        visit: &Visit,
+        is_opaque: bool,
+    ) -> Option<repeats::Spin> {
+        let repeats = &mut self.followers.entry(hit.id).or_default().repeats;
+
+        if is_opaque || !self.is_whole || !hit.has_turn {
+            repeats.clear();
+            return None;
+        }
+        let state = repeats::state_at(
+            &hit.registers,
+            &family.space(hit.tid).memory,
+            &visit.touches,
+        );
+        let spin = repeats.observe(state, self.trace.events.len())?;
+        let outside = Outside::of(hit.tid, &[]);
+        let rounds = self.trace.events[spin.since..]
+            .iter()
+            .filter_map(Event::visit);
+        let mut touches = rounds.flat_map(|visit| &visit.touches);
+        (!touches.any(|touch| outside.can_write(touch.addresses.start))).then_some(spin)
+    }
+
+    fn on_return(&mut self, space: &mut AddressSpace, thread: ThreadId, address: u64, result: u64) {
+        let calls = &mut self.followers.entry(thread).or_default().calls;
+        if let Some(index) = calls
+            .iter()
+            .rposition(|(returns_to, ..)| *returns_to == address)
+        {
+            let (_, site, sequel) = calls.remove(index);
+            calls.truncate(index);
+
+            let what = match sequel {
+                Sequel::Block(size) => What::Allocated {
+                    addresses: result..result.saturating_add(size),
+                    site,
+                },
+                Sequel::Once(touch) => What::Returned(touch),
+            };
+            self.push(thread, what);
+        }
+        let mut calls = self.followers.values().flat_map(|follower| &follower.calls);
+        if !calls.any(|(returns_to, ..)| *returns_to == address) {
+            space.clear(Owner::Return, address);
+        }
+    }
+}
+
+/// The read or the write of an instruction that does both without `lock`.
+fn half(whole: &Visit, deed: Deed) -> Visit {
+    let mut half = whole.clone();
+    half.is_second_half = deed == Deed::Write;
+    for touch in &mut half.touches {
+        touch.deed = deed;
+    }
+    half
+}
+
+impl Observer for Recorder<'_> {
+    fn on_begin(&mut self, family: &mut Family, process: Pid, starter: Option<&Stopped>) {
+        let sites = Sites::new(self.recording.scope.has_own_data);
+        self.watches.insert(process, Watch { births: 0, sites });
+        self.attend(family, process);
+        let threads = family
+            .threads
+            .iter()
+            .filter(|(_, thread)| thread.process == process);
+        for tid in Vec::from_iter(threads.map(|(&tid, _)| tid)) {
+            self.introduce(family, tid);
+        }
+        if let Some(starter) = starter {
+            if let Some(registers) = starter.registers() {
+                self.lending
+                    .note(family.threads[&starter.tid()].id, &registers);
+            }
+            self.mark_stack(family, starter);
+        }
+    }
+
+    fn on_exec(&mut self, family: &mut Family, process: Pid) {
+        self.watches.remove(&process);
+        let program = format!("/proc/{process}/exe");
+        let is_privileged = std::fs::metadata(&program).map_or(true, |file| {
+            file.mode() & (libc::S_ISUID | libc::S_ISGID) != 0
+        });
+        if is_privileged || family.processes[&process].scratch.is_none() {
+            let name = std::fs::read_link(program)
+                .map(file_name)
+                .or_else(|_| std::fs::read_to_string(format!("/proc/{process}/comm")));
+            self.note(BlindSpot::Closed(
+                name.unwrap_or_default().trim_end().into(),
+            ));
+        }
+    }
+
+    fn on_thread(&mut self, family: &mut Family, parent: &Stopped, child: Pid) {
+        let (id, process) = (family.threads[&child].id, family.threads[&child].process);
+        let Some(watch) = self.watches.get_mut(&process) else {
+            return;
+        };
+        watch.births += 1;
+        self.followers.entry(id).or_default().number = watch.births;
+        let is_newcomer = watch.births <= MOST_NEWCOMERS;
+        self.introduce(family, child);
+        if is_newcomer {
+            self.renew_for(family, child);
+        }
+        self.push(family.threads[&parent.tid()].id, What::Started(id));
+        self.note_interpreter(family, parent);
+        if self.attend(family, parent.tid()) == Some(true) {
+            self.mark_stack(family, parent);
+        }
+    }
+
+    fn on_first_stop(&mut self, family: &mut Family, thread: &Stopped) {
+        let handle = thread
+            .registers()
+            .map(|registers| registers.thread_pointer());
+        self.introduce(family, thread.tid()).handle = handle;
+    }
+
+    fn on_fork(&mut self, family: &mut Family, parent: &Stopped, child: Pid) {
+        let is_copy = family.has_own_space(child);
+        if is_copy {
+            self.push(family.threads[&parent.tid()].id, What::Forked);
+        }
+        if matches!(self.recording.scope.libraries, Libraries::OfProgram(_)) {
+            self.overlap.on_fork(family, parent.tid(), is_copy);
+        }
+    }
+
+    fn on_syscall(&mut self, family: &mut Family, tid: Pid, call: Syscall, result: i64) {
+        let thread = &family.threads[&tid];
+        if !matches!(call, Syscall::Sleep | Syscall::Yield) {
+            self.followers.entry(thread.id).or_default().repeats.clear();
+        }
+        self.overlap.on_syscall(thread.process, call, result);
+        family.stops_at_syscalls = self.overlap.is_watching();
+        let takes_turns = self
+            .followers
+            .get(&thread.id)
+            .is_some_and(|follower| follower.takes_turns);
+        if !takes_turns && !self.trace.is_small() {
+            self.renew_for(family, tid);
+        }
+    }
+
+    fn on_end(&mut self, _: &mut Family, tid: Pid, thread: ThreadId) {
+        self.watches.remove(&tid);
+        self.followers.remove(&thread);
+        self.lending.forget(thread);
+        self.push(thread, What::Ended);
+    }
+
+    fn on_libraries(&mut self, family: &mut Family, thread: &Stopped, change: &Change) {
+        for library in &change.added {
+            if !self.trace.loaded.contains(&library.module) {
+                self.trace.loaded.push(library.module);
+            }
+        }
+        if let Some(watch) = self.watches.get_mut(&family.threads[&thread.tid()].process) {
+            change
+                .removed
+                .iter()
+                .for_each(|&gone| watch.sites.forget(gone));
+            self.attend(family, thread.tid());
+        }
+    }
+
+    fn on_held(&mut self, family: &mut Family, hit: &Hit, is_split: bool) {
+        let (space, address) = (family.space(hit.tid), hit.registers.pc());
+        let marked = (self.watches.get_mut(&hit.process)).zip(space.module_at(address));
+        let marked = marked.and_then(|(watch, library)| {
+            watch.sites.mark_function(space, library, address);
+            watch.sites.renew(space, true, |_| true);
+            watch.sites.at(address)
+        });
+        if let Some(marked) = marked {
+            let (mut visit, sighting) = self.look(family.space(hit.tid), &hit.registers, marked);
+            let earlier = self.tallies.get(&(hit.id, visit.site));
+            visit.occurrence = earlier.map_or(0, |tally| tally.visits) + 1;
+            if is_split {
+                self.push(hit.id, What::Visit(half(&visit, Deed::Read)));
+            }
+            if sighting.can_be_split {
+                visit = half(&visit, if is_split { Deed::Write } else { Deed::Read });
+            }
+            if !self.recording.stacks_at.is_empty() {
+                self.take_stack(family, hit);
+            }
+            self.push(hit.id, What::Held(visit));
+        }
+        self.tallies.clear();
+        for follower in self.followers.values_mut() {
+            follower.starts = 0;
+        }
+    }
+
+    fn on_breakpoint(&mut self, family: &mut Family, hit: &Hit) -> Reaction {
+        if !family.has_own_space(hit.process) {
+            return Reaction::Pass;
+        }
+        self.lending.note(hit.id, &hit.registers);
+        if hit.owners.has(Owner::Return) {
+            self.on_return(
+                family.space(hit.tid),
+                hit.id,
+                hit.registers.pc(),
+                hit.registers.result(),
+            );
+        }
+        let reaction = hit.owners.has(Owner::Site).then(|| {
+            self.on_site(family, hit).unwrap_or_else(|| {
+                family.space(hit.tid).clear(Owner::Site, hit.registers.pc());
+                Reaction::Pass
+            })
+        });
+        // A thread that has yet to enter must come to its first site.
+        let may_go_on = reaction.map_or(hit.has_turn, |reaction| !reaction.parks());
+        if may_go_on && !self.trace.is_small() && !hit.is_second_half {
+            self.look_ahead(family, hit);
+        }
+        reaction.unwrap_or(Reaction::Pass)
+    }
+}

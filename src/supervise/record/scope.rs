@@ -1,0 +1,112 @@
+//! Which libraries are recorded, and from when.
+//!
+//! A program has far more code than could be recorded, and little of it runs on two threads.
+
+use super::trace::Trace;
+use crate::elf::{Module, Purpose};
+use crate::scenario::Hold;
+
+/// A library with more code than this has a start-up that is too long to record for nothing.
+const LARGE: u64 = 2 << 20;
+const ENVIRONMENT_WRITERS: [&str; 3] = ["setenv", "putenv", "unsetenv"];
+
+/// The libraries that the user has named, as paths or names.
+#[derive(Debug, Clone, Default)]
+pub struct Choice {
+    /// If there are none, regtest chooses.
+    pub only: Vec<String>,
+    pub skipped: Vec<String>,
+}
+
+#[derive(Clone)]
+pub struct Scope {
+    pub choice: Choice,
+    pub libraries: Libraries,
+    /// Whether what a thread does to its own stack and thread-local variables is recorded too.
+    pub has_own_data: bool,
+}
+
+/// What regtest chooses.
+#[derive(Clone)]
+pub enum Libraries {
+    /// All but the C runtime, unless that is among these files, which the scenario calls into.
+    OfRace(Vec<String>),
+    /// The small ones, and these large ones, which a second thread is known to enter. Each comes with
+    /// how many threads its process has started by then, since no hold can reorder what came before.
+    /// `None` while they are still looked for.
+    OfProgram(Option<Vec<(&'static Module, usize)>>),
+}
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Attention {
+    Recorded,
+    /// A later recording has it, if a second thread enters it in this one.
+    Watched,
+    Ignored,
+}
+
+impl Scope {
+    /// `births` is how many threads the library's process has started.
+    pub fn attention(&self, module: &Module, births: usize) -> Attention {
+        let is_among = |names: &[String]| names.iter().any(|name| module.is_meant_by(name));
+        let is_runtime = matches!(
+            module.purpose(),
+            Purpose::Interpreter | Purpose::Infrastructure
+        );
+        let is_recorded = match &self.libraries {
+            _ if is_among(&self.choice.skipped) => false,
+            _ if !self.choice.only.is_empty() => is_among(&self.choice.only),
+            Libraries::OfRace(called) => {
+                called.contains(&module.label) || !module.is_infrastructure()
+            }
+            Libraries::OfProgram(_) if is_runtime || always_matters(module) => !is_runtime,
+            Libraries::OfProgram(None) => return Attention::Watched,
+            Libraries::OfProgram(Some(large)) => large
+                .iter()
+                .any(|&(known, start)| known == module && start <= births),
+        };
+        if is_recorded {
+            Attention::Recorded
+        } else {
+            Attention::Ignored
+        }
+    }
+
+    /// Takes in what a recording has found. Says whether the next one will see more.
+    pub fn widen(&mut self, trace: &Trace) -> bool {
+        let has_more_data = trace.has_lending && !std::mem::replace(&mut self.has_own_data, true);
+        match &mut self.libraries {
+            Libraries::OfProgram(large @ None) if !trace.latecomers.is_empty() => {
+                *large = Some(trace.latecomers.clone());
+                true
+            }
+            _ => has_more_data,
+        }
+    }
+
+    /// Without the large libraries that none of these holds is in or waits for.
+    pub fn around(&self, holds: &[Hold]) -> Self {
+        let mut narrow = self.clone();
+        if let Libraries::OfProgram(Some(large)) = &mut narrow.libraries
+            && !holds.is_empty()
+        {
+            let sides = holds
+                .iter()
+                .flat_map(|hold| &hold.until)
+                .map(|place| &place.build_id);
+            let builds = Vec::from_iter(holds.iter().map(|hold| &hold.build_id).chain(sides));
+            large.retain(|(module, _)| builds.iter().any(|build| *build == module.build_id()));
+        }
+        narrow
+    }
+}
+
+/// These are recorded from the first run on, since races are likeliest there and cost little to see.
+fn always_matters(module: &Module) -> bool {
+    module.code_size() <= LARGE || module.is_program() || module.purpose() == Purpose::GpuStack
+}
+
+/// Such a library meets other threads even if only the main one enters it.
+pub fn changes_environment(module: &Module) -> bool {
+    (ENVIRONMENT_WRITERS.iter()).any(|name| module.elf.links_to(name))
+}

@@ -1,0 +1,202 @@
+//! The recorder's breakpoints in one process.
+
+use std::sync::{Arc, LazyLock, Mutex};
+
+use fnv::{FnvHashMap, FnvHashSet};
+
+use super::scope::Attention;
+use super::trace::Site;
+use crate::arch::Access;
+use crate::elf::Mapped;
+use crate::space::{AddressSpace, Owner};
+use crate::workers::lock;
+
+/// The C++ runtime's guards count by their names, as libc's locks do.
+const OPAQUE: [&str; 3] = [
+    "__cxa_guard_acquire",
+    "__cxa_guard_release",
+    "__cxa_guard_abort",
+];
+
+/// A site that threads have come back to this often would cost a stop in each of their turns.
+const HOT: u8 = 4;
+
+/// A site at its place in a process.
+#[derive(Clone, Copy)]
+pub struct Marked {
+    pub library: Mapped,
+    pub access: Access,
+}
+
+#[derive(Default)]
+pub struct Sites {
+    with_own_data: bool,
+    libraries: Vec<(Mapped, Attention)>,
+    /// Each with how often it has been put to rest.
+    marked: FnvHashMap<u64, (Marked, u8)>,
+    functions: FnvHashSet<u64>,
+    /// The sites that some thread has passed often enough, and those of them that are hot.
+    resting: Vec<u64>,
+    hot: Vec<u64>,
+    /// The functions of watched libraries that the main thread has entered.
+    resting_entries: Vec<u64>,
+}
+
+impl Marked {
+    pub fn site(self) -> Site {
+        Site {
+            module: self.library.module,
+            offset: self.access.address,
+        }
+    }
+}
+
+/// Every recording of a hunt enters much the same functions, so each is decoded once.
+fn accesses_of(function: Site, with_own_data: bool) -> Arc<[Access]> {
+    type Decoded = FnvHashMap<(Site, bool), Arc<[Access]>>;
+    static DECODED: LazyLock<Mutex<Decoded>> = LazyLock::new(Mutex::default);
+    if let Some(known) = lock(&DECODED).get(&(function, with_own_data)) {
+        return known.clone();
+    }
+    let mut accesses = function.module.sites_around(function.offset);
+    if with_own_data && let Some(body) = function.module.body_around(function.offset) {
+        accesses.extend(body.own_accesses());
+    }
+    let accesses: Arc<[Access]> = accesses.into();
+    lock(&DECODED).insert((function, with_own_data), accesses.clone());
+    accesses
+}
+
+/// Of libc only `getenv` is recorded: the environment is shared data, and that is where it is walked.
+fn entries(library: Mapped, attention: Attention) -> Vec<u64> {
+    if attention == Attention::Ignored {
+        let is_libc = library.module.is_libc();
+        return Vec::from_iter(is_libc.then(|| library.export("getenv")).flatten());
+    }
+    let has_guards = library.module.elf.exports(OPAQUE[0]);
+    let opaque = OPAQUE.map(|name| has_guards.then(|| library.export(name)).flatten());
+    let functions = library.module.functions().iter();
+    let entries = functions.map(|function| library.bias + function.extent.start);
+    entries
+        .filter(|&entry| !opaque.contains(&Some(entry)))
+        .collect()
+}
+
+impl Sites {
+    /// `with_own_data`, a thread's accesses to its own stack and thread-local variables are sites too.
+    pub fn new(with_own_data: bool) -> Self {
+        Self {
+            with_own_data,
+            ..Self::default()
+        }
+    }
+
+    pub fn attention(&self, library: Mapped) -> Option<Attention> {
+        let known = self.libraries.iter().find(|(known, _)| *known == library);
+        Some(known?.1)
+    }
+
+    /// Says whether that is more attention than the library had.
+    pub fn attend(
+        &mut self,
+        space: &mut AddressSpace,
+        library: Mapped,
+        attention: Attention,
+    ) -> bool {
+        if matches!(self.attention(library), Some(known) if known == attention || known == Attention::Recorded || known == Attention::Ignored && attention == Attention::Watched)
+        {
+            return false;
+        }
+        self.libraries.retain(|(known, _)| *known != library);
+        self.libraries.push((library, attention));
+        space.set(Owner::FunctionEntry, entries(library, attention));
+        true
+    }
+
+    /// All that was to be learned of a watched library has been.
+    pub fn ignore(&mut self, space: &mut AddressSpace, library: Mapped) {
+        space.clear_each(Owner::FunctionEntry, entries(library, Attention::Watched));
+        self.resting_entries
+            .retain(|&address| !library.contains(address));
+        self.attend(space, library, Attention::Ignored);
+    }
+
+    pub fn forget(&mut self, gone: Mapped) {
+        self.libraries.retain(|(library, _)| *library != gone);
+        self.marked.retain(|_, (marked, _)| marked.library != gone);
+        self.functions.retain(|&address| !gone.contains(address));
+        self.hot.retain(|&address| !gone.contains(address));
+        self.resting.retain(|&address| !gone.contains(address));
+        self.resting_entries
+            .retain(|&address| !gone.contains(address));
+    }
+
+    /// Sets the sites of the function around `address`, unless that has been done.
+    pub fn mark_function(&mut self, space: &mut AddressSpace, library: Mapped, address: u64) {
+        let inside = Site {
+            module: library.module,
+            offset: address - library.bias,
+        };
+        if !self
+            .functions
+            .insert(library.bias + inside.function().offset)
+        {
+            return;
+        }
+        let accesses = accesses_of(
+            inside.function(),
+            self.with_own_data && !library.module.is_libc(),
+        );
+        let address_of = |access: &Access| library.bias + access.address;
+        self.marked.extend(
+            accesses
+                .iter()
+                .map(|&access| (address_of(&access), (Marked { library, access }, 0))),
+        );
+        space.set(Owner::Site, accesses.iter().map(address_of));
+    }
+
+    pub fn at(&self, address: u64) -> Option<Marked> {
+        Some(self.marked.get(&address)?.0)
+    }
+
+    pub fn rest(&mut self, space: &mut AddressSpace, addresses: Vec<u64>) {
+        for &address in &addresses {
+            if let Some((_, rests)) = self.marked.get_mut(&address) {
+                *rests = rests.saturating_add(1);
+                let list = if *rests < HOT {
+                    &mut self.resting
+                } else {
+                    &mut self.hot
+                };
+                list.push(address);
+            }
+        }
+        space.clear_each(Owner::Site, addresses);
+    }
+
+    pub fn rest_entry(&mut self, address: u64) {
+        self.resting_entries.push(address);
+    }
+
+    /// Sets again the resting sites that are wanted, and with `is_thorough` the hot ones too.
+    pub fn renew(
+        &mut self,
+        space: &mut AddressSpace,
+        is_thorough: bool,
+        is_wanted: impl Fn(Site) -> bool,
+    ) {
+        if is_thorough {
+            self.resting.append(&mut self.hot);
+        }
+        let is_due = |address: &u64| is_wanted(self.marked[address].0.site());
+        let (due, rest): (Vec<u64>, Vec<u64>) = self.resting.drain(..).partition(is_due);
+        // Two threads have passed these, and looking through them at each turn would take long.
+        self.hot.extend(rest);
+        space.set(Owner::Site, due);
+    }
+
+    pub fn renew_entries(&mut self, space: &mut AddressSpace) {
+        space.set(Owner::FunctionEntry, self.resting_entries.drain(..));
+    }
+}

@@ -1,0 +1,50 @@
+//! How many of a thread's visits to one site are recorded.
+
+use super::trace::{Deed, Site, Visit};
+use crate::arch::{self, Reference};
+
+/// While a trace is small, it has this many of a thread's visits to a site. Later it has the first.
+const LOOP_VISITS: u32 = 130;
+/// One wrapper may take every lock in a library, so its site is followed in any trace.
+pub const LOCK_VISITS: u32 = 24;
+/// An accessor is given another variable in each call, and is followed this much further after a new one.
+const ACCESSOR_VISITS: u32 = 12;
+const MOST_VARIABLES: usize = 64;
+
+/// One thread's visits to one site since the last hold caught its thread.
+#[derive(Default, Clone)]
+pub struct Tally {
+    pub visits: u32,
+    /// The visit at which it last touched a variable that it had not before.
+    last_news: u32,
+    variables: Vec<Site>,
+    pub is_closed: bool,
+}
+
+impl Tally {
+    /// Takes in the latest visit, and says whether it is the last that is wanted.
+    pub fn close_after(&mut self, visit: &Visit, is_small: bool, is_plain_call: bool) -> bool {
+        let Site { module, offset } = visit.site;
+        for (variable, _) in visit.variables() {
+            let fixed = || arch::first_reference(module.code_at(offset), offset);
+            if self.variables.len() < MOST_VARIABLES
+                && !self.variables.contains(&variable)
+                && (visit.call.is_some() || !matches!(fixed(), Some(Reference::Data(_))))
+            {
+                self.variables.push(variable);
+                self.last_news = self.visits;
+            }
+        }
+        let wanted = if is_small && !is_plain_call {
+            LOOP_VISITS
+        } else if visit.is_at_lock() || visit.does(Deed::Join) {
+            LOCK_VISITS
+        } else if self.last_news > 0 {
+            self.last_news + ACCESSOR_VISITS
+        } else {
+            1
+        };
+        self.is_closed = self.visits >= wanted;
+        self.is_closed
+    }
+}

@@ -1,0 +1,311 @@
+//! What a recording holds: who reached which site, what that touched, and who had the turn.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+
+use nix::unistd::Pid;
+
+use crate::elf::{self, Module};
+use crate::scenario::{Actor, Hold, Place};
+use crate::supervise::lineage::ThreadId;
+use crate::supervise::stacks::RawStack;
+
+const SMALL_TRACE: usize = 3000;
+
+/// An instruction or a variable of a library.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub struct Site {
+    pub module: &'static Module,
+    pub offset: u64,
+}
+
+impl Site {
+    /// `None` if no trial has had the hold's library.
+    pub fn of(hold: &Hold) -> Option<Self> {
+        Some(Self {
+            module: elf::module_with_build_id(&hold.build_id)?,
+            offset: hold.offset,
+        })
+    }
+
+    pub fn place(self) -> Place {
+        Place {
+            file: self.module.name(),
+            build_id: self.module.build_id().into(),
+            offset: self.offset,
+            anchor: None,
+        }
+    }
+
+    pub fn is_held_by(self, hold: &Hold) -> bool {
+        self.offset == hold.offset && self.module.build_id() == hold.build_id
+    }
+
+    /// The start of the function around it.
+    pub fn function(self) -> Self {
+        let function = self.module.function_at(self.offset);
+        Self {
+            offset: function.map_or(self.offset, |found| found.extent.start),
+            ..self
+        }
+    }
+
+    /// `start_runtime, hip.c:12`
+    pub fn origin(self) -> String {
+        self.module.origin(self.offset)
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub enum Deed {
+    Read,
+    Write,
+    /// Reads and writes in one atomic instruction.
+    Update,
+    /// Uses a lock, a once-guard or the like.
+    Synchronise,
+    /// Waits for the thread with this handle to end.
+    Join,
+    /// Frees or unmaps.
+    Release,
+    /// Hands it to a function of the C runtime, which may do anything with it.
+    Pass,
+    /// A call of the C runtime may use it. That is worth a hold, but too unsure to name as a cause.
+    MayPass,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub enum Home {
+    /// A variable of a library, at this offset.
+    Global(Site),
+    Environment,
+    /// The lock under which libraries are opened and searched.
+    Loader,
+    Elsewhere,
+}
+
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub struct Touch {
+    pub addresses: Range<u64>,
+    pub deed: Deed,
+    pub home: Home,
+}
+
+impl Touch {
+    /// Whether it matters which of the two comes first.
+    pub fn conflicts_with(&self, other: &Self) -> bool {
+        let (own, theirs, deeds) = (&self.addresses, &other.addresses, [self.deed, other.deed]);
+        let is_harmless = deeds == [Deed::Read; 2] || deeds.contains(&Deed::Join);
+        own.start < theirs.end && theirs.start < own.end && !is_harmless
+    }
+}
+
+/// A thread reached a site.
+#[derive(Clone)]
+pub struct Visit {
+    pub site: Site,
+    /// Counted from 1 since the last hold caught its thread.
+    pub occurrence: u32,
+    /// The function of the C runtime that it calls.
+    pub call: Option<&'static str>,
+    pub touches: Vec<Touch>,
+    /// It is the write of an instruction whose read is the visit before.
+    pub is_second_half: bool,
+    /// The thread's further visits to the site went unseen.
+    pub is_last_seen: bool,
+}
+
+impl Visit {
+    pub fn hold(&self, thread: Actor) -> Hold {
+        Hold {
+            split: self.is_second_half,
+            ..self.site.place().hold(thread, self.occurrence)
+        }
+    }
+
+    pub fn does(&self, deed: Deed) -> bool {
+        self.touches.iter().any(|touch| touch.deed == deed)
+    }
+
+    pub fn sets_up_lock(&self) -> bool {
+        self.call.is_some_and(|name| name.ends_with("_init")) && self.does(Deed::Write)
+    }
+
+    /// Whether it uses a lock or the environment. One wrapper may do that for a whole library.
+    pub fn is_at_lock(&self) -> bool {
+        self.does(Deed::Synchronise) || self.does_to_environment(Deed::Write) || self.sets_up_lock()
+    }
+
+    /// The child of a fork keeps every lock and global as it was at that moment.
+    pub fn matters_to_fork(&self) -> bool {
+        self.is_at_lock() || self.variables().any(|(_, deed)| deed == Deed::Write)
+    }
+
+    pub fn does_to_environment(&self, deed: Deed) -> bool {
+        let mut touches = self.touches.iter();
+        touches.any(|touch| touch.home == Home::Environment && touch.deed == deed)
+    }
+
+    /// The global variables that it touches, which are the same in the next trial.
+    pub fn variables(&self) -> impl Iterator<Item = (Site, Deed)> {
+        self.touches.iter().filter_map(|touch| match touch.home {
+            Home::Global(variable) => Some((variable, touch.deed)),
+            _ => None,
+        })
+    }
+
+    /// The first of its touches that surely conflicts with one of `other`'s, and that one.
+    pub fn conflict_with<'a>(&'a self, other: &'a Self) -> Option<(&'a Touch, &'a Touch)> {
+        let mut pairs = itertools::iproduct!(&self.touches, &other.touches);
+        pairs.find(|(own, theirs)| {
+            own.conflicts_with(theirs) && ![own.deed, theirs.deed].contains(&Deed::MayPass)
+        })
+    }
+}
+
+#[derive(Clone)]
+pub enum What {
+    Visit(Visit),
+    /// A hold has caught the thread, so this visit has yet to happen.
+    Held(Visit),
+    Turn,
+    /// Its turn has ended since it cannot go on.
+    Blocked,
+    /// Its turn has ended though it could go on.
+    Cut,
+    /// Its visits from this position on were rounds of a loop that changed nothing.
+    Spun {
+        since: usize,
+    },
+    /// Its call of `pthread_once` on this has returned.
+    Returned(Touch),
+    Allocated {
+        addresses: Range<u64>,
+        site: Site,
+    },
+    Started(ThreadId),
+    /// It has made a copy of its process.
+    Forked,
+    Ended,
+    /// A racer begins this round.
+    Gate(usize),
+    /// The main thread goes on after a race.
+    Finish,
+}
+
+#[derive(Clone)]
+pub struct Event {
+    pub thread: ThreadId,
+    pub what: What,
+}
+
+impl Event {
+    pub fn visit(&self) -> Option<&Visit> {
+        match &self.what {
+            What::Visit(visit) => Some(visit),
+            _ => None,
+        }
+    }
+}
+
+/// Why some code that ran was not searched.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, thiserror::Error)]
+pub enum Omission {
+    #[error("it calls code that is in no library file, such as generated code")]
+    GeneratedCode,
+    #[error("some of its code ran that no symbol, unwind entry or direct call leads to")]
+    UnlistedCode,
+    #[error("the recording had reached its limit of visits when this code ran")]
+    TooManyVisits,
+}
+
+/// Something that may have a race, and that a recording cannot see into.
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub enum BlindSpot {
+    Code(&'static Module, Omission),
+    /// A program that is 32-bit, runs with other privileges, or shows no function.
+    Closed(String),
+    /// The core of an interpreter that started a thread.
+    Interpreter(&'static Module),
+    /// Two processes ran at once that may share files or memory.
+    Processes,
+}
+
+#[derive(Clone)]
+pub struct TracedThread {
+    pub actor: Actor,
+    pub process: Pid,
+    /// What `pthread_self` gives it.
+    pub handle: Option<u64>,
+}
+
+#[derive(Default)]
+pub struct Trace {
+    /// In the order in which they happened. An event's *position* is its index here.
+    pub events: Vec<Event>,
+    pub threads: BTreeMap<ThreadId, TracedThread>,
+    /// By position, of the holds and of the sites that the recording was asked for.
+    pub stacks: BTreeMap<usize, RawStack>,
+    pub blind_spots: Vec<BlindSpot>,
+    pub reads_own_code: bool,
+    /// A thread used another's stack or thread-local variables.
+    pub has_lending: bool,
+    /// Every library of every process.
+    pub loaded: Vec<&'static Module>,
+    /// The libraries that were not recorded, and that a second thread entered, each with how
+    /// many threads its process had started when that one began.
+    pub latecomers: Vec<(&'static Module, usize)>,
+}
+
+impl Trace {
+    /// Whether loops were followed throughout.
+    pub fn is_small(&self) -> bool {
+        self.events.len() < SMALL_TRACE
+    }
+
+    /// Each with its position and thread.
+    pub fn visits(&self) -> impl DoubleEndedIterator<Item = (usize, ThreadId, &Visit)> + Clone {
+        let events = self.events.iter().enumerate();
+        events.filter_map(|(position, event)| Some((position, event.thread, event.visit()?)))
+    }
+
+    /// For each loop that changed nothing, the positions of its visits.
+    pub fn spins(&self) -> impl Iterator<Item = Vec<usize>> {
+        self.events
+            .iter()
+            .enumerate()
+            .filter_map(|(end, event)| match event.what {
+                What::Spun { since } => Some(
+                    (since..end)
+                        .filter(|&at| self.events[at].thread == event.thread)
+                        .collect(),
+                ),
+                _ => None,
+            })
+    }
+
+    /// The visits at which a hold caught a thread, each with its position and thread.
+    pub fn catches(&self) -> impl Iterator<Item = (usize, ThreadId, &Visit)> {
+        let events = self.events.iter().enumerate();
+        events.filter_map(|(position, event)| match &event.what {
+            What::Held(visit) => Some((position, event.thread, visit)),
+            _ => None,
+        })
+    }
+
+    pub fn actor(&self, thread: ThreadId) -> &Actor {
+        &self.threads[&thread].actor
+    }
+
+    pub fn is_first_of_process(&self, thread: ThreadId) -> bool {
+        let process = self.threads[&thread].process;
+        self.threads
+            .range(..thread)
+            .all(|(_, elder)| elder.process != process)
+    }
+
+    /// The thread of the event at this position.
+    pub fn actor_at(&self, position: usize) -> &Actor {
+        self.actor(self.events[position].thread)
+    }
+}

@@ -1,0 +1,70 @@
+//! Trials that start from a copy of a program that has been through its start-up.
+
+use serde_json::Value;
+
+use super::*;
+
+const TRIALS: usize = 10;
+
+fn bench_with_app(flags: &str) -> Bench {
+    let bench = Bench::new();
+    bench.program("app", "programs/slow_start.c", flags);
+    bench
+}
+
+fn bench_with_pool(library_flags: &str) -> Bench {
+    let bench = Bench::new();
+    let flags = format!("-DLIBRARY {library_flags}");
+    bench.library("libpool.so", "programs/slow_start.c", &flags);
+    bench.program(
+        "app",
+        "programs/slow_start.c",
+        "-DFIXED -DPOOL -Wl,--no-as-needed ./libpool.so",
+    );
+    bench
+}
+
+/// How many of a clean hunt's runs began as new processes, and its report.
+fn starts_in_hunt(bench: &Bench) -> (usize, Value) {
+    let hunt = format!("hunt --jobs 1 --strategy hold --trials {TRIALS} -- ./app");
+    let report = bench.json(&hunt, 0);
+    (bench.read("starts").len(), report)
+}
+
+#[test]
+fn a_slow_start_up_is_made_once_for_all_holds() {
+    let (starts, report) = starts_in_hunt(&bench_with_app("-DFIXED"));
+    assert_eq!(
+        (starts, &report["trials"]),
+        (3, &TRIALS.into()),
+        "{report:#}"
+    );
+}
+
+#[test]
+fn a_finding_from_a_copy_is_confirmed_in_new_processes() {
+    let bench = bench_with_app("");
+    let finding = bench.finding(&format!("{HUNT} -- ./app"), "crash");
+    assert_has(&finding["cause"], "`ready`");
+    assert_eq!(finding["replay_rate"]["failed"], 20);
+    assert!(bench.read("starts").len() > 20);
+}
+
+#[test]
+fn a_program_with_an_open_file_is_not_forked() {
+    assert_eq!(starts_in_hunt(&bench_with_app("-DFIXED -DOPEN")).0, TRIALS);
+}
+
+#[test]
+fn a_librarys_threads_must_stop_for_the_fork() {
+    assert!(starts_in_hunt(&bench_with_pool("-DSTOPS")).0 < TRIALS);
+    assert!(starts_in_hunt(&bench_with_pool("")).0 >= TRIALS);
+}
+
+#[test]
+fn a_failure_that_the_fork_brings_about_is_excused() {
+    let (starts, report) = starts_in_hunt(&bench_with_app("-DFIXED -DPID"));
+    assert_has(&report["excused"][0]["reason"], "do not survive a fork");
+    assert_has(&report["notes"], "each trial was a new process");
+    assert!(starts > TRIALS, "{report:#}");
+}

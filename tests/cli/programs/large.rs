@@ -1,0 +1,117 @@
+//! Programs with many sites, many libraries or many conflicts.
+
+use std::process::Stdio;
+
+use super::*;
+
+/// A bench with `app`, whose two threads both run much of `libbulk.so` before they race in it.
+fn bench_with_bulk(flags: &str) -> Bench {
+    let bench = Bench::new();
+    // It has over 2 MB of code, and its first 40,000 sites are on one thread's own memory.
+    let store = r".rept 40000; movl $1, 8(%rdi); addq $4, %rdi; .endr";
+    let bulk = format!(
+        ".globl bulk\n.type bulk,@function\nbulk: .cfi_startproc\n{store}\nret\n.cfi_endproc\n"
+    );
+    bench.write(
+        "bulk.s",
+        bulk + ".fill 3000000, 1, 0xcc\n.section .note.GNU-stack",
+    );
+    let source = fixture("bulky.c");
+    bench
+        .shell(&format!(
+            "cc -g -O1 {flags} -shared -fPIC -DLIBRARY {source} bulk.s -o libbulk.so"
+        ))
+        .exits(0);
+    bench.program("app", "programs/bulky.c", "./libbulk.so");
+    bench
+}
+
+#[test]
+fn a_race_behind_many_sites_in_a_large_library_is_found() {
+    let (bench, hunt) = (bench_with_bulk(""), format!("{HUNT} --complete -- ./app"));
+    let finding = bench.finding(&hunt, "crash");
+    assert_has(&finding["cause"], "`table`");
+    bench.assert_replays(&finding);
+    let report = bench_with_bulk("-DFIXED").clean(&hunt);
+    assert!(
+        report["coverage"]["libraries"][0]["sites"].as_u64() > Some(40_000),
+        "{report:#}"
+    );
+}
+
+#[test]
+fn the_cache_is_used_and_a_damaged_or_missing_one_changes_nothing() {
+    let bench = bench_with_bulk("");
+    let hunt = |cache: &str| {
+        let folder = bench.path(cache);
+        bench.finding(
+            &format!("XDG_CACHE_HOME={} {HUNT} -- ./app", folder.display()),
+            "crash",
+        )["id"]
+            .clone()
+    };
+    let id = hunt("cache");
+    assert_eq!(hunt("cache"), id);
+    bench
+        .shell("set -e; for file in cache/regtest/*/*; do test -s $file; echo >> $file; done")
+        .exits(0);
+    assert_eq!(hunt("cache"), id);
+    assert_eq!(hunt("app/is-no-folder"), id);
+}
+
+#[test]
+fn a_report_names_ten_libraries_and_says_what_to_run_next() {
+    let bench = Bench::new();
+    bench.write(
+        "l.c",
+        "static volatile int uses; void NAME(void) { uses++; }",
+    );
+    let script = r##"for n in $(seq 14); do cc -shared -fPIC -DNAME=f$n l.c -o l$n.so; calls+="void f$n(void); f$n();"; done
+        echo "#include <pthread.h>
+        static void *work(void *none) { $calls return none; }
+        int main(void) { pthread_t t; pthread_create(&t, 0, work, 0); work(0); return pthread_join(t, 0); }" > app.c
+        cc app.c ./l*.so -pthread -o app"##;
+    bench.shell(script).exits(0);
+    let run = bench
+        .run("hunt --strategy hold --trials 4 -- ./app")
+        .exits(0);
+    assert_eq!(
+        run.stdout.matches("forced, at").count(),
+        11,
+        "{}",
+        run.stdout
+    );
+    assert!(run.stdout.lines().count() < 40, "{}", run.stdout);
+    run.prints("with --resume and a longer --time");
+}
+
+#[test]
+fn a_killed_hunt_is_resumed_but_not_on_another_build() {
+    let bench = bench_with_bulk("-DFIXED");
+    let hunt = format!("{HUNT} --complete --jobs 1 --out out");
+    let mut killed = bench
+        .regtest(&format!("{hunt} -- ./app slowly"))
+        .stdout(Stdio::null())
+        .spawn()
+        .unwrap();
+    eventually("an order has been settled", || {
+        bench.shell("grep -q order out/.search-*").status == 0
+    });
+    killed.kill().unwrap();
+    killed.wait().unwrap();
+    bench.shell("cp -r out kept").exits(0);
+
+    let report = bench.clean(&format!("{hunt} --resume -- ./app slowly"));
+    assert_has(&report["notes"], "went on from an earlier one");
+    assert!(!bench.path("out").exists());
+
+    bench.shell("mv kept out").exits(0);
+    std::fs::copy(
+        bench_with_bulk("").path("libbulk.so"),
+        bench.path("libbulk.so"),
+    )
+    .unwrap();
+    bench
+        .run(&format!("{hunt} --resume -- ./app slowly"))
+        .refuses("another build");
+}
