@@ -1,6 +1,7 @@
-"""Two threads make PyTorch's first CUDA inverse, a second apart, so that no loop ever sees it fail.
+"""Two threads make PyTorch's first CUDA inverse, half a second apart, so that no loop ever sees it fail.
 
-With --warm, one inverse is made beforehand, and there is no race.
+With --together they start at once, and it soon fails by itself. With --warm, one inverse is made
+beforehand, and there is no race.
 """
 import sys
 import time
@@ -19,4 +20,4 @@ def invert(delay: float) -> None:
 
 
 with ThreadPoolExecutor(2) as pool:
-    list(pool.map(invert, [0, 1]))
+    list(pool.map(invert, [0, 0 if "--together" in sys.argv else 0.5]))
