@@ -330,26 +330,20 @@ impl<'a> Search<'a> {
         let Some(sighting) = self.judged.take() else {
             return Ok(());
         };
+        if matches!(word, Word::SoFar(_)) {
+            self.judged = Some(sighting.clone());
+        }
         match word {
-            Word::SoFar(example) => {
+            Word::SoFar(example) | Word::Last(Ok(Verdict::OutOfTime(example))) => {
                 if self
                     .failures
                     .keep_for_now(&sighting, Example::clone(&example))
                 {
                     on_news(News::Replayable(self.baseline, &example));
                 }
-                self.judged = Some(sighting);
             }
             Word::Last(Ok(Verdict::Fault(example))) => {
                 if self.failures.uphold(&sighting, Example::clone(&example)) {
-                    on_news(News::Replayable(self.baseline, &example));
-                }
-            }
-            Word::Last(Ok(Verdict::OutOfTime(example))) => {
-                if self
-                    .failures
-                    .keep_for_now(&sighting, Example::clone(&example))
-                {
                     on_news(News::Replayable(self.baseline, &example));
                 }
             }

@@ -385,6 +385,10 @@ pub fn counted(count: impl TryInto<u64>, noun: &str) -> String {
     }
 }
 
+pub fn time_in_words(time: std::time::Duration) -> String {
+    elapsed(time.as_nanos() as u64)
+}
+
 /// Nanoseconds, to about three digits.
 pub fn elapsed(nanoseconds: u64) -> String {
     let (scale, unit) = match nanoseconds {

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use itertools::Itertools;
 
-use crate::report::elapsed;
+use crate::report::time_in_words;
 use crate::scenario::{Actor, Place, Schedule};
 use crate::supervise::{EntranceWait, Outcome, Site};
 
@@ -16,10 +16,6 @@ const A_HEAD_START: Duration = Duration::from_millis(1);
 
 fn between(start: u64, end: u64) -> Duration {
     Duration::from_nanos(end.saturating_sub(start))
-}
-
-fn in_words(time: Duration) -> String {
-    elapsed(time.as_nanos() as u64)
 }
 
 fn length_of(wait: &EntranceWait, outcome: &Outcome) -> Duration {
@@ -78,9 +74,13 @@ fn of_hold(
     let (least, most) = spans.min()?;
     let length = match most - least {
         doubt if doubt > 5 * A_HEAD_START => {
-            format!("between {} and {}", in_words(least), in_words(most))
+            format!(
+                "between {} and {}",
+                time_in_words(least),
+                time_in_words(most)
+            )
         }
-        _ => format!("about {}", in_words(least)),
+        _ => format!("about {}", time_in_words(least)),
     };
     let mut trials = std::iter::once(told).chain(failures.iter().map(Arc::as_ref));
     let catch = trials.find_map(|trial| trial.forcing.holds.get(index)?.catch())?;
@@ -126,7 +126,7 @@ fn of_entrance(
         thread.clone(),
         format!(
             "about {} ({})",
-            in_words(least),
+            time_in_words(least),
             module.origin(place.offset)
         ),
     ))

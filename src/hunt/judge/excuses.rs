@@ -11,16 +11,12 @@ use crate::hunt::example::Example;
 use crate::hunt::model::Model;
 use crate::hunt::plan::LeadUps;
 use crate::hunt::trial::{Company, Trial, Watch};
-use crate::report::{Excused, Reason, elapsed};
+use crate::report::{Excused, Reason, time_in_words};
 use crate::scenario::{Actor, Schedule};
 use crate::supervise::{Manner, Outcome, WATCHDOG_STALL, Waits};
 
 /// A pause that no time limit is meant to notice.
 const SHORT_PAUSE: Duration = Duration::from_millis(1);
-
-fn in_words(time: Duration) -> String {
-    elapsed(time.as_nanos() as u64)
-}
 
 fn excused(known: &Example, reason: Reason, evidence: String) -> Excused {
     Excused {
@@ -206,7 +202,7 @@ impl Judge<'_> {
         let evidence = format!(
             "it takes a thread that stalls for {} while another sleeps, and the same schedule \
              passes when no stall lasts a second",
-            in_words(stall)
+            time_in_words(stall)
         );
         Ok(is_needed.then(|| excused(known, Reason::Watchdog, evidence)))
     }
@@ -253,8 +249,8 @@ impl Judge<'_> {
             && paused(SHORT_PAUSE, Margin::Sure)?.is_needed();
         let evidence = format!(
             "it fails as well when all its threads are paused alike for {}, and passes when they are for {}",
-            in_words(length),
-            in_words(SHORT_PAUSE)
+            time_in_words(length),
+            time_in_words(SHORT_PAUSE)
         );
         Ok(is_by_time.then(|| excused(known, Reason::TimeLimit, evidence)))
     }

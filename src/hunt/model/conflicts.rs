@@ -147,11 +147,7 @@ pub fn lock_of(visit: &Visit) -> Option<u64> {
 /// may set up while another uses them, for which every order does.
 pub fn settle_locks(model: &mut Model) -> FnvHashSet<u64> {
     let mut conflicts = std::mem::take(&mut model.conflicts);
-    let sides = |conflict: &Conflict| {
-        model
-            .visit(conflict.earlier)
-            .zip(model.visit(conflict.later))
-    };
+    let sides = |conflict: &Conflict| model.sides(*conflict);
     let visits = conflicts.iter().filter_map(sides).flat_map(<[_; 2]>::from);
     let unsteady: FnvHashSet<u64> = visits
         .filter(|visit| visit.sets_up_lock())

@@ -57,6 +57,11 @@ impl<'a> Model<'a> {
         self.visits[position]
     }
 
+    /// The earlier visit of a conflict, and the later one.
+    pub fn sides(&self, conflict: Conflict) -> Option<(&'a Visit, &'a Visit)> {
+        self.visit(conflict.earlier).zip(self.visit(conflict.later))
+    }
+
     /// Whether the visit is at a lock that one thread may set up while another uses it.
     pub fn is_at_unsteady_lock(&self, visit: &Visit) -> bool {
         conflicts::lock_of(visit).is_some_and(|lock| self.unsteady_locks.contains(&lock))

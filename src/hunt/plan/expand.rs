@@ -1,5 +1,6 @@
 //! Turns a recording into the obligations and the holds that follow from it.
 
+use std::path::Path;
 use std::sync::Arc;
 
 use fnv::{FnvHashMap, FnvHashSet};
@@ -33,9 +34,9 @@ fn share_of(site: Site) -> u64 {
     stable_hash(format!("{} {}", site.module.build_id(), site.offset).as_bytes()) >> 16
 }
 
-/// How far a library is from what the user cares about most.
-fn distance(module: &Module) -> u32 {
-    let is_near = std::env::current_dir().is_ok_and(|here| module.elf.path.parent() == Some(&here));
+/// How far a library is from what the user cares about most. `here` is the working folder.
+fn distance(module: &Module, here: Option<&Path>) -> u32 {
+    let is_near = here.is_some_and(|here| module.elf.path.parent() == Some(here));
     match module.purpose() {
         _ if is_near || module.is_program() && !module.elf.path.starts_with("/usr") => 1,
         Purpose::GpuStack => 4,
@@ -145,6 +146,7 @@ impl Planner {
         }
         let is_large_program = self.shapes[shape].schedule.is_of_command()
             && (self.shares_runs || !model.trace.is_small());
+        let here = std::env::current_dir().ok();
         let mut ranks = FnvHashMap::default();
         for pair in found {
             // Each library has its first turns before any has its hundredth.
@@ -186,7 +188,8 @@ impl Planner {
             let lead = if pair.is_at_unsteady_lock { 0.0 } else { lead };
             // In a large program, what is unlikely in one library waits for all the others.
             let delay = if is_large_program && store.is_none() {
-                (1 + pair.rank * u32::from(pair.unlocked.is_empty())) * distance(visit.site.module)
+                (1 + pair.rank * u32::from(pair.unlocked.is_empty()))
+                    * distance(visit.site.module, here.as_deref())
             } else {
                 1
             };

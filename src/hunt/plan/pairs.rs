@@ -183,9 +183,7 @@ impl Usage {
             return model.conflicts.clone();
         }
         let rated = model.conflicts.iter().filter_map(|&conflict| {
-            let (own, other) = model
-                .visit(conflict.earlier)
-                .zip(model.visit(conflict.later))?;
+            let (own, other) = model.sides(conflict)?;
             Some((self.promise(own, other) as u32, own.site.module, conflict))
         });
         let mut counts = FnvHashMap::default();
@@ -264,7 +262,7 @@ pub fn find(
     let mut pairs: BTreeMap<(usize, ThreadId), Pair> = BTreeMap::new();
     for (&conflict, side) in itertools::iproduct!(&conflicts, [Side::Before, Side::JustAfter]) {
         let Conflict { earlier, later } = conflict;
-        let Some((own, other)) = model.visit(earlier).zip(model.visit(later)) else {
+        let Some((own, other)) = model.sides(conflict) else {
             continue;
         };
         let position = match side {

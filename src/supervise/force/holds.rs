@@ -4,7 +4,7 @@ use fnv::FnvHashMap;
 
 use super::outcome::{Catch, HoldEnding, HoldOutcome, Partner};
 use super::scene::Scene;
-use crate::scenario::{Hold, Release};
+use crate::scenario::{Hold, Place, Release};
 use crate::supervise::lineage::ThreadId;
 
 /// An instruction, by its offset and its library's build id.
@@ -36,8 +36,12 @@ pub fn address_of(hold: &Hold) -> Address<'_> {
     (hold.offset, &hold.build_id)
 }
 
+pub fn address_at(place: &Place) -> Address<'_> {
+    (place.offset, &place.build_id)
+}
+
 fn other_sides(hold: &Hold) -> impl Iterator<Item = Address<'_>> {
-    (hold.until.iter()).map(|place| (place.offset, place.build_id.as_str()))
+    hold.until.iter().map(address_at)
 }
 
 impl<'a> Holds<'a> {

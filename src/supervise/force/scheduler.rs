@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
 
 use super::gates::Gates;
-use super::holds::{Address, Holds, address_of};
+use super::holds::{Address, Holds, address_at, address_of};
 use super::outcome::{EntranceWait, Forcing, HoldEnding};
 use super::scene::{Clock, Doing, Scene};
 use crate::scenario::{Actor, Crowd, Turns};
@@ -225,8 +225,7 @@ impl<'a> Scheduler<'a> {
             watched.extend(self.turns.holds.iter().map(address_of));
         }
         if !self.is_free {
-            let entrances = self.turns.entrances.iter();
-            watched.extend(entrances.map(|place| (place.offset, place.build_id.as_str())));
+            watched.extend(self.turns.entrances.iter().map(address_at));
         }
         watched
     }
@@ -276,7 +275,7 @@ impl<'a> Scheduler<'a> {
             return false;
         }
         let mut entrances = self.turns.entrances.iter();
-        let entrance = entrances.position(|place| (place.offset, place.build_id.as_str()) == here);
+        let entrance = entrances.position(|place| address_at(place) == here);
         if entrance.is_none() && self.reach != Reach::Everywhere {
             return false;
         }

@@ -126,11 +126,8 @@ impl Cast {
             }
         }
         let known = self.contested.len() + self.heap_pairs.len();
-        for conflict in &model.conflicts {
-            let Some((one, other)) = model
-                .visit(conflict.earlier)
-                .zip(model.visit(conflict.later))
-            else {
+        for &conflict in &model.conflicts {
+            let Some((one, other)) = model.sides(conflict) else {
                 continue;
             };
             self.contested.extend([one.site, other.site]);
