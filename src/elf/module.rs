@@ -262,6 +262,11 @@ impl Module {
             && !self.relocated_constants.contains(&offset)
     }
 
+    pub fn writable_segments(&self) -> impl Iterator<Item = Range<u64>> {
+        let writable = self.segments.iter().filter(|segment| segment.is_writable);
+        writable.map(|segment| segment.addresses.clone())
+    }
+
     /// What the file has for `offset` and the rest of its segment.
     pub fn bytes_at(&self, offset: u64) -> &[u8] {
         let Some(Segment {

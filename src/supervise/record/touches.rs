@@ -286,6 +286,9 @@ impl Look<'_> {
                 if let Some(name) = names.find(|name| callee.export(name) == Some(target)) {
                     self.call(name, branch.returns_to);
                 }
+                if callee.export("InitializeInjectionNvtx2") == Some(target) {
+                    self.hand_over_variables(library);
+                }
             }
             (None, Some(callee)) => {
                 let offset = target - callee.bias;
@@ -300,6 +303,14 @@ impl Look<'_> {
                     self.sighting.omission = Some((callee, Omission::UnlistedCode));
                 }
             }
+        }
+    }
+
+    /// The probe is not recorded, and fills in NVTX's function pointers, which may be any of the
+    /// caller's variables. Later callers read nothing else, so no other conflict leads here.
+    fn hand_over_variables(&mut self, Mapped { module, bias }: Mapped) {
+        for Range { start, end } in module.writable_segments() {
+            self.push(bias + start, end - start, Deed::MayPass, Home::Elsewhere);
         }
     }
 
