@@ -214,6 +214,11 @@ impl Module {
                 .any(|ours| ours.label() == self.label)
     }
 
+    /// Whether it belongs to the C runtime or a sanitizer's.
+    pub fn is_runtime(&self) -> bool {
+        self.runtime.is_some()
+    }
+
     /// Whether it is a program, and not a library that one loads. libc can be run, and is none.
     pub fn is_program(&self) -> bool {
         self.is_runnable && self.runtime.is_none()
@@ -262,9 +267,17 @@ impl Module {
             && !self.relocated_constants.contains(&offset)
     }
 
-    pub fn writable_segments(&self) -> impl Iterator<Item = Range<u64>> {
+    /// The offsets at which it may have variables.
+    pub fn variable_segments(&self) -> impl Iterator<Item = Range<u64>> {
         let writable = self.segments.iter().filter(|segment| segment.is_writable);
-        writable.map(|segment| segment.addresses.clone())
+        let ranges = writable.map(|Segment { addresses, .. }| {
+            let constants = &self.relocated_constants;
+            match constants.contains(&addresses.start) {
+                true => constants.end..addresses.end,
+                false => addresses.clone(),
+            }
+        });
+        ranges.filter(|range| !range.is_empty())
     }
 
     /// What the file has for `offset` and the rest of its segment.

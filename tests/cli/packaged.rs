@@ -131,7 +131,7 @@ fn pypi_nvtx_121_headers_initialise_twice_and_129_do_not() {
     // Only the probe writes what a later caller reads, and that is a conflict all the same.
     let search = "hunt 2 --strategy hold --complete --time 2min --call old.so:work";
     bench.assert_replays(&bench.finding(search, "double-registration"));
-    bench.clean("hunt 2 --strategy hold --trials 200 --call new.so:work");
+    bench.clean(&search.replace("old.so", "new.so"));
     // Each library initialises once for itself, which is no double registration.
     assert_eq!(
         bench.clean("hunt --trials 400 --call new.so:work --call other.so:work")["witness"][0]["registrations"],

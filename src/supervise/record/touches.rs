@@ -55,6 +55,17 @@ enum Effect {
     Unknown,
 }
 
+impl Effect {
+    /// Whether such a function may store a result through an argument that no touch stands for.
+    fn may_write_more(self) -> bool {
+        use Effect::{First, KeepState, ReadStrings, Unknown, UseLoader};
+        matches!(
+            self,
+            Unknown | KeepState | UseLoader | ReadStrings(_) | First(Deed::Join | Deed::Write)
+        )
+    }
+}
+
 fn effect_of(name: &str) -> Option<Effect> {
     const LOCKS: [&str; 9] = [
         "pthread_mutex_",
@@ -157,6 +168,14 @@ pub enum Sequel {
     Once(Touch),
 }
 
+/// Where a call leads that leaves its library.
+#[derive(Clone, Copy)]
+pub enum Callee {
+    At(u64),
+    /// The loader may have yet to fill in the slot at this address.
+    Behind(u64),
+}
+
 #[derive(Default)]
 pub struct Sighting {
     pub call: Option<&'static str>,
@@ -169,6 +188,8 @@ pub struct Sighting {
     pub is_plain_call: bool,
     /// It calls code that may change what no touch shows.
     pub is_opaque: bool,
+    /// Unless the touches show all that it writes.
+    pub callee: Option<Callee>,
     pub reads_code: bool,
     pub omission: Option<(Mapped, Omission)>,
 }
@@ -277,6 +298,10 @@ impl Look<'_> {
         let import = slot.and_then(|slot| library.module.links().imports.get(&slot));
         self.sighting.is_opaque = import.is_some() || !library.contains(target);
         self.sighting.is_plain_call &= import.is_none();
+        self.sighting.callee = match slot.filter(|_| import.is_some()) {
+            Some(slot) => Some(Callee::Behind(library.bias + slot)),
+            None => (!library.contains(target)).then_some(Callee::At(target)),
+        };
         match (import, self.space.module_at(target)) {
             (Some(name), _) => self.call(name, branch.returns_to),
             (None, None) => self.sighting.omission = Some((library, Omission::GeneratedCode)),
@@ -285,9 +310,6 @@ impl Look<'_> {
                 let mut names = library.module.links().imports.values();
                 if let Some(name) = names.find(|name| callee.export(name) == Some(target)) {
                     self.call(name, branch.returns_to);
-                }
-                if callee.export("InitializeInjectionNvtx2") == Some(target) {
-                    self.hand_over_variables(library);
                 }
             }
             (None, Some(callee)) => {
@@ -306,14 +328,6 @@ impl Look<'_> {
         }
     }
 
-    /// The probe is not recorded, and fills in NVTX's function pointers, which may be any of the
-    /// caller's variables. Later callers read nothing else, so no other conflict leads here.
-    fn hand_over_variables(&mut self, Mapped { module, bias }: Mapped) {
-        for Range { start, end } in module.writable_segments() {
-            self.push(bias + start, end - start, Deed::MayPass, Home::Elsewhere);
-        }
-    }
-
     fn call(&mut self, name: &'static str, returns_to: Option<u64>) {
         let is_in_libc = || self.libc().is_some_and(|libc| libc.export(name).is_some());
         let effect = match effect_of(name) {
@@ -322,6 +336,7 @@ impl Look<'_> {
             None => return,
         };
         self.sighting.call = Some(name);
+        self.sighting.callee.take_if(|_| !effect.may_write_more());
         self.sighting.is_opaque = !matches!(
             effect,
             Effect::Pause | Effect::Once | Effect::First(Deed::Synchronise)

@@ -217,6 +217,8 @@ pub enum Omission {
     UnlistedCode,
     #[error("the recording had reached its limit of visits when this code ran")]
     TooManyVisits,
+    #[error("one of its variables was changed by a thread or process that is not recorded")]
+    HiddenWriter,
 }
 
 /// Something that may have a race, and that a recording cannot see into.

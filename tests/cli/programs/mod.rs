@@ -4,6 +4,7 @@ mod checks;
 mod evidence;
 mod forcing;
 mod forking;
+mod hidden;
 mod large;
 mod ordinary;
 mod python;

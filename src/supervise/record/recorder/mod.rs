@@ -1,34 +1,33 @@
 //! Writes the trace.
 
 mod ahead;
-
-use std::os::unix::fs::MetadataExt;
+mod events;
+mod unseen;
 
 use fnv::{FnvHashMap, FnvHashSet};
 use nix::unistd::Pid;
 
+use super::hidden::HiddenWrites;
 use super::lending::Lending;
 use super::processes::Overlap;
 use super::repeats::{self, Repeats};
-use super::scope::{Attention, Libraries, Scope, changes_environment};
+use super::scope::{Attention, Scope, changes_environment};
 use super::sites::{Marked, Sites};
 use super::tally::{LOCK_VISITS, Tally};
 use super::touches::{self, Sequel, Sighting};
 use super::trace::{BlindSpot, Deed, Event, Omission, Site, Trace, TracedThread, Visit, What};
-use crate::arch::{Registers, Syscall};
-use crate::elf::{Purpose, file_name};
+use crate::arch::Registers;
+use crate::elf::{Module, Purpose};
 use crate::inspect::Outside;
-use crate::space::{AddressSpace, Change, Owner};
+use crate::space::{AddressSpace, Owner};
 use crate::supervise::family::Family;
 
 use crate::supervise::lineage::{Lineage, ThreadId};
-use crate::supervise::observer::{Hit, Observer, Reaction};
+use crate::supervise::observer::{Hit, Reaction};
 use crate::supervise::python;
 use crate::supervise::stacks::RawStack;
 use crate::tracee::Stopped;
 
-/// Start-up is the subject, and a program may start threads for ever.
-const MOST_NEWCOMERS: usize = 64;
 /// Keeps memory within bounds.
 const MOST_EVENTS: usize = 8_000_000;
 
@@ -58,6 +57,7 @@ struct Follower {
 struct Watch {
     births: usize,
     sites: Sites,
+    hidden_writes: HiddenWrites,
 }
 
 pub struct Recorder<'a> {
@@ -72,6 +72,8 @@ pub struct Recorder<'a> {
     is_whole: bool,
     overlap: Overlap,
     lending: Lending,
+    /// The libraries of which a variable has changed with no visit to show for it.
+    changed_unseen: Vec<&'static Module>,
     trace: Trace,
 }
 
@@ -87,6 +89,7 @@ impl<'a> Recorder<'a> {
             is_whole: true,
             overlap: Overlap::default(),
             lending: Lending::default(),
+            changed_unseen: Vec::new(),
             trace: Trace::default(),
         }
     }
@@ -96,6 +99,7 @@ impl<'a> Recorder<'a> {
         for (&id, thread) in &mut self.trace.threads {
             thread.actor = lineage.actor(id);
         }
+        self.note_unseen_writers();
         if self.overlap.is_seen {
             self.note(BlindSpot::Processes);
         }
@@ -183,28 +187,28 @@ impl<'a> Recorder<'a> {
         let (thread, process) = (family.threads[&tid].id, family.threads[&tid].process);
         family.has_own_space(process).then_some(())?;
         let space = family.space(tid);
+        let (watch, library) = (self.watches.get_mut(&process), space.module_at(entry));
+        let Some((watch, library)) = watch.zip(library) else {
+            space.clear(Owner::FunctionEntry, entry);
+            return None;
+        };
+        watch.hidden_writes.copy(space, library);
+        let number = self.followers.get(&thread).map_or(0, |known| known.number);
+        if watch.sites.attention(library) != Some(Attention::Watched) {
+            watch.sites.mark_function(space, library, entry);
+        } else if number > 0 || changes_environment(library.module) {
+            self.trace.latecomers.push((library.module, number));
+            watch.sites.ignore(space, library);
+        } else {
+            watch.sites.rest_entry(entry);
+        }
+        // Only now, or another thread could run through the function before its sites are there.
         space.clear(Owner::FunctionEntry, entry);
-        let (sites, library) = (
-            &mut self.watches.get_mut(&process)?.sites,
-            space.module_at(entry)?,
-        );
         let function = Site {
             module: library.module,
             offset: entry - library.bias,
         };
-        let is_new = self.entered.insert((thread, function));
-        if sites.attention(library) == Some(Attention::Watched) {
-            let number = self.followers.get(&thread).map_or(0, |known| known.number);
-            if number > 0 || changes_environment(library.module) {
-                self.trace.latecomers.push((library.module, number));
-                sites.ignore(space, library);
-            } else {
-                sites.rest_entry(entry);
-            }
-            return Some(is_new);
-        }
-        sites.mark_function(space, library, entry);
-        Some(is_new)
+        Some(self.entered.insert((thread, function)))
     }
 
     pub fn on_notice(&mut self, family: &mut Family, thread: ThreadId, what: What) -> Option<()> {
@@ -212,7 +216,9 @@ impl<'a> Recorder<'a> {
         self.push(thread, what);
         is_turn.then_some(())?;
         self.followers.entry(thread).or_default().takes_turns = true;
-        self.renew_for(family, family.tid_of(thread)?)
+        let tid = family.tid_of(thread)?;
+        self.review_variables(family, tid);
+        self.renew_for(family, tid)
     }
 
     /// The thread is about to run, and may come to sites that others have passed often enough.
@@ -331,6 +337,7 @@ impl<'a> Recorder<'a> {
 
     fn add_visit(&mut self, space: &mut AddressSpace, hit: &Hit, visit: Visit, sighting: Sighting) {
         self.trace.has_lending = self.trace.has_lending || self.lending.shows_in(hit.id, &visit);
+        self.check_variables(space, hit, &visit, sighting.callee);
         if let Some((returns_to, sequel)) = sighting.sequel {
             let follower = self.followers.entry(hit.id).or_default();
             follower.calls.push((returns_to, visit.site, sequel));
@@ -409,172 +416,4 @@ fn half(whole: &Visit, deed: Deed) -> Visit {
         touch.deed = deed;
     }
     half
-}
-
-impl Observer for Recorder<'_> {
-    fn on_begin(&mut self, family: &mut Family, process: Pid, starter: Option<&Stopped>) {
-        let sites = Sites::new(self.recording.scope.has_own_data);
-        self.watches.insert(process, Watch { births: 0, sites });
-        self.attend(family, process);
-        let threads = family
-            .threads
-            .iter()
-            .filter(|(_, thread)| thread.process == process);
-        for tid in Vec::from_iter(threads.map(|(&tid, _)| tid)) {
-            self.introduce(family, tid);
-        }
-        if let Some(starter) = starter {
-            if let Some(registers) = starter.registers() {
-                self.lending
-                    .note(family.threads[&starter.tid()].id, &registers);
-            }
-            self.mark_stack(family, starter);
-        }
-    }
-
-    fn on_exec(&mut self, family: &mut Family, process: Pid) {
-        self.watches.remove(&process);
-        let program = format!("/proc/{process}/exe");
-        let is_privileged = std::fs::metadata(&program).map_or(true, |file| {
-            file.mode() & (libc::S_ISUID | libc::S_ISGID) != 0
-        });
-        if is_privileged || family.processes[&process].scratch.is_none() {
-            let name = std::fs::read_link(program)
-                .map(file_name)
-                .or_else(|_| std::fs::read_to_string(format!("/proc/{process}/comm")));
-            self.note(BlindSpot::Closed(
-                name.unwrap_or_default().trim_end().into(),
-            ));
-        }
-    }
-
-    fn on_thread(&mut self, family: &mut Family, parent: &Stopped, child: Pid) {
-        let (id, process) = (family.threads[&child].id, family.threads[&child].process);
-        let Some(watch) = self.watches.get_mut(&process) else {
-            return;
-        };
-        watch.births += 1;
-        self.followers.entry(id).or_default().number = watch.births;
-        let is_newcomer = watch.births <= MOST_NEWCOMERS;
-        self.introduce(family, child);
-        if is_newcomer {
-            self.renew_for(family, child);
-        }
-        self.push(family.threads[&parent.tid()].id, What::Started(id));
-        self.note_interpreter(family, parent);
-        if self.attend(family, parent.tid()) == Some(true) {
-            self.mark_stack(family, parent);
-        }
-    }
-
-    fn on_first_stop(&mut self, family: &mut Family, thread: &Stopped) {
-        let handle = thread
-            .registers()
-            .map(|registers| registers.thread_pointer());
-        self.introduce(family, thread.tid()).handle = handle;
-    }
-
-    fn on_fork(&mut self, family: &mut Family, parent: &Stopped, child: Pid) {
-        let is_copy = family.has_own_space(child);
-        if is_copy {
-            self.push(family.threads[&parent.tid()].id, What::Forked);
-        }
-        if matches!(self.recording.scope.libraries, Libraries::OfProgram(_)) {
-            self.overlap.on_fork(family, parent.tid(), is_copy);
-        }
-    }
-
-    fn on_syscall(&mut self, family: &mut Family, tid: Pid, call: Syscall, result: i64) {
-        let thread = &family.threads[&tid];
-        if !matches!(call, Syscall::Sleep | Syscall::Yield) {
-            self.followers.entry(thread.id).or_default().repeats.clear();
-        }
-        self.overlap.on_syscall(thread.process, call, result);
-        family.stops_at_syscalls = self.overlap.is_watching();
-        let takes_turns = self
-            .followers
-            .get(&thread.id)
-            .is_some_and(|follower| follower.takes_turns);
-        if !takes_turns && !self.trace.is_small() {
-            self.renew_for(family, tid);
-        }
-    }
-
-    fn on_end(&mut self, _: &mut Family, tid: Pid, thread: ThreadId) {
-        self.watches.remove(&tid);
-        self.followers.remove(&thread);
-        self.lending.forget(thread);
-        self.push(thread, What::Ended);
-    }
-
-    fn on_libraries(&mut self, family: &mut Family, thread: &Stopped, change: &Change) {
-        for library in &change.added {
-            if !self.trace.loaded.contains(&library.module) {
-                self.trace.loaded.push(library.module);
-            }
-        }
-        if let Some(watch) = self.watches.get_mut(&family.threads[&thread.tid()].process) {
-            change
-                .removed
-                .iter()
-                .for_each(|&gone| watch.sites.forget(gone));
-            self.attend(family, thread.tid());
-        }
-    }
-
-    fn on_held(&mut self, family: &mut Family, hit: &Hit, is_split: bool) {
-        let (space, address) = (family.space(hit.tid), hit.registers.pc());
-        let marked = (self.watches.get_mut(&hit.process)).zip(space.module_at(address));
-        let marked = marked.and_then(|(watch, library)| {
-            watch.sites.mark_function(space, library, address);
-            watch.sites.renew(space, true, |_| true);
-            watch.sites.at(address)
-        });
-        if let Some(marked) = marked {
-            let (mut visit, sighting) = self.look(family.space(hit.tid), &hit.registers, marked);
-            let earlier = self.tallies.get(&(hit.id, visit.site));
-            visit.occurrence = earlier.map_or(0, |tally| tally.visits) + 1;
-            if is_split {
-                self.push(hit.id, What::Visit(half(&visit, Deed::Read)));
-            }
-            if sighting.can_be_split {
-                visit = half(&visit, if is_split { Deed::Write } else { Deed::Read });
-            }
-            if !self.recording.stacks_at.is_empty() {
-                self.take_stack(family, hit);
-            }
-            self.push(hit.id, What::Held(visit));
-        }
-        self.tallies.clear();
-        for follower in self.followers.values_mut() {
-            follower.starts = 0;
-        }
-    }
-
-    fn on_breakpoint(&mut self, family: &mut Family, hit: &Hit) -> Reaction {
-        if !family.has_own_space(hit.process) {
-            return Reaction::Pass;
-        }
-        self.lending.note(hit.id, &hit.registers);
-        if hit.owners.has(Owner::Return) {
-            self.on_return(
-                family.space(hit.tid),
-                hit.id,
-                hit.registers.pc(),
-                hit.registers.result(),
-            );
-        }
-        let reaction = hit.owners.has(Owner::Site).then(|| {
-            self.on_site(family, hit).unwrap_or_else(|| {
-                family.space(hit.tid).clear(Owner::Site, hit.registers.pc());
-                Reaction::Pass
-            })
-        });
-        // A thread that has yet to enter must come to its first site.
-        let may_go_on = reaction.map_or(hit.has_turn, |reaction| !reaction.parks());
-        if may_go_on && !self.trace.is_small() && !hit.is_second_half {
-            self.look_ahead(family, hit);
-        }
-        reaction.unwrap_or(Reaction::Pass)
-    }
 }

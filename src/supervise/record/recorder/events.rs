@@ -1,0 +1,202 @@
+//! What the recorder does about each event of a trial.
+
+use std::os::unix::fs::MetadataExt;
+
+use nix::unistd::Pid;
+
+use super::{Recorder, Watch, half};
+use crate::arch::Syscall;
+use crate::elf::file_name;
+use crate::space::{Change, Owner};
+use crate::supervise::family::Family;
+use crate::supervise::lineage::ThreadId;
+use crate::supervise::observer::{Hit, Observer, Reaction};
+use crate::supervise::record::hidden::HiddenWrites;
+use crate::supervise::record::sites::Sites;
+use crate::supervise::record::{BlindSpot, Deed, Libraries, What};
+use crate::tracee::Stopped;
+
+/// Start-up is the subject, and a program may start threads for ever.
+const MOST_NEWCOMERS: usize = 64;
+
+impl Observer for Recorder<'_> {
+    fn on_begin(&mut self, family: &mut Family, process: Pid, starter: Option<&Stopped>) {
+        let sites = Sites::new(self.recording.scope.has_own_data);
+        let (space, mut hidden_writes) = (family.space(process), HiddenWrites::default());
+        for &library in space.modules() {
+            hidden_writes.copy(space, library);
+        }
+        self.watches.insert(
+            process,
+            Watch {
+                births: 0,
+                sites,
+                hidden_writes,
+            },
+        );
+        self.attend(family, process);
+        let threads = family
+            .threads
+            .iter()
+            .filter(|(_, thread)| thread.process == process);
+        for tid in Vec::from_iter(threads.map(|(&tid, _)| tid)) {
+            self.introduce(family, tid);
+        }
+        if let Some(starter) = starter {
+            if let Some(registers) = starter.registers() {
+                self.lending
+                    .note(family.threads[&starter.tid()].id, &registers);
+            }
+            self.mark_stack(family, starter);
+        }
+    }
+
+    fn on_exec(&mut self, family: &mut Family, process: Pid) {
+        self.watches.remove(&process);
+        let program = format!("/proc/{process}/exe");
+        let is_privileged = std::fs::metadata(&program).map_or(true, |file| {
+            file.mode() & (libc::S_ISUID | libc::S_ISGID) != 0
+        });
+        if is_privileged || family.processes[&process].scratch.is_none() {
+            let name = std::fs::read_link(program)
+                .map(file_name)
+                .or_else(|_| std::fs::read_to_string(format!("/proc/{process}/comm")));
+            self.note(BlindSpot::Closed(
+                name.unwrap_or_default().trim_end().into(),
+            ));
+        }
+    }
+
+    fn on_thread(&mut self, family: &mut Family, parent: &Stopped, child: Pid) {
+        let (id, process) = (family.threads[&child].id, family.threads[&child].process);
+        let Some(watch) = self.watches.get_mut(&process) else {
+            return;
+        };
+        watch.births += 1;
+        self.followers.entry(id).or_default().number = watch.births;
+        let is_newcomer = watch.births <= MOST_NEWCOMERS;
+        self.introduce(family, child);
+        if is_newcomer {
+            self.renew_for(family, child);
+        }
+        self.push(family.threads[&parent.tid()].id, What::Started(id));
+        self.note_interpreter(family, parent);
+        if self.attend(family, parent.tid()) == Some(true) {
+            self.mark_stack(family, parent);
+        }
+    }
+
+    fn on_first_stop(&mut self, family: &mut Family, thread: &Stopped) {
+        let handle = thread
+            .registers()
+            .map(|registers| registers.thread_pointer());
+        self.introduce(family, thread.tid()).handle = handle;
+    }
+
+    fn on_fork(&mut self, family: &mut Family, parent: &Stopped, child: Pid) {
+        let is_copy = family.has_own_space(child);
+        if is_copy {
+            self.push(family.threads[&parent.tid()].id, What::Forked);
+        }
+        if matches!(self.recording.scope.libraries, Libraries::OfProgram(_)) {
+            self.overlap.on_fork(family, parent.tid(), is_copy);
+        }
+    }
+
+    fn on_syscall(&mut self, family: &mut Family, tid: Pid, call: Syscall, result: i64) {
+        let thread = &family.threads[&tid];
+        if !matches!(call, Syscall::Sleep | Syscall::Yield) {
+            self.followers.entry(thread.id).or_default().repeats.clear();
+        }
+        self.overlap.on_syscall(thread.process, call, result);
+        family.stops_at_syscalls = self.overlap.is_watching();
+        let takes_turns = self
+            .followers
+            .get(&thread.id)
+            .is_some_and(|follower| follower.takes_turns);
+        if !takes_turns && !self.trace.is_small() {
+            self.renew_for(family, tid);
+        }
+    }
+
+    fn on_end(&mut self, _: &mut Family, tid: Pid, thread: ThreadId) {
+        self.watches.remove(&tid);
+        self.followers.remove(&thread);
+        self.lending.forget(thread);
+        self.push(thread, What::Ended);
+    }
+
+    fn on_libraries(&mut self, family: &mut Family, thread: &Stopped, change: &Change) {
+        for library in &change.added {
+            if !self.trace.loaded.contains(&library.module) {
+                self.trace.loaded.push(library.module);
+            }
+        }
+        if let Some(watch) = self.watches.get_mut(&family.threads[&thread.tid()].process) {
+            for &gone in &change.removed {
+                watch.sites.forget(gone);
+                watch.hidden_writes.forget(gone);
+            }
+            self.attend(family, thread.tid());
+        }
+    }
+
+    fn on_held(&mut self, family: &mut Family, hit: &Hit, is_split: bool) {
+        let (space, address) = (family.space(hit.tid), hit.registers.pc());
+        let marked = (self.watches.get_mut(&hit.process)).zip(space.module_at(address));
+        let marked = marked.and_then(|(watch, library)| {
+            watch.sites.mark_function(space, library, address);
+            watch.sites.renew(space, true, |_| true);
+            watch.sites.at(address)
+        });
+        if let Some(marked) = marked {
+            let (mut visit, sighting) = self.look(family.space(hit.tid), &hit.registers, marked);
+            let earlier = self.tallies.get(&(hit.id, visit.site));
+            visit.occurrence = earlier.map_or(0, |tally| tally.visits) + 1;
+            if is_split {
+                self.push(hit.id, What::Visit(half(&visit, Deed::Read)));
+            }
+            if sighting.can_be_split {
+                visit = half(&visit, if is_split { Deed::Write } else { Deed::Read });
+            }
+            if !self.recording.stacks_at.is_empty() {
+                self.take_stack(family, hit);
+            }
+            self.push(hit.id, What::Held(visit));
+        }
+        self.tallies.clear();
+        for follower in self.followers.values_mut() {
+            follower.starts = 0;
+        }
+    }
+
+    fn on_breakpoint(&mut self, family: &mut Family, hit: &Hit) -> Reaction {
+        if !family.has_own_space(hit.process) {
+            return Reaction::Pass;
+        }
+        self.lending.note(hit.id, &hit.registers);
+        if hit.owners.has(Owner::Exit) {
+            self.review_variables(family, hit.tid);
+        }
+        if hit.owners.has(Owner::Return) {
+            self.on_return(
+                family.space(hit.tid),
+                hit.id,
+                hit.registers.pc(),
+                hit.registers.result(),
+            );
+        }
+        let reaction = hit.owners.has(Owner::Site).then(|| {
+            self.on_site(family, hit).unwrap_or_else(|| {
+                family.space(hit.tid).clear(Owner::Site, hit.registers.pc());
+                Reaction::Pass
+            })
+        });
+        // A thread that has yet to enter must come to its first site.
+        let may_go_on = reaction.map_or(hit.has_turn, |reaction| !reaction.parks());
+        if may_go_on && !self.trace.is_small() && !hit.is_second_half {
+            self.look_ahead(family, hit);
+        }
+        reaction.unwrap_or(Reaction::Pass)
+    }
+}

@@ -1,0 +1,44 @@
+//! Variables that only unrecorded code writes.
+
+use super::*;
+
+fn bench_with_helper(flags: &str) -> Bench {
+    let bench = Bench::new();
+    let helper = bench.library("helper.so", "programs/hidden.c", "-DHELPER");
+    bench.program("app", "programs/hidden.c", &format!("-g {flags} {helper}"));
+    bench
+}
+
+#[track_caller]
+fn forces(which: &str) {
+    let hunt = format!("{HUNT} --complete --skip helper -- ./app {which}");
+    let bench = bench_with_helper("");
+    bench.assert_replays(&bench.finding(&hunt, "crash"));
+    bench_with_helper("-DFIXED").clean(&hunt);
+}
+
+#[test]
+fn a_write_by_a_skipped_library_conflicts_with_a_later_read() {
+    forces("sets");
+}
+
+#[test]
+fn a_write_by_a_skipped_library_conflicts_with_an_earlier_read() {
+    forces("resets");
+}
+
+#[test]
+fn a_struct_that_libc_fills_in_conflicts_with_its_readers() {
+    forces("stats");
+}
+
+#[test]
+fn a_write_by_a_thread_that_is_never_seen_leaves_the_search_partial() {
+    let bench = bench_with_helper("");
+    let report = bench.json(
+        &format!("{HUNT} --complete --skip helper -- ./app delegates"),
+        3,
+    );
+    assert_has(&report["coverage"]["unsettled"], "is not recorded");
+    bench.clean(&format!("{HUNT} --complete -- ./app delegates"));
+}
