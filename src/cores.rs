@@ -15,6 +15,14 @@ pub struct Cores {
     numbers: Vec<usize>,
 }
 
+/// The set of one core, by its number.
+pub fn only(core: usize) -> CpuSet {
+    let mut one = CpuSet::new();
+    // It fails only for a number that no core has.
+    let _ = one.set(core);
+    one
+}
+
 impl Cores {
     /// Those on which this thread may run.
     pub fn allowed() -> Self {
@@ -25,6 +33,10 @@ impl Cores {
                 .filter(|&core| all.is_set(core) == Ok(true))
                 .collect(),
         }
+    }
+
+    pub fn numbers(&self) -> impl Iterator<Item = usize> {
+        self.numbers.iter().copied()
     }
 
     pub fn count(&self) -> usize {
@@ -41,9 +53,8 @@ impl Cores {
 
     /// Keeps a thread on the core at `position`, wrapping round.
     pub fn confine(&self, thread: Pid, position: usize) {
-        let mut one = CpuSet::new();
-        if self.count() > 1 && one.set(self.numbers[position % self.count()]).is_ok() {
-            let _ = sched_setaffinity(thread, &one);
+        if self.count() > 1 {
+            let _ = sched_setaffinity(thread, &only(self.numbers[position % self.count()]));
         }
     }
 

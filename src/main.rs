@@ -24,6 +24,7 @@ mod hunt;
 mod inspect;
 mod interrupt;
 mod journal;
+mod nearby;
 mod note;
 mod orders;
 mod phases;

@@ -208,16 +208,19 @@ impl Module {
         ))
     }
 
+    /// The same, except in the PLT. A jump through that is the call that led to it, over again.
+    pub fn body_with_sites(&self, offset: u64) -> Option<Body> {
+        let is_plt = self.is_plt(self.function_at(offset)?.extent.start);
+        if is_plt {
+            None
+        } else {
+            self.body_around(offset)
+        }
+    }
+
     /// The places in the function around `offset` at which a thread can usefully be held.
     pub fn sites_around(&self, offset: u64) -> Vec<Access> {
-        // A jump through the PLT is the call that led to it, over again.
-        if self
-            .function_at(offset)
-            .is_some_and(|function| self.is_plt(function.extent.start))
-        {
-            return Vec::new();
-        }
-        self.body_around(offset)
+        self.body_with_sites(offset)
             .map_or_else(Vec::new, |body| body.accesses())
     }
 

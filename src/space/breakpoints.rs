@@ -1,9 +1,8 @@
 //! The breakpoints of one address space, which several owners can share.
 
-use fnv::FnvHashMap;
-
 use crate::arch::{BREAKPOINT, PAGE};
 use crate::inspect::Memory;
+use crate::nearby::NearbyMap;
 
 /// What a breakpoint is for.
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -64,7 +63,7 @@ struct Point {
 }
 
 #[derive(Clone, Default)]
-pub struct Breakpoints(FnvHashMap<u64, Point>);
+pub struct Breakpoints(NearbyMap<u64, Point>);
 
 impl Breakpoints {
     pub fn owners(&self, address: u64) -> Option<Owners> {

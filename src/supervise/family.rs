@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use nix::unistd::Pid;
 
 use super::lineage::{Lineage, ThreadId};
+use super::shared_core::SharedCore;
 use crate::arch::SignalAction;
 use crate::inspect::Wait;
 use crate::space::AddressSpace;
@@ -20,6 +21,8 @@ pub struct Thread {
     pub stops_after_syscall: bool,
     /// It is to stop as it enters and leaves every system call.
     pub stops_at_syscalls: bool,
+    /// It is recorded, which takes stops at system calls as well.
+    pub is_recorded: bool,
     /// It was told to step, and the trap that follows has yet to be seen.
     owes_step_trap: bool,
 }
@@ -54,6 +57,8 @@ pub struct Family {
     pub processes: BTreeMap<Pid, Process>,
     /// Every thread is to stop as it enters and leaves every system call.
     pub stops_at_syscalls: bool,
+    /// Where recorded threads are run.
+    pub shared_core: Option<SharedCore>,
     /// Opened only when they are needed, which in most trials they are not.
     spaces: BTreeMap<Pid, AddressSpace>,
 }
@@ -67,6 +72,7 @@ impl Thread {
             trap_mask: None,
             stops_after_syscall: false,
             stops_at_syscalls: false,
+            is_recorded: false,
             owes_step_trap: false,
         }
     }
@@ -98,6 +104,7 @@ impl Family {
             threads: BTreeMap::from([(root, main)]),
             processes: BTreeMap::from([(root, process)]),
             stops_at_syscalls: false,
+            shared_core: None,
             spaces: BTreeMap::new(),
         }
     }
@@ -167,6 +174,9 @@ impl Family {
         if former != pid {
             self.threads.remove(&former);
         }
+        self.threads
+            .entry(pid)
+            .and_modify(|thread| thread.is_recorded = false);
         self.spaces.remove(&pid);
         let registers = leader.registers().filter(|registers| registers.is_native());
         let process = Process {
@@ -178,6 +188,9 @@ impl Family {
     }
 
     pub fn remove(&mut self, tid: Pid) {
+        if let Some(core) = &mut self.shared_core {
+            core.forget(tid);
+        }
         self.threads.remove(&tid);
         // A leader is the last of its process to be reaped.
         self.processes.remove(&tid);
@@ -200,7 +213,9 @@ impl Family {
     /// `signal` is the one that it stopped for, or 0.
     pub fn resume(&mut self, thread: Stopped, signal: i32) {
         let tid = thread.tid();
-        let is_watched = |known: &Thread| known.stops_after_syscall || known.stops_at_syscalls;
+        let is_watched = |known: &Thread| {
+            known.stops_after_syscall || known.stops_at_syscalls || known.is_recorded
+        };
         let running = if self.stops_at_syscalls || self.threads.get(&tid).is_some_and(is_watched) {
             thread.resume_until_syscall(signal)
         } else {
@@ -220,6 +235,21 @@ impl Family {
     pub fn take_step_trap(&mut self, tid: Pid) -> bool {
         let thread = self.threads.get_mut(&tid);
         thread.is_some_and(|thread| std::mem::take(&mut thread.owes_step_trap))
+    }
+
+    /// A thread has come to a breakpoint, and will most likely come to many more.
+    pub fn share_core_with(&mut self, tid: Pid) {
+        if let Some(core) = &mut self.shared_core
+            && self.threads[&tid].is_recorded
+        {
+            core.move_here(tid);
+        }
+    }
+
+    pub fn stop_sharing_core(&mut self) {
+        if let Some(core) = &mut self.shared_core {
+            core.move_all_back();
+        }
     }
 
     pub fn leave_to_job_control(&mut self, thread: Stopped) {

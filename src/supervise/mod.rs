@@ -21,6 +21,7 @@ mod record;
 mod runner;
 mod serial;
 mod session;
+mod shared_core;
 mod snapshot;
 mod stacks;
 mod trap_guard;

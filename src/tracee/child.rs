@@ -2,27 +2,28 @@
 
 use std::collections::BTreeMap;
 use std::convert::Infallible;
-use std::ffi::{CString, OsStr, OsString, c_char};
-use std::io::{PipeReader, Read, Write};
-use std::os::fd::BorrowedFd;
+use std::ffi::{CString, OsStr, OsString, c_char, c_void};
+use std::io::{Read, Write};
+use std::os::fd::{AsRawFd, BorrowedFd};
 use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use nix::errno::Errno;
 use nix::fcntl::{FcntlArg, FdFlag, fcntl};
+
 use nix::sys::prctl;
 use nix::sys::ptrace::{self, Options};
 use nix::sys::resource::{Resource, setrlimit};
 use nix::sys::signal::{SigHandler, SigSet, Signal, kill, killpg, signal};
 use nix::unistd::{
-    ForkResult, Pid, chdir, dup2_stderr, dup2_stdin, dup2_stdout, fork, getpid, getppid, setpgid,
+    Pid, chdir, dup2_stderr, dup2_stdin, dup2_stdout, getpid, getppid, setpgid, write,
 };
 
 use super::wait_for_any;
 
-unsafe extern "C" {
-    static mut environ: *const *const c_char;
-}
+/// For the child's few calls before `exec`.
+const STACK: usize = 128 << 10;
 
 /// What to start, and how.
 pub struct Launch<'a> {
@@ -47,13 +48,13 @@ pub struct Child {
     pub pid: Pid,
     /// False once it has been reaped, when its id may pass to somebody else.
     pub is_ours: bool,
-    /// Where it writes why it could not start.
-    complaint: PipeReader,
+    /// Why it never got as far as its program, if it did not.
+    pub failure_to_start: Option<Errno>,
 }
 
 /// A null-terminated list of C strings.
 struct Strings {
-    _owners: Vec<CString>,
+    owners: Vec<CString>,
     pointers: Vec<*const c_char>,
 }
 
@@ -65,25 +66,30 @@ impl Strings {
         }
         let mut pointers: Vec<*const c_char> = owners.iter().map(|owner| owner.as_ptr()).collect();
         pointers.push(std::ptr::null());
-        Ok(Self {
-            _owners: owners,
-            pointers,
-        })
+        Ok(Self { owners, pointers })
     }
 }
 
 impl Child {
     /// The standard library cannot do this: it returns only after `exec`, too late to seize.
+    ///
+    /// Until `exec` the child shares our memory. A `fork` would copy the tables of a large hunt's
+    /// recordings, and make each of their pages fault again.
     pub fn start(launch: &Launch) -> Result<Self> {
-        let words = Strings::new(&launch.words)?;
-        let environment = Strings::new(launch.environment())?;
+        let (words, variables) = (Strings::new(&launch.words)?, launch.environment());
+        let programs = Strings::new(places_of(&launch.words[0], &variables))?;
+        let entries = variables.into_iter();
+        let environment =
+            Strings::new(entries.map(|(name, value)| [name, value].join(OsStr::new("="))))?;
         let directory = launch.directory.map(CString::new).transpose()?;
         let null = std::fs::File::open("/dev/null")?;
-        let (mut go, mut say_go) = std::io::pipe()?;
-        let (complaint, mut complain) = std::io::pipe()?;
-        let parent = getpid();
+        let (go, mut say_go) = std::io::pipe()?;
+        let (mut answers, answer) = std::io::pipe()?;
+        let (parent, answer_number) = (getpid(), answer.as_raw_fd());
+        // SAFETY: only the child calls this, and its copy of the descriptor stays open until `exec`.
+        let say = |byte: u8| write(unsafe { BorrowedFd::borrow_raw(answer_number) }, &[byte]);
 
-        let mut execute = || -> nix::Result<Infallible> {
+        let execute = || -> nix::Result<Infallible> {
             prctl::set_pdeathsig(Signal::SIGKILL)?;
             if getppid() != parent {
                 return Err(Errno::ESRCH);
@@ -93,56 +99,112 @@ impl Child {
             if let Some(directory) = &directory {
                 chdir(directory.as_c_str())?;
             }
-            go.read_exact(&mut [0]).map_err(|_| Errno::EPIPE)?;
-            // SAFETY: the child has one thread, and both lists are null-terminated.
-            unsafe {
-                environ = environment.pointers.as_ptr();
-                libc::execvp(words.pointers[0], words.pointers.as_ptr());
-            }
-            Err(Errno::last())
+            // The terminal's signals no longer reach it, so none can stop it once it is traced.
+            say(0)?;
+            (&go).read_exact(&mut [0]).map_err(|_| Errno::EPIPE)?;
+            Err(execute_first(&programs, &words, &environment))
         };
-        // SAFETY: the child only makes system calls, on memory that was prepared above.
-        let pid = match unsafe { fork() }.context("cannot start a process")? {
-            ForkResult::Parent { child } => child,
-            ForkResult::Child => {
-                let Err(errno) = execute();
-                let _ = complain.write_all(&(errno as i32).to_ne_bytes());
-                quit(Some(errno))
-            }
+        let run: &dyn Fn() = &|| {
+            let Err(errno) = execute();
+            let _ = say(errno as u8);
+            quit(Some(errno))
         };
-        let child = Self {
-            pid,
+        let mut stack = vec![0; STACK / size_of::<u128>()];
+        let mut child = Self {
+            // SAFETY: `run` only makes system calls. This function returns only when the child has
+            // closed its pipe or has been reaped, and each of the two waits while the other works.
+            pid: unsafe { start_in_our_memory(&run, &mut stack) }
+                .context("cannot start a process")?,
             is_ours: true,
-            complaint,
+            failure_to_start: None,
         };
-        if launch.traced {
+        drop(answer);
+        let mut said = vec![0];
+        answers
+            .read_exact(&mut said)
+            .context("cannot start a process")?;
+        if launch.traced && said == [0] {
             let options = Options::PTRACE_O_TRACECLONE
                 | Options::PTRACE_O_TRACEFORK
                 | Options::PTRACE_O_TRACEVFORK
                 | Options::PTRACE_O_TRACEEXEC
                 | Options::PTRACE_O_TRACESYSGOOD
                 | Options::PTRACE_O_EXITKILL;
-            ptrace::seize(pid, options).context("cannot trace a trial")?;
+            ptrace::seize(child.pid, options).context("cannot trace a trial")?;
         }
         say_go.write_all(&[0])?;
+        answers.read_to_end(&mut said)?;
+        let error = said.into_iter().find(|&byte| byte != 0);
+        child.failure_to_start = error.map(|number| Errno::from_raw(number.into()));
         Ok(child)
-    }
-
-    /// Once it has ended: why it never got as far as its program, if it did not.
-    pub fn failure_to_start(&mut self) -> Option<std::io::Error> {
-        // Another worker's child may hold the pipe open for a moment.
-        let _ = fcntl(
-            &self.complaint,
-            FcntlArg::F_SETFL(nix::fcntl::OFlag::O_NONBLOCK),
-        );
-        let mut errno = [0; 4];
-        self.complaint.read_exact(&mut errno).ok()?;
-        Some(std::io::Error::from_raw_os_error(i32::from_ne_bytes(errno)))
     }
 }
 
+/// Starts a process that calls `run`, and shares our memory until it calls `exec`.
+///
+/// # Safety
+/// `run` may not allocate or lock. Until its `exec` or its end, the caller must keep both arguments,
+/// and must not depend on `errno`, which the two share.
+unsafe fn start_in_our_memory(run: &&dyn Fn(), stack: &mut [u128]) -> nix::Result<Pid> {
+    extern "C" fn begin(run: *mut c_void) -> i32 {
+        // SAFETY: it is the reference from below, which the caller keeps.
+        unsafe { (*run.cast::<&dyn Fn()>())() };
+        0
+    }
+    let (top, run) = (
+        stack.as_mut_ptr_range().end,
+        std::ptr::from_ref(run).cast_mut(),
+    );
+    // SAFETY: the stack is aligned, and the caller keeps it.
+    let pid = unsafe {
+        libc::clone(
+            begin,
+            top.cast(),
+            libc::CLONE_VM | libc::SIGCHLD,
+            run.cast(),
+        )
+    };
+    Errno::result(pid).map(Pid::from_raw)
+}
+
+/// Where a shell with these variables would look for the program. `execvp` would go by ours.
+fn places_of(program: &OsStr, variables: &BTreeMap<OsString, OsString>) -> Vec<PathBuf> {
+    if program.is_empty() || program.as_bytes().contains(&b'/') {
+        return vec![program.into()];
+    }
+    let path = variables.get(OsStr::new("PATH"));
+    let folders =
+        std::env::split_paths(path.map_or(OsStr::new("/bin:/usr/bin"), OsString::as_os_str));
+    let place = |folder: PathBuf| match folder.as_os_str().is_empty() {
+        true => Path::new(".").join(program),
+        false => folder.join(program),
+    };
+    folders.map(place).collect()
+}
+
+/// Returns only if none of the programs can be run, and says why.
+fn execute_first(programs: &Strings, words: &Strings, environment: &Strings) -> Errno {
+    let mut error = Errno::ENOENT;
+    for program in &programs.owners {
+        // SAFETY: both lists are null-terminated.
+        unsafe {
+            libc::execvpe(
+                program.as_ptr(),
+                words.pointers.as_ptr(),
+                environment.pointers.as_ptr(),
+            )
+        };
+        match Errno::last() {
+            Errno::ENOENT | Errno::ENOTDIR => {}
+            Errno::EACCES => error = Errno::EACCES,
+            other => return other,
+        }
+    }
+    error
+}
+
 impl Launch<'_> {
-    fn environment(&self) -> Vec<OsString> {
+    fn environment(&self) -> BTreeMap<OsString, OsString> {
         let mut variables: BTreeMap<OsString, OsString> = std::env::vars_os().collect();
         for name in self.unset {
             variables.remove(OsStr::new(name));
@@ -151,12 +213,9 @@ impl Launch<'_> {
             variables.insert(name.into(), value.into());
         }
         variables
-            .into_iter()
-            .map(|(name, value)| [name, value].join(OsStr::new("=")))
-            .collect()
     }
 
-    /// Runs in the child, between `fork` and `exec`.
+    /// Runs in the child, before `exec`.
     fn set_up_process(&self) -> nix::Result<()> {
         // In a group of its own, it does not get the terminal's Ctrl-C as if that were a fault.
         setpgid(Pid::from_raw(0), Pid::from_raw(0))?;

@@ -141,6 +141,21 @@ impl Body {
         accesses
     }
 
+    /// Whether it begins by pointing the frame pointer register at its frame.
+    pub fn has_frame(&self) -> bool {
+        let changes_stack = |instruction: &&Instruction| {
+            instruction.is_stack_instruction()
+                || instruction.flow_control() != FlowControl::Next
+                || [Register::RSP, Register::RBP].contains(&instruction.op0_register())
+        };
+        let steps = self.instructions.values().filter(changes_stack).take(2);
+        let steps = steps.map(|step| (step.mnemonic(), step.op0_register(), step.op1_register()));
+        steps.eq([
+            (Mnemonic::Push, Register::RBP, Register::None),
+            (Mnemonic::Mov, Register::RBP, Register::RSP),
+        ])
+    }
+
     /// The accesses to the thread's own data that others could tell if it had lent them that: its
     /// thread-local variables, and its frame if the function takes an address in that.
     pub fn own_accesses(&self) -> Vec<Access> {

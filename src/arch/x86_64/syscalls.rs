@@ -116,6 +116,26 @@ impl Registers {
         Syscall::decode(self.0.orig_rax as i64, self.syscall_arguments())
     }
 
+    /// False for the frequent calls that neither tell nor pass on which cores a thread may use.
+    pub fn may_show_cores(&self) -> bool {
+        const BLIND: [i64; 13] = [
+            libc::SYS_futex,
+            libc::SYS_sched_yield,
+            libc::SYS_nanosleep,
+            libc::SYS_clock_nanosleep,
+            libc::SYS_restart_syscall,
+            libc::SYS_mmap,
+            libc::SYS_munmap,
+            libc::SYS_mprotect,
+            libc::SYS_madvise,
+            libc::SYS_brk,
+            libc::SYS_rt_sigprocmask,
+            libc::SYS_getpid,
+            libc::SYS_gettid,
+        ];
+        !BLIND.contains(&(self.0.orig_rax as i64))
+    }
+
     pub(super) fn syscall_arguments(&self) -> [u64; 6] {
         let all = &self.0;
         [all.rdi, all.rsi, all.rdx, all.r10, all.r8, all.r9]

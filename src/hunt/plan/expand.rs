@@ -18,8 +18,10 @@ use crate::elf::{Module, Purpose};
 use crate::finding::stable_hash;
 use crate::hunt::model::Model;
 use crate::hunt::settings::randomness;
+use crate::nearby::NearbySet;
 use crate::scenario::{Crowd, Hold, Schedule};
 use crate::supervise::{Deed, Site, Visit, What};
+use crate::workers::Shard;
 
 /// A failure that needs more holds in a row than this is not looked for by its conflicts.
 const MOST_HOLDS: usize = 8;
@@ -29,9 +31,10 @@ const MOST_SPARE_HOLDS: usize = 1024;
 /// One hold finds most faults, so this many are tried before a further one is added to any.
 const SINGLES_FIRST: f64 = 24.0;
 
-/// The same in every shard, whichever recording came first there.
-fn share_of(site: Site) -> u64 {
-    stable_hash(format!("{} {}", site.module.build_id(), site.offset).as_bytes()) >> 16
+/// The answer is the same in every shard, whichever recording came first there.
+fn is_share_of(shard: Shard, site: Site) -> bool {
+    let name = || format!("{} {}", site.module.build_id(), site.offset);
+    shard == Shard::WHOLE || shard.owns(stable_hash(name().as_bytes()) >> 16)
 }
 
 /// How far a library is from what the user cares about most. `here` is the working folder.
@@ -125,7 +128,7 @@ impl Planner {
         };
         // What a shard's own hold has brought to light, no other shard may see.
         let shard = self.settings.shard;
-        let is_ours = |key: &OrderKey| parent.is_some() || shard.owns(share_of(key.own));
+        let is_ours = |key: &OrderKey| parent.is_some() || is_share_of(shard, key.own);
         let mut random = randomness(self.settings.seed, self.issued);
         let found = pairs::find(
             model,
@@ -220,7 +223,7 @@ impl Planner {
                 continue;
             };
             let obligation = Obligation::Crossing(change.site, look.site);
-            if !self.settings.shard.owns(share_of(look.site))
+            if !is_share_of(self.settings.shard, look.site)
                 || !self.obligations.add(obligation.clone())
             {
                 continue;
@@ -267,7 +270,7 @@ impl Planner {
         for (position, visit) in
             changes.filter_map(|(at, _)| Some((next_visits[at]?, model.visit(next_visits[at]?)?)))
         {
-            if self.settings.shard.owns(share_of(visit.site))
+            if is_share_of(self.settings.shard, visit.site)
                 && self.obligations.add(Obligation::Fork(visit.site))
             {
                 let mut attempt = Attempt::at(
@@ -288,9 +291,12 @@ impl Planner {
         if model.trace.threads.len() < 2 {
             return;
         }
-        let visits = model.visits().unique_by(|(_, visit)| visit.site);
-        let visits = visits
-            .filter(|(_, visit)| self.settings.shard.owns(share_of(visit.site)))
+        let mut seen = NearbySet::default();
+        let visits = model
+            .visits()
+            .filter(|(_, visit)| {
+                seen.insert(visit.site) && is_share_of(self.settings.shard, visit.site)
+            })
             .collect_vec();
         let chosen = visits
             .iter()

@@ -178,6 +178,10 @@ impl Obligation {
             Obligation::Sight(BlindSpot::Code(module, why)) => format!("{} ({why})", module.name()),
             Obligation::Sight(BlindSpot::Closed(program)) => format!("the inside of {program}"),
             Obligation::Sight(BlindSpot::Interpreter(_)) => "races between lines of Python".into(),
+            Obligation::Sight(BlindSpot::Writer(module)) => format!(
+                "code that is not recorded, and changes a variable of {}",
+                module.name()
+            ),
             Obligation::Sight(BlindSpot::Processes) => "races between processes".into(),
             Obligation::FurtherConflicts => "the least likely of a great many conflicts".into(),
             Obligation::Sleepers => "a thread that slept until its process ended".into(),

@@ -12,6 +12,7 @@ use rand::seq::SliceRandom;
 use super::obligations::{Doubt, Obligation, Obligations, OrderKey, Side, Standing};
 use crate::elf::Purpose;
 use crate::hunt::model::{Conflict, Model, Primitive};
+use crate::nearby::{NearbyMap, NearbySet};
 use crate::scenario::Actor;
 use crate::supervise::{Deed, Home, Site, ThreadId, Visit};
 
@@ -77,9 +78,9 @@ struct Usage {
     is_large: bool,
     lazy: FnvHashSet<Site>,
     /// How often each variable is changed.
-    changes: FnvHashMap<Site, u32>,
+    changes: NearbyMap<Site, u32>,
     /// The one thread that visits each site; `None` if several do.
-    visitors: FnvHashMap<Site, Option<ThreadId>>,
+    visitors: NearbyMap<Site, Option<ThreadId>>,
     /// By position, how often the thread had come to that site before.
     rounds: Vec<u32>,
 }
@@ -95,11 +96,10 @@ impl Roles {
             return;
         }
         let mut roles: BTreeMap<ThreadId, u64> = BTreeMap::new();
-        for (thread, site) in trace
+        let visits = trace
             .visits()
-            .map(|(_, thread, visit)| (thread, visit.site))
-            .unique()
-        {
+            .map(|(_, thread, visit)| (thread, visit.site));
+        for (thread, site) in NearbySet::from_iter(visits) {
             *roles.entry(thread).or_default() ^= FnvBuildHasher::default().hash_one(site.offset);
         }
         let lasts: FnvHashMap<u64, ThreadId> = roles
@@ -120,7 +120,7 @@ impl Usage {
             rounds: vec![0; model.trace.events.len()],
             ..Self::default()
         };
-        let (mut read, mut counts) = (FnvHashSet::default(), FnvHashMap::default());
+        let (mut read, mut counts) = (NearbySet::default(), NearbyMap::default());
         for (position, visit) in model.visits() {
             let thread = model.trace.events[position].thread;
             usage

@@ -7,6 +7,7 @@ use itertools::Itertools;
 
 use super::obligations::{Obligation, Obligations, OrderKey};
 use crate::elf::Module;
+use crate::nearby::NearbySet;
 use crate::note::Note;
 use crate::report::{HoldCoverage, LibraryCoverage};
 use crate::scenario::Schedule;
@@ -14,8 +15,8 @@ use crate::supervise::{BlindSpot, Outcome, Site};
 
 #[derive(Default)]
 pub struct Tally {
-    reached: FnvHashSet<Site>,
-    held: FnvHashSet<Site>,
+    reached: NearbySet<Site>,
+    held: NearbySet<Site>,
     /// The trials in which one hold, and more than one, caught their threads.
     singles: u64,
     pairs: u64,

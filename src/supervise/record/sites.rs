@@ -8,6 +8,7 @@ use super::scope::Attention;
 use super::trace::Site;
 use crate::arch::Access;
 use crate::elf::Mapped;
+use crate::nearby::NearbyMap;
 use crate::space::{AddressSpace, Owner};
 use crate::workers::lock;
 
@@ -33,7 +34,7 @@ pub struct Sites {
     with_own_data: bool,
     libraries: Vec<(Mapped, Attention)>,
     /// Each with how often it has been put to rest.
-    marked: FnvHashMap<u64, (Marked, u8)>,
+    marked: NearbyMap<u64, (Marked, u8)>,
     functions: FnvHashSet<u64>,
     /// The sites that some thread has passed often enough, and those of them that are hot.
     resting: Vec<u64>,
@@ -58,9 +59,15 @@ fn accesses_of(function: Site, with_own_data: bool) -> Arc<[Access]> {
     if let Some(known) = lock(&DECODED).get(&(function, with_own_data)) {
         return known.clone();
     }
-    let mut accesses = function.module.sites_around(function.offset);
-    if with_own_data && let Some(body) = function.module.body_around(function.offset) {
-        accesses.extend(body.own_accesses());
+    let mut accesses = Vec::new();
+    if let Some(body) = function.module.body_with_sites(function.offset) {
+        accesses = body.accesses();
+        if body.has_frame() {
+            accesses.retain(|access| !access.via_frame);
+        }
+        if with_own_data {
+            accesses.extend(body.own_accesses());
+        }
     }
     let accesses: Arc<[Access]> = accesses.into();
     lock(&DECODED).insert((function, with_own_data), accesses.clone());

@@ -217,14 +217,14 @@ pub enum Omission {
     UnlistedCode,
     #[error("the recording had reached its limit of visits when this code ran")]
     TooManyVisits,
-    #[error("one of its variables was changed by a thread or process that is not recorded")]
-    HiddenWriter,
 }
 
 /// Something that may have a race, and that a recording cannot see into.
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub enum BlindSpot {
     Code(&'static Module, Omission),
+    /// Whatever changed a variable of this library without coming to any site.
+    Writer(&'static Module),
     /// A program that is 32-bit, runs with other privileges, or shows no function.
     Closed(String),
     /// The core of an interpreter that started a thread.

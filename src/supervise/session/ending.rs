@@ -96,6 +96,7 @@ impl Session<'_> {
             .filter(|(_, thread)| thread.process == root);
         let tids: Vec<Pid> = own.map(|(&tid, _)| tid).collect();
         self.stop_threads(&tids);
+        self.family.stop_sharing_core();
         self.family.space(root).clear_all(Owners::ALL);
         for tid in tids {
             if let Some(thread) = self.family.take_parked(tid) {

@@ -21,6 +21,7 @@ use super::hang::HangDetector;
 use super::observers::Detail;
 use super::outcome::Observed;
 use super::output::Capture;
+use super::shared_core::SharedCore;
 use super::stacks::ThreadStack;
 
 use crate::checks::Fate;
@@ -98,6 +99,7 @@ impl<'a> Session<'a> {
     pub fn new(setting: Setting<'a>, mut family: Family) -> Self {
         let job = setting.job;
         family.stops_at_syscalls = job.counts_waits || job.on_claim.is_some();
+        family.shared_core = job.recording.and_then(|_| SharedCore::new());
         let takes_turns = setting.traced && setting.race.is_some();
         let turns = job.schedule.turns.as_ref().filter(|_| takes_turns);
         let usual = match turns {
@@ -136,6 +138,8 @@ impl<'a> Session<'a> {
         }
         let end = self.follow(first);
         let ended = now();
+        self.family.stop_sharing_core();
+        self.family.shared_core = None;
         self.setting.tracer.tick_every(TICK);
         let fate = match end {
             Ok(End::Ready(server)) => return Ok(Ending::Server(server, self.family)),

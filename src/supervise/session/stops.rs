@@ -187,6 +187,9 @@ impl Session<'_> {
         let Some((call, result)) =
             registers.and_then(|all| Some((all.syscall(), all.syscall_result()?)))
         else {
+            if registers.is_some_and(|all| all.may_show_cores()) {
+                self.family.stop_sharing_core();
+            }
             self.family.resume(thread, 0);
             return None;
         };
@@ -234,6 +237,7 @@ impl Session<'_> {
         let Some((registers, owners)) = self.our_breakpoint(&thread) else {
             return self.on_own_signal(thread, SignalInfo::TRAP);
         };
+        self.family.share_core_with(thread.tid());
         let is_parked = self.on_hit(&thread, registers, owners);
         self.after_hit(thread, is_parked)
     }

@@ -89,3 +89,28 @@ fn an_untraced_command_that_starts_program_after_program_is_not_hung() {
     bench.write("stuck.sh", format!("{IS_UNTRACED} && sleep 60"));
     bench.finding("hunt --timeout 300ms --trials 2 -- sh stuck.sh", "hang");
 }
+
+#[test]
+fn recorded_threads_see_the_cores_that_they_were_given() {
+    let bench = Bench::new();
+    bench.program("app", "programs/cores.c", "");
+    let report = bench.clean(&format!("{HUNT} --complete -- ./app"));
+    assert_eq!(report["excused"], serde_json::json!([]));
+}
+
+#[test]
+fn a_command_is_looked_for_on_its_own_path_as_a_shell_would() {
+    let bench = Bench::new();
+    bench
+        .shell(
+            "mkdir closed open && echo 'exit 0' | tee closed/job > open/job && chmod +x open/job",
+        )
+        .exits(0);
+    bench.clean("hunt --trials 3 --env PATH=missing:closed:open -- job");
+    bench
+        .run("hunt --env PATH=closed -- job")
+        .refuses("Permission denied");
+    bench
+        .run("hunt --env PATH=missing -- job")
+        .refuses("cannot run job");
+}

@@ -2,6 +2,10 @@
 //! registers. It knows the common integer instructions. What any other changes is unknown from then
 //! on, and it gives up where an address or a branch depends on that.
 
+mod stores;
+
+use std::ops::Range;
+
 use fnv::FnvHashMap;
 use iced_x86::{
     ConditionCode, Decoder, DecoderOptions, FlowControl, Instruction, InstructionInfoFactory,
@@ -10,6 +14,7 @@ use iced_x86::{
 
 use super::Registers;
 use super::explore::only_reads;
+use stores::Stores;
 
 /// A value, if it is known.
 type Value = Option<u64>;
@@ -22,15 +27,16 @@ struct Flags {
     overflow: bool,
 }
 
-pub struct Foresight {
+pub struct Foresight<'a> {
     registers: Registers,
     /// A bit for each general register, by its number.
     unknown: u16,
     flags: Option<Flags>,
-    /// What the thread will have stored, by the address of each byte.
-    stored: FnvHashMap<u64, Option<u8>>,
+    stored: Stores,
     /// The bytes that have been put into vector registers, by their numbers. Copies go through those.
     vectors: FnvHashMap<usize, Vec<Option<u8>>>,
+    /// With the addresses of its code. Making a decoder takes longer than using it.
+    decoder: Option<(Decoder<'a>, Range<u64>)>,
     factory: InstructionInfoFactory,
 }
 
@@ -135,14 +141,15 @@ fn calculate(operation: Mnemonic, left: u64, right: u64, bytes: usize) -> (u64, 
     (result, flags)
 }
 
-impl Foresight {
+impl<'a> Foresight<'a> {
     pub fn new(registers: Registers) -> Self {
         Self {
             registers,
             unknown: 0,
             flags: Some(Flags::of(registers.0.eflags)),
-            stored: FnvHashMap::default(),
+            stored: Stores::default(),
             vectors: FnvHashMap::default(),
+            decoder: None,
             factory: InstructionInfoFactory::new(),
         }
     }
@@ -154,7 +161,7 @@ impl Foresight {
     /// The registers before the instruction at the start of `code`, if they are known as far as they
     /// say what it touches: its address, and for a call the first arguments.
     pub fn registers_at(&self, code: &[u8]) -> Option<Registers> {
-        let instruction = self.decode(code);
+        let instruction = Decoder::with_ip(64, code, self.pc(), DecoderOptions::NONE).decode();
         let mut needed = vec![instruction.memory_base(), instruction.memory_index()];
         if instruction.flow_control() != FlowControl::Next || instruction.is_string_instruction() {
             needed.extend([Register::RDI, Register::RSI, Register::RDX, Register::RCX]);
@@ -170,7 +177,7 @@ impl Foresight {
         let is_target_new = is_branch
             && self
                 .address(&instruction, 0)
-                .is_some_and(|slot| self.stored.contains_key(&slot));
+                .is_some_and(|slot| self.stored.has(slot));
         (is_known && !is_target_new).then_some(self.registers)
     }
 
@@ -179,13 +186,26 @@ impl Foresight {
         self.register(Register::RAX)
     }
 
-    fn decode(&self, code: &[u8]) -> Instruction {
-        Decoder::with_ip(64, code, self.pc(), DecoderOptions::NONE).decode()
+    /// `code` gives what is at an address, and is asked only if the last answer does not reach here.
+    fn decode(&mut self, code: impl FnOnce(u64) -> &'a [u8]) -> Option<Instruction> {
+        let pc = self.pc();
+        self.decoder
+            .take_if(|(_, addresses)| !addresses.contains(&pc));
+        let (decoder, addresses) = self.decoder.get_or_insert_with(|| {
+            let code = code(pc);
+            (
+                Decoder::new(64, code, DecoderOptions::NONE),
+                pc..pc + code.len() as u64,
+            )
+        });
+        decoder.set_position((pc - addresses.start) as usize).ok()?;
+        decoder.set_ip(pc);
+        Some(decoder.decode())
     }
 
-    /// Carries out the instruction at the start of `code`. `None` if what comes next is not known.
-    pub fn step(&mut self, code: &[u8], load: Load) -> Option<()> {
-        let instruction = self.decode(code);
+    /// Carries out the next instruction. `None` if what comes after it is not known.
+    pub fn step(&mut self, code: impl FnOnce(u64) -> &'a [u8], load: Load) -> Option<()> {
+        let instruction = self.decode(code)?;
         let next = match instruction.flow_control() {
             FlowControl::Next => {
                 self.change_data(&instruction, load)?;
@@ -277,7 +297,9 @@ impl Foresight {
         };
         match instruction.op0_kind() {
             OpKind::Register => self.set_register(instruction.op0_register(), result),
-            _ => self.store(self.address(instruction, 0)?, bytes, result),
+            _ => self
+                .stored
+                .store(self.address(instruction, 0)?, bytes, result),
         }
         Some(())
     }
@@ -308,8 +330,9 @@ impl Foresight {
                 .unwrap_or_default(),
             _ => {
                 let address = self.address(instruction, 1)?;
-                let byte =
-                    |offset: u64| Some(self.load(address.wrapping_add(offset), 1, load)? as u8);
+                let byte = |offset: u64| {
+                    Some(self.stored.load(address.wrapping_add(offset), 1, load)? as u8)
+                };
                 (0..length as u64).map(byte).collect()
             }
         };
@@ -319,8 +342,10 @@ impl Foresight {
                 .insert(instruction.op0_register().number(), bytes);
         } else {
             let address = self.address(instruction, 0)?;
-            self.stored
-                .extend((0..).map(|offset| address.wrapping_add(offset)).zip(bytes));
+            for (offset, byte) in (0..).zip(bytes) {
+                self.stored
+                    .store(address.wrapping_add(offset), 1, byte.map(u64::from));
+            }
         }
         Some(())
     }
@@ -331,7 +356,7 @@ impl Foresight {
             let address = place.virtual_address(0, |register, _, _| self.register(register))?;
             // A repeated instruction's size is not given.
             let bytes = Some(place.memory_size().size()).filter(|&bytes| bytes > 0)?;
-            self.store(address, bytes, None);
+            self.stored.store(address, bytes, None);
         }
         for used in info.used_registers() {
             if !matches!(used.access(), OpAccess::Read | OpAccess::CondRead) {
@@ -382,7 +407,7 @@ impl Foresight {
     fn operand(&self, instruction: &Instruction, operand: u32, load: Load) -> Value {
         match instruction.op_kind(operand) {
             OpKind::Register => self.register(instruction.op_register(operand)),
-            OpKind::Memory => self.load(
+            OpKind::Memory => self.stored.load(
                 self.address(instruction, operand)?,
                 instruction.memory_size().size(),
                 load,
@@ -400,39 +425,17 @@ impl Foresight {
             .zip(self.operand(instruction, 1, load))
     }
 
-    fn load(&self, address: u64, bytes: usize, load: Load) -> Value {
-        let mut value = load(
-            address,
-            Some(bytes).filter(|bytes| (1..=8).contains(bytes))?,
-        )?
-        .to_le_bytes();
-        for (offset, byte) in (0..).zip(&mut value[..bytes]) {
-            if let Some(&stored) = self.stored.get(&address.wrapping_add(offset)) {
-                *byte = stored?;
-            }
-        }
-        Some(u64::from_le_bytes(value))
-    }
-
-    fn store(&mut self, address: u64, bytes: usize, value: Value) {
-        for offset in 0..bytes {
-            let byte = value.map(|value| value.to_le_bytes()[offset]);
-            self.stored
-                .insert(address.wrapping_add(offset as u64), byte);
-        }
-    }
-
     fn push(&mut self, value: Value) -> Option<()> {
         let top = self.register(Register::RSP)?.wrapping_sub(8);
         self.set_register(Register::RSP, Some(top));
-        self.store(top, 8, value);
+        self.stored.store(top, 8, value);
         Some(())
     }
 
     fn pop(&mut self, load: Load) -> Option<Value> {
         let top = self.register(Register::RSP)?;
         self.set_register(Register::RSP, Some(top.wrapping_add(8)));
-        Some(self.load(top, 8, load))
+        Some(self.stored.load(top, 8, load))
     }
 }
 

@@ -63,7 +63,9 @@ fn foreseen(left: u64, right: u64) -> Value {
             .ok()
             .map(|()| bytes)
     };
-    let mut registers = Registers::at(sample as *const () as u64);
+    let (start, mut code) = (sample as *const () as u64, vec![0; 4096]);
+    memory.read_exact_at(&mut code, start).unwrap();
+    let mut registers = Registers::at(start);
     (registers.0.rdi, registers.0.rsi) = (left, right);
     registers.0.rsp = (&raw const stack[24]).expose_provenance() as u64;
     let mut foresight = Foresight::new(registers);
@@ -71,7 +73,7 @@ fn foreseen(left: u64, right: u64) -> Value {
         Some(u128::from_le_bytes(read(address)?) as u64 & mask(bytes))
     };
     while foresight.pc() != 0 {
-        foresight.step(&read(foresight.pc())?, load)?;
+        foresight.step(|pc| &code[(pc - start) as usize..], load)?;
     }
     std::hint::black_box(&stack);
     foresight.result()
@@ -94,12 +96,12 @@ fn it_gives_up_only_where_something_unknown_matters() {
     let (mut foresight, load) = (Foresight::new(Registers::at(0x1000)), &mut |_, _| None);
     assert!(
         foresight
-            .step(&swap_bytes, load)
-            .and(foresight.step(&test, load))
+            .step(|_| &swap_bytes, load)
+            .and(foresight.step(|_| &test, load))
             .is_some()
     );
     let (load_through_rax, load_through_rcx) = ([0x8b, 0x10], [0x8b, 0x11]);
     assert!(foresight.registers_at(&load_through_rax).is_none());
     assert!(foresight.registers_at(&load_through_rcx).is_some());
-    assert!(foresight.step(&branch, load).is_none());
+    assert!(foresight.step(|_| &branch, load).is_none());
 }

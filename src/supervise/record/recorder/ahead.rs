@@ -16,22 +16,28 @@ use crate::supervise::observer::Hit;
 
 /// After this many instructions with no breakpoint among them, the thread is quicker by itself.
 const MOST_IDLE_STEPS: u32 = 256;
-const CHUNK: u64 = 256;
+/// Reading this much takes hardly longer than reading a word.
+const CHUNK: usize = 1024;
 
-/// The parts of a process's memory that have been read.
+/// The parts of a process's memory that have been read, each with the word after it.
 #[derive(Default)]
-struct Snapshot(FnvHashMap<u64, Option<[u8; CHUNK as usize + 8]>>);
+struct Snapshot(FnvHashMap<u64, Vec<u8>>);
+
+fn number_at(bytes: &[u8], length: usize) -> Option<u64> {
+    let mut value = [0; 8];
+    value[..length].copy_from_slice(bytes.get(..length)?);
+    Some(u64::from_le_bytes(value))
+}
 
 impl Snapshot {
-    fn load(&mut self, memory: &Memory, address: u64, bytes: usize) -> Option<u64> {
-        let (start, offset) = (address - address % CHUNK, (address % CHUNK) as usize);
-        let chunk = self
-            .0
-            .entry(start)
-            .or_insert_with(|| memory.read_array(start));
-        let mut value = [0; 8];
-        value[..bytes].copy_from_slice(&chunk.as_ref()?[offset..offset + bytes]);
-        Some(u64::from_le_bytes(value))
+    fn load(&mut self, memory: &Memory, address: u64, length: usize) -> Option<u64> {
+        let offset = address as usize % CHUNK;
+        let start = address - offset as u64;
+        let read = || memory.read(start, CHUNK + 8).unwrap_or_default();
+        number_at(
+            self.0.entry(start).or_insert_with(read).get(offset..)?,
+            length,
+        )
     }
 }
 
@@ -57,20 +63,15 @@ impl Recorder<'_> {
         let mut idle_steps = 0;
         while idle_steps < MOST_IDLE_STEPS {
             let space = family.space(hit.tid);
-            let mut load = |address: u64, bytes: usize| {
+            let mut load = |address: u64, length: usize| {
                 // Without the turn, another thread may change a variable meanwhile.
-                let may_change = !hit.has_turn
-                    && library
-                        .module
-                        .is_writable(address.wrapping_sub(library.bias));
+                let offset = address.wrapping_sub(library.bias);
+                let may_change = !hit.has_turn && library.module.is_writable(offset);
                 snapshot
-                    .load(&space.memory, address, bytes)
+                    .load(&space.memory, address, length)
                     .filter(|_| !may_change)
             };
-            foresight.step(
-                library.module.code_at(foresight.pc() - library.bias),
-                &mut load,
-            )?;
+            foresight.step(|pc| library.module.code_at(pc - library.bias), &mut load)?;
             let address = foresight.pc();
             if !library.contains(address) {
                 library = space.module_at(address)?;

@@ -19,6 +19,7 @@ use super::trace::{BlindSpot, Deed, Event, Omission, Site, Trace, TracedThread, 
 use crate::arch::Registers;
 use crate::elf::{Module, Purpose};
 use crate::inspect::Outside;
+use crate::nearby::NearbyMap;
 use crate::space::{AddressSpace, Owner};
 use crate::supervise::family::Family;
 
@@ -64,7 +65,7 @@ pub struct Recorder<'a> {
     recording: &'a Recording,
     watches: FnvHashMap<Pid, Watch>,
     followers: FnvHashMap<ThreadId, Follower>,
-    tallies: FnvHashMap<(ThreadId, Site), Tally>,
+    tallies: NearbyMap<(ThreadId, Site), Tally>,
     /// The functions that each thread has entered.
     entered: FnvHashSet<(ThreadId, Site)>,
     last_runner: Option<ThreadId>,
@@ -83,7 +84,7 @@ impl<'a> Recorder<'a> {
             recording,
             watches: FnvHashMap::default(),
             followers: FnvHashMap::default(),
-            tallies: FnvHashMap::default(),
+            tallies: NearbyMap::default(),
             entered: FnvHashSet::default(),
             last_runner: None,
             is_whole: true,
@@ -117,7 +118,7 @@ impl<'a> Recorder<'a> {
         family
             .threads
             .entry(tid)
-            .and_modify(|thread| thread.stops_at_syscalls = true);
+            .and_modify(|thread| thread.is_recorded = true);
         let thread = &family.threads[&tid];
         let traced = self.trace.threads.entry(thread.id);
         traced.or_insert_with(|| TracedThread {

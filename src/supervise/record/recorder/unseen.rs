@@ -10,7 +10,7 @@ use crate::supervise::observer::Hit;
 use crate::supervise::record::hidden::HiddenWrite;
 use crate::supervise::record::scope::Attention;
 use crate::supervise::record::touches::Callee;
-use crate::supervise::record::trace::{BlindSpot, Omission, Visit, What};
+use crate::supervise::record::trace::{BlindSpot, Visit, What};
 
 impl Recorder<'_> {
     /// The visit is the next to go into the trace.
@@ -54,7 +54,7 @@ impl Recorder<'_> {
         if self.is_whole && !write.module.is_runtime() {
             self.changed_unseen.push(write.module);
             if !has_suspect {
-                self.note(BlindSpot::Code(write.module, Omission::HiddenWriter));
+                self.note(BlindSpot::Writer(write.module));
             }
         }
         Some(())
@@ -71,7 +71,7 @@ impl Recorder<'_> {
             .any(|event| matches!(event.what, What::Started(child) if !visitors.contains(&child)))
         {
             for module in std::mem::take(&mut self.changed_unseen) {
-                self.note(BlindSpot::Code(module, Omission::HiddenWriter));
+                self.note(BlindSpot::Writer(module));
             }
         }
     }
