@@ -37,7 +37,10 @@ pub fn recheck(scenario: &Scenario, fault: &FaultRow) -> Result<Recheck> {
     let mut outcome = run(&schedule)?;
     let (schedule, has_moved) = match replay::fit(&schedule, &outcome) {
         Fit::AsItIs => (schedule, false),
-        Fit::Moved { schedule, .. } => (schedule, true),
+        Fit::Moved(choices) => (
+            replay::choose(choices, fault.kind, &mut run)?.schedule,
+            true,
+        ),
         Fit::Gone(_) => return Ok(Recheck::NotReached),
     };
     let mut passes = 0;

@@ -13,7 +13,7 @@ use crate::environment::variable;
 use crate::finding::{Finding, Kind, Rate};
 use crate::hunt::{self, Settings, Strategy, schedule_in_words};
 use crate::note::Note;
-use crate::replay::Fit;
+use crate::replay::{Fit, Moved};
 use crate::report::{CommandName, Details, Report, counted};
 use crate::scenario::{Replay, Scenario, Schedule, Subject};
 use crate::supervise::{Catch, HoldOutcome, Job, Outcome, Runner, StallRules};
@@ -146,7 +146,14 @@ fn fit_to_build(
     match crate::replay::fit(&replay.schedule, &outcome) {
         Fit::AsItIs if outcome.fate == Fate::CutOff || outcome.forcing.has_timed_out() => {}
         Fit::AsItIs => return Ok(Some(outcome)),
-        Fit::Moved { schedule, holds } => {
+        Fit::Moved(choices) => {
+            let run = |schedule: &Schedule| {
+                runner.run(Job {
+                    stall: stall_rules(replay),
+                    ..Job::new(schedule)
+                })
+            };
+            let Moved { schedule, holds } = crate::replay::choose(choices, replay.kind, run)?;
             replay.schedule = schedule;
             notes.push(Note::HoldsFoundAgain { holds });
         }

@@ -82,6 +82,14 @@ pub fn find(module: &Module, anchor: &Anchor) -> Option<u64> {
     })
 }
 
+/// The other sites that the anchor may mean, if `found` is in a function that has gained or lost some.
+pub fn rivals(module: &Module, anchor: &Anchor, found: u64) -> Vec<u64> {
+    let mut alike = alike_in(module, anchor, found);
+    let has_changed = alike.len() != anchor.of;
+    alike.retain(|&site| has_changed && site != found);
+    alike
+}
+
 fn alike_in(module: &Module, anchor: &Anchor, function: u64) -> Vec<u64> {
     let sites = sketches(module, function).into_iter();
     let alike = sites.filter(|site| site.data == anchor.data && site.changes == anchor.changes);

@@ -4,11 +4,13 @@ mod anchor;
 
 use std::time::Duration;
 
+use anyhow::Result;
 use itertools::Itertools;
 
 use crate::elf::{self, Module, stem_of};
+use crate::finding::Kind;
 use crate::scenario::{Anchor, Schedule};
-use crate::supervise::Outcome;
+use crate::supervise::{Outcome, Site};
 
 /// The part of a hold, of the other side of its conflict, or of an entrance that names an instruction.
 struct Address<'a> {
@@ -17,6 +19,14 @@ struct Address<'a> {
     offset: &'a mut u64,
     anchor: &'a mut Option<Anchor>,
     is_hold: bool,
+}
+
+impl Address<'_> {
+    fn move_to(&mut self, module: &Module, offset: u64) {
+        (*self.file, *self.offset) = (module.name(), offset);
+        *self.build_id = module.build_id().into();
+        *self.anchor = anchor::describe(module, offset);
+    }
 }
 
 fn addresses(schedule: &mut Schedule) -> Vec<Address<'_>> {
@@ -62,15 +72,19 @@ pub fn has_anchors(schedule: &Schedule) -> bool {
         .any(|address| address.anchor.is_some())
 }
 
+/// A schedule with its places in another build.
+pub struct Moved {
+    pub schedule: Schedule,
+    /// Where each hold is now, in words.
+    pub holds: Vec<String>,
+}
+
 /// How a schedule fits the libraries of a run.
 pub enum Fit {
     /// None of its libraries is there in another build.
     AsItIs,
-    Moved {
-        schedule: Schedule,
-        /// Where each hold is now, in words.
-        holds: Vec<String>,
-    },
+    /// The likeliest comes first. Each of the others has one hold at another site that it may mean.
+    Moved(Vec<Moved>),
     /// A hold's place, in words.
     Gone(String),
 }
@@ -81,8 +95,8 @@ pub fn fit(schedule: &Schedule, trial: &Outcome) -> Fit {
     let loads = history.processes.iter().flat_map(|process| process.loads());
     let modules = loads.map(|load| load.module).unique().collect_vec();
     let mut moved = schedule.clone();
-    let mut holds = Vec::new();
-    for address in addresses(&mut moved) {
+    let mut rivals = Vec::new();
+    for (index, mut address) in addresses(&mut moved).into_iter().enumerate() {
         let is_loaded = modules
             .iter()
             .any(|module| module.build_id() == address.build_id);
@@ -94,11 +108,10 @@ pub fn fit(schedule: &Schedule, trial: &Outcome) -> Fit {
         };
         match anchor::find(module, &anchor) {
             Some(offset) => {
-                (*address.file, *address.offset) = (module.name(), offset);
-                *address.build_id = module.build_id().into();
-                *address.anchor = anchor::describe(module, offset);
+                address.move_to(module, offset);
                 if address.is_hold {
-                    holds.push(module.origin(offset));
+                    let others = anchor::rivals(module, &anchor, offset).into_iter();
+                    rivals.extend(others.map(|other| (index, module, other)));
                 }
             }
             None if address.is_hold => return Fit::Gone(in_words(&anchor, address.file)),
@@ -112,10 +125,42 @@ pub fn fit(schedule: &Schedule, trial: &Outcome) -> Fit {
     if let Some(turns) = &mut moved.turns {
         turns.patience = turns.patience.max(patience_for(schedule, trial));
     }
-    Fit::Moved {
-        schedule: moved,
-        holds,
+    let mut schedules = vec![moved.clone()];
+    for (index, module, offset) in rivals {
+        let mut other = moved.clone();
+        addresses(&mut other)[index].move_to(module, offset);
+        schedules.push(other);
     }
+    let with_words = |moved: Schedule| Moved {
+        holds: moved_holds(schedule, &moved),
+        schedule: moved,
+    };
+    Fit::Moved(schedules.into_iter().map(with_words).collect())
+}
+
+/// The first of a [`Fit::Moved`] that brings the fault back, or else the likeliest.
+pub fn choose(
+    mut choices: Vec<Moved>,
+    kind: Kind,
+    mut run: impl FnMut(&Schedule) -> Result<Outcome>,
+) -> Result<Moved> {
+    if choices.len() > 1 {
+        for index in 0..choices.len() {
+            let findings = run(&choices[index].schedule)?.findings;
+            if findings.iter().any(|finding| finding.kind == kind) {
+                return Ok(choices.swap_remove(index));
+            }
+        }
+    }
+    Ok(choices.swap_remove(0))
+}
+
+fn moved_holds(before: &Schedule, after: &Schedule) -> Vec<String> {
+    let pairs = before.holds().iter().zip(after.holds());
+    let moved = pairs.filter(|(old, new)| old.build_id != new.build_id);
+    moved
+        .filter_map(|(_, new)| Some(Site::of(new)?.origin()))
+        .collect()
 }
 
 /// In a slower build, a hold would otherwise end before the other threads have overtaken it.

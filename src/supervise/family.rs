@@ -17,6 +17,8 @@ pub struct Thread {
     control: Control,
     /// Its signal mask, if that blocks SIGTRAP.
     pub trap_mask: Option<u64>,
+    /// No call that we saw has set that mask. The return from a signal handler may take it back.
+    pub may_be_in_handler: bool,
     /// It is to stop when it leaves its next system call.
     pub stops_after_syscall: bool,
     /// It is to stop as it enters and leaves every system call.
@@ -70,6 +72,7 @@ impl Thread {
             process,
             control,
             trap_mask: None,
+            may_be_in_handler: false,
             stops_after_syscall: false,
             stops_at_syscalls: false,
             is_recorded: false,
@@ -214,7 +217,10 @@ impl Family {
     pub fn resume(&mut self, thread: Stopped, signal: i32) {
         let tid = thread.tid();
         let is_watched = |known: &Thread| {
-            known.stops_after_syscall || known.stops_at_syscalls || known.is_recorded
+            known.stops_after_syscall
+                || known.stops_at_syscalls
+                || known.is_recorded
+                || known.may_be_in_handler
         };
         let running = if self.stops_at_syscalls || self.threads.get(&tid).is_some_and(is_watched) {
             thread.resume_until_syscall(signal)

@@ -25,7 +25,12 @@ pub fn learn(family: &mut Family, tracer: &mut Tracer, thread: &Stopped) {
     if lost_mask(family, thread).is_some() && is_trap_due() {
         return;
     }
+    let was_blocked = blocks_traps(family, thread.tid());
     note_mask(family, thread);
+    let is_newly_blocked = blocks_traps(family, thread.tid()) && !was_blocked;
+    if let Some(known) = family.threads.get_mut(&thread.tid()) {
+        known.may_be_in_handler |= is_newly_blocked;
+    }
     if !has_action(thread.tid()) {
         return;
     }
@@ -61,9 +66,12 @@ pub fn on_hook(family: &mut Family, tid: Pid, registers: &Registers) {
 
 /// The thread is leaving a system call, which may be the one that the function makes.
 pub fn on_syscall(family: &mut Family, thread: &Stopped, call: Syscall, result: i64) -> Option<()> {
-    let is_hooked = &mut family.threads.get_mut(&thread.tid())?.stops_after_syscall;
-    std::mem::take(is_hooked).then_some(())?;
-    note_mask(family, thread);
+    let known = family.threads.get_mut(&thread.tid())?;
+    let is_hooked = std::mem::take(&mut known.stops_after_syscall);
+    if is_hooked || known.may_be_in_handler {
+        note_mask(family, thread);
+    }
+    is_hooked.then_some(())?;
     if let Syscall::SetSignalAction {
         signal: libc::SIGTRAP,
         action,
@@ -122,7 +130,15 @@ fn restore_action(family: &mut Family, tracer: &mut Tracer, thread: &Stopped) ->
 pub fn note_mask(family: &mut Family, thread: &Stopped) {
     if let Some(known) = family.threads.get_mut(&thread.tid()) {
         known.trap_mask = thread.signal_mask().filter(|mask| mask & TRAP != 0);
+        known.may_be_in_handler &= known.trap_mask.is_some();
     }
+}
+
+fn blocks_traps(family: &Family, tid: Pid) -> bool {
+    family
+        .threads
+        .get(&tid)
+        .is_some_and(|known| known.trap_mask.is_some())
 }
 
 fn note_action(family: &mut Family, tid: Pid, action: SignalAction) {

@@ -83,7 +83,10 @@ impl Registers {
     }
 
     /// The same without the flags, which a loop's first round inherits from what came before it.
-    pub fn values(&self) -> impl std::hash::Hash + use<> {
+    pub fn values(mut self) -> impl std::hash::Hash + use<> {
+        const TRAP_FLAG: u64 = 1 << 8;
+        // A system call copies the flags here, which shows whether it was single-stepped.
+        self.0.r11 &= !TRAP_FLAG;
         (self.general(), self.0.rip)
     }
 

@@ -10,9 +10,9 @@ pub use locks::Sections;
 pub use order::Order;
 pub use primitive::Primitive;
 
-use itertools::Itertools;
+use fnv::{FnvHashMap, FnvHashSet};
 
-use crate::supervise::{Trace, Visit};
+use crate::supervise::{ThreadId, Trace, Visit};
 
 pub struct Model<'a> {
     pub trace: &'a Trace,
@@ -20,7 +20,7 @@ pub struct Model<'a> {
     pub sections: Sections,
     /// By the position of the earlier visit.
     pub conflicts: Vec<Conflict>,
-    unsteady_locks: fnv::FnvHashSet<u64>,
+    unsteady_locks: FnvHashSet<u64>,
     /// The visits that count, by position. Of a loop that changed nothing, only the first round does.
     visits: Vec<Option<&'a Visit>>,
 }
@@ -28,17 +28,16 @@ pub struct Model<'a> {
 impl<'a> Model<'a> {
     pub fn of(trace: &'a Trace) -> Self {
         let mut visits = Vec::from_iter(trace.events.iter().map(|event| event.visit()));
-        for rounds in trace.spins() {
-            let first = rounds.iter().unique_by(|&&at| {
-                trace.events[at]
-                    .visit()
-                    .map(|visit| (visit.site, &visit.touches))
-            });
-            let first = first.collect_vec();
-            rounds
-                .iter()
-                .filter(|at| !first.contains(at))
-                .for_each(|&at| visits[at] = None);
+        let spun = FnvHashSet::from_iter(trace.spins().flatten());
+        // A thread may get several turns in one loop, and how many is a matter of timing.
+        let mut looks: FnvHashMap<ThreadId, FnvHashSet<_>> = FnvHashMap::default();
+        for (position, thread, visit) in trace.visits().filter(|_| !spun.is_empty()) {
+            let earlier = looks.entry(thread).or_default();
+            if !spun.contains(&position) {
+                earlier.clear();
+            } else if !earlier.insert((visit.site, &visit.touches)) {
+                visits[position] = None;
+            }
         }
         let mut model = Self {
             trace,
@@ -75,7 +74,7 @@ impl<'a> Model<'a> {
 
     /// For each position, that of its thread's next visit.
     pub fn next_visits(&self) -> Vec<Option<usize>> {
-        let mut latest = fnv::FnvHashMap::default();
+        let mut latest = FnvHashMap::default();
         let mut next = vec![None; self.visits.len()];
         for (position, _) in self.visits().rev() {
             next[position] = latest.insert(self.trace.events[position].thread, position);

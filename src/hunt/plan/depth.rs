@@ -2,10 +2,10 @@
 
 use itertools::Itertools;
 
-use super::Planner;
 use super::obligations::{Doubt, Obligation, Obstacle, Standing};
 use super::queue::Work;
 use super::tree::Question;
+use super::{Planner, Shape};
 use crate::checks::Fate;
 use crate::hunt::model::Model;
 use crate::hunt::settings::randomness;
@@ -19,6 +19,11 @@ const DEPTHS: [(usize, u32); 3] = [(48, 3), (128, 2), (400, 1)];
 const MOST_THREADS: usize = 4;
 
 impl Planner {
+    pub(super) fn has_fewest_threads(&self, shape: usize) -> bool {
+        let racers = |shape: &Shape| shape.schedule.lanes.len();
+        self.shapes.iter().map(racers).min() == Some(racers(&self.shapes[shape]))
+    }
+
     /// The shapes with the fewest threads, of those that are this shard's.
     fn deep_shapes(&self) -> Vec<usize> {
         let racers = |shape: usize| self.shapes[shape].schedule.lanes.len();

@@ -31,6 +31,29 @@ const MOST_SPARE_HOLDS: usize = 1024;
 /// One hold finds most faults, so this many are tried before a further one is added to any.
 const SINGLES_FIRST: f64 = 24.0;
 
+/// A hold at no known conflict is owed only after this many that are.
+const CONFLICTS_FIRST: f64 = 1000.0;
+
+/// Whether another thread could be at work while the visit at this position is made.
+fn has_company(model: &Model, position: usize) -> bool {
+    model
+        .visits()
+        .any(|(other, _)| model.are_concurrent(position, other))
+}
+
+fn may_meet_unseen(model: &Model) -> bool {
+    let mut calls = model.trace.unrecorded_calls.iter().copied();
+    calls.any(|position| {
+        let name = model.visit(position).and_then(|call| call.call);
+        // What these do to other threads is in the model of order.
+        let is_understood = matches!(
+            name,
+            Some("pthread_create" | "pthread_join" | "thrd_create" | "thrd_join")
+        );
+        !is_understood && has_company(model, position)
+    })
+}
+
 /// The answer is the same in every shard, whichever recording came first there.
 fn is_share_of(shard: Shard, site: Site) -> bool {
     let name = || format!("{} {}", site.module.build_id(), site.offset);
@@ -286,7 +309,8 @@ impl Planner {
         }
     }
 
-    /// Threads may meet where no recording shows it, as inside the C runtime or in the kernel.
+    /// Threads may meet where no recording shows it, as inside the C runtime or in the kernel. A
+    /// small subject that goes there beside another thread is owed all these holds.
     fn plan_spare_holds(&mut self, shape: usize, cost: f64, model: &Model, lead_ups: &mut LeadUps) {
         if model.trace.threads.len() < 2 {
             return;
@@ -301,6 +325,9 @@ impl Planner {
         let chosen = visits
             .iter()
             .step_by(visits.len().div_ceil(MOST_SPARE_HOLDS).max(1));
+        let is_owed = self.shapes[shape].size == Some(Size::Small)
+            && self.has_fewest_threads(shape)
+            && may_meet_unseen(model);
         let mut random = randomness(self.settings.seed, shape as u64);
         for (&(position, visit), rank) in pairs::spread(chosen.collect(), &mut random)
             .into_iter()
@@ -309,6 +336,11 @@ impl Planner {
             let thread = model.trace.actor_at(position).clone();
             let mut attempt = Attempt::at(shape, lead_ups.to(position), thread, visit);
             attempt.cost = cost + f64::from(rank) / self.shapes[shape].weight;
+            let obligation = Obligation::BlindHold(shape, visit.site);
+            if is_owed && has_company(model, position) && self.obligations.add(obligation.clone()) {
+                attempt.settles.push(obligation);
+                attempt.cost += CONFLICTS_FIRST;
+            }
             self.queue.push(Work::Holds(vec![attempt]));
         }
     }

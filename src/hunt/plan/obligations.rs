@@ -16,6 +16,8 @@ pub enum Obligation {
     Crossing(Site, Site),
     /// To fork while a thread is at this site.
     Fork(Site),
+    /// To hold a thread at this site in the shape with this number, in case it meets another unseen.
+    BlindHold(usize, Site),
     /// To overlap the hand-over to a profiler that has this number.
     HandOver(usize),
     /// To try every order of the conflicts with few preemptions, in the shape with this number.
@@ -173,6 +175,9 @@ impl Obligation {
             }
             Obligation::Crossing(..) => "a change of the environment under its reader".into(),
             Obligation::Fork(_) => "a fork in the middle of another thread's work".into(),
+            Obligation::BlindHold(..) => {
+                "a hold beside a call into code that is not recorded".into()
+            }
             Obligation::HandOver(_) => "an overlap of two hand-overs to a profiler".into(),
             Obligation::Depth(_) => "every order with few preemptions".into(),
             Obligation::Sight(BlindSpot::Code(module, why)) => format!("{} ({why})", module.name()),
@@ -182,6 +187,9 @@ impl Obligation {
                 "code that is not recorded, and changes a variable of {}",
                 module.name()
             ),
+            Obligation::Sight(BlindSpot::Leftover) => {
+                "the rest of a process that outlived the command, and was killed".into()
+            }
             Obligation::Sight(BlindSpot::Processes) => "races between processes".into(),
             Obligation::FurtherConflicts => "the least likely of a great many conflicts".into(),
             Obligation::Sleepers => "a thread that slept until its process ended".into(),

@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use fnv::FnvHashSet;
 
 use super::attempt::Attempt;
+use super::obligations::Obligation;
 use super::tree::Question;
 use crate::supervise::Site;
 
@@ -120,10 +121,13 @@ impl Queue {
         self.owed.is_empty() && self.spare.is_empty() && !self.has_dropped
     }
 
-    /// Whether the next that is owed has one hold at most.
+    /// Whether the next that is owed has one hold at most, and that at a known conflict.
     pub fn is_first_level_next(&self) -> bool {
         self.owed.values().next().is_some_and(|work| match work {
-            Work::Holds(attempts) => attempts[0].lead_up.holds().is_empty(),
+            Work::Holds(attempts) => {
+                let is_blind = matches!(attempts[0].settles[..], [Obligation::BlindHold(..)]);
+                attempts[0].lead_up.holds().is_empty() && !is_blind
+            }
             _ => true,
         })
     }

@@ -4,25 +4,24 @@
 use std::collections::BTreeSet;
 use std::ops::Range;
 
-use itertools::Itertools;
-
 use super::touches::Callee;
 use super::trace::{Deed, Home, Touch, Trace, What};
 use crate::elf::{Mapped, Module, Purpose};
 use crate::space::AddressSpace;
 
-const WORD: u64 = 8;
 /// A longer segment is mostly arrays, and would take too long to copy in every recording.
 const LONGEST_COPY: u64 = 16 << 20;
+/// Of a longer read, only this much is compared.
+const LONGEST_LOOK: u64 = 4096;
 /// Where loops are not followed, a library has more calls than could all be tried for each variable.
 const MOST_SUSPECTS: usize = 8;
 
-/// What a library's variables were when it was first recorded.
+/// What some of a library's variables were when they were last looked at.
 struct Contents {
     library: Mapped,
     start: u64,
-    words: Vec<u64>,
-    /// For each word, whether a recorded visit writes it.
+    bytes: Vec<u8>,
+    /// For each byte, whether a recorded visit writes it.
     are_written: Vec<bool>,
 }
 
@@ -36,8 +35,8 @@ pub struct HiddenWrite {
 #[derive(Default)]
 pub struct HiddenWrites {
     copies: Vec<Contents>,
-    /// The addresses of the words that have been read, and not written.
-    read: BTreeSet<u64>,
+    /// The start and the end of everything that has been read, and not written.
+    read: BTreeSet<(u64, u64)>,
     /// By position, the calls of which it is not yet known where they led.
     new_calls: Vec<(usize, Callee)>,
     /// The positions of those that led into the C runtime or an interpreter, and into other code
@@ -47,14 +46,14 @@ pub struct HiddenWrites {
 }
 
 impl Contents {
-    fn indices(&self, addresses: &Range<u64>) -> Range<usize> {
-        let index = |address: u64| (address.saturating_sub(self.start) / WORD) as usize;
-        let end = index(addresses.end.saturating_add(WORD - 1)).min(self.words.len());
-        index(addresses.start).min(end)..end
+    fn has(&self, address: u64) -> bool {
+        (self.start..self.start + self.bytes.len() as u64).contains(&address)
     }
 
-    fn has(&self, address: u64) -> bool {
-        (self.start..self.start + WORD * self.words.len() as u64).contains(&address)
+    /// `addresses` begin inside.
+    fn indices(&self, addresses: &Range<u64>) -> Range<usize> {
+        let index = |address: u64| (address - self.start).min(self.bytes.len() as u64) as usize;
+        index(addresses.start)..index(addresses.end)
     }
 }
 
@@ -65,24 +64,21 @@ impl HiddenWrites {
             return;
         }
         for segment in library.module.variable_segments() {
-            let start = library.bias + segment.start / WORD * WORD;
-            let length = (library.bias + segment.end - start).next_multiple_of(WORD);
+            let (start, length) = (library.bias + segment.start, segment.end - segment.start);
             let bytes = space.memory.read(start, length.min(LONGEST_COPY) as usize);
             let bytes = bytes.unwrap_or_default();
-            let words = bytes.as_chunks().0.iter();
-            let words = words.map(|&word| u64::from_ne_bytes(word)).collect_vec();
             self.copies.push(Contents {
                 library,
                 start,
-                are_written: vec![false; words.len()],
-                words,
+                are_written: vec![false; bytes.len()],
+                bytes,
             });
         }
     }
 
     pub fn forget(&mut self, gone: Mapped) {
         self.copies.retain(|copy| copy.library != gone);
-        self.read.retain(|&address| !gone.contains(address));
+        self.read.retain(|&(start, _)| !gone.contains(start));
     }
 
     pub fn note_call(&mut self, position: usize, callee: Callee) {
@@ -91,40 +87,58 @@ impl HiddenWrites {
 
     /// Takes in what a visit is about to touch.
     pub fn note_touch(&mut self, space: &AddressSpace, touch: &Touch) -> Option<HiddenWrite> {
-        let start = touch.addresses.start;
-        matches!(touch.home, Home::Global(_)).then_some(())?;
-        let copy = self.copies.iter_mut().find(|copy| copy.has(start))?;
-        let indices = copy.indices(&touch.addresses);
-        if touch.deed != Deed::Read {
-            copy.are_written[indices].fill(true);
-            return None;
+        let Range { start, end } = touch.addresses;
+        match (touch.home, touch.deed) {
+            (Home::Global(_), Deed::Read) => {
+                self.look_at(space, start..end.min(start + LONGEST_LOOK))
+            }
+            (Home::Global(_), _) => {
+                let copy = self.copies.iter_mut().find(|copy| copy.has(start))?;
+                let indices = copy.indices(&touch.addresses);
+                copy.are_written[indices].fill(true);
+                None
+            }
+            _ => None,
         }
-        self.look_at(space, start / WORD * WORD)
     }
 
-    /// Looks again at every word that has been read, since a change may also come after its readers.
+    /// Looks again at all that has been read, since a change may also come after its readers.
     pub fn review(&mut self, space: &AddressSpace) -> Vec<HiddenWrite> {
-        let addresses = self.read.iter().copied().collect_vec();
-        let changes = addresses.into_iter();
-        changes
-            .filter_map(|address| self.look_at(space, address))
+        let read = std::mem::take(&mut self.read).into_iter();
+        read.filter_map(|(start, end)| self.look_at(space, start..end))
             .collect()
     }
 
-    fn look_at(&mut self, space: &AddressSpace, address: u64) -> Option<HiddenWrite> {
-        let copy = self.copies.iter_mut().find(|copy| copy.has(address))?;
-        let addresses = address..address + WORD;
-        let index = copy.indices(&addresses).start;
-        if copy.are_written[index] {
-            self.read.remove(&address);
+    fn look_at(&mut self, space: &AddressSpace, addresses: Range<u64>) -> Option<HiddenWrite> {
+        let copy = self
+            .copies
+            .iter_mut()
+            .find(|copy| copy.has(addresses.start))?;
+        let indices = copy.indices(&addresses);
+        if copy.are_written[indices.clone()].contains(&true) {
             return None;
         }
-        self.read.insert(address);
-        let value = space.memory.word(address)?;
-        (std::mem::replace(&mut copy.words[index], value) != value).then_some(HiddenWrite {
+        self.read.insert((addresses.start, addresses.end));
+        let now = space.memory.read(addresses.start, indices.len())?;
+        let before = &mut copy.bytes[indices][..now.len()];
+        if *before == now {
+            return None;
+        }
+        before.copy_from_slice(&now);
+        Some(HiddenWrite {
             module: copy.library.module,
             addresses,
         })
+    }
+
+    /// The positions of the calls so far that led into code which is not recorded.
+    pub fn unrecorded_calls(
+        &mut self,
+        space: &AddressSpace,
+        is_recorded: impl Fn(Mapped) -> bool,
+    ) -> Vec<usize> {
+        self.sort_calls(space, is_recorded);
+        [&self.library_calls[..], &self.runtime_calls].concat()
     }
 
     /// Adds the write to each call that may have made it, and says whether there is any. Unless the

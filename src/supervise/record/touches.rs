@@ -56,12 +56,21 @@ enum Effect {
 }
 
 impl Effect {
-    /// Whether such a function may store a result through an argument that no touch stands for.
-    fn may_write_more(self) -> bool {
-        use Effect::{First, KeepState, ReadStrings, Unknown, UseLoader};
+    /// Whether the touches show all that such a function does which other threads could tell.
+    fn is_known_in_full(self) -> bool {
+        use Effect::*;
         matches!(
             self,
-            Unknown | KeepState | UseLoader | ReadStrings(_) | First(Deed::Join | Deed::Write)
+            Nothing
+                | Pause
+                | First(Deed::Synchronise)
+                | WaitOnCondition
+                | Once
+                | Copy
+                | CopyString
+                | Compare
+                | Allocate
+                | Free
         )
     }
 }
@@ -188,7 +197,7 @@ pub struct Sighting {
     pub is_plain_call: bool,
     /// It calls code that may change what no touch shows.
     pub is_opaque: bool,
-    /// Unless the touches show all that it writes.
+    /// Unless the touches show all that it does.
     pub callee: Option<Callee>,
     pub reads_code: bool,
     pub omission: Option<(Mapped, Omission)>,
@@ -336,7 +345,7 @@ impl Look<'_> {
             None => return,
         };
         self.sighting.call = Some(name);
-        self.sighting.callee.take_if(|_| !effect.may_write_more());
+        self.sighting.callee.take_if(|_| effect.is_known_in_full());
         self.sighting.is_opaque = !matches!(
             effect,
             Effect::Pause | Effect::Once | Effect::First(Deed::Synchronise)

@@ -1,6 +1,6 @@
 //! What a recording holds: who reached which site, what that touched, and who had the turn.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
 use nix::unistd::Pid;
@@ -229,6 +229,8 @@ pub enum BlindSpot {
     Closed(String),
     /// The core of an interpreter that started a thread.
     Interpreter(&'static Module),
+    /// A process that still ran when the command ended.
+    Leftover,
     /// Two processes ran at once that may share files or memory.
     Processes,
 }
@@ -249,6 +251,8 @@ pub struct Trace {
     /// By position, of the holds and of the sites that the recording was asked for.
     pub stacks: BTreeMap<usize, RawStack>,
     pub blind_spots: Vec<BlindSpot>,
+    /// While the trace is small: the positions of the calls that may do more than their touches show.
+    pub unrecorded_calls: BTreeSet<usize>,
     pub reads_own_code: bool,
     /// A thread used another's stack or thread-local variables.
     pub has_lending: bool,

@@ -1,4 +1,4 @@
-//! Variables that only unrecorded code writes.
+//! Races that a recording does not show.
 
 use super::*;
 
@@ -41,4 +41,28 @@ fn a_write_by_a_thread_that_is_never_seen_leaves_the_search_partial() {
     );
     assert_has(&report["coverage"]["unsettled"], "is not recorded");
     bench.clean(&format!("{HUNT} --complete -- ./app delegates"));
+}
+
+#[test]
+fn a_read_inside_libc_is_overtaken_though_no_conflict_shows_it() {
+    forces("names");
+}
+
+#[test]
+fn a_process_that_outlives_the_command_leaves_the_search_partial() {
+    let report = bench_with_helper("").json(&format!("{HUNT} --complete -- ./app leaves"), 3);
+    assert_has(&report["coverage"]["unsettled"], "outlived the command");
+}
+
+#[test]
+fn a_replay_tries_each_call_that_its_hold_may_mean_after_an_edit() {
+    let bench = Bench::new();
+    let build = |flags: &str| bench.program("app", "programs/edited.c", &format!("-g {flags}"));
+    build("");
+    let finding = bench.finding(&format!("{HUNT} -- ./app"), "crash");
+    let replay = format!("replay '{}'", text(&finding["replay"]));
+    build("-DLOGS");
+    bench.finding(&replay, "crash");
+    build("-DLOGS -DFIXED");
+    bench.clean(&replay);
 }

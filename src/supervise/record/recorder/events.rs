@@ -119,7 +119,11 @@ impl Observer for Recorder<'_> {
         }
     }
 
-    fn on_end(&mut self, _: &mut Family, tid: Pid, thread: ThreadId) {
+    fn on_end(&mut self, family: &mut Family, tid: Pid, thread: ThreadId) {
+        let is_command = matches!(self.recording.scope.libraries, Libraries::OfProgram(_));
+        if is_command && tid == family.root && !family.processes.is_empty() {
+            self.note(BlindSpot::Leftover);
+        }
         self.watches.remove(&tid);
         self.followers.remove(&thread);
         self.lending.forget(thread);

@@ -40,6 +40,10 @@ impl Recorder<'_> {
             .get_mut(&process)
             .filter(|_| self.trace.is_small())?;
         let space = family.space(tid);
+        let is_recorded = |library| watch.sites.attention(library) == Some(Attention::Recorded);
+        self.trace
+            .unrecorded_calls
+            .extend(watch.hidden_writes.unrecorded_calls(space, is_recorded));
         for write in watch.hidden_writes.review(space) {
             self.blame(space, process, &write);
         }
