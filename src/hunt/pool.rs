@@ -194,7 +194,8 @@ impl<'a> Pool<'a> {
         } else {
             runner.run(job)
         };
-        let outcome = failed_copy.take().unwrap_or(outcome)?;
+        let mut outcome = failed_copy.take().unwrap_or(outcome)?;
+        outcome.was_beside_copy = copies.get() > 0;
         log::debug!("{}", in_words(trial, &outcome, is_urgent));
         Ok(outcome)
     }

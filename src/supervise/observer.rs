@@ -53,6 +53,9 @@ pub trait Observer {
 
     fn on_held(&mut self, family: &mut Family, hit: &Hit, is_split: bool) {}
 
+    /// The thread has to wait for its turn before it may pass the breakpoint.
+    fn on_parked(&mut self, family: &mut Family, hit: &Hit) {}
+
     fn on_exec(&mut self, family: &mut Family, process: Pid) {}
 
     fn on_fork(&mut self, family: &mut Family, parent: &Stopped, child: Pid) {}

@@ -70,6 +70,8 @@ pub struct Outcome {
     pub output: Output,
     /// It had hand-overs to a profiler that only a watcher outside can see.
     pub needs_watching: bool,
+    /// A second run was made while it stood still.
+    pub was_beside_copy: bool,
     during: Option<During>,
     /// When each call began that returned what it should not have.
     failed_calls: Vec<u64>,
@@ -124,6 +126,7 @@ impl Outcome {
             failure: loader_failure(evidence, &output),
             missing_tool,
             needs_watching,
+            was_beside_copy: false,
             during: scenario.during,
             failed_calls,
             manifest,

@@ -284,10 +284,8 @@ impl Judge<'_> {
             ..self.trial(known, &self.baseline.schedule)
         };
         let is_by_copy = |outcome: &Outcome| {
-            outcome
-                .findings
-                .iter()
-                .any(|own| own.kind == known.finding.kind)
+            let mut findings = outcome.findings.iter();
+            outcome.was_beside_copy && findings.any(|own| own.kind == known.finding.kind)
         };
         for _ in 0..Margin::Usual as usize {
             if !is_by_copy(&*self.run_one(beside_copy.clone())?) {

@@ -72,8 +72,12 @@ impl<'a> LeadUps<'a> {
             .values()
             .sorted()
             .filter_map(|&position| model.visit(position));
+        let unseen = trace.first_waits.iter().filter(|&(thread, _)| {
+            trace.is_small() && !entries.contains_key(thread) && !has_gates(trace.actor(*thread))
+        });
         let entrances = sites
             .map(|visit| visit.site)
+            .chain(unseen.map(|(_, &site)| site))
             .unique()
             .take(MOST_ENTRANCES)
             .collect();

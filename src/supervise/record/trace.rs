@@ -248,6 +248,8 @@ pub struct Trace {
     /// In the order in which they happened. An event's *position* is its index here.
     pub events: Vec<Event>,
     pub threads: BTreeMap<ThreadId, TracedThread>,
+    /// Where each thread first waited for a turn. One that got none has no visit to show that.
+    pub first_waits: BTreeMap<ThreadId, Site>,
     /// By position, of the holds and of the sites that the recording was asked for.
     pub stacks: BTreeMap<usize, RawStack>,
     pub blind_spots: Vec<BlindSpot>,

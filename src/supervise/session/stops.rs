@@ -290,6 +290,11 @@ impl Session<'_> {
                     observer.on_held(&mut self.family, &hit, is_split);
                 }
             }
+            (Reaction::Park, _) => {
+                for observer in self.observers.each() {
+                    observer.on_parked(&mut self.family, &hit);
+                }
+            }
             (Reaction::Spin(fingerprint), Some(driver)) => driver.on_spin(id, fingerprint),
             (Reaction::Repeat, Some(driver)) => driver.note_news(&mut self.family),
             _ => {}

@@ -49,6 +49,14 @@ fn a_read_inside_libc_is_overtaken_though_no_conflict_shows_it() {
 }
 
 #[test]
+fn a_thread_that_had_no_turn_before_the_crash_is_kept_waiting_in_the_replay() {
+    let bench = bench_with_helper("");
+    let report = bench.json(&format!("{HUNT} -- ./app naps"), 1);
+    assert_eq!(report["excused"], serde_json::json!([]));
+    bench.assert_replays(&report["findings"][0]);
+}
+
+#[test]
 fn a_process_that_outlives_the_command_leaves_the_search_partial() {
     let report = bench_with_helper("").json(&format!("{HUNT} --complete -- ./app leaves"), 3);
     assert_has(&report["coverage"]["unsettled"], "outlived the command");

@@ -145,6 +145,17 @@ impl Observer for Recorder<'_> {
         }
     }
 
+    fn on_parked(&mut self, _: &mut Family, hit: &Hit) {
+        if let Some(watch) = self.watches.get(&hit.process)
+            && let Some(marked) = watch.sites.at(hit.registers.pc())
+        {
+            self.trace
+                .first_waits
+                .entry(hit.id)
+                .or_insert(marked.site());
+        }
+    }
+
     fn on_held(&mut self, family: &mut Family, hit: &Hit, is_split: bool) {
         let (space, address) = (family.space(hit.tid), hit.registers.pc());
         let marked = (self.watches.get_mut(&hit.process)).zip(space.module_at(address));
