@@ -50,6 +50,8 @@ use tree::Tree;
 /// A run that takes longer than this is given several holds.
 const SLOW_RUN: Duration = Duration::from_millis(100);
 const MOST_HOLDS_IN_A_RUN: usize = 64;
+/// Recording this many takes about as long as a quick run that is not recorded.
+const EVENTS_IN_A_RUNS_TIME: usize = 256;
 
 /// The smaller a subject is, the more finely its conflicts are told apart.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -79,6 +81,7 @@ struct Shape {
     weight: f64,
     /// That of its recording without holds; `None` before there is one.
     size: Option<Size>,
+    events: usize,
     has_spare_holds: bool,
     entrances: Vec<Site>,
     /// The stores that only one thread was seen to run, with the variable that each sets up.
@@ -132,6 +135,7 @@ impl Planner {
             schedule,
             weight,
             size: None,
+            events: 0,
             has_spare_holds: false,
             entrances: Vec::new(),
             first_time_stores: FnvHashMap::default(),
@@ -188,11 +192,11 @@ impl Planner {
     fn plan_scout(&mut self, attempt: Attempt, has_met: bool) {
         let is_promising =
             has_met && (attempt.initialises.is_some() || attempt.is_at_unsteady_lock);
-        // It takes longer than a run in which that many holds are tried.
-        let lead = if self.is_sharing() && !is_promising {
-            MOST_HOLDS_IN_A_RUN as f64
-        } else {
-            0.0
+        // How many holds could be tried in the time that it takes.
+        let lead = match (is_promising, self.is_sharing()) {
+            (true, _) => 0.0,
+            (false, true) => MOST_HOLDS_IN_A_RUN as f64,
+            (false, false) => (self.shapes[attempt.shape].events / EVENTS_IN_A_RUNS_TIME) as f64,
         };
         let cost = (attempt.cost + lead) * if is_promising { 1.5 } else { 4.0 };
         self.plan_recording(attempt.shape, Some(attempt), cost);
@@ -377,6 +381,7 @@ impl Planner {
         let is_plain = matches!(work, Work::Record(Scout { under: None, .. }));
         if is_plain && outcome.fate != Fate::CutOff {
             shape.size = Some(Size::of(&outcome.trace));
+            shape.events = outcome.trace.events.len();
         }
         // A question's run is learned with its answer.
         let teaches_tree = is_plain || is_for_tree && !matches!(work, Work::Ask(..));
