@@ -17,6 +17,8 @@ use crate::supervise::{Catch, Forcing, HoldEnding, HoldOutcome, Manner, Outcome,
 struct Scripted {
     stall: Duration,
     fails: fn(&Trial) -> bool,
+    /// It takes a file or an address, which is when a copy of it is run.
+    makes_claims: bool,
 }
 
 impl Scripted {
@@ -32,7 +34,10 @@ impl Scripted {
             longest_idling: self.stall,
             ..Forcing::default()
         };
-        Outcome::imagined(Fate::Exited(has_failed.into()), forcing, Trace::default())
+        let mut outcome =
+            Outcome::imagined(Fate::Exited(has_failed.into()), forcing, Trace::default());
+        outcome.was_beside_copy = self.makes_claims && trial.company == Company::Copy;
+        outcome
     }
 
     /// Why a trial with one hold that has failed is excused, if it is.
@@ -68,6 +73,7 @@ fn scripted(stall_ms: u64, fails: fn(&Trial) -> bool) -> Scripted {
     Scripted {
         stall: Duration::from_millis(stall_ms),
         fails,
+        makes_claims: true,
     }
 }
 
@@ -88,6 +94,11 @@ fn one_that_comes_only_beside_other_trials_is_a_fault_until_a_copy_shows_why() {
     );
     let colliding = scripted(0, |trial| trial.company != Company::Nothing);
     assert_eq!(colliding.excuse(false), Some(Reason::Collision));
+    let unlucky = Scripted {
+        makes_claims: false,
+        ..colliding
+    };
+    assert_eq!(unlucky.excuse(false), None);
 }
 
 #[test]
