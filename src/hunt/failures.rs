@@ -170,11 +170,7 @@ impl Failures {
     }
 
     /// With `is_late`, only a failure that would otherwise be reported unjudged.
-    pub fn next_to_judge(
-        &mut self,
-        is_late: bool,
-        is_eligible: impl Fn(&Sighting) -> bool,
-    ) -> Option<Sighting> {
+    pub fn next_to_judge(&mut self, is_late: bool) -> Option<Sighting> {
         let has_fault = self.faults().next().is_some();
         if has_fault && !self.keep_going && !self.wants_better_example() {
             self.waiting.clear();
@@ -195,11 +191,8 @@ impl Failures {
             let crashed_in = sighting.example.outcome.crashed_in();
             last_function(sighting).is_some_and(|function| crashed_in.contains(&function))
         };
-        let due = waiting
-            .iter()
-            .positions(|sighting| is_due(sighting) && is_eligible(sighting));
-        let index =
-            due.min_by_key(|&index| (!is_near_crash(&waiting[index]), !waiting[index].has_met()));
+        let due = waiting.iter().positions(is_due);
+        let index = due.min_by_key(|&index| !is_near_crash(&waiting[index]));
         let mut next = index.and_then(|index| waiting.remove(index));
         if let Some(sighting) = &mut next {
             sighting.is_familiar = standing(sighting) == Some(Standing::Excused);

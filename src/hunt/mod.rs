@@ -45,15 +45,15 @@ pub use words::schedule_in_words;
 use crate::cores::Cores;
 use crate::scenario::Scenario;
 use crate::workers;
-
-use judge::{Background, Judge};
+use budget::Allowance;
+use judge::{Background, Judge, Sighting};
 use pool::{Closer, Pool};
-use search::{Case, Line, Search, Word};
+use search::{Line, Search, Word};
 
 /// What one of the hunt's threads does.
 enum Role {
     Worker(usize),
-    Judge(Receiver<Case>, Sender<(u64, Word)>),
+    Judge(Receiver<(Sighting, Allowance)>, Sender<Word>),
 }
 
 pub fn hunt(
@@ -71,13 +71,8 @@ pub fn hunt(
     });
     let play = |role: Role| match role {
         Role::Worker(worker) => pool.work(worker, cores.clone()),
-        Role::Judge(cases, words) => {
-            for Case {
-                number,
-                sighting,
-                allowance,
-            } in cases
-            {
+        Role::Judge(sightings, words) => {
+            for (sighting, allowance) in sightings {
                 // Nobody listens once the hunt has failed.
                 let judge = Judge {
                     lab: &pool,
@@ -86,22 +81,19 @@ pub fn hunt(
                     allowance,
                     is_strict: settings.is_strict,
                     may_fork: !sighting.trial.fresh,
-                    on_fault: &|example| {
-                        _ = words.send((number, Word::SoFar(Box::new(example.clone()))))
-                    },
+                    on_fault: &|example| _ = words.send(Word::SoFar(Box::new(example.clone()))),
                 };
-                let _ = words.send((number, Word::Last(judge.judge(&sighting))));
+                let _ = words.send(Word::Last(judge.judge(&sighting)));
             }
             Ok(())
         }
     };
-    let ((cases, to_judge), (from_judge, words)) = (channel::unbounded(), channel::unbounded());
+    let ((sightings, to_judge), (from_judge, words)) = (channel::unbounded(), channel::unbounded());
     let mut roles = Vec::from_iter((0..settings.jobs).map(Role::Worker));
-    let judges = std::iter::repeat_n((to_judge, from_judge), search::judges_for(settings.jobs));
-    roles.extend(judges.map(|(cases, words)| Role::Judge(cases, words)));
+    roles.push(Role::Judge(to_judge, from_judge));
     let mut conclusion = None;
     workers::run(roles, play, || {
-        let (_closer, line) = (Closer(&pool), Line { cases, words });
+        let (_closer, line) = (Closer(&pool), Line { sightings, words });
         let mut search = Search::new(&baseline, settings, &pool, &background)?;
         search.run(&line, &mut on_news)?;
         conclusion = Some(conclude::conclude(search, &pool)?);

@@ -30,8 +30,6 @@ use crate::workers::lock;
 const PROGRESS_TICK: Duration = Duration::from_millis(100);
 /// The search pauses while this many failures wait for the judge.
 const MOST_WAITING: usize = 4;
-/// The same while a second judge waits for a better one.
-const MOST_PASSED_OVER: usize = 64;
 /// Once all that is owed has been tried, how much longer to look for holds that force a fault.
 const GRACE: Duration = Duration::from_secs(2);
 
@@ -71,24 +69,10 @@ pub enum Word {
     Last(Result<Verdict>),
 }
 
-/// A failure as it is handed to a judge.
-pub struct Case {
-    pub number: u64,
-    pub sighting: Sighting,
-    pub allowance: Allowance,
-}
-
-/// The two ways between the search and the judges' threads. A word has the number of its case.
+/// The two ways between the search and the judge's thread.
 pub struct Line {
-    pub cases: Sender<Case>,
-    pub words: Receiver<(u64, Word)>,
-}
-
-/// The first trial that fails may only have delayed a bystander, and its judgement can take all the
-/// time there is. So where there are workers enough, a second judge waits for a better one.
-pub fn judges_for(workers: usize) -> usize {
-    const WORKERS_FOR_TWO: usize = 8;
-    1 + usize::from(workers >= WORKERS_FOR_TWO)
+    pub sightings: Sender<(Sighting, Allowance)>,
+    pub words: Receiver<Word>,
 }
 
 pub struct Search<'a> {
@@ -101,8 +85,8 @@ pub struct Search<'a> {
     running: BTreeMap<u64, Task>,
     handed_out: u64,
     replies: (Sender<Done>, Receiver<Done>),
-    /// The failures that are with a judge, by the numbers of their cases.
-    judged: BTreeMap<u64, Sighting>,
+    /// The failure that is with the judge.
+    judged: Option<Sighting>,
     /// When the search for a better schedule of a known fault ends.
     forcing_ends: Option<Instant>,
     /// When the latest hang without proof was seen.
@@ -155,7 +139,7 @@ impl<'a> Search<'a> {
             running: BTreeMap::new(),
             handed_out: 0,
             replies: channel::unbounded(),
-            judged: BTreeMap::new(),
+            judged: None,
             forcing_ends: None,
             last_time_out: if baseline.outcome.fate.is_timeout() {
                 Instant::now()
@@ -175,7 +159,7 @@ impl<'a> Search<'a> {
             if !interrupt::requested() {
                 self.hand_out(judge);
             }
-            if self.running.is_empty() && self.judged.is_empty() {
+            if self.running.is_empty() && self.judged.is_none() {
                 return Ok(());
             }
             select! {
@@ -189,7 +173,7 @@ impl<'a> Search<'a> {
     pub fn allowance(&self) -> Allowance {
         let failed = self
             .judged
-            .values()
+            .iter()
             .map(|sighting| sighting.example.outcome.elapsed);
         let run = failed.fold(self.baseline.outcome.elapsed, Duration::max);
         self.budget
@@ -205,50 +189,25 @@ impl<'a> Search<'a> {
         }
     }
 
-    fn awaits_better_sighting(&self) -> bool {
-        self.judged.len() < judges_for(self.pool.width())
-            && !self.judged.is_empty()
-            && !self.judged.values().any(Sighting::has_met)
-    }
-
-    fn next_to_judge(&mut self) -> Option<Sighting> {
-        let is_late = self.budget.is_spent();
-        if self.judged.is_empty() {
-            self.failures.next_to_judge(is_late, |_| true)
-        } else if self.awaits_better_sighting() && !is_late {
-            self.failures.next_to_judge(is_late, Sighting::has_met)
-        } else {
-            None
-        }
-    }
-
     fn hand_out(&mut self, judge: &Line) {
-        if let Some(sighting) = self.next_to_judge() {
-            self.handed_out += 1;
-            self.judged.insert(self.handed_out, sighting.clone());
-            // If the judges' threads are gone, the next look at their words says so.
-            let _ = judge.cases.send(Case {
-                number: self.handed_out,
-                sighting,
-                allowance: self.allowance(),
-            });
+        if self.judged.is_none() {
+            self.judged = self.failures.next_to_judge(self.budget.is_spent());
+            if let Some(sighting) = &self.judged {
+                // If the judge's thread is gone, the next look at its words says so.
+                let _ = judge.sightings.send((sighting.clone(), self.allowance()));
+            }
         }
         let is_forcing = self.is_forcing();
         self.pool
             .set_search_over(!self.wants_faults() && !is_forcing);
         // The judge has half the workers to itself. Otherwise each has its next trial ready when it needs one.
         let jobs = self.pool.width();
-        let room = if !self.judged.is_empty() {
+        let room = if self.judged.is_some() {
             jobs / 2
         } else {
             jobs + jobs / 2
         };
-        let most_waiting = if self.awaits_better_sighting() {
-            MOST_PASSED_OVER
-        } else {
-            MOST_WAITING
-        };
-        while self.running.len() < room && self.failures.waiting() < most_waiting {
+        while self.running.len() < room && self.failures.waiting() < MOST_WAITING {
             let task = match self.is_searching() {
                 true => self.strategies.next(),
                 false if is_forcing => self.strategies.next_of(Strategy::Hold),
@@ -367,16 +326,12 @@ impl<'a> Search<'a> {
         Ok(())
     }
 
-    fn on_word(
-        &mut self,
-        (number, word): (u64, Word),
-        on_news: &mut dyn FnMut(News),
-    ) -> Result<()> {
-        let Some(sighting) = self.judged.remove(&number) else {
+    fn on_word(&mut self, word: Word, on_news: &mut dyn FnMut(News)) -> Result<()> {
+        let Some(sighting) = self.judged.take() else {
             return Ok(());
         };
         if matches!(word, Word::SoFar(_)) {
-            self.judged.insert(number, sighting.clone());
+            self.judged = Some(sighting.clone());
         }
         match word {
             Word::SoFar(example) | Word::Last(Ok(Verdict::OutOfTime(example))) => {
@@ -435,7 +390,7 @@ impl<'a> Search<'a> {
             faults: self.failures.faults().count(),
             share: of_time.max(of_trials).min(1.0),
             stage: match self.strategies.planner.as_ref().map(Planner::open_orders) {
-                _ if !self.judged.is_empty() => Stage::Judging,
+                _ if self.judged.is_some() => Stage::Judging,
                 Some(open @ 1..) => Stage::Forcing(open),
                 _ if self.strategies.has_open_obligations()
                     && self

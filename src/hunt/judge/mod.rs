@@ -43,16 +43,6 @@ pub struct Sighting {
     pub is_familiar: bool,
 }
 
-impl Sighting {
-    /// Whether the other side came to the last hold. If not, that hold may only have kept it waiting.
-    pub fn has_met(&self) -> bool {
-        let catches = self.example.outcome.forcing.catches();
-        catches
-            .max_by_key(|catch| catch.at)
-            .is_some_and(|last| last.partner.is_some())
-    }
-}
-
 /// What the search has learned that the judge needs.
 #[derive(Clone)]
 pub struct Background {
