@@ -5,7 +5,7 @@ use itertools::Itertools;
 use super::Window;
 use crate::elf::Module;
 use crate::hunt::model::Primitive;
-use crate::supervise::{Deed, Home, Site, Touch, Trace, Visit, What};
+use crate::supervise::{Deed, Home, Site, ThreadId, Touch, Trace, Visit, What};
 
 /// A visit, by its position.
 type Placed<'a> = (usize, &'a Visit);
@@ -22,6 +22,28 @@ pub struct Edges<'a> {
     held: Placed<'a>,
     opening: Option<Meeting<'a>>,
     closing: Option<Meeting<'a>>,
+}
+
+/// A read of a variable that the held thread had yet to set.
+pub struct EarlyRead<'a> {
+    pub position: usize,
+    pub visit: &'a Visit,
+    pub variable: Site,
+    pub writer: ThreadId,
+    pub store: Site,
+}
+
+impl EarlyRead<'_> {
+    pub fn in_words(&self, trace: &Trace) -> String {
+        format!(
+            "{} read {} ({}) before {} wrote it ({}).",
+            trace.actor_at(self.position),
+            self.variable.module.variable_name(self.variable.offset),
+            place(trace, (self.position, self.visit)),
+            trace.actor(self.writer),
+            self.store.origin()
+        )
+    }
 }
 
 pub fn find<'a>(trace: &'a Trace, windows: &[Window]) -> Vec<Edges<'a>> {

@@ -5,6 +5,7 @@ mod meetings;
 mod release;
 
 pub use delays::{delays, long_waits};
+pub use meetings::EarlyRead;
 
 use crate::finding::Kind;
 use crate::scenario::Scenario;

@@ -81,7 +81,13 @@ impl Judge<'_> {
         let told = trial
             .as_ref()
             .map(|trial| explain::accesses(&self.baseline.profile.scenario, trial, &windows));
-        let (accesses, signature) = told.unwrap_or_default();
+        let (mut accesses, signature) = told.unwrap_or_default();
+        if let Some(failing) = trial
+            .as_ref()
+            .filter(|_| accesses.is_none() && !self.is_late())
+        {
+            accesses = self.find_early_read(&example, &failing.trace)?;
+        }
         example.cause = Some(Cause {
             accesses,
             delays: None,

@@ -4,6 +4,7 @@
 //! A failure that was seen is a fault, unless an experiment shows that regtest made it.
 
 mod cause;
+mod early_read;
 mod excuses;
 mod experiment;
 mod replays;

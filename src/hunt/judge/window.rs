@@ -72,7 +72,11 @@ impl Judge<'_> {
 
     /// A recording under the holds that come before the one at `index`, in which a thread comes to
     /// that one's place.
-    fn recording_through(&self, example: &Example, index: usize) -> Result<Option<Arc<Outcome>>> {
+    pub(super) fn recording_through(
+        &self,
+        example: &Example,
+        index: usize,
+    ) -> Result<Option<Arc<Outcome>>> {
         let holds = example.schedule.holds();
         let comes_there = |outcome: &Outcome| position_of(&outcome.trace, &holds[index]).is_some();
         let known = self.background().large_recording;
@@ -196,7 +200,7 @@ fn after_last_catch(trace: &Trace) -> usize {
 }
 
 /// Where `hold` would have caught a thread.
-fn position_of(trace: &Trace, hold: &Hold) -> Option<usize> {
+pub(super) fn position_of(trace: &Trace, hold: &Hold) -> Option<usize> {
     let since = after_last_catch(trace);
     let found = trace.visits().find(|&(position, thread, visit)| {
         position >= since

@@ -105,3 +105,13 @@ fn a_replay_whose_hold_gives_up_or_is_lost_is_no_pass() {
     );
     bench.run(&format!("replay '{file}'")).refuses("hold");
 }
+
+#[test]
+fn a_read_is_named_that_came_before_a_store_which_no_hold_can_overtake() {
+    let bench = Bench::new();
+    bench.library("work.so", "programs/lazy_stub.c", "-g -DLIBRARY");
+    bench.program("app", "programs/lazy_stub.c", "-g -rdynamic");
+    let finding = bench.finding(&format!("{HUNT} -- ./app"), "crash");
+    assert_has(&finding["cause"], "read `stub`");
+    assert_has(&finding["cause"], "wrote it (replace_stub");
+}
