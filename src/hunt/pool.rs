@@ -20,6 +20,8 @@ use crate::supervise::{Job, Outcome, Runner};
 const IDLE_TICK: Duration = Duration::from_millis(2);
 /// A program may open files for ever, and what it must have to itself comes early.
 const MOST_COPIES: u32 = 16;
+/// They may take one part in this many of the time that is left.
+const COPIES_SHARE: u32 = 4;
 
 pub struct Done {
     /// The number that the trial was handed in under.
@@ -171,8 +173,16 @@ impl<'a> Pool<'a> {
             is_late || is_unwanted || interrupt::requested() || self.width() == 0
         };
         let (copies, failed_copy) = (Cell::new(0), RefCell::new(None));
+        let started = Instant::now();
+        let has_time = || {
+            trial.deadline.is_none_or(|end| {
+                started.elapsed() * COPIES_SHARE < end.saturating_duration_since(started)
+            })
+        };
         let on_claim = || {
-            if failed_copy.borrow().is_none() && copies.replace(copies.get() + 1) < MOST_COPIES {
+            let is_due = copies.get() == 0 || copies.get() < MOST_COPIES && has_time();
+            if is_due && failed_copy.borrow().is_none() {
+                copies.set(copies.get() + 1);
                 *failed_copy.borrow_mut() = self.failure_of_copy(trial, suspicious).transpose();
             }
         };
@@ -203,7 +213,8 @@ impl<'a> Pool<'a> {
     /// A copy that only waits for what the first trial has is ended after `patience`.
     fn failure_of_copy(&self, trial: &Trial, patience: Duration) -> Result<Option<Outcome>> {
         let run = || {
-            let cut_off = |quiet: Duration| quiet > patience || interrupt::requested();
+            let is_late = || trial.deadline.is_some_and(|end| Instant::now() > end);
+            let cut_off = |quiet: Duration| quiet > patience || is_late() || interrupt::requested();
             self.baseline.runner()?.run(Job {
                 cut_off: &cut_off,
                 ..Job::new(&trial.schedule)

@@ -15,17 +15,18 @@ use crate::supervise::{Outcome, Site};
 const MOST_WAITS_AS_HOLDS: usize = 3;
 
 impl Judge<'_> {
-    /// `recalled` is the same fault before it was shrunk.
+    /// `recalled` is the same fault before it was shrunk, and `head_start` what `find_accesses` gave, if it has run.
     pub(super) fn explain_and_measure(
         &self,
         smallest: &Example,
         recalled: &Example,
+        head_start: Option<Example>,
     ) -> Result<Example> {
         if smallest.is_overlap_in_command() {
             return Ok(self.measure(smallest)?.0);
         }
         log::debug!("looking for the cause");
-        let mut explained = self.find_accesses(smallest)?;
+        let mut explained = head_start.map_or_else(|| self.find_accesses(smallest), Ok)?;
         if smallest.schedule.holds().is_empty() {
             explained = self.with_a_wait_as_hold(smallest)?.unwrap_or(explained);
         }
@@ -69,7 +70,7 @@ impl Judge<'_> {
     }
 
     /// Gives the example with each hold at the end of its window, and with what was met there.
-    fn find_accesses(&self, known: &Example) -> Result<Example> {
+    pub(super) fn find_accesses(&self, known: &Example) -> Result<Example> {
         let mut example = known.clone();
         let mut windows = Vec::new();
         if !known.schedule.holds().iter().any(|hold| hold.independent) {

@@ -41,9 +41,9 @@ impl Judge<'_> {
         let suspects = suspects(failing, &later_stores(&passing.trace, hold));
         let is_the_one = |suspect: &Suspect| {
             let wait_at =
-                |visit: &Visit| self.with_reader_held(known, failing, &suspect.read, visit);
-            let is_edge = wait_at(suspect.read.visit)?.is_needed()
-                && wait_at(suspect.next)?.failure().is_some();
+                |visit: &&Visit| self.with_reader_held(known, failing, &suspect.read, visit);
+            let answers = self.each(&[suspect.read.visit, suspect.next], wait_at)?;
+            let is_edge = matches!(answers[..], [Answer::Needed, Answer::Irrelevant(_)]);
             Ok(is_edge.then(|| suspect.read.in_words(failing)))
         };
         Ok(self

@@ -1,6 +1,7 @@
 //! The one kind of experiment: take a trial that fails, change one thing, and see whether it still does.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
 use anyhow::{Context, Result};
@@ -95,7 +96,7 @@ impl Judge<'_> {
     }
 
     pub(super) fn is_late(&self) -> bool {
-        Instant::now() > self.allowance.explaining_ends
+        Instant::now() > self.allowance.explaining_ends || self.is_called_off.load(Relaxed)
     }
 
     pub(super) fn run(&self, trials: Vec<Trial>) -> Result<Vec<Arc<Outcome>>> {

@@ -12,7 +12,8 @@ mod shrink;
 mod variables;
 mod window;
 
-use std::sync::{Arc, Mutex};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, OnceLock};
 
 use anyhow::Result;
 
@@ -79,6 +80,8 @@ pub struct Judge<'a> {
     pub is_strict: bool,
     /// The failure came in a forked trial, so experiments in a command may be forked too.
     pub may_fork: bool,
+    /// Ends the experiments that only make a finding better.
+    pub is_called_off: &'a AtomicBool,
     /// Hears of a fault as soon as it has a schedule, in case there is no time for the rest.
     pub on_fault: &'a (dyn Fn(&Example) + Sync),
 }
@@ -102,10 +105,52 @@ impl Judge<'_> {
                 None => Verdict::Fault(Box::new(sighting.example.clone())),
             });
         };
+        let smallest = self.shrink(recalled.clone())?;
+        let (verdict, head_start) = self.confirm_with_head_start(&smallest, &recalled)?;
+        let confirmed = match verdict {
+            Verdict::Fault(example) if example.is_forced() => example,
+            other => return Ok(other),
+        };
+        let head_start = head_start.filter(|_| confirmed.schedule == smallest.schedule);
+        let explained = self.beside(
+            || self.learn_variables(&confirmed),
+            || self.explain_and_measure(&confirmed, &recalled, head_start),
+        )?;
+        Ok(Verdict::Fault(Box::new(explained)))
+    }
+
+    /// Workers that the excuses leave idle look for the accesses meanwhile, until one is found to hold.
+    fn confirm_with_head_start(
+        &self,
+        smallest: &Example,
+        recalled: &Example,
+    ) -> Result<(Verdict, Option<Example>)> {
+        if self.abreast() == 1 || !smallest.is_forced() || smallest.is_overlap_in_command() {
+            return Ok((self.confirm(smallest.clone(), recalled)?, None));
+        }
+        let (is_called_off, head_start) = (AtomicBool::new(false), OnceLock::new());
+        let explainer = Judge {
+            is_called_off: &is_called_off,
+            ..*self
+        };
+        let explain = || {
+            explainer
+                .find_accesses(smallest)
+                .map(|found| _ = head_start.set(found))
+        };
+        let verdict = self.beside(explain, || {
+            let verdict = self.confirm(smallest.clone(), recalled);
+            is_called_off.store(!matches!(verdict, Ok(Verdict::Fault(_))), Relaxed);
+            verdict
+        })?;
+        Ok((verdict, head_start.into_inner()))
+    }
+
+    /// Tries the excuses. `recalled` is the same failure before it was shrunk.
+    fn confirm(&self, mut smallest: Example, recalled: &Example) -> Result<Verdict> {
         // Shrinking may stray from a fault to a time limit that fails in the same words.
-        let mut smallest = self.shrink(recalled.clone())?;
         if let Some(excused) = self.excuse(&smallest)? {
-            if smallest.schedule == recalled.schedule || self.excuse(&recalled)?.is_some() {
+            if smallest.schedule == recalled.schedule || self.excuse(recalled)?.is_some() {
                 return Ok(Verdict::Excused(excused));
             }
             smallest = recalled.clone();
@@ -118,12 +163,6 @@ impl Judge<'_> {
             });
         }
         (self.on_fault)(&smallest);
-        if smallest.is_forced() {
-            smallest = self.beside(
-                || self.learn_variables(&smallest),
-                || self.explain_and_measure(&smallest, &recalled),
-            )?;
-        }
         Ok(Verdict::Fault(Box::new(smallest)))
     }
 

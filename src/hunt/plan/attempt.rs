@@ -88,6 +88,10 @@ impl Attempt {
         }
     }
 
+    pub fn is_blind(&self) -> bool {
+        matches!(self.settles[..], [Obligation::BlindHold(..)])
+    }
+
     fn is_free(&self) -> bool {
         self.begins_freely.is_some() && self.misses == 0
     }
@@ -229,6 +233,12 @@ impl Attempt {
             }
             Some(HoldEnding::AllBlocked) => return Standing::Impossible(Obstacle::NobodyComes),
             _ if !outcome.findings.is_empty() => return Standing::Unknown(Doubt::Failed),
+            // It was only to let the others run until they wait, which they have.
+            Some(HoldEnding::TimedOut)
+                if self.is_blind() && outcome.forcing.has_outwaited_idlers =>
+            {
+                return Standing::Forced;
+            }
             Some(HoldEnding::TimedOut) => {
                 self.time_outs += 1;
                 self.put_off();

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use fnv::FnvHashSet;
 
 use super::attempt::Attempt;
-use super::obligations::Obligation;
+
 use super::tree::Question;
 use crate::supervise::Site;
 
@@ -125,8 +125,7 @@ impl Queue {
     pub fn is_first_level_next(&self) -> bool {
         self.owed.values().next().is_some_and(|work| match work {
             Work::Holds(attempts) => {
-                let is_blind = matches!(attempts[0].settles[..], [Obligation::BlindHold(..)]);
-                attempts[0].lead_up.holds().is_empty() && !is_blind
+                attempts[0].lead_up.holds().is_empty() && !attempts[0].is_blind()
             }
             _ => true,
         })

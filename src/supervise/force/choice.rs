@@ -379,12 +379,12 @@ impl Scheduler<'_> {
         } else {
             &of_partners
         };
-        let could_go_on = does(&look, Doing::Running)
+        let is_ready = |reason: Parked| matches!(reason, Parked::Cut | Parked::Ready);
+        let is_any_at_work = does(&look, Doing::Running)
             || does(&look, Doing::Asleep)
-            || does(may_come, Doing::Waiting) && !skips_idlers
-            || self
-                .longest_waiting(|reason| matches!(reason, Parked::Cut | Parked::Ready))
-                .is_some();
+            || self.longest_waiting(is_ready).is_some();
+        let could_go_on = is_any_at_work || does(may_come, Doing::Waiting) && !skips_idlers;
+        self.forcing.has_outwaited_idlers |= could_go_on && !is_any_at_work;
         Some(match (could_go_on, is_in_the_way) {
             (true, _) => HoldEnding::TimedOut,
             (false, true) => HoldEnding::BlockedBy,

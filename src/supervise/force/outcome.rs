@@ -12,6 +12,8 @@ pub struct Forcing {
     /// A thread that was to finish its turn had not when the patience ran out. No schedule can
     /// stop it at that point again.
     pub has_unfinished_turn: bool,
+    /// A hold gave up only on threads that waited for a time limit or for the world outside.
+    pub has_outwaited_idlers: bool,
     /// The thread that was to overtake a held one was never started.
     pub lacks_partner: bool,
     pub entrance_waits: Vec<EntranceWait>,

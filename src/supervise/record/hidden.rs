@@ -158,7 +158,7 @@ impl HiddenWrites {
             let latest = self.library_calls.iter().rev().take(MOST_SUSPECTS);
             latest.copied().collect()
         };
-        // Another run may not show this touch, so it is known by its site, as heap data is.
+        // Which of the calls made it is not known, so none is said to set the variable.
         let touch = Touch {
             addresses: write.addresses.clone(),
             deed: Deed::MayPass,

@@ -255,6 +255,8 @@ pub struct Trace {
     pub blind_spots: Vec<BlindSpot>,
     /// While the trace is small: the positions of the calls that may do more than their touches show.
     pub unrecorded_calls: BTreeSet<usize>,
+    /// The libraries of which a variable has changed, in a step that is not known.
+    pub changed_unseen: Vec<&'static Module>,
     pub reads_own_code: bool,
     /// A thread used another's stack or thread-local variables.
     pub has_lending: bool,

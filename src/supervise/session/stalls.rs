@@ -216,6 +216,11 @@ impl Session<'_> {
             .collect();
         if yields_to_alarm && members.into_iter().any(|tid| self.may_have_alarm(tid)) {
             self.detector.dismiss();
+            self.unpark_all();
+            return None;
+        }
+        if yields_to_alarm && self.setting.traced && !self.detector.was_proved_without_alarm() {
+            self.unpark_all();
             return None;
         }
         Some(Fate::Hung(self.describe_hang(&suspects, &samples)))
@@ -238,13 +243,13 @@ impl Session<'_> {
             .workbench(self.setting.tracer, &thread);
         let timer = workbench.call(Injection::GetAlarm, Default::default());
         self.family.park(thread);
-        let is_set = timer.is_none_or(|timer| timer.iter().any(|&byte| byte != 0));
-        if is_set {
-            // Those that were asked before must go on as well.
-            for tid in self.family.threads.keys().copied().collect_vec() {
-                self.family.unpark(tid);
-            }
+        timer.is_none_or(|timer| timer.iter().any(|&byte| byte != 0))
+    }
+
+    /// Lets the threads go on that were asked for their alarms.
+    fn unpark_all(&mut self) {
+        for tid in self.family.threads.keys().copied().collect_vec() {
+            self.family.unpark(tid);
         }
-        is_set
     }
 }

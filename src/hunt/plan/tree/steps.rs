@@ -132,9 +132,9 @@ impl Cast {
             };
             self.contested.extend([one.site, other.site]);
             let mut touches = itertools::iproduct!(&one.touches, &other.touches);
-            if touches.any(|(own, theirs)| {
-                [own.home, theirs.home].contains(&Home::Elsewhere) && own.conflicts_with(theirs)
-            }) {
+            if touches
+                .any(|(own, theirs)| own.home == Home::Elsewhere && own.conflicts_with(theirs))
+            {
                 self.heap_pairs
                     .extend([(one.site, other.site), (other.site, one.site)]);
             }
@@ -158,6 +158,7 @@ impl Cast {
                 .map(|&id| (id, vec![Draft::new(Start::Birth, 0)]))
                 .collect(),
             is_exact: trace.is_small()
+                && trace.changed_unseen.is_empty()
                 && threads.values().all_unique()
                 && trace
                     .threads

@@ -17,7 +17,7 @@ use super::tally::{LOCK_VISITS, Tally};
 use super::touches::{self, Sequel, Sighting};
 use super::trace::{BlindSpot, Deed, Event, Omission, Site, Trace, TracedThread, Visit, What};
 use crate::arch::Registers;
-use crate::elf::{Module, Purpose};
+use crate::elf::Purpose;
 use crate::inspect::Outside;
 use crate::nearby::NearbyMap;
 use crate::space::{AddressSpace, Owner};
@@ -73,8 +73,7 @@ pub struct Recorder<'a> {
     is_whole: bool,
     overlap: Overlap,
     lending: Lending,
-    /// The libraries of which a variable has changed with no visit to show for it.
-    changed_unseen: Vec<&'static Module>,
+
     trace: Trace,
 }
 
@@ -90,7 +89,7 @@ impl<'a> Recorder<'a> {
             is_whole: true,
             overlap: Overlap::default(),
             lending: Lending::default(),
-            changed_unseen: Vec::new(),
+
             trace: Trace::default(),
         }
     }

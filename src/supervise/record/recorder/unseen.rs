@@ -56,7 +56,7 @@ impl Recorder<'_> {
         let has_suspect =
             (watch.hidden_writes).blame(space, is_recorded, write, &mut self.trace, self.is_whole);
         if self.is_whole && !write.module.is_runtime() {
-            self.changed_unseen.push(write.module);
+            self.trace.changed_unseen.push(write.module);
             if !has_suspect {
                 self.note(BlindSpot::Writer(write.module));
             }
@@ -66,7 +66,7 @@ impl Recorder<'_> {
 
     /// A thread that came to no site may have made any of the changes, and no hold can stop it.
     pub(super) fn note_unseen_writers(&mut self) {
-        if self.changed_unseen.is_empty() {
+        if self.trace.changed_unseen.is_empty() {
             return;
         }
         let visitors = FnvHashSet::from_iter(self.trace.visits().map(|(_, thread, _)| thread));
@@ -74,7 +74,7 @@ impl Recorder<'_> {
         if events
             .any(|event| matches!(event.what, What::Started(child) if !visitors.contains(&child)))
         {
-            for module in std::mem::take(&mut self.changed_unseen) {
+            for module in self.trace.changed_unseen.clone() {
                 self.note(BlindSpot::Writer(module));
             }
         }
