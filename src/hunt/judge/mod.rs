@@ -119,7 +119,7 @@ impl Judge<'_> {
         Ok(Verdict::Fault(Box::new(explained)))
     }
 
-    /// Workers that the excuses leave idle look for the accesses meanwhile, until one is found to hold.
+    /// Workers that the excuses leave idle look for the accesses meanwhile, and stop if it is excused.
     fn confirm_with_head_start(
         &self,
         smallest: &Example,
