@@ -188,7 +188,7 @@ impl Runner {
             let (process, ending) = self.follow_new_process(&start_up, plan)?;
             match ending {
                 Ending::Server(main, family) => {
-                    self.snapshot = Snapshot::new(process.child, process.output, main, family);
+                    self.snapshot = Snapshot::new(process.child, process.output, main, *family);
                 }
                 Ending::Trial(observed) => {
                     let outcome = self.conclude(plan, process, *observed)?;

@@ -46,8 +46,6 @@ struct Stall {
     next_spin_check: Duration,
     /// An alarm was set, so nothing is proven before the stall has lasted this long.
     no_proof_before: Duration,
-    /// None was set when a proof was last found.
-    has_no_alarm: bool,
 }
 
 /// Suspects, and how often each had woken when they were suspected.
@@ -92,7 +90,6 @@ impl Stall {
             spin_check: None,
             next_spin_check: Duration::ZERO,
             no_proof_before: Duration::ZERO,
-            has_no_alarm: false,
         }
     }
 }
@@ -169,16 +166,8 @@ impl HangDetector {
 
     /// A proof has failed on something that only the session could see.
     pub fn dismiss(&mut self) {
-        self.stall.has_no_alarm = false;
         self.stall.suspicion = None;
         self.stall.no_proof_before = self.quiet() * 2 + LONGEST_INTERVAL;
-    }
-
-    /// No alarm is set, but one may have rung since the proof was found. So that counts only if
-    /// this was known before it, and otherwise has to be found again.
-    pub fn was_proved_without_alarm(&mut self) -> bool {
-        (self.stall.suspicion, self.stall.next_spin_check) = (None, Duration::ZERO);
-        std::mem::replace(&mut self.stall.has_no_alarm, true)
     }
 
     pub fn is_due(&self) -> bool {

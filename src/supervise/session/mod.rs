@@ -64,7 +64,7 @@ pub struct Setting<'a> {
 pub enum Ending {
     Trial(Box<Observed>),
     /// The process has loaded its libraries, and is stopped for trials to be forked from it.
-    Server(Stopped, Family),
+    Server(Stopped, Box<Family>),
 }
 
 /// Why the loop ends.
@@ -142,7 +142,7 @@ impl<'a> Session<'a> {
         self.family.shared_core = None;
         self.setting.tracer.tick_every(TICK);
         let fate = match end {
-            Ok(End::Ready(server)) => return Ok(Ending::Server(server, self.family)),
+            Ok(End::Ready(server)) => return Ok(Ending::Server(server, Box::new(self.family))),
             Ok(End::Fate(fate)) => Ok(self.final_fate(fate)),
             Err(error) => Err(error),
         };

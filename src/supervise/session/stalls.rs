@@ -214,20 +214,19 @@ impl Session<'_> {
             .unique_by(|sample| sample.process)
             .map(|sample| sample.tid)
             .collect();
-        if yields_to_alarm && members.into_iter().any(|tid| self.may_have_alarm(tid)) {
+        if yields_to_alarm
+            && members
+                .into_iter()
+                .any(|tid| self.may_have_alarm(tid, &samples))
+        {
             self.detector.dismiss();
-            self.unpark_all();
-            return None;
-        }
-        if yields_to_alarm && self.setting.traced && !self.detector.was_proved_without_alarm() {
-            self.unpark_all();
             return None;
         }
         Some(Fate::Hung(self.describe_hang(&suspects, &samples)))
     }
 
     /// The timer of `alarm` and `setitimer` shows nowhere, so the process itself is asked.
-    fn may_have_alarm(&mut self, tid: Pid) -> bool {
+    fn may_have_alarm(&mut self, tid: Pid, samples: &[Sample]) -> bool {
         if !self.setting.traced {
             let handles_alarms = inspect::status(tid)
                 .is_some_and(|status| status.sigcgt & signal_bit(libc::SIGALRM) != 0);
@@ -243,13 +242,34 @@ impl Session<'_> {
             .workbench(self.setting.tracer, &thread);
         let timer = workbench.call(Injection::GetAlarm, Default::default());
         self.family.park(thread);
-        timer.is_none_or(|timer| timer.iter().any(|&byte| byte != 0))
+        let is_set = timer.is_none_or(|timer| timer.iter().any(|&byte| byte != 0))
+            || self.has_alarm_rung(tid, samples);
+        if is_set {
+            // Those that were asked before must go on as well.
+            for tid in self.family.threads.keys().copied().collect_vec() {
+                self.family.unpark(tid);
+            }
+        }
+        is_set
     }
 
-    /// Lets the threads go on that were asked for their alarms.
-    fn unpark_all(&mut self) {
-        for tid in self.family.threads.keys().copied().collect_vec() {
-            self.family.unpark(tid);
-        }
+    /// Whether it did so after the samples were taken. Its signal then waits, or has woken a thread.
+    /// Looking for a proof again would not do: a thread that was asked starts its wait anew, and that
+    /// mends a lost wake-up.
+    fn has_alarm_rung(&self, tid: Pid, samples: &[Sample]) -> bool {
+        let is_pending = inspect::status(tid)
+            .is_some_and(|status| status.shdpnd & signal_bit(libc::SIGALRM) != 0);
+        let was_blocked = |tid: Pid| {
+            samples.iter().any(|sample| {
+                sample.tid == tid && !matches!(sample.wait, Wait::Running | Wait::Sleep)
+            })
+        };
+        let is_at_gate =
+            |tid: Pid| self.waits_in_regtest(tid) && samples.iter().all(|sample| sample.tid != tid);
+        let mut others = self.family.moving().map(|(tid, _)| tid);
+        is_pending
+            || others.any(|tid| {
+                (was_blocked(tid) || is_at_gate(tid)) && self.family.wait_of(tid) == Wait::Running
+            })
     }
 }
