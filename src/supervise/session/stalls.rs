@@ -258,7 +258,7 @@ impl Session<'_> {
     /// mends a lost wake-up.
     fn has_alarm_rung(&self, tid: Pid, samples: &[Sample]) -> bool {
         let is_pending = inspect::status(tid)
-            .is_some_and(|status| status.shdpnd & signal_bit(libc::SIGALRM) != 0);
+            .is_some_and(|status| (status.shdpnd | status.sigpnd) & signal_bit(libc::SIGALRM) != 0);
         let was_blocked = |tid: Pid| {
             samples.iter().any(|sample| {
                 sample.tid == tid && !matches!(sample.wait, Wait::Running | Wait::Sleep)
