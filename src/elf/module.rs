@@ -208,7 +208,7 @@ impl Module {
     /// Whether it belongs to the C runtime or to regtest, and so is not under test unless named.
     pub fn is_infrastructure(&self) -> bool {
         self.is_regtest
-            || self.runtime.is_some()
+            || self.is_runtime()
             || [PROBE, PLUGIN]
                 .iter()
                 .any(|ours| ours.label() == self.label)

@@ -68,6 +68,7 @@ impl SharedCore {
 
 impl Drop for SharedCore {
     fn drop(&mut self) {
+        self.move_all_back();
         self.own.release();
         lock(&TAKEN).retain(|&core| core != self.core);
     }

@@ -20,16 +20,15 @@ const MOST_THREADS: usize = 4;
 
 impl Planner {
     pub(super) fn has_fewest_threads(&self, shape: usize) -> bool {
-        let racers = |shape: &Shape| shape.schedule.lanes.len();
-        self.shapes.iter().map(racers).min() == Some(racers(&self.shapes[shape]))
+        self.shapes[shape].schedule.lanes.len() == self.fewest_racers
     }
 
     /// The shapes with the fewest threads, of those that are this shard's.
     fn deep_shapes(&self) -> Vec<usize> {
-        let racers = |shape: usize| self.shapes[shape].schedule.lanes.len();
-        let mut shapes = (0..self.shapes.len()).min_set_by_key(|&shape| racers(shape));
-        shapes.retain(|&shape| self.settings.shard.owns(shape as u64));
+        let shapes = (0..self.shapes.len()).filter(|&shape| self.settings.shard.owns(shape as u64));
         shapes
+            .filter(|&shape| self.has_fewest_threads(shape))
+            .collect()
     }
 
     /// `None` if the subject is not small.

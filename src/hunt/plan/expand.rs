@@ -44,12 +44,8 @@ fn has_company(model: &Model, position: usize) -> bool {
 fn may_meet_unseen(model: &Model) -> bool {
     let mut calls = model.trace.unrecorded_calls.iter().copied();
     calls.any(|position| {
-        let name = model.visit(position).and_then(|call| call.call);
-        // What these do to other threads is in the model of order.
-        let is_understood = matches!(
-            name,
-            Some("pthread_create" | "pthread_join" | "thrd_create" | "thrd_join")
-        );
+        // What those do to other threads is in the model of order.
+        let is_understood = model.visit(position).is_some_and(Visit::starts_or_joins);
         !is_understood && has_company(model, position)
     })
 }

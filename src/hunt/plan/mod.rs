@@ -107,6 +107,8 @@ impl Shape {
 
 pub struct Planner {
     shapes: Vec<Shape>,
+    /// In any shape. A command has none.
+    fewest_racers: usize,
     pub scope: Scope,
     /// The recording without holds, where there is one shape and that takes long to repeat.
     pub large_recording: Option<Arc<Outcome>>,
@@ -144,7 +146,9 @@ impl Planner {
         };
         let shapes: Vec<Shape> = shapes::all(profile).into_iter().map(shape).collect();
         let is_command = shapes[0].schedule.is_of_command();
+        let racers = shapes.iter().map(|shape| shape.schedule.lanes.len());
         let mut planner = Self {
+            fewest_racers: racers.min().unwrap_or_default(),
             shapes,
             scope,
             large_recording: None,

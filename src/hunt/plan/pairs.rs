@@ -206,7 +206,7 @@ impl Usage {
     }
 
     /// The lowest goes first.
-    fn rank(&self, own: &Visit, other: &Visit, side: Side, round: u32) -> u32 {
+    fn rank(&self, own: &Visit, promise: Promise, side: Side, round: u32) -> u32 {
         let module = own.site.module;
         let flaws = [
             (2, side == Side::JustAfter),
@@ -217,7 +217,7 @@ impl Usage {
             (2, module.label.contains("libstdc++")),
         ];
         let flaws = flaws.into_iter().filter(|&(_, applies)| applies);
-        self.promise(own, other) as u32 + flaws.map(|(cost, _)| cost).sum::<u32>()
+        promise as u32 + flaws.map(|(cost, _)| cost).sum::<u32>()
     }
 }
 
@@ -315,13 +315,13 @@ pub fn find(
         let has_lock = |position: usize| model.sections.locks_at(position).next().is_some();
         // Then the two may well be kept apart by something that the trace does not show.
         let are_both_locked = has_lock(earlier) && has_lock(later) && !own.is_at_lock();
+        let promise = usage.promise(own, other);
         pair.rank = pair
             .rank
-            .min(usage.rank(own, other, side, round) + 2 * u32::from(are_both_locked));
+            .min(usage.rank(own, promise, side, round) + 2 * u32::from(are_both_locked));
         pair.is_at_unsteady_lock |= is_at_unsteady_lock;
         pair.keys.push(key);
-        let is_set_up =
-            [Promise::CheckThenAct, Promise::Published].contains(&usage.promise(own, other));
+        let is_set_up = [Promise::CheckThenAct, Promise::Published].contains(&promise);
         let is_plain = !own.is_at_lock() && !other.is_at_lock();
         pair.unlocked
             .extend((is_set_up && is_plain && !are_both_locked).then_some(key));

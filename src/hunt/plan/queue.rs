@@ -5,7 +5,6 @@ use std::collections::BTreeMap;
 use fnv::FnvHashSet;
 
 use super::attempt::Attempt;
-
 use super::tree::Question;
 use crate::supervise::Site;
 

@@ -151,10 +151,10 @@ impl HiddenWrites {
         trace: &mut Trace,
         is_whole: bool,
     ) -> bool {
-        self.sort_calls(space, is_recorded);
         let suspects = if is_whole {
-            [&self.library_calls[..], &self.runtime_calls].concat()
+            self.unrecorded_calls(space, is_recorded)
         } else {
+            self.sort_calls(space, is_recorded);
             let latest = self.library_calls.iter().rev().take(MOST_SUSPECTS);
             latest.copied().collect()
         };

@@ -24,6 +24,8 @@ enum Effect {
     Pause,
     /// Does this to what its first argument points at.
     First(Deed),
+    /// Starts a thread, and stores its handle where the first argument points.
+    Start,
     /// Also uses the mutex in its second argument.
     WaitOnCondition,
     Once,
@@ -100,7 +102,7 @@ fn effect_of(name: &str) -> Option<Effect> {
         _ if is_lock => Effect::First(Deed::Synchronise),
         "pthread_once" | "call_once" => Effect::Once,
         "pthread_join" | "thrd_join" => Effect::First(Deed::Join),
-        "pthread_create" | "thrd_create" => Effect::First(Deed::Write),
+        "pthread_create" | "thrd_create" => Effect::Start,
         "sched_yield" | "usleep" | "nanosleep" | "clock_nanosleep" | "sleep" => Effect::Pause,
         "memcpy" | "memmove" | "mempcpy" | "strncpy" => Effect::Copy,
         "strcpy" | "stpcpy" => Effect::CopyString,
@@ -167,6 +169,13 @@ fn effect_of(name: &str) -> Option<Effect> {
         | "__ctype_toupper_loc" => Effect::Nothing,
         _ => return None,
     })
+}
+
+pub(super) fn starts_or_joins(function: &str) -> bool {
+    matches!(
+        effect_of(function),
+        Some(Effect::Start | Effect::First(Deed::Join))
+    )
 }
 
 /// What is to be learned when a call returns.
@@ -359,6 +368,7 @@ impl Look<'_> {
                 self.sighting.sequel = returns_to.zip(guard.map(Sequel::Once));
             }
             Effect::First(deed) => self.touch(first, 1, deed),
+            Effect::Start => self.touch(first, 1, Deed::Write),
             Effect::WaitOnCondition => {
                 self.touch(first, 1, Deed::Synchronise);
                 self.touch(second, 1, Deed::Synchronise);

@@ -5,6 +5,7 @@ use std::ops::Range;
 
 use nix::unistd::Pid;
 
+use super::touches;
 use crate::elf::{self, Module};
 use crate::scenario::{Actor, Hold, Place};
 use crate::supervise::lineage::ThreadId;
@@ -125,6 +126,10 @@ impl Visit {
 
     pub fn does(&self, deed: Deed) -> bool {
         self.touches.iter().any(|touch| touch.deed == deed)
+    }
+
+    pub fn starts_or_joins(&self) -> bool {
+        self.call.is_some_and(touches::starts_or_joins)
     }
 
     pub fn sets_up_lock(&self) -> bool {

@@ -138,7 +138,6 @@ impl<'a> Session<'a> {
         }
         let end = self.follow(first);
         let ended = now();
-        self.family.stop_sharing_core();
         self.family.shared_core = None;
         self.setting.tracer.tick_every(TICK);
         let fate = match end {

@@ -22,7 +22,6 @@ use crate::inspect::Outside;
 use crate::nearby::NearbyMap;
 use crate::space::{AddressSpace, Owner};
 use crate::supervise::family::Family;
-
 use crate::supervise::lineage::{Lineage, ThreadId};
 use crate::supervise::observer::{Hit, Reaction};
 use crate::supervise::python;
@@ -73,7 +72,6 @@ pub struct Recorder<'a> {
     is_whole: bool,
     overlap: Overlap,
     lending: Lending,
-
     trace: Trace,
 }
 
@@ -89,7 +87,6 @@ impl<'a> Recorder<'a> {
             is_whole: true,
             overlap: Overlap::default(),
             lending: Lending::default(),
-
             trace: Trace::default(),
         }
     }
