@@ -62,6 +62,8 @@ pub struct Access {
     pub changes_things: bool,
     /// It goes through the frame pointer, and so may be private to the thread after all.
     pub via_frame: bool,
+    /// It is known to reach the same address each time. For a call, that is its first argument.
+    pub is_fixed: bool,
 }
 
 /// A fixed address in an instruction.

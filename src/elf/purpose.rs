@@ -1,5 +1,8 @@
 //! What a library is for, which decides whether a hunt in a program searches it, and how soon.
 
+use std::path::PathBuf;
+use std::sync::LazyLock;
+
 use regtest_fwd::Role;
 
 use super::Module;
@@ -56,6 +59,13 @@ impl Module {
     /// Whether it is one of the modules that come with Python.
     pub fn is_extension(&self) -> bool {
         self.label.contains("/lib-dynload/")
+    }
+
+    /// Whether it is a library in the working folder, or a program that is not the system's.
+    pub fn is_users_own(&self) -> bool {
+        static HERE: LazyLock<Option<PathBuf>> = LazyLock::new(|| std::env::current_dir().ok());
+        self.elf.path.parent() == HERE.as_deref()
+            || self.is_program() && !self.elf.path.starts_with("/usr")
     }
 
     /// Whether it is rocprofiler-sdk, which records nothing itself and serves tools.

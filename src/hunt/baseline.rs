@@ -314,6 +314,7 @@ impl Baseline {
             choice: settings.choice.clone(),
             libraries,
             has_own_data: false,
+            only_near: None,
         }
     }
 

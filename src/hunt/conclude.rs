@@ -51,7 +51,7 @@ pub fn conclude(mut search: Search, lab: &dyn Lab) -> Result<Conclusion> {
         allowance: search.allowance(),
         is_strict: search.settings.is_strict,
         may_fork: false,
-        is_called_off: &false.into(),
+        call_off: &Default::default(),
         on_fault: &|_| {},
     };
     let mut measured = Vec::new();

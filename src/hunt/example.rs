@@ -29,6 +29,15 @@ pub struct Cause {
 }
 
 impl Cause {
+    pub fn unknown(trial: Arc<Outcome>) -> Self {
+        Self {
+            accesses: None,
+            delays: None,
+            signature: None,
+            trial,
+        }
+    }
+
     pub fn text(&self) -> Option<String> {
         let sentences = self.accesses.iter().chain(&self.delays).cloned();
         sentences.reduce(|accesses, delays| format!("{accesses} {delays}"))

@@ -81,7 +81,7 @@ pub fn hunt(
                     allowance,
                     is_strict: settings.is_strict,
                     may_fork: !sighting.trial.fresh,
-                    is_called_off: &false.into(),
+                    call_off: &Default::default(),
                     on_fault: &|example| _ = words.send(Word::SoFar(Box::new(example.clone()))),
                 };
                 let _ = words.send(Word::Last(judge.judge(&sighting)));

@@ -170,7 +170,11 @@ impl<'a> Pool<'a> {
             // One that is killed may leave a lock file behind, so only one that has stalled is.
             let is_in_the_way = quiet > suspicious && self.waiting_to_be_alone.load(Relaxed) > 0;
             let is_unwanted = !is_urgent && (is_in_the_way || self.is_search_over.load(Relaxed));
-            is_late || is_unwanted || interrupt::requested() || self.width() == 0
+            is_late
+                || is_unwanted
+                || trial.call_off.has_come()
+                || interrupt::requested()
+                || self.width() == 0
         };
         let (copies, failed_copy) = (Cell::new(0), RefCell::new(None));
         let started = Instant::now();

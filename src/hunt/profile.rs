@@ -18,6 +18,12 @@ pub struct Profile {
 }
 
 impl Profile {
+    /// Runs are then too dear to give each hold its own, or to record more than is needed.
+    pub fn is_slow_command(&self) -> bool {
+        const SLOW_RUN: Duration = Duration::from_millis(100);
+        self.scenario.subject() != Subject::Race && self.duration > SLOW_RUN
+    }
+
     /// Turns without holds, with the patience that the subject needs. No thread of a command comes
     /// much later than a whole run takes.
     pub fn turns(&self, first: usize) -> Turns {

@@ -1,5 +1,7 @@
 //! A trial that is yet to be run, and what runs it.
 
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Instant;
 
 use anyhow::Result;
@@ -20,6 +22,26 @@ pub struct Trial {
     pub stall: StallRules,
     /// It is ended then without a verdict, unless it has stalled and so may have hung.
     pub deadline: Option<Instant>,
+    pub call_off: CallOff,
+}
+
+/// Ends trials whose results turn out not to be needed.
+#[derive(Clone, Default)]
+pub struct CallOff(Vec<Arc<AtomicBool>>);
+
+impl CallOff {
+    /// One for a part of the same work, and the switch that ends only that part.
+    pub fn part(&self) -> (Self, Arc<AtomicBool>) {
+        let switch = Arc::<AtomicBool>::default();
+        (
+            Self([&self.0[..], std::slice::from_ref(&switch)].concat()),
+            switch,
+        )
+    }
+
+    pub fn has_come(&self) -> bool {
+        self.0.iter().any(|switch| switch.load(Relaxed))
+    }
 }
 
 /// What is learned from a trial besides its fate.
@@ -61,6 +83,7 @@ impl Trial {
             unset: Vec::new(),
             stall: StallRules::FIRST_RUN,
             deadline: None,
+            call_off: CallOff::default(),
         }
     }
 

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::hash::Hasher;
 
+use fnv::FnvHashSet;
 use iced_x86::{
     Decoder, DecoderOptions, FlowControl, Instruction, InstructionInfoFactory, Mnemonic, OpAccess,
     OpKind, Register, UsedMemory,
@@ -135,10 +136,61 @@ impl Body {
                     address: instruction.ip(),
                     changes_things: leaves || shared.iter().any(|place| !only_reads(place)),
                     via_frame: !leaves && shared.iter().all(|place| place.base() == Register::RBP),
+                    is_fixed: false,
                 });
             }
         }
         accesses
+    }
+
+    /// Sets `is_fixed` in those of its accesses whose pointer to a variable comes straight from the code, or
+    /// from a slot that `is_constant`. Position-independent code reaches most variables that way.
+    pub fn mark_fixed(&self, accesses: &mut [Access], is_constant: impl Fn(u64) -> bool) {
+        let targets = self
+            .instructions
+            .values()
+            .map(Instruction::near_branch_target);
+        let targets = FnvHashSet::from_iter(targets.filter(|target| self.extent.contains(target)));
+        let (mut accesses, mut factory) = (
+            accesses.iter_mut().peekable(),
+            InstructionInfoFactory::new(),
+        );
+        let mut fixed = Vec::new();
+        for (address, instruction) in &self.instructions {
+            if targets.contains(address) {
+                fixed.clear();
+            }
+            let flow = instruction.flow_control();
+            let leaves = !matches!(flow, FlowControl::Next | FlowControl::ConditionalBranch);
+            if let Some(access) = accesses.next_if(|access| access.address == *address) {
+                access.is_fixed = match instruction.memory_base() {
+                    _ if leaves => fixed.contains(&Register::RDI),
+                    Register::RIP => true,
+                    base => fixed.contains(&base) && instruction.memory_index() == Register::None,
+                };
+            }
+            if leaves {
+                fixed.clear();
+            } else if !fixed.is_empty() {
+                let used = factory.info(instruction).used_registers().iter();
+                for changed in used
+                    .filter(|used| !matches!(used.access(), OpAccess::Read | OpAccess::CondRead))
+                {
+                    fixed.retain(|&register| register != changed.register().full_register());
+                }
+            }
+            let sets_fixed = match reference(instruction) {
+                Some(Reference::Address(variable)) => !is_constant(variable),
+                Some(Reference::Data(slot)) => {
+                    instruction.mnemonic() == Mnemonic::Mov && is_constant(slot)
+                }
+                _ => false,
+            };
+            fixed.extend(
+                Some(instruction.op0_register())
+                    .filter(|register| sets_fixed && register.is_gpr64()),
+            );
+        }
     }
 
     /// Whether it begins by pointing the frame pointer register at its frame.
@@ -184,6 +236,7 @@ impl Body {
                 address: instruction.ip(),
                 changes_things: !only_reads(place),
                 via_frame: false,
+                is_fixed: false,
             })
         });
         own.collect()
@@ -316,6 +369,24 @@ mod tests {
             (20, true, false),
         ];
         assert_eq!(sites(&code), expected);
+    }
+
+    #[test]
+    fn only_a_pointer_that_nothing_can_have_changed_is_fixed() {
+        let code = [
+            &[0x48, 0x8b, 0x05, 0xf9, 0, 0, 0][..], // 0: mov rax, [0x100], which is constant
+            &[0x8b, 0x08],                          // 7: mov ecx, [rax]
+            &[0x48, 0x8b, 0x15, 0xf0, 1, 0, 0],     // 9: mov rdx, [0x200], which is not
+            &[0x8b, 0x0a],                          // 16: mov ecx, [rdx]
+            &[0x8b, 0x08],                          // 18: mov ecx, [rax], in a loop
+            &[0x48, 0x83, 0xc0, 0x04],              // 20: add rax, 4
+            &[0x75, 0xf8],                          // 24: jne 18
+        ];
+        let body = Body::explore(&code.concat(), 0, true);
+        let mut accesses = body.accesses();
+        body.mark_fixed(&mut accesses, |slot| slot == 0x100);
+        let fixed = accesses.iter().filter(|access| access.is_fixed);
+        assert!(fixed.map(|access| access.address).eq([0, 7, 9]));
     }
 
     #[test]

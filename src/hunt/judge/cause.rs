@@ -10,7 +10,7 @@ use super::experiment::{Margin, RECORDINGS};
 use crate::hunt::example::{Cause, Example};
 use crate::hunt::explain::{self, Window};
 use crate::scenario::{Actor, Crowd, Hold, Schedule, Turns};
-use crate::supervise::{Outcome, Site};
+use crate::supervise::{Outcome, Scope, Site};
 
 const MOST_WAITS_AS_HOLDS: usize = 3;
 
@@ -71,6 +71,27 @@ impl Judge<'_> {
 
     /// Gives the example with each hold at the end of its window, and with what was met there.
     pub(super) fn find_accesses(&self, known: &Example) -> Result<Example> {
+        let is_open = |example: &Example| {
+            example
+                .cause
+                .as_ref()
+                .is_none_or(|cause| cause.accesses.is_none())
+        };
+        let early_read = |judge: &Judge| judge.find_early_read(known);
+        let (mut example, head_start) =
+            self.with_head_start(|| self.find_meetings(known), is_open, early_read)?;
+        if is_open(&example)
+            && let Some(cause) = head_start.map_or_else(|| early_read(self), Ok)?
+        {
+            example = Example {
+                cause: Some(cause),
+                ..known.clone()
+            };
+        }
+        Ok(example)
+    }
+
+    fn find_meetings(&self, known: &Example) -> Result<Example> {
         let mut example = known.clone();
         let mut windows = Vec::new();
         if !known.schedule.holds().iter().any(|hold| hold.independent) {
@@ -78,30 +99,29 @@ impl Judge<'_> {
                 windows.push(self.find_window(&mut example, index)?);
             }
         }
-        let trial = self.failing_recording(&example, &windows)?;
-        let told = trial
-            .as_ref()
-            .map(|trial| explain::accesses(&self.baseline.profile.scenario, trial, &windows));
-        let (mut accesses, signature) = told.unwrap_or_default();
-        if let Some(failing) = trial
-            .as_ref()
-            .filter(|_| accesses.is_none() && !self.is_late())
-        {
-            accesses = self.find_early_read(&example, &failing.trace)?;
+        let mut cause = Cause::unknown(example.outcome.clone());
+        for scope in self.scopes_for(&example) {
+            if cause.accesses.is_none()
+                && let Some(trial) = self.failing_recording(&example, &scope, &windows)?
+            {
+                let (accesses, signature) =
+                    explain::accesses(&self.baseline.profile.scenario, &trial, &windows);
+                cause = Cause {
+                    accesses,
+                    signature,
+                    ..Cause::unknown(trial)
+                };
+            }
         }
-        example.cause = Some(Cause {
-            accesses,
-            delays: None,
-            signature,
-            trial: trial.unwrap_or(example.outcome.clone()),
-        });
+        example.cause = Some(cause);
         Ok(example)
     }
 
     /// With stacks at all the sites that a cause would name.
-    fn failing_recording(
+    pub(super) fn failing_recording(
         &self,
         known: &Example,
+        scope: &Scope,
         windows: &[Window],
     ) -> Result<Option<Arc<Outcome>>> {
         let holds = known.schedule.holds().iter();
@@ -111,7 +131,7 @@ impl Judge<'_> {
             if self.is_late() {
                 break;
             }
-            let outcome = self.record(known, &known.schedule, sites.clone())?;
+            let outcome = self.record(known, &known.schedule, scope, sites.clone())?;
             if outcome
                 .findings
                 .iter()

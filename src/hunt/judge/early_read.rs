@@ -4,20 +4,19 @@
 //! makes it. So the other thread is held instead: the fault must go away if that waits just before
 //! its read, and stay if it waits just after.
 
+use std::sync::OnceLock;
+
 use anyhow::Result;
-use fnv::FnvHashMap;
+use fnv::{FnvHashMap, FnvHashSet};
 use itertools::Itertools;
 
 use super::Judge;
 use super::experiment::{Answer, Margin};
 use super::window::position_of;
-use crate::hunt::example::Example;
+use crate::hunt::example::{Cause, Example};
 use crate::hunt::explain::EarlyRead;
 use crate::scenario::Hold;
 use crate::supervise::{Deed, Outcome, Site, Trace, Visit};
-
-/// The last reads before the other thread has to wait are the likeliest.
-const MOST_READS: usize = 8;
 
 /// A read that may have come too early, and its thread's next visit.
 struct Suspect<'a> {
@@ -26,29 +25,46 @@ struct Suspect<'a> {
 }
 
 impl Judge<'_> {
-    /// `failing` is a recording of `known`, which has one hold.
-    pub(super) fn find_early_read(
-        &self,
-        known: &Example,
-        failing: &Trace,
-    ) -> Result<Option<String>> {
-        let [hold] = known.schedule.holds() else {
+    /// The read and the store may be in any library, wherever the hold is.
+    pub(super) fn find_early_read(&self, known: &Example) -> Result<Option<Cause>> {
+        let ([hold], scope) = (known.schedule.holds(), self.background().scope) else {
             return Ok(None);
         };
-        let Some(passing) = self.recording_through(known, 0)? else {
+        let passing = OnceLock::new();
+        let failing = self.beside(
+            || {
+                self.recording_through(known, 0, &scope)
+                    .map(|found| _ = passing.set(found))
+            },
+            || self.failing_recording(known, &scope, &[]),
+        )?;
+        let Some((passing, failing)) = passing.into_inner().flatten().zip(failing) else {
             return Ok(None);
         };
-        let suspects = suspects(failing, &later_stores(&passing.trace, hold));
-        let is_the_one = |suspect: &Suspect| {
-            let wait_at =
-                |visit: &&Visit| self.with_reader_held(known, failing, &suspect.read, visit);
-            let answers = self.each(&[suspect.read.visit, suspect.next], wait_at)?;
-            let is_edge = matches!(answers[..], [Answer::Needed, Answer::Irrelevant(_)]);
-            Ok(is_edge.then(|| suspect.read.in_words(failing)))
+        let suspects = suspects(&failing.trace, &later_stores(&passing.trace, hold));
+        let wait_at = |suspect: &Suspect, visit: &Visit, margin: Margin| {
+            self.with_reader_held(known, &failing.trace, &suspect.read, visit, margin)
         };
-        Ok(self
-            .first_of(&suspects, is_the_one)?
-            .map(|(_, words)| words))
+        let is_in_time = |at: usize| {
+            let answer = wait_at(&suspects[at], suspects[at].read.visit, Margin::Hint)?;
+            Ok(answer.is_needed().then_some(()))
+        };
+        let Some(suspect) = suspects.get(self.gallop(suspects.len(), is_in_time)?.0) else {
+            return Ok(None);
+        };
+        log::debug!(
+            "of {} reads, the one at {:#x} may come too early",
+            suspects.len(),
+            suspect.read.visit.site.offset
+        );
+        let answers = self.each(&[suspect.read.visit, suspect.next], |visit| {
+            wait_at(suspect, visit, Margin::Usual)
+        })?;
+        let is_edge = matches!(answers[..], [Answer::Needed, Answer::Irrelevant(_)]);
+        Ok(is_edge.then(|| Cause {
+            accesses: Some(suspect.read.in_words(&failing.trace)),
+            ..Cause::unknown(failing.clone())
+        }))
     }
 
     /// The reader waits at `visit` for the first thread to go on.
@@ -58,6 +74,7 @@ impl Judge<'_> {
         failing: &Trace,
         read: &EarlyRead,
         visit: &Visit,
+        margin: Margin,
     ) -> Result<Answer> {
         let mut holds = known.schedule.holds().to_vec();
         holds.push(Hold {
@@ -66,7 +83,7 @@ impl Judge<'_> {
         });
         let trial = self.optional_trial(known, &known.schedule.with_holds(holds));
         let are_both_caught = |outcome: &Outcome| outcome.forcing.catches().count() == 2;
-        self.test_if(known, &trial, Margin::Usual, are_both_caught)
+        self.test_if(known, &trial, margin, are_both_caught)
     }
 }
 
@@ -87,7 +104,7 @@ fn later_stores(passing: &Trace, hold: &Hold) -> FnvHashMap<Site, Site> {
     stores
 }
 
-/// The latest comes first.
+/// In their order. A variable that the other threads have set themselves meanwhile is not read too early.
 fn suspects<'a>(failing: &'a Trace, stores: &FnvHashMap<Site, Site>) -> Vec<Suspect<'a>> {
     let Some((caught, writer, _)) = failing.catches().next() else {
         return Vec::new();
@@ -114,6 +131,12 @@ fn suspects<'a>(failing: &'a Trace, stores: &FnvHashMap<Site, Site>) -> Vec<Susp
         };
         Some(Suspect { read, next })
     };
-    let all = meanwhile.iter().enumerate().rev().filter_map(suspect);
-    all.take(MOST_READS).collect()
+    let mut set = FnvHashSet::default();
+    let mut found = Vec::new();
+    for entry @ (_, (.., visit)) in meanwhile.iter().enumerate() {
+        found.extend(suspect(entry).filter(|suspect| !set.contains(&suspect.read.variable)));
+        let writes = visit.variables().filter(|&(_, deed)| deed == Deed::Write);
+        set.extend(writes.map(|(variable, _)| variable));
+    }
+    found
 }

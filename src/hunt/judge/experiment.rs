@@ -1,7 +1,7 @@
 //! The one kind of experiment: take a trial that fails, change one thing, and see whether it still does.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
+
 use std::time::Instant;
 
 use anyhow::{Context, Result};
@@ -12,8 +12,7 @@ use crate::hunt::example::Example;
 use crate::hunt::trial::{Trial, Watch};
 use crate::interrupt::{self, Interrupted};
 use crate::scenario::Schedule;
-use crate::supervise::{Outcome, Recording, Site};
-use crate::workers;
+use crate::supervise::{Outcome, Recording, Scope, Site};
 
 /// How often a recording is tried. It slows the threads down, so a turn can end too soon, and they
 /// take another path.
@@ -91,12 +90,13 @@ impl Judge<'_> {
     pub(super) fn optional_trial(&self, known: &Example, schedule: &Schedule) -> Trial {
         Trial {
             deadline: Some(self.allowance.explaining_ends),
+            call_off: self.call_off.clone(),
             ..self.trial(known, schedule)
         }
     }
 
     pub(super) fn is_late(&self) -> bool {
-        Instant::now() > self.allowance.explaining_ends || self.is_called_off.load(Relaxed)
+        Instant::now() > self.allowance.explaining_ends || self.call_off.has_come()
     }
 
     pub(super) fn run(&self, trials: Vec<Trial>) -> Result<Vec<Arc<Outcome>>> {
@@ -111,59 +111,12 @@ impl Judge<'_> {
         self.run(vec![trial])?.pop().context("a trial was lost")
     }
 
-    /// How many experiments the workers have room for at once.
-    pub(super) fn abreast(&self) -> usize {
-        (self.lab.width() / Margin::Sure as usize).max(1)
-    }
-
-    /// Makes an experiment for each item, side by side.
-    pub(super) fn each<T: Sync, R: Send>(
-        &self,
-        items: &[T],
-        experiment: impl Fn(&T) -> Result<R> + Sync,
-    ) -> Result<Vec<R>> {
-        workers::map(
-            items,
-            self.abreast(),
-            || Ok(()),
-            |(), item| experiment(item),
-        )
-    }
-
-    /// What the experiment gives for the first item for which it gives anything.
-    pub(super) fn first_of<T: Sync, R: Send>(
-        &self,
-        items: &[T],
-        experiment: impl Fn(&T) -> Result<Option<R>> + Sync,
-    ) -> Result<Option<(usize, R)>> {
-        let mut tried = 0;
-        for some in items.chunks(self.abreast()) {
-            for result in self.each(some, &experiment)? {
-                match result {
-                    Some(found) => return Ok(Some((tried, found))),
-                    None => tried += 1,
-                }
-            }
-        }
-        Ok(None)
-    }
-
-    /// Does two things that do not depend on each other.
-    pub(super) fn beside<R>(
-        &self,
-        other: impl Fn() -> Result<()> + Sync,
-        own: impl FnOnce() -> Result<R>,
-    ) -> Result<R> {
-        if self.lab.width() == 1 {
-            return other().and_then(|()| own());
-        }
-        let mut result = None;
-        workers::run(
-            vec![()],
-            |()| other(),
-            || own().map(|own| result = Some(own)),
-        )?;
-        result.context("an experiment was lost")
+    /// What a recording of it should see. The first is the quickest, and mostly enough.
+    pub(super) fn scopes_for(&self, known: &Example) -> Vec<Scope> {
+        let (all, holds) = (self.background().scope, known.schedule.holds());
+        let has_shortcut = self.baseline.profile.is_slow_command() && !holds.is_empty();
+        let near = has_shortcut.then(|| all.near(holds));
+        near.into_iter().chain([all.around(holds)]).collect()
     }
 
     /// With stacks for the holds, and for the visits to `stacks_at`.
@@ -171,10 +124,11 @@ impl Judge<'_> {
         &self,
         known: &Example,
         schedule: &Schedule,
+        scope: &Scope,
         stacks_at: Vec<Site>,
     ) -> Result<Arc<Outcome>> {
         let recording = Recording {
-            scope: self.background().scope.around(known.schedule.holds()),
+            scope: scope.clone(),
             orders_everything: false,
             stacks_at,
         };
@@ -195,7 +149,9 @@ impl Judge<'_> {
     ) -> Result<Answer> {
         let (mut score, mut failure) = (Score::default(), None);
         while let missing @ 1.. = score.missing(margin) {
-            if changed.deadline.is_some_and(|end| Instant::now() > end) {
+            if changed.deadline.is_some_and(|end| Instant::now() > end)
+                || changed.call_off.has_come()
+            {
                 break;
             }
             for outcome in self.run(vec![changed.clone(); missing as usize])? {

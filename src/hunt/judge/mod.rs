@@ -9,11 +9,11 @@ mod excuses;
 mod experiment;
 mod replays;
 mod shrink;
+mod side_by_side;
 mod variables;
 mod window;
 
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, OnceLock};
+use std::sync::{Arc, Mutex};
 
 use anyhow::Result;
 
@@ -24,7 +24,7 @@ use super::budget::Allowance;
 use super::example::Example;
 use super::model::Model;
 use super::plan::LeadUps;
-use super::trial::{Company, Lab, Trial};
+use super::trial::{CallOff, Company, Lab, Trial};
 use crate::finding::Rate;
 use crate::report::Excused;
 use crate::scenario::Schedule;
@@ -81,7 +81,7 @@ pub struct Judge<'a> {
     /// The failure came in a forked trial, so experiments in a command may be forked too.
     pub may_fork: bool,
     /// Ends the experiments that only make a finding better.
-    pub is_called_off: &'a AtomicBool,
+    pub call_off: &'a CallOff,
     /// Hears of a fault as soon as it has a schedule, in case there is no time for the rest.
     pub on_fault: &'a (dyn Fn(&Example) + Sync),
 }
@@ -106,44 +106,21 @@ impl Judge<'_> {
             });
         };
         let smallest = self.shrink(recalled.clone())?;
-        let (verdict, head_start) = self.confirm_with_head_start(&smallest, &recalled)?;
+        let can_explain = smallest.is_forced() && !smallest.is_overlap_in_command();
+        let (verdict, head_start) = self.with_head_start(
+            || self.confirm(smallest.clone(), &recalled),
+            |verdict| matches!(verdict, Verdict::Fault(example) if example.schedule == smallest.schedule),
+            |judge| can_explain.then(|| judge.find_accesses(&smallest)).transpose(),
+        )?;
         let confirmed = match verdict {
             Verdict::Fault(example) if example.is_forced() => example,
             other => return Ok(other),
         };
-        let head_start = head_start.filter(|_| confirmed.schedule == smallest.schedule);
         let explained = self.beside(
             || self.learn_variables(&confirmed),
-            || self.explain_and_measure(&confirmed, &recalled, head_start),
+            || self.explain_and_measure(&confirmed, &recalled, head_start.flatten()),
         )?;
         Ok(Verdict::Fault(Box::new(explained)))
-    }
-
-    /// Workers that the excuses leave idle look for the accesses meanwhile, and stop if it is excused.
-    fn confirm_with_head_start(
-        &self,
-        smallest: &Example,
-        recalled: &Example,
-    ) -> Result<(Verdict, Option<Example>)> {
-        if self.abreast() == 1 || !smallest.is_forced() || smallest.is_overlap_in_command() {
-            return Ok((self.confirm(smallest.clone(), recalled)?, None));
-        }
-        let (is_called_off, head_start) = (AtomicBool::new(false), OnceLock::new());
-        let explainer = Judge {
-            is_called_off: &is_called_off,
-            ..*self
-        };
-        let explain = || {
-            explainer
-                .find_accesses(smallest)
-                .map(|found| _ = head_start.set(found))
-        };
-        let verdict = self.beside(explain, || {
-            let verdict = self.confirm(smallest.clone(), recalled);
-            is_called_off.store(!matches!(verdict, Ok(Verdict::Fault(_))), Relaxed);
-            verdict
-        })?;
-        Ok((verdict, head_start.into_inner()))
     }
 
     /// Tries the excuses. `recalled` is the same failure before it was shrunk.

@@ -52,15 +52,27 @@ impl Judge<'_> {
 
     fn fails_without(&self, known: &Example, schedule: &Schedule) -> Result<Option<Example>> {
         let trial = self.optional_trial(known, schedule);
-        if self.test(known, &trial, Margin::Hint)?.failure().is_none() {
+        // Most simpler schedules pass, so one trial goes ahead unless there is room for all at once.
+        let has_room = self.abreast() > 1;
+        let Some(failed) = self
+            .test(
+                known,
+                &trial,
+                if has_room { Margin::Sure } else { Margin::Hint },
+            )?
+            .failure()
+        else {
             return Ok(None);
-        }
+        };
         // With calls taken away, it may fail for want of them.
         if schedule.lanes != known.schedule.lanes && !schedule.holds().is_empty() {
             let unheld = self.run_one(self.optional_trial(known, &schedule.without_holds()))?;
             if !unheld.findings.is_empty() {
                 return Ok(None);
             }
+        }
+        if has_room {
+            return Ok(Some(failed));
         }
         Ok(self.test(known, &trial, Margin::Usual)?.failure())
     }

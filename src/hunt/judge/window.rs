@@ -3,7 +3,6 @@
 //! A hold fails anywhere in a window. Its edges are the access after which the fault begins to
 //! come, and the one after which it stops.
 
-use std::ops::Range;
 use std::sync::Arc;
 
 use anyhow::Result;
@@ -16,12 +15,10 @@ use crate::hunt::example::Example;
 use crate::hunt::explain::Window;
 use crate::hunt::model::Model;
 use crate::scenario::Hold;
-use crate::supervise::{Deed, Outcome, Site, Trace, Visit};
+use crate::supervise::{Deed, Outcome, Scope, Site, Trace, Visit};
 
 /// A path with more visits than this is too long to try visit by visit.
 const LONG_PATH: usize = 512;
-/// How much longer each stride along a path is than the one before.
-const GROWTH: usize = 4;
 
 /// A visit of the held thread.
 #[derive(Clone, Copy)]
@@ -43,7 +40,8 @@ impl Judge<'_> {
         if self.is_late() || !example.outcome.forcing.holds[index].is_caught() {
             return Ok(Window::default());
         }
-        let Some(control) = self.recording_through(example, index)? else {
+        let scope = &self.scopes_for(example)[0];
+        let Some(control) = self.recording_through(example, index, scope)? else {
             return Ok(Window::default());
         };
         let model = Model::of(&control.trace);
@@ -76,6 +74,7 @@ impl Judge<'_> {
         &self,
         example: &Example,
         index: usize,
+        scope: &Scope,
     ) -> Result<Option<Arc<Outcome>>> {
         let holds = example.schedule.holds();
         let comes_there = |outcome: &Outcome| position_of(&outcome.trace, &holds[index]).is_some();
@@ -85,7 +84,7 @@ impl Judge<'_> {
         }
         let earlier_holds = example.schedule.with_holds(holds[..index].into());
         for _ in (0..RECORDINGS).take_while(|_| !self.is_late()) {
-            let outcome = self.record(example, &earlier_holds, Vec::new())?;
+            let outcome = self.record(example, &earlier_holds, scope, Vec::new())?;
             if comes_there(&outcome) {
                 return Ok(Some(outcome));
             }
@@ -147,49 +146,32 @@ impl Judge<'_> {
         let outside_locks = (0..path.len())
             .filter(|&at| path[at].locks <= path[0].locks)
             .collect_vec();
-        let coarse = self.gallop(cursor, path, &outside_locks)?;
+        let coarse = self.move_along(cursor, path, &outside_locks)?;
         let end = outside_locks
             .iter()
             .copied()
             .find(|&at| at > coarse)
             .unwrap_or(path.len());
-        let edge = self.gallop(cursor, path, &(coarse..end).collect_vec())?;
+        let edge = self.move_along(cursor, path, &(coarse..end).collect_vec())?;
         let Some(&next) = path.get(edge + 1) else {
             return Ok((edge, !self.is_late()));
         };
         Ok((edge, self.try_at(cursor, next, Margin::Usual)?.is_needed()))
     }
 
-    /// The last of `places` at which it fails, if it does at the first. Most windows are narrow,
-    /// so the stride starts small.
-    fn gallop(&self, cursor: &mut Cursor, path: &[Stop], places: &[usize]) -> Result<usize> {
-        let (mut failing, mut passing, mut stride) = (0, places.len(), 1);
-        while passing - failing > 1 && !self.is_late() {
-            let tried = probes(failing..passing, stride, self.abreast());
-            let try_at = |&at: &usize| self.try_at(cursor, path[places[at]], Margin::Hint);
-            for (&at, answer) in tried.iter().zip(self.each(&tried, try_at)?) {
-                let Some(moved) = answer.failure() else {
-                    passing = at;
-                    break;
-                };
-                (failing, stride, cursor.example) =
-                    (at, (stride * GROWTH).min(places.len()), moved);
-            }
+    /// The last of `places` at which it fails, if it does at the first.
+    fn move_along(&self, cursor: &mut Cursor, path: &[Stop], places: &[usize]) -> Result<usize> {
+        let fails = |at: usize| {
+            Ok(self
+                .try_at(cursor, path[places[at]], Margin::Hint)?
+                .failure())
+        };
+        let (last, moved) = self.gallop(places.len(), fails)?;
+        if let Some(moved) = moved {
+            cursor.example = moved;
         }
-        Ok(places[failing])
+        Ok(places[last])
     }
-}
-
-/// Up to `count` places inside `unknown`, each a growing stride after the one before, but no
-/// further than its even share.
-fn probes(unknown: Range<usize>, stride: usize, count: usize) -> Vec<usize> {
-    let share = (unknown.len() / (count + 1)).max(1);
-    let strides = std::iter::successors(Some(stride), |stride| stride.checked_mul(GROWTH));
-    let places = strides.take(count).scan(unknown.start, |at, stride| {
-        *at += stride.min(share);
-        Some(*at)
-    });
-    places.take_while(|at| unknown.contains(at)).collect()
 }
 
 fn after_last_catch(trace: &Trace) -> usize {
@@ -268,16 +250,4 @@ fn opener(earlier: &[Stop]) -> Option<Site> {
             .is_some_and(|name| !name.ends_with("getenv"))
     };
     Some(caller.filter(calls_other).or(earlier.first())?.visit.site)
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn probes_start_near_and_stay_inside() {
-        assert_eq!(probes(10..1000, 1, 4), [11, 15, 31, 95]);
-        assert_eq!(probes(0..10, 64, 1), [5]);
-        assert_eq!(probes(0..3, 1, 5), [1, 2]);
-    }
 }

@@ -31,6 +31,8 @@ pub struct Attempt {
     pub until: Vec<Site>,
     /// Nothing, for a hold that only uses up spare time.
     pub settles: Vec<Obligation>,
+    /// It settles nothing, and is likely enough to go among those that do.
+    pub is_guess: bool,
     /// The variable that the held store sets up, if only the first caller was seen to run it.
     pub initialises: Option<Site>,
     /// A store that two threads have been seen to run under the holds before this one.
@@ -69,6 +71,7 @@ impl Attempt {
             partner: None,
             until: Vec::new(),
             settles: Vec::new(),
+            is_guess: false,
             initialises: None,
             repeated_store: None,
             is_at_unsteady_lock: false,

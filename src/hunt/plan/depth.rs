@@ -1,11 +1,9 @@
 //! How many preemptions a search owes, and which shape's tree is asked next.
 
-use itertools::Itertools;
-
+use super::Planner;
 use super::obligations::{Doubt, Obligation, Obstacle, Standing};
 use super::queue::Work;
 use super::tree::Question;
-use super::{Planner, Shape};
 use crate::checks::Fate;
 use crate::hunt::model::Model;
 use crate::hunt::settings::randomness;

@@ -1,6 +1,5 @@
 //! Turns a recording into the obligations and the holds that follow from it.
 
-use std::path::Path;
 use std::sync::Arc;
 
 use fnv::{FnvHashMap, FnvHashSet};
@@ -19,7 +18,7 @@ use crate::finding::stable_hash;
 use crate::hunt::model::Model;
 use crate::hunt::settings::randomness;
 use crate::nearby::NearbySet;
-use crate::scenario::{Crowd, Hold, Schedule};
+use crate::scenario::{Hold, Schedule};
 use crate::supervise::{Deed, Site, Visit, What};
 use crate::workers::Shard;
 
@@ -50,17 +49,15 @@ fn may_meet_unseen(model: &Model) -> bool {
     })
 }
 
-/// The answer is the same in every shard, whichever recording came first there.
 fn is_share_of(shard: Shard, site: Site) -> bool {
     let name = || format!("{} {}", site.module.build_id(), site.offset);
     shard == Shard::WHOLE || shard.owns(stable_hash(name().as_bytes()) >> 16)
 }
 
-/// How far a library is from what the user cares about most. `here` is the working folder.
-fn distance(module: &Module, here: Option<&Path>) -> u32 {
-    let is_near = here.is_some_and(|here| module.elf.path.parent() == Some(here));
+/// How far a library is from what the user cares about most.
+fn distance(module: &Module) -> u32 {
     match module.purpose() {
-        _ if is_near || module.is_program() && !module.elf.path.starts_with("/usr") => 1,
+        _ if module.is_users_own() => 1,
         Purpose::GpuStack => 4,
         _ => 8,
     }
@@ -91,6 +88,11 @@ fn repeated_store(stores: &FnvHashMap<Site, Site>, model: &Model) -> Option<(Sit
 }
 
 impl Planner {
+    /// Whether holds there are this shard's. All shards agree on that, whichever recording came first in each.
+    pub(super) fn is_share(&self, site: Site) -> bool {
+        is_share_of(self.settings.shard, site)
+    }
+
     /// The recording ran under `schedule`, which is that of `parent` if there is one.
     pub(super) fn expand(
         &mut self,
@@ -168,7 +170,7 @@ impl Planner {
         }
         let is_large_program = self.shapes[shape].schedule.is_of_command()
             && (self.shares_runs || !model.trace.is_small());
-        let here = std::env::current_dir().ok();
+
         let mut ranks = FnvHashMap::default();
         for pair in found {
             // Each library has its first turns before any has its hundredth.
@@ -192,14 +194,11 @@ impl Planner {
             (attempt.position, attempt.until) = (Some(pair.position), pair.until);
             attempt.settles = settles.collect();
             if parent.is_none() && !model.trace.is_small() && self.shares_runs {
-                let is_main = model
-                    .trace
-                    .is_first_of_process(model.trace.events[pair.position].thread);
-                attempt.begins_freely = Some(if is_main {
-                    Crowd::Mains
-                } else {
-                    Crowd::Workers
-                });
+                attempt.begins_freely = Some(
+                    model
+                        .trace
+                        .crowd_of(model.trace.events[pair.position].thread),
+                );
             }
             attempt.initialises = pair.initialises;
             let stores = &mut self.shapes[shape].first_time_stores;
@@ -210,8 +209,7 @@ impl Planner {
             let lead = if pair.is_at_unsteady_lock { 0.0 } else { lead };
             // In a large program, what is unlikely in one library waits for all the others.
             let delay = if is_large_program && store.is_none() {
-                (1 + pair.rank * u32::from(pair.unlocked.is_empty()))
-                    * distance(visit.site.module, here.as_deref())
+                (1 + pair.rank * u32::from(pair.unlocked.is_empty())) * distance(visit.site.module)
             } else {
                 1
             };
@@ -242,9 +240,7 @@ impl Planner {
                 continue;
             };
             let obligation = Obligation::Crossing(change.site, look.site);
-            if !is_share_of(self.settings.shard, look.site)
-                || !self.obligations.add(obligation.clone())
-            {
+            if !self.is_share(look.site) || !self.obligations.add(obligation.clone()) {
                 continue;
             }
             let [writing, reading] =
@@ -289,9 +285,7 @@ impl Planner {
         for (position, visit) in
             changes.filter_map(|(at, _)| Some((next_visits[at]?, model.visit(next_visits[at]?)?)))
         {
-            if is_share_of(self.settings.shard, visit.site)
-                && self.obligations.add(Obligation::Fork(visit.site))
-            {
+            if self.is_share(visit.site) && self.obligations.add(Obligation::Fork(visit.site)) {
                 let mut attempt = Attempt::at(
                     shape,
                     lead_ups.to(position),
@@ -314,9 +308,7 @@ impl Planner {
         let mut seen = NearbySet::default();
         let visits = model
             .visits()
-            .filter(|(_, visit)| {
-                seen.insert(visit.site) && is_share_of(self.settings.shard, visit.site)
-            })
+            .filter(|(_, visit)| seen.insert(visit.site) && self.is_share(visit.site))
             .collect_vec();
         let chosen = visits
             .iter()

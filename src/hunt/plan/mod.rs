@@ -15,6 +15,7 @@ mod lead_up;
 mod memory;
 mod obligations;
 mod pairs;
+mod preview;
 mod queue;
 mod shapes;
 mod summary;
@@ -22,7 +23,6 @@ mod tally;
 mod tree;
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use fnv::{FnvHashMap, FnvHashSet};
 use itertools::Itertools;
@@ -47,8 +47,6 @@ use queue::{Queue, Scout, Work};
 use tally::Tally;
 use tree::Tree;
 
-/// A run that takes longer than this is given several holds.
-const SLOW_RUN: Duration = Duration::from_millis(100);
 const MOST_HOLDS_IN_A_RUN: usize = 64;
 /// Recording this many takes about as long as a quick run that is not recorded.
 const EVENTS_IN_A_RUNS_TIME: usize = 256;
@@ -153,7 +151,7 @@ impl Planner {
             scope,
             large_recording: None,
             settings: settings.clone(),
-            shares_runs: is_command && profile.duration > SLOW_RUN,
+            shares_runs: profile.is_slow_command(),
             obligations: Obligations::default(),
             queue: Queue::default(),
             running: FnvHashMap::default(),
@@ -167,6 +165,9 @@ impl Planner {
         };
         if is_command {
             planner.plan_hand_overs(history);
+        }
+        if profile.is_slow_command() && settings.choice.only.is_empty() {
+            planner.queue.push(Work::Preview);
         }
         for shape in 0..planner.shapes.len() {
             // Shapes of equal weight take turns with the holds of those before them.
@@ -249,16 +250,18 @@ impl Planner {
                     && attempts[0].partner.is_some()
                     && !schedule.moves_variables()
             }
-            Work::Record(_) | Work::Ask(..) => true,
+            Work::Preview | Work::Record(_) | Work::Ask(..) => true,
             Work::Shuffle(_) => false,
         };
         let is_for_tree = shape.teaches_tree() || matches!(work, Work::Ask(..));
         let mut trial = Trial::new(schedule.clone());
         if is_recorded {
             trial.watch = Watch::Visits(Recording {
-                scope: self
-                    .scope
-                    .around(if is_for_tree { &[] } else { schedule.holds() }),
+                scope: match work {
+                    Work::Preview => self.scope.near(&[]),
+                    _ if is_for_tree => self.scope.clone(),
+                    _ => self.scope.around(schedule.holds()),
+                },
                 orders_everything: is_small || schedule.holds().is_empty(),
                 stacks_at: Vec::new(),
             });
@@ -365,11 +368,8 @@ impl Planner {
             return;
         };
         self.tally.note_trial(&schedule, outcome);
-        for blind_spot in &outcome.trace.blind_spots {
-            self.note_gap(Obligation::Sight(blind_spot.clone()), Doubt::Unseen);
-        }
-        if !outcome.forcing.sleepers.is_empty() {
-            self.note_gap(Obligation::Sleepers, Doubt::Unseen);
+        if !matches!(work, Work::Preview) {
+            self.note_blind_spots(outcome);
         }
         if self.scope.widen(&outcome.trace) {
             self.widened_after = self.issued;
@@ -388,7 +388,8 @@ impl Planner {
             shape.events = outcome.trace.events.len();
         }
         // A question's run is learned with its answer.
-        let teaches_tree = is_plain || is_for_tree && !matches!(work, Work::Ask(..));
+        let teaches_tree =
+            is_plain || is_for_tree && !matches!(work, Work::Ask(..) | Work::Preview);
         if teaches_tree && is_current && outcome.has_passed() && !outcome.trace.events.is_empty() {
             shape.tree.learn(&model);
         }
@@ -396,6 +397,7 @@ impl Planner {
             Work::Ask(..) if !is_current => {}
             Work::Ask(shape, question) => self.after_question(shape, question, outcome, &model),
             Work::Shuffle(_) => {}
+            Work::Preview => self.after_preview(&model),
             Work::Holds(attempts) if outcome.fate == Fate::CutOff => self.queue.push_each(attempts),
             work if outcome.fate == Fate::CutOff => self.queue.push(work),
             Work::Record(scout) => self.after_recording(scout, &schedule, outcome, &model),
@@ -406,6 +408,15 @@ impl Planner {
             self.memory.news.clear();
         }
         self.review_depth();
+    }
+
+    fn note_blind_spots(&mut self, outcome: &Outcome) {
+        for blind_spot in &outcome.trace.blind_spots {
+            self.note_gap(Obligation::Sight(blind_spot.clone()), Doubt::Unseen);
+        }
+        if !outcome.forcing.sleepers.is_empty() {
+            self.note_gap(Obligation::Sleepers, Doubt::Unseen);
+        }
     }
 
     fn after_recording(

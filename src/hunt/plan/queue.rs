@@ -25,6 +25,8 @@ pub struct Scout {
 
 /// What a trial is for.
 pub enum Work {
+    /// A recording of the user's own code.
+    Preview,
     Record(Scout),
     /// One attempt, or several that share a run.
     Holds(Vec<Attempt>),
@@ -48,6 +50,7 @@ pub struct Queue {
 impl Work {
     pub fn shape(&self) -> usize {
         match self {
+            Work::Preview => 0,
             Work::Record(scout) => scout.shape,
             Work::Holds(attempts) => attempts[0].shape,
             Work::Ask(shape, _) | Work::Shuffle(shape) => *shape,
@@ -58,8 +61,12 @@ impl Work {
 impl Queue {
     pub fn push(&mut self, work: Work) {
         let (cost, is_owed) = match &work {
+            Work::Preview => (0.0, true),
             Work::Record(scout) => (scout.cost, true),
-            Work::Holds(attempts) => (attempts[0].cost, !attempts[0].settles.is_empty()),
+            Work::Holds(attempts) => (
+                attempts[0].cost,
+                attempts[0].is_guess || !attempts[0].settles.is_empty(),
+            ),
             Work::Ask(..) | Work::Shuffle(_) => (0.0, false),
         };
         self.pushed += 1;

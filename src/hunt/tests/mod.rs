@@ -88,7 +88,7 @@ fn verdict(lab: &dyn Lab, trial: Trial, outcome: Arc<Outcome>, is_strict: bool) 
         background: &Background::new(baseline.scope(&settings(1))).into(),
         allowance: budget.allowance(budget.started, std::time::Duration::ZERO),
         is_strict,
-        is_called_off: &false.into(),
+        call_off: &Default::default(),
         on_fault: &|_| {},
     };
     let sighting = Sighting {

@@ -16,6 +16,10 @@ const GROWTH: u32 = 4;
 const FIRST_WAIT: Duration = Duration::from_millis(1);
 const FIRST_STEPS: u32 = 160;
 const MOST_RELUCTANCE: u32 = 64;
+/// A trial may be stepped this often for nothing, and once more in each such interval. That keeps
+/// stepping to a tenth of a long computation.
+const FREE_STEPS: u32 = 8192;
+const TIME_FOR_A_STEP: Duration = Duration::from_micros(400);
 
 /// What is to become of a thread that has stopped.
 #[derive(Debug, PartialEq)]
@@ -38,6 +42,8 @@ pub struct SpinCheck {
     scale: u32,
     /// Grows with each try that found the thread at work, so that a busy program is seldom stepped.
     reluctance: u32,
+    /// How many steps have been taken since the last proof of a spin, or the start, and when that was.
+    in_vain: (u32, Instant),
     pauses: u32,
     attempt: Option<Attempt>,
 }
@@ -48,6 +54,7 @@ impl SpinCheck {
             since: Instant::now(),
             scale: 1,
             reluctance: 1,
+            in_vain: (0, Instant::now()),
             pauses: 0,
             attempt: None,
         }
@@ -57,13 +64,19 @@ impl SpinCheck {
     pub fn restart(&mut self) {
         *self = Self {
             reluctance: self.reluctance,
+            in_vain: self.in_vain,
             ..Self::new()
         };
     }
 
     pub fn is_due(&self) -> bool {
+        self.can_start() && self.since.elapsed() > FIRST_WAIT * self.scale.max(self.reluctance)
+    }
+
+    fn can_start(&self) -> bool {
+        let (steps, since) = self.in_vain;
         self.attempt.is_none()
-            && self.since.elapsed() > FIRST_WAIT * self.scale.max(self.reluctance)
+            && TIME_FOR_A_STEP * steps.saturating_sub(FREE_STEPS) <= since.elapsed()
     }
 
     /// The thread has made a system call that no provable loop has in it.
@@ -78,7 +91,7 @@ impl SpinCheck {
     /// The thread has slept or yielded. Says whether it has done so often enough to be a poller.
     pub fn note_pause(&mut self) -> bool {
         self.pauses += 1;
-        self.attempt.is_none() && self.pauses > self.scale
+        self.can_start() && self.pauses > self.scale
     }
 
     pub fn start(&mut self, family: &Family, tid: Pid) {
@@ -103,10 +116,11 @@ impl SpinCheck {
         let attempt = self.attempt.as_mut()?;
         let state = state_of(thread, family.space(thread.tid()), &attempt.outside);
         attempt.steps_left -= 1;
+        self.in_vain.0 += 1;
         match attempt.loops.observe(thread.tid(), state) {
             Progress::Undecided if attempt.steps_left > 0 => None,
             Progress::Impossible => {
-                self.reluctance = 1;
+                (self.reluctance, self.in_vain) = (1, (0, Instant::now()));
                 self.attempt.take()?.loops.fingerprint()
             }
             Progress::Undecided | Progress::Possible => {

@@ -2,9 +2,14 @@
 //!
 //! A program has far more code than could be recorded, and little of it runs on two threads.
 
+use std::sync::{LazyLock, Mutex};
+
+use fnv::FnvHashMap;
+
 use super::trace::Trace;
 use crate::elf::{Module, Purpose};
 use crate::scenario::Hold;
+use crate::workers::lock;
 
 /// A library with more code than this has a start-up that is too long to record for nothing.
 const LARGE: u64 = 2 << 20;
@@ -24,6 +29,8 @@ pub struct Scope {
     pub libraries: Libraries,
     /// Whether what a thread does to its own stack and thread-local variables is recorded too.
     pub has_own_data: bool,
+    /// If set, only the user's own code and the libraries with these build ids are recorded.
+    pub only_near: Option<Vec<String>>,
 }
 
 /// What regtest chooses.
@@ -65,7 +72,10 @@ impl Scope {
                 .iter()
                 .any(|&(known, start)| known == module && start <= births),
         };
-        if is_recorded {
+        let is_near = |builds: &Vec<String>| {
+            module.is_users_own() || builds.iter().any(|build| build == module.build_id())
+        };
+        if is_recorded && self.only_near.as_ref().is_none_or(is_near) {
             Attention::Recorded
         } else {
             Attention::Ignored
@@ -75,13 +85,21 @@ impl Scope {
     /// Takes in what a recording has found. Says whether the next one will see more.
     pub fn widen(&mut self, trace: &Trace) -> bool {
         let has_more_data = trace.has_lending && !std::mem::replace(&mut self.has_own_data, true);
-        match &mut self.libraries {
-            Libraries::OfProgram(large @ None) if !trace.latecomers.is_empty() => {
-                *large = Some(trace.latecomers.clone());
-                true
+        let Libraries::OfProgram(large) = &mut self.libraries else {
+            return has_more_data;
+        };
+        let mut has_more_code = false;
+        for &(module, start) in &trace.latecomers {
+            let large = large.get_or_insert_default();
+            if !large
+                .iter()
+                .any(|&(known, since)| known == module && since <= start)
+            {
+                large.push((module, start));
+                has_more_code = true;
             }
-            _ => has_more_data,
         }
+        has_more_data || has_more_code
     }
 
     /// Without the large libraries that none of these holds is in or waits for.
@@ -90,15 +108,28 @@ impl Scope {
         if let Libraries::OfProgram(Some(large)) = &mut narrow.libraries
             && !holds.is_empty()
         {
-            let sides = holds
-                .iter()
-                .flat_map(|hold| &hold.until)
-                .map(|place| &place.build_id);
-            let builds = Vec::from_iter(holds.iter().map(|hold| &hold.build_id).chain(sides));
-            large.retain(|(module, _)| builds.iter().any(|build| *build == module.build_id()));
+            let builds = builds_of(holds);
+            large.retain(|(module, _)| builds.iter().any(|build| build == module.build_id()));
         }
         narrow
     }
+
+    /// Without the small ones too, unless they are the user's own.
+    pub fn near(&self, holds: &[Hold]) -> Self {
+        Self {
+            only_near: Some(builds_of(holds)),
+            ..self.around(holds)
+        }
+    }
+}
+
+fn builds_of(holds: &[Hold]) -> Vec<String> {
+    let sides = holds.iter().flat_map(|hold| &hold.until);
+    let builds = holds.iter().map(|hold| &hold.build_id);
+    builds
+        .chain(sides.map(|place| &place.build_id))
+        .cloned()
+        .collect()
 }
 
 /// These are recorded from the first run on, since races are likeliest there and cost little to see.
@@ -107,6 +138,8 @@ fn always_matters(module: &Module) -> bool {
 }
 
 /// Such a library meets other threads even if only the main one enters it.
-pub fn changes_environment(module: &Module) -> bool {
-    (ENVIRONMENT_WRITERS.iter()).any(|name| module.elf.links_to(name))
+pub fn changes_environment(module: &'static Module) -> bool {
+    static KNOWN: LazyLock<Mutex<FnvHashMap<&Module, bool>>> = LazyLock::new(Mutex::default);
+    let look = || (ENVIRONMENT_WRITERS.iter()).any(|name| module.elf.links_to(name));
+    *lock(&KNOWN).entry(module).or_insert_with(look)
 }

@@ -62,6 +62,7 @@ fn accesses_of(function: Site, with_own_data: bool) -> Arc<[Access]> {
     let mut accesses = Vec::new();
     if let Some(body) = function.module.body_with_sites(function.offset) {
         accesses = body.accesses();
+        body.mark_fixed(&mut accesses, |slot| !function.module.is_writable(slot));
         if body.has_frame() {
             accesses.retain(|access| !access.via_frame);
         }

@@ -1,7 +1,7 @@
 //! How many of a thread's visits to one site are recorded.
 
 use super::trace::{Deed, Site, Visit};
-use crate::arch::{self, Reference};
+use crate::arch::Access;
 
 /// While a trace is small, it has this many of a thread's visits to a site. Later it has the first.
 const LOOP_VISITS: u32 = 130;
@@ -23,14 +23,17 @@ pub struct Tally {
 
 impl Tally {
     /// Takes in the latest visit, and says whether it is the last that is wanted.
-    pub fn close_after(&mut self, visit: &Visit, is_small: bool, is_plain_call: bool) -> bool {
-        let Site { module, offset } = visit.site;
-        for (variable, _) in visit.variables() {
-            let fixed = || arch::first_reference(module.code_at(offset), offset);
-            if self.variables.len() < MOST_VARIABLES
-                && !self.variables.contains(&variable)
-                && (visit.call.is_some() || !matches!(fixed(), Some(Reference::Data(_))))
-            {
+    pub fn close_after(
+        &mut self,
+        visit: &Visit,
+        access: Access,
+        is_small: bool,
+        is_plain_call: bool,
+    ) -> bool {
+        // What is only left over in a register is another variable in nearly every call.
+        let sure = visit.variables().filter(|&(_, deed)| deed != Deed::MayPass);
+        for (variable, _) in sure.skip(access.is_fixed.into()) {
+            if self.variables.len() < MOST_VARIABLES && !self.variables.contains(&variable) {
                 self.variables.push(variable);
                 self.last_news = self.visits;
             }

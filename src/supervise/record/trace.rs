@@ -7,7 +7,7 @@ use nix::unistd::Pid;
 
 use super::touches;
 use crate::elf::{self, Module};
-use crate::scenario::{Actor, Hold, Place};
+use crate::scenario::{Actor, Crowd, Hold, Place};
 use crate::supervise::lineage::ThreadId;
 use crate::supervise::stacks::RawStack;
 
@@ -317,6 +317,14 @@ impl Trace {
         self.threads
             .range(..thread)
             .all(|(_, elder)| elder.process != process)
+    }
+
+    pub fn crowd_of(&self, thread: ThreadId) -> Crowd {
+        if self.is_first_of_process(thread) {
+            Crowd::Mains
+        } else {
+            Crowd::Workers
+        }
     }
 
     /// The thread of the event at this position.

@@ -21,6 +21,7 @@ use super::hang::HangDetector;
 use super::observers::Detail;
 use super::outcome::Observed;
 use super::output::Capture;
+use super::record::Recorder;
 use super::shared_core::SharedCore;
 use super::stacks::ThreadStack;
 
@@ -200,6 +201,7 @@ impl<'a> Session<'a> {
         loop {
             // After a thread was merely waved on, there is no point in asking whether it has blocked.
             let mut may_have_settled = event.is_none();
+            let was_at_breakpoint = matches!(event, Some(Event::Stopped(_, Stop::Breakpoint)));
             if let Some(event) = event {
                 let (tid, is_arrival) = match &event {
                     Event::Stopped(thread, stop) => {
@@ -223,7 +225,16 @@ impl<'a> Session<'a> {
                     return Ok(End::Fate(fate));
                 }
             }
-            let is_eager = (self.observers.driver.as_ref()).is_some_and(Driver::is_eager);
+            // In a large recording the next stop is near, and a thread cannot block without one.
+            let is_next_stop_near = was_at_breakpoint
+                && !may_have_settled
+                && self
+                    .observers
+                    .recorder
+                    .as_ref()
+                    .is_some_and(Recorder::is_large);
+            let is_eager = !is_next_stop_near
+                && (self.observers.driver.as_ref()).is_some_and(Driver::is_eager);
             let tick = if is_eager { QUICK_TICK } else { TICK };
             self.setting.tracer.tick_every(tick);
             event = if self.postponed.is_empty() {

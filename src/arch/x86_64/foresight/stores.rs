@@ -1,8 +1,7 @@
 //! What a thread will have stored.
 
-use fnv::FnvHashMap;
-
 use super::{Load, Value, mask};
+use crate::nearby::NearbyMap;
 
 /// Eight bytes, at an address that is a multiple of eight.
 #[derive(Clone, Copy, Default)]
@@ -14,25 +13,30 @@ struct Word {
 }
 
 #[derive(Default)]
-pub struct Stores(FnvHashMap<u64, Word>);
+pub struct Stores(NearbyMap<u64, Word>);
 
 /// The words that have a part of this many bytes, each with how far its bits lie above the first one's.
 fn words_of(address: u64, bytes: usize) -> impl Iterator<Item = (u64, u32)> {
     let count = (address as usize % 8 + bytes).div_ceil(8) as u32;
-    (0..count).map(move |index| (address / 8 + u64::from(index), 64 * index))
+    (0..count).map(move |index| {
+        (
+            (address & !7).wrapping_add(8 * u64::from(index)),
+            64 * index,
+        )
+    })
 }
 
 impl Stores {
     pub fn has(&self, address: u64) -> bool {
-        self.0.contains_key(&(address / 8))
+        self.0.contains_key(&(address & !7))
     }
 
     /// Memory is asked only for what has not been stored.
     pub fn load(&self, address: u64, bytes: usize, load: Load) -> Value {
         (1..=8).contains(&bytes).then_some(())?;
         let mut both = [0u128; 3];
-        for (index, shift) in words_of(address, bytes) {
-            let word = self.0.get(&index).copied().unwrap_or_default();
+        for (start, shift) in words_of(address, bytes) {
+            let word = self.0.get(&start).copied().unwrap_or_default();
             for (all, part) in both.iter_mut().zip([word.bits, word.stored, word.unknown]) {
                 *all |= u128::from(part) << shift;
             }
@@ -52,9 +56,9 @@ impl Stores {
             self.store(address.wrapping_add(8), bytes - 8, None);
         }
         let bytes = bytes.min(8);
-        for (index, shift) in words_of(address, bytes) {
+        for (start, shift) in words_of(address, bytes) {
             let part = |bits: u64| (u128::from(bits) << (address % 8 * 8) >> shift) as u64;
-            let (word, covered) = (self.0.entry(index).or_default(), part(mask(bytes)));
+            let (word, covered) = (self.0.entry(start).or_default(), part(mask(bytes)));
             word.bits = word.bits & !covered | part(value.unwrap_or(0)) & covered;
             word.stored |= covered;
             word.unknown = word.unknown & !covered | if value.is_none() { covered } else { 0 };

@@ -4,12 +4,11 @@
 //! would be no quicker, since it slows every later visit too, and it would change what a program's
 //! own handlers and unwinders see.
 
-use fnv::{FnvHashMap, FnvHashSet};
-
 use super::Recorder;
 use crate::arch::Foresight;
-
+use crate::elf::Mapped;
 use crate::inspect::Memory;
+use crate::nearby::{NearbyMap, NearbySet};
 use crate::space::{AddressSpace, Owner, Owners};
 use crate::supervise::family::Family;
 use crate::supervise::observer::Hit;
@@ -21,7 +20,7 @@ const CHUNK: usize = 1024;
 
 /// The parts of a process's memory that have been read, each with the word after it.
 #[derive(Default)]
-struct Snapshot(FnvHashMap<u64, Vec<u8>>);
+struct Snapshot(NearbyMap<u64, Vec<u8>>);
 
 fn number_at(bytes: &[u8], length: usize) -> Option<u64> {
     let mut value = [0; 8];
@@ -41,9 +40,49 @@ impl Snapshot {
     }
 }
 
+/// The way that a stopped thread is about to go.
+struct Walk {
+    foresight: Foresight<'static>,
+    snapshot: Snapshot,
+    library: Mapped,
+    has_turn: bool,
+}
+
+impl Walk {
+    /// Gives its owners. The sites that have been `passed` do not count.
+    fn next_breakpoint(&mut self, space: &AddressSpace, passed: &NearbySet<u64>) -> Option<Owners> {
+        for _ in 0..MOST_IDLE_STEPS {
+            self.step(&space.memory)?;
+            let address = self.foresight.pc();
+            if !self.library.contains(address) {
+                self.library = space.module_at(address)?;
+            }
+            let owners = space.owners(address).unwrap_or_default();
+            let is_passed = || owners == Owner::Site.into() && passed.contains(&address);
+            if !owners.is_empty() && !is_passed() {
+                return Some(owners);
+            }
+        }
+        None
+    }
+
+    fn step(&mut self, memory: &Memory) -> Option<()> {
+        let Mapped { module, bias } = self.library;
+        let mut load = |address: u64, length: usize| {
+            // Without the turn, another thread may change a variable meanwhile.
+            let may_change = !self.has_turn && module.is_writable(address.wrapping_sub(bias));
+            self.snapshot
+                .load(memory, address, length)
+                .filter(|_| !may_change)
+        };
+        self.foresight
+            .step(|pc| module.code_at(pc - bias), &mut load)
+    }
+}
+
 impl Recorder<'_> {
     pub(super) fn look_ahead(&mut self, family: &mut Family, hit: &Hit) -> Option<()> {
-        let mut passed = FnvHashSet::default();
+        let mut passed = NearbySet::default();
         self.follow(family, hit, &mut passed);
         let sites = &mut self.watches.get_mut(&hit.process)?.sites;
         sites.rest(family.space(hit.tid), passed.into_iter().collect());
@@ -56,53 +95,32 @@ impl Recorder<'_> {
         &mut self,
         family: &mut Family,
         hit: &Hit,
-        passed: &mut FnvHashSet<u64>,
+        passed: &mut NearbySet<u64>,
     ) -> Option<()> {
-        let (mut foresight, mut snapshot) = (Foresight::new(hit.registers), Snapshot::default());
-        let mut library = family.space(hit.tid).module_at(foresight.pc())?;
-        let mut idle_steps = 0;
-        while idle_steps < MOST_IDLE_STEPS {
-            let space = family.space(hit.tid);
-            let mut load = |address: u64, length: usize| {
-                // Without the turn, another thread may change a variable meanwhile.
-                let offset = address.wrapping_sub(library.bias);
-                let may_change = !hit.has_turn && library.module.is_writable(offset);
-                snapshot
-                    .load(&space.memory, address, length)
-                    .filter(|_| !may_change)
-            };
-            foresight.step(|pc| library.module.code_at(pc - library.bias), &mut load)?;
-            let address = foresight.pc();
-            if !library.contains(address) {
-                library = space.module_at(address)?;
-            }
-            idle_steps += 1;
-            if space.owners(address).is_none_or(Owners::is_empty) {
-                continue;
-            }
-            if space
-                .owners(address)
-                .is_some_and(|owners| owners.has(Owner::FunctionEntry))
-            {
+        let mut walk = Walk {
+            foresight: Foresight::new(hit.registers),
+            snapshot: Snapshot::default(),
+            library: family.space(hit.tid).module_at(hit.registers.pc())?,
+            has_turn: hit.has_turn,
+        };
+        loop {
+            let mut owners = walk.next_breakpoint(family.space(hit.tid), passed)?;
+            let address = walk.foresight.pc();
+            if owners.has(Owner::FunctionEntry) {
                 self.on_function_entry(family, hit.tid, address)?;
-                idle_steps = 0;
+                owners = family.space(hit.tid).owners(address)?;
             }
             let space = family.space(hit.tid);
-            if space
-                .owners(address)
-                .is_some_and(|owners| owners.has(Owner::Return))
-            {
-                self.on_return(space, hit.id, address, foresight.result()?);
+            if owners.has(Owner::Return) {
+                self.on_return(space, hit.id, address, walk.foresight.result()?);
+                owners = space.owners(address)?;
             }
-            let owners = space.owners(address).unwrap_or_default();
             owners.without(Owner::Site).is_empty().then_some(())?;
             if owners.has(Owner::Site) && !passed.contains(&address) {
-                self.visit_ahead(space, hit, &foresight)?;
+                self.visit_ahead(space, hit, &walk.foresight)?;
                 passed.insert(address);
-                idle_steps = 0;
             }
         }
-        Some(())
     }
 
     /// `None` if the thread has to stop at the site.
@@ -130,7 +148,8 @@ impl Recorder<'_> {
         let (mut visit, sighting) = self.look(space, &registers, marked);
         tally.visits += 1;
         visit.occurrence = tally.visits;
-        visit.is_last_seen = tally.close_after(&visit, false, sighting.is_plain_call);
+        visit.is_last_seen =
+            tally.close_after(&visit, marked.access, false, sighting.is_plain_call);
         visit.is_last_seen.then_some(())?;
         self.is_whole = false;
         self.tallies.insert((hit.id, site), tally);

@@ -103,6 +103,10 @@ impl<'a> Recorder<'a> {
         self.trace
     }
 
+    pub fn is_large(&self) -> bool {
+        !self.trace.is_small()
+    }
+
     fn note(&mut self, blind_spot: BlindSpot) {
         if !self.trace.blind_spots.contains(&blind_spot) {
             self.trace.blind_spots.push(blind_spot);
@@ -319,7 +323,8 @@ impl<'a> Recorder<'a> {
             return Reaction::Spin(spin.fingerprint);
         }
         let is_plain_call = sighting.is_plain_call;
-        visit.is_last_seen = tally.close_after(&visit, self.trace.is_small(), is_plain_call);
+        visit.is_last_seen =
+            tally.close_after(&visit, marked.access, self.trace.is_small(), is_plain_call);
         self.is_whole &= !visit.is_last_seen || is_plain_call;
         if self.recording.stacks_at.contains(&visit.site) && visit.occurrence <= LOCK_VISITS {
             self.take_stack(family, hit);
