@@ -12,6 +12,9 @@ const TRIES: u32 = 4;
 /// A second try is slower, and this many first ones could have been made instead.
 const SECOND_TRIES_LATER: f64 = 16.0;
 
+/// One that only confirms what a first try has shown waits for this many.
+const CONFIRMATIONS_LATER: f64 = 100_000.0;
+
 /// A hold's library, and the thread that is to overtake it.
 pub type Kind = (&'static Module, Option<Actor>);
 
@@ -39,6 +42,8 @@ pub struct Attempt {
     pub repeated_store: Option<Site>,
     /// One thread may set that lock up while another uses it.
     pub is_at_unsteady_lock: bool,
+    /// It forces a conflict on a global that is set up, and that one side uses without a lock.
+    pub is_unlocked: bool,
     /// Its first try holds whichever of these threads comes, since bringing those of a large program
     /// into the recorded order is slow and seldom needed.
     pub begins_freely: Option<Crowd>,
@@ -75,6 +80,7 @@ impl Attempt {
             initialises: None,
             repeated_store: None,
             is_at_unsteady_lock: false,
+            is_unlocked: false,
             begins_freely: None,
             cost: 0.0,
             misses: 0,
@@ -97,6 +103,10 @@ impl Attempt {
 
     fn is_free(&self) -> bool {
         self.begins_freely.is_some() && self.misses == 0
+    }
+
+    pub fn is_likeliest(&self) -> bool {
+        self.is_unlocked && self.is_free()
     }
 
     /// In a pool, another thread may do in this run what one did in the recording.
@@ -226,7 +236,17 @@ impl Attempt {
         let doubt = match ending {
             Some(HoldEnding::Met) => return Standing::Forced,
             Some(HoldEnding::BlockedBy) => return Standing::Impossible(Obstacle::Lock),
-            // The other thread may only have come earlier than in the recording.
+            // The other thread may have taken another way, by coming sooner than in the recording.
+            Some(HoldEnding::AllBlocked)
+                if self.is_free()
+                    && outcome.findings.is_empty()
+                    && holds[index].has_kept_all_out() =>
+            {
+                self.misses += 1;
+                self.cost += CONFIRMATIONS_LATER;
+                return Standing::Open;
+            }
+            // Or it may only have come too soon.
             Some(HoldEnding::AllBlocked | HoldEnding::TimedOut) | None
                 if self.is_free() && outcome.findings.is_empty() =>
             {

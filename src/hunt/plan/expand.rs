@@ -204,6 +204,7 @@ impl Planner {
             let stores = &mut self.shapes[shape].first_time_stores;
             stores.extend(pair.initialises.map(|variable| (visit.site, variable)));
             attempt.is_at_unsteady_lock = pair.is_at_unsteady_lock;
+            attempt.is_unlocked = !pair.unlocked.is_empty();
             attempt.repeated_store = store.map(|(site, _)| site);
             // Setting it up does harm only while it is in use, which takes a second hold.
             let lead = if pair.is_at_unsteady_lock { 0.0 } else { lead };

@@ -291,10 +291,22 @@ impl Planner {
         {
             return Some(shuffle);
         }
-        match self.queue.pop_owed() {
+        let likeliest = self
+            .has_enough_other_work()
+            .then(|| self.queue.pop_likeliest());
+        match likeliest.flatten().or_else(|| self.queue.pop_owed()) {
             Some(work) => Some(self.with_schedule(work)),
             None => self.next_owed_question(),
         }
+    }
+
+    /// In a large program, unlocked data gets three workers of four until all of it has had a try.
+    fn has_enough_other_work(&self) -> bool {
+        let others = self
+            .running
+            .values()
+            .filter(|issued| !issued.work.is_likeliest());
+        self.is_sharing() && 4 * others.count() >= self.settings.jobs
     }
 
     /// A quick command that is too large for all its orders gets random ones between its holds.
@@ -491,6 +503,9 @@ impl Planner {
             }
             if catch.is_some_and(Catch::is_blocked) && !is_too_late {
                 *self.blocked.entry(attempt.kind()).or_default() += 1;
+            }
+            if !is_too_late && holds.get(index).is_some_and(HoldOutcome::has_kept_all_out) {
+                self.tally.note_tried(&attempt.settles);
             }
             if attempt.settles.is_empty() {
                 continue;

@@ -48,6 +48,10 @@ pub struct Queue {
 }
 
 impl Work {
+    pub fn is_likeliest(&self) -> bool {
+        matches!(self, Work::Holds(attempts) if attempts[0].is_likeliest())
+    }
+
     pub fn shape(&self) -> usize {
         match self {
             Work::Preview => 0,
@@ -116,6 +120,14 @@ impl Queue {
 
     pub fn pop_owed(&mut self) -> Option<Work> {
         Some(self.owed.pop_first()?.1)
+    }
+
+    /// The cheapest first try of a conflict on unlocked data, unless some work is in focus.
+    pub fn pop_likeliest(&mut self) -> Option<Work> {
+        let is_due = |&(is_out_of_focus, ..): &Rank, work: &mut Work| {
+            !is_out_of_focus || work.is_likeliest()
+        };
+        Some(self.owed.extract_if(.., is_due).next()?.1)
     }
 
     pub fn pop_spare(&mut self) -> Option<Work> {

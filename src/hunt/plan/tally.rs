@@ -24,6 +24,8 @@ pub struct Tally {
     double_inits: Vec<(Site, Site)>,
     /// The conflicts on unlocked globals.
     unlocked: FnvHashSet<[Site; 2]>,
+    /// The conflicts of which one side was held, and the other could not come.
+    tried: FnvHashSet<[Site; 2]>,
     pub loaded: FnvHashSet<&'static Module>,
     pub has_second_thread: bool,
 }
@@ -69,6 +71,17 @@ impl Tally {
 
     pub fn note_unlocked(&mut self, orders: &[OrderKey]) {
         self.unlocked.extend(orders.iter().map(sites_of));
+    }
+
+    pub fn note_tried(&mut self, obligations: &[Obligation]) {
+        self.tried.extend(
+            obligations
+                .iter()
+                .filter_map(|obligation| match obligation {
+                    Obligation::Order(key) => Some(sites_of(key)),
+                    _ => None,
+                }),
+        );
     }
 
     pub fn note_double_init(&mut self, variable: Site, store: Site) {
@@ -127,7 +140,7 @@ impl Tally {
             row.forced += usize::from(all);
             if self.unlocked.contains(&sites) {
                 row.unlocked += 1;
-                row.unlocked_tried += usize::from(any);
+                row.unlocked_tried += usize::from(any || self.tried.contains(&sites));
             }
         }
         let named = rows.into_iter().map(|(path, row)| LibraryCoverage {

@@ -14,6 +14,7 @@ fn delay_in_words(came_again: bool) -> String {
     let mut turns = Turns::new(0, Duration::from_secs(5));
     turns.holds.push(site(0).place().hold(Actor::Racer(0), 1));
     let catch = Catch {
+        was_first: false,
         thread: Actor::Racer(0),
         at: 0,
         release: Some((80_000_000, HoldEnding::Met)),

@@ -28,6 +28,7 @@ impl Scripted {
             at: 0,
             release: Some((self.stall.as_nanos() as u64, HoldEnding::Met)),
             partner: None,
+            was_first: false,
         });
         let forcing = Forcing {
             holds: vec![catch; trial.schedule.holds().len()],

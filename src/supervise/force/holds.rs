@@ -3,8 +3,9 @@
 use fnv::FnvHashMap;
 
 use super::outcome::{Catch, HoldEnding, HoldOutcome, Partner};
+use super::passers::Passers;
 use super::scene::Scene;
-use crate::scenario::{Hold, Place, Release};
+use crate::scenario::{Actor, Hold, Place, Release};
 use crate::supervise::lineage::ThreadId;
 
 /// An instruction, by its offset and its library's build id.
@@ -29,6 +30,7 @@ pub struct Holds<'a> {
     set: Vec<(usize, FnvHashMap<ThreadId, u32>)>,
     /// The oldest first.
     holding: Vec<Holding>,
+    passers: Passers<'a>,
     pub outcomes: Vec<HoldOutcome>,
 }
 
@@ -44,12 +46,18 @@ fn other_sides(hold: &Hold) -> impl Iterator<Item = Address<'_>> {
     hold.until.iter().map(address_at)
 }
 
+/// It takes whichever thread comes, and names none that is to overtake.
+fn is_free(hold: &Hold) -> bool {
+    matches!(hold.thread, Actor::AnyOf(_)) && hold.then.is_empty()
+}
+
 impl<'a> Holds<'a> {
     pub fn new(holds: &'a [Hold]) -> Self {
         let mut this = Self {
             holds,
             set: Vec::new(),
             holding: Vec::new(),
+            passers: Passers::default(),
             outcomes: vec![HoldOutcome::NeverSet; holds.len()],
         };
         for index in (0..holds.len()).filter(|&index| index == 0 || holds[index].independent) {
@@ -77,6 +85,10 @@ impl<'a> Holds<'a> {
         let holds = self.holds;
         let mut watched =
             Vec::from_iter(self.set.iter().map(|(index, _)| address_of(&holds[*index])));
+        watched.extend(
+            self.free_sides()
+                .filter(|&side| self.passers.is_worth_watching(side)),
+        );
         if !self.holding.is_empty() {
             watched.extend(self.later_sides());
         }
@@ -92,6 +104,12 @@ impl<'a> Holds<'a> {
         let holding = self.holding.last()?;
         let has_met = self.outcomes[holding.index].ending() == Some(HoldEnding::Met);
         (has_met && self.holds[holding.index].independent).then_some(holding.thread)
+    }
+
+    fn free_sides(&self) -> impl Iterator<Item = Address<'a>> {
+        let holds = self.holds;
+        let set = self.set.iter().map(move |(index, _)| &holds[*index]);
+        set.filter(|hold| is_free(hold)).flat_map(other_sides)
     }
 
     fn later_sides(&self) -> impl Iterator<Item = Address<'a>> {
@@ -156,7 +174,11 @@ impl<'a> Holds<'a> {
             has_timed_out: false,
             passed: Vec::new(),
         });
+        let hold = &self.holds[index];
+        let is_preceded =
+            other_sides(hold).any(|side| self.passers.may_include_others(side, thread));
         self.outcomes[index] = HoldOutcome::Caught(Catch {
+            was_first: is_free(hold) && !is_preceded,
             thread: scene.actor(thread),
             at: scene.now(),
             release: None,
@@ -170,6 +192,10 @@ impl<'a> Holds<'a> {
     /// The thread goes on past what may be the other side of some holds.
     pub fn note_passing(&mut self, thread: ThreadId, here: Address, scene: &impl Scene) {
         self.skip_spoilt(here);
+        let side = self.free_sides().find(|&side| side == here);
+        if let Some(side) = side {
+            self.passers.note(side, thread);
+        }
         for holding in &mut self.holding {
             if let HoldOutcome::Caught(catch) = &mut self.outcomes[holding.index]
                 && other_sides(&self.holds[holding.index]).any(|other| other == here)

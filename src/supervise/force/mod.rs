@@ -9,6 +9,7 @@ mod gates;
 mod holds;
 mod live;
 mod outcome;
+mod passers;
 mod patience;
 mod scene;
 mod scheduler;

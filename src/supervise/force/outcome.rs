@@ -54,6 +54,8 @@ pub struct Catch {
     pub release: Option<(u64, HoldEnding)>,
     /// The first thread that came to the other side of the conflict meanwhile.
     pub partner: Option<Partner>,
+    /// It is known that no other thread had been there before.
+    pub was_first: bool,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -90,6 +92,12 @@ impl HoldOutcome {
 
     pub fn ending(&self) -> Option<HoldEnding> {
         self.catch()?.ending()
+    }
+
+    /// Whether it caught its thread before the other side had come, which then could not.
+    pub fn has_kept_all_out(&self) -> bool {
+        self.catch()
+            .is_some_and(|catch| catch.was_first && catch.is_blocked())
     }
 }
 

@@ -91,10 +91,7 @@ impl Scope {
         let mut has_more_code = false;
         for &(module, start) in &trace.latecomers {
             let large = large.get_or_insert_default();
-            if !large
-                .iter()
-                .any(|&(known, since)| known == module && since <= start)
-            {
+            if large.iter().all(|&(known, _)| known != module) {
                 large.push((module, start));
                 has_more_code = true;
             }

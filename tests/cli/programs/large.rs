@@ -115,3 +115,28 @@ fn a_killed_hunt_is_resumed_but_not_on_another_build() {
         .run(&format!("{hunt} --resume -- ./app slowly"))
         .refuses("another build");
 }
+
+/// A bench with `ranks`, which calls `runtime.so` from two threads, and the command that starts it.
+fn bench_with_ranks(flags: &str) -> (Bench, String) {
+    let (bench, source) = (bench_with_runtime(flags), fixture("beside/ranks.c"));
+    bench
+        .shell(&format!(
+            "mpicc.openmpi -O2 -pthread {source} ./runtime.so -o ranks"
+        ))
+        .exits(0);
+    (bench, format!("{} ./ranks", fixture("beside/mpirun")))
+}
+
+#[test]
+#[ignore = "needs Debian's Open MPI"]
+fn debian_own_code_beside_mpi_is_searched_first() {
+    let (bench, command) = bench_with_ranks("");
+    let finding = bench.finding(
+        &format!("{HUNT} --jobs 2 --trials 30 -- {command}"),
+        "crash",
+    );
+    assert_has(&finding["cause"], "`queue`");
+    let (bench, command) = bench_with_ranks("-DFIXED");
+    let report = bench.clean(&format!("{HUNT} --jobs 2 --trials 8 -- {command}"));
+    assert_eq!(report["coverage"]["complete"], false);
+}
