@@ -101,12 +101,8 @@ impl Attempt {
         matches!(self.settles[..], [Obligation::BlindHold(..)])
     }
 
-    fn is_free(&self) -> bool {
+    pub fn is_free(&self) -> bool {
         self.begins_freely.is_some() && self.misses == 0
-    }
-
-    pub fn is_likeliest(&self) -> bool {
-        self.is_unlocked && self.is_free()
     }
 
     /// In a pool, another thread may do in this run what one did in the recording.

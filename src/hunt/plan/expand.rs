@@ -227,6 +227,7 @@ impl Planner {
         for order in &attempt.settles {
             self.obligations.set(order.clone(), Standing::Forced);
         }
+        self.tally.note_tried(&attempt.settles);
         if extent == Extent::Settled {
             self.plan_scout(attempt, true);
         }

@@ -291,22 +291,21 @@ impl Planner {
         {
             return Some(shuffle);
         }
-        let likeliest = self
-            .has_enough_other_work()
-            .then(|| self.queue.pop_likeliest());
-        match likeliest.flatten().or_else(|| self.queue.pop_owed()) {
+        match self.next_unlocked().or_else(|| self.queue.pop_owed()) {
             Some(work) => Some(self.with_schedule(work)),
             None => self.next_owed_question(),
         }
     }
 
     /// In a large program, unlocked data gets three workers of four until all of it has had a try.
-    fn has_enough_other_work(&self) -> bool {
-        let others = self
-            .running
-            .values()
-            .filter(|issued| !issued.work.is_likeliest());
-        self.is_sharing() && 4 * others.count() >= self.settings.jobs
+    fn next_unlocked(&mut self) -> Option<Work> {
+        let running = self.running.values();
+        let others = running.filter(|issued| issued.work.on_unlocked().is_none());
+        if !self.is_sharing() || 4 * others.count() < self.settings.jobs {
+            return None;
+        }
+        let is_untried = |attempt: &Attempt| self.tally.is_any_untried(&attempt.settles);
+        (self.queue.pop_unlocked(Attempt::is_free)).or_else(|| self.queue.pop_unlocked(is_untried))
     }
 
     /// A quick command that is too large for all its orders gets random ones between its holds.
@@ -504,7 +503,8 @@ impl Planner {
             if catch.is_some_and(Catch::is_blocked) && !is_too_late {
                 *self.blocked.entry(attempt.kind()).or_default() += 1;
             }
-            if !is_too_late && holds.get(index).is_some_and(HoldOutcome::has_kept_all_out) {
+            let has_kept_all_out = holds.get(index).is_some_and(HoldOutcome::has_kept_all_out);
+            if standing.is_settled() || has_kept_all_out && !is_too_late {
                 self.tally.note_tried(&attempt.settles);
             }
             if attempt.settles.is_empty() {

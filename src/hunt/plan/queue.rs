@@ -48,8 +48,12 @@ pub struct Queue {
 }
 
 impl Work {
-    pub fn is_likeliest(&self) -> bool {
-        matches!(self, Work::Holds(attempts) if attempts[0].is_likeliest())
+    /// The first of its attempts, if that is on unlocked data.
+    pub fn on_unlocked(&self) -> Option<&Attempt> {
+        match self {
+            Work::Holds(attempts) => attempts.first().filter(|first| first.is_unlocked),
+            _ => None,
+        }
     }
 
     pub fn shape(&self) -> usize {
@@ -122,10 +126,10 @@ impl Queue {
         Some(self.owed.pop_first()?.1)
     }
 
-    /// The cheapest first try of a conflict on unlocked data, unless some work is in focus.
-    pub fn pop_likeliest(&mut self) -> Option<Work> {
+    /// The cheapest attempt on unlocked data that `is_wanted`, unless some work is in focus.
+    pub fn pop_unlocked(&mut self, is_wanted: impl Fn(&Attempt) -> bool) -> Option<Work> {
         let is_due = |&(is_out_of_focus, ..): &Rank, work: &mut Work| {
-            !is_out_of_focus || work.is_likeliest()
+            !is_out_of_focus || work.on_unlocked().is_some_and(&is_wanted)
         };
         Some(self.owed.extract_if(.., is_due).next()?.1)
     }

@@ -24,7 +24,7 @@ pub struct Tally {
     double_inits: Vec<(Site, Site)>,
     /// The conflicts on unlocked globals.
     unlocked: FnvHashSet<[Site; 2]>,
-    /// The conflicts of which one side was held, and the other could not come.
+    /// The conflicts of which one side has been held until the other had come, or could not.
     tried: FnvHashSet<[Site; 2]>,
     pub loaded: FnvHashSet<&'static Module>,
     pub has_second_thread: bool,
@@ -41,6 +41,15 @@ fn sites_of(key: &OrderKey) -> [Site; 2] {
         )
     });
     sites
+}
+
+fn conflicts_of(obligations: &[Obligation]) -> impl Iterator<Item = [Site; 2]> {
+    obligations
+        .iter()
+        .filter_map(|obligation| match obligation {
+            Obligation::Order(key) => Some(sites_of(key)),
+            _ => None,
+        })
 }
 
 impl Tally {
@@ -74,14 +83,13 @@ impl Tally {
     }
 
     pub fn note_tried(&mut self, obligations: &[Obligation]) {
-        self.tried.extend(
-            obligations
-                .iter()
-                .filter_map(|obligation| match obligation {
-                    Obligation::Order(key) => Some(sites_of(key)),
-                    _ => None,
-                }),
-        );
+        self.tried.extend(conflicts_of(obligations));
+    }
+
+    /// Whether they are for a conflict on an unlocked global that has yet to be tried.
+    pub fn is_any_untried(&self, obligations: &[Obligation]) -> bool {
+        conflicts_of(obligations)
+            .any(|sites| self.unlocked.contains(&sites) && !self.tried.contains(&sites))
     }
 
     pub fn note_double_init(&mut self, variable: Site, store: Site) {
@@ -119,14 +127,12 @@ impl Tally {
         for site in &self.reached {
             rows.entry(&site.module.label).or_default().sites += 1;
         }
-        // Whether all its orders are settled, and whether any is.
-        let mut conflicts: FnvHashMap<[Site; 2], (bool, bool)> = FnvHashMap::default();
+        // Whether all its orders are settled.
+        let mut conflicts: FnvHashMap<[Site; 2], bool> = FnvHashMap::default();
         for (obligation, standing) in obligations.iter() {
             match obligation {
                 Obligation::Order(key) => {
-                    let (all, any) = conflicts.entry(sites_of(key)).or_insert((true, false));
-                    *all &= standing.is_settled();
-                    *any |= standing.is_settled();
+                    *conflicts.entry(sites_of(key)).or_insert(true) &= standing.is_settled();
                 }
                 Obligation::Sight(BlindSpot::Code(module, why)) => {
                     rows.entry(&module.label).or_default().left_out = Some(why.to_string());
@@ -134,13 +140,13 @@ impl Tally {
                 _ => {}
             }
         }
-        for (sites, (all, any)) in conflicts {
+        for (sites, is_forced) in conflicts {
             let row = rows.entry(&sites[0].module.label).or_default();
             row.conflicts += 1;
-            row.forced += usize::from(all);
+            row.forced += usize::from(is_forced);
             if self.unlocked.contains(&sites) {
                 row.unlocked += 1;
-                row.unlocked_tried += usize::from(any || self.tried.contains(&sites));
+                row.unlocked_tried += usize::from(self.tried.contains(&sites));
             }
         }
         let named = rows.into_iter().map(|(path, row)| LibraryCoverage {

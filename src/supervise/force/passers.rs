@@ -7,8 +7,8 @@ use fnv::FnvHashMap;
 use super::holds::Address;
 use crate::supervise::lineage::ThreadId;
 
-/// Each visit costs a stop.
-const MOST_VISITS: u32 = 8;
+/// Each visit costs a stop. The driver takes a breakpoint away after a few more than this.
+const MOST_VISITS: u32 = 48;
 
 enum Passed {
     By {

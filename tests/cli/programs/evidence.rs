@@ -111,7 +111,10 @@ fn a_read_is_named_that_came_before_a_store_which_no_hold_can_overtake() {
     let bench = Bench::new();
     bench.library("work.so", "programs/lazy_stub.c", "-g -DLIBRARY");
     bench.program("app", "programs/lazy_stub.c", "-g -rdynamic");
-    let finding = bench.finding(&format!("{HUNT} -- ./app"), "crash");
-    assert_has(&finding["cause"], "read `stub`");
-    assert_has(&finding["cause"], "wrote it (replace_stub");
+    // With six workers, the experiments run side by side.
+    for jobs in [1, 6] {
+        let finding = bench.finding(&format!("{HUNT} --jobs {jobs} -- ./app"), "crash");
+        assert_has(&finding["cause"], "read `stub`");
+        assert_has(&finding["cause"], "wrote it (replace_stub");
+    }
 }
