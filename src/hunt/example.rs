@@ -141,12 +141,13 @@ impl Example {
     /// every time, and tell nothing of why.
     pub fn is_explained(&self) -> bool {
         let has_no_window = self.schedule.holds().is_empty() && !self.schedule.is_of_command();
-        has_no_window
-            || self.outcome.cause_of(&self.finding).is_some()
-            || self
-                .cause
-                .as_ref()
-                .is_some_and(|cause| cause.accesses.is_some())
+        has_no_window || self.outcome.cause_of(&self.finding).is_some() || self.names_accesses()
+    }
+
+    pub fn names_accesses(&self) -> bool {
+        self.cause
+            .as_ref()
+            .is_some_and(|cause| cause.accesses.is_some())
     }
 
     pub fn quality(&self) -> f64 {

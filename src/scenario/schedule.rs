@@ -389,6 +389,14 @@ impl Schedule {
         schedule
     }
 
+    pub fn with_more_patience(&self) -> Self {
+        let mut patient = self.clone();
+        if let Some(turns) = &mut patient.turns {
+            turns.patience *= 4;
+        }
+        patient
+    }
+
     pub fn without_holds(&self) -> Self {
         if self.is_of_command() {
             return Self::default();

@@ -88,19 +88,18 @@ impl Edges<'_> {
             .collect()
     }
 
-    /// Whether the window begins with taking a mutex or ends with giving it back, and the other
-    /// thread only waits for that. Such a hold delays threads, and what they then race on is something else.
+    /// Whether the window begins with taking a mutex or a static's guard, or ends with giving it back, and
+    /// the other thread only waits for that. Such a hold delays threads, and what they then race on is something else.
     fn only_keeps_waiting(&self) -> bool {
-        const LOCK: Option<Primitive> = Some(Primitive::Lock { is_shared: false });
-        const UNLOCK: Option<Primitive> = Some(Primitive::Unlock);
-        let is_wait_at = |edge: &Option<Meeting>, own: Option<Primitive>| {
+        let is_wait_at = |edge: &Option<Meeting>, is_own: fn(Primitive) -> bool| {
             edge.as_ref().is_some_and(|edge| {
-                Primitive::of(edge.own.0.1) == own
-                    && [LOCK, UNLOCK].contains(&Primitive::of(edge.other.0.1))
+                Primitive::of(edge.own.0.1).is_some_and(is_own)
+                    && Primitive::of(edge.other.0.1)
+                        .is_some_and(|other| other.enters_alone() || other.leaves())
             })
         };
-        is_wait_at(&self.opening, LOCK) && self.closing.is_none()
-            || is_wait_at(&self.closing, UNLOCK)
+        is_wait_at(&self.opening, Primitive::enters_alone) && self.closing.is_none()
+            || is_wait_at(&self.closing, Primitive::leaves)
     }
 
     pub fn in_words(&self, has_hung: bool) -> Option<String> {

@@ -7,10 +7,11 @@ use itertools::Itertools;
 
 use super::Judge;
 use super::experiment::{Margin, RECORDINGS};
+use crate::finding::Kind;
 use crate::hunt::example::{Cause, Example};
 use crate::hunt::explain::{self, Window};
 use crate::scenario::{Actor, Crowd, Hold, Schedule, Turns};
-use crate::supervise::{Outcome, Scope, Site};
+use crate::supervise::{Catch, Outcome, Scope, Site};
 
 const MOST_WAITS_AS_HOLDS: usize = 3;
 
@@ -50,7 +51,7 @@ impl Judge<'_> {
         let others = [
             smallest.schedule.clone(),
             for_any_thread(&smallest.schedule),
-            with_more_patience(&recalled.schedule),
+            recalled.schedule.with_more_patience(),
         ];
         for schedule in others.into_iter().dedup() {
             if best.is_reliable() || self.is_over() {
@@ -69,28 +70,34 @@ impl Judge<'_> {
         Ok(Example { cause, ..best })
     }
 
-    /// Gives the example with each hold at the end of its window, and with what was met there.
+    /// Gives the example with what its threads did to each other, as far as either search can tell.
     pub(super) fn find_accesses(&self, known: &Example) -> Result<Example> {
-        let is_open = |example: &Example| {
-            example
-                .cause
-                .as_ref()
-                .is_none_or(|cause| cause.accesses.is_none())
-        };
-        let early_read = |judge: &Judge| judge.find_early_read(known);
-        let (mut example, head_start) =
-            self.with_head_start(|| self.find_meetings(known), is_open, early_read)?;
-        if is_open(&example)
-            && let Some(cause) = head_start.map_or_else(|| early_read(self), Ok)?
+        let mut searches: [fn(&Judge, &Example) -> _; 2] = [
+            |judge, known| judge.find_meetings(known),
+            |judge, known| judge.find_early_read(known),
+        ];
+        // Moving a hold takes many rounds, and seldom shows more where it only keeps a thread out of a lock.
+        if self.baseline.profile.is_slow_command()
+            && known.finding.kind != Kind::Hang
+            && known.outcome.forcing.catches().all(Catch::is_blocked)
         {
-            example = Example {
-                cause: Some(cause),
-                ..known.clone()
-            };
+            searches.reverse();
         }
-        Ok(example)
+        let [likelier, other] = searches;
+        let (first, head_start) = self.with_head_start(
+            || likelier(self, known),
+            |found| !found.names_accesses(),
+            |judge| other(judge, known),
+        )?;
+        if first.names_accesses() {
+            return Ok(first);
+        }
+        let second = head_start.map_or_else(|| other(self, known), Ok)?;
+        let says_more = second.names_accesses() || first.cause.is_none();
+        Ok(if says_more { second } else { first })
     }
 
+    /// Leaves each hold at the end of its window.
     fn find_meetings(&self, known: &Example) -> Result<Example> {
         let mut example = known.clone();
         let mut windows = Vec::new();
@@ -185,11 +192,7 @@ impl Judge<'_> {
             let trial = self.optional_trial(known, &known.schedule.with_turns(held));
             if let Some(failed) = self.test(known, &trial, Margin::Usual)?.failure() {
                 let explained = self.find_accesses(&failed)?;
-                if explained
-                    .cause
-                    .as_ref()
-                    .is_some_and(|cause| cause.accesses.is_some())
-                {
+                if explained.names_accesses() {
                     return Ok(Some(explained));
                 }
             }
@@ -238,12 +241,4 @@ fn for_any_thread(schedule: &Schedule) -> Schedule {
         }
     }
     loose
-}
-
-fn with_more_patience(schedule: &Schedule) -> Schedule {
-    let mut patient = schedule.clone();
-    if let Some(turns) = &mut patient.turns {
-        turns.patience *= 4;
-    }
-    patient
 }

@@ -1,13 +1,14 @@
 //! Finds the read that came too early, where a window's own edges show no meeting.
 //!
-//! A lock may end the window long before the store that matters, as when a library's constructor
-//! makes it. So the other thread is held instead: the fault must go away if that waits just before
+//! A lock may end the window long before the store that matters, and the two threads then go on side
+//! by side. So the other thread is held instead: the fault must go away if that waits just before
 //! its read, and stay if it waits just after.
 
+use std::cmp::Reverse;
 use std::sync::OnceLock;
 
 use anyhow::Result;
-use fnv::{FnvHashMap, FnvHashSet};
+use fnv::FnvHashMap;
 use itertools::Itertools;
 
 use super::Judge;
@@ -16,7 +17,10 @@ use super::window::position_of;
 use crate::hunt::example::{Cause, Example};
 use crate::hunt::explain::EarlyRead;
 use crate::scenario::Hold;
-use crate::supervise::{Deed, Outcome, Site, Trace, Visit};
+use crate::supervise::{Deed, Outcome, Site, ThreadId, Trace, Visit};
+
+/// Each costs several rounds of trials.
+const MOST_READERS: usize = 2;
 
 /// A read that may have come too early, and its thread's next visit.
 struct Suspect<'a> {
@@ -26,9 +30,9 @@ struct Suspect<'a> {
 
 impl Judge<'_> {
     /// The read and the store may be in any library, wherever the hold is.
-    pub(super) fn find_early_read(&self, known: &Example) -> Result<Option<Cause>> {
+    pub(super) fn find_early_read(&self, known: &Example) -> Result<Example> {
         let ([hold], scope) = (known.schedule.holds(), self.background().scope) else {
-            return Ok(None);
+            return Ok(known.clone());
         };
         let passing = OnceLock::new();
         let failing = self.beside(
@@ -39,11 +43,33 @@ impl Judge<'_> {
             || self.failing_recording(known, &scope, &[]),
         )?;
         let Some((passing, failing)) = passing.into_inner().flatten().zip(failing) else {
-            return Ok(None);
+            return Ok(known.clone());
         };
-        let suspects = suspects(&failing.trace, &later_stores(&passing.trace, hold));
+        let readers = suspects(&failing.trace, &later_stores(&passing.trace, hold));
+        for suspects in readers.iter().take(MOST_READERS) {
+            if let Some(read) = self.earliest_to_matter(known, &failing.trace, suspects)? {
+                let cause = Cause {
+                    accesses: Some(read.in_words(&failing.trace)),
+                    ..Cause::unknown(failing.clone())
+                };
+                return Ok(Example {
+                    cause: Some(cause),
+                    ..known.clone()
+                });
+            }
+        }
+        Ok(known.clone())
+    }
+
+    /// Of one thread's reads, the one after which it is too late to hold that thread.
+    fn earliest_to_matter<'a>(
+        &self,
+        known: &Example,
+        failing: &Trace,
+        suspects: &'a [Suspect],
+    ) -> Result<Option<&'a EarlyRead<'a>>> {
         let wait_at = |suspect: &Suspect, visit: &Visit, margin: Margin| {
-            self.with_reader_held(known, &failing.trace, &suspect.read, visit, margin)
+            self.with_reader_held(known, failing, &suspect.read, visit, margin)
         };
         let is_in_time = |at: usize| {
             let answer = wait_at(&suspects[at], suspects[at].read.visit, Margin::Hint)?;
@@ -61,10 +87,7 @@ impl Judge<'_> {
             wait_at(suspect, visit, Margin::Usual)
         })?;
         let is_edge = matches!(answers[..], [Answer::Needed, Answer::Irrelevant(_)]);
-        Ok(is_edge.then(|| Cause {
-            accesses: Some(suspect.read.in_words(&failing.trace)),
-            ..Cause::unknown(failing.clone())
-        }))
+        Ok(is_edge.then_some(&suspect.read))
     }
 
     /// The reader waits at `visit` for the first thread to go on.
@@ -104,39 +127,37 @@ fn later_stores(passing: &Trace, hold: &Hold) -> FnvHashMap<Site, Site> {
     stores
 }
 
-/// In their order. A variable that the other threads have set themselves meanwhile is not read too early.
-fn suspects<'a>(failing: &'a Trace, stores: &FnvHashMap<Site, Site>) -> Vec<Suspect<'a>> {
+/// Each other thread's reads of those variables while nobody has set them, in their order. A thread
+/// that reads many of them does the same work as the held one, and comes first.
+fn suspects<'a>(failing: &'a Trace, stores: &FnvHashMap<Site, Site>) -> Vec<Vec<Suspect<'a>>> {
     let Some((caught, writer, _)) = failing.catches().next() else {
         return Vec::new();
     };
-    let later = failing
-        .visits()
-        .skip_while(|&(position, ..)| position < caught);
-    let meanwhile = later
-        .take_while(|&(_, thread, _)| thread != writer)
-        .collect_vec();
-    let suspect = |(index, &(position, thread, visit)): (usize, &(usize, _, &'a Visit))| {
-        let mut reads = visit.variables().filter(|&(_, deed)| deed == Deed::Read);
-        let (variable, store) =
-            reads.find_map(|(variable, _)| Some((variable, *stores.get(&variable)?)))?;
-        let (.., next) = *meanwhile[index + 1..]
-            .iter()
-            .find(|(_, other, _)| *other == thread)?;
-        let read = EarlyRead {
-            position,
-            visit,
-            variable,
-            writer,
-            store,
-        };
-        Some(Suspect { read, next })
-    };
-    let mut set = FnvHashSet::default();
-    let mut found = Vec::new();
-    for entry @ (_, (.., visit)) in meanwhile.iter().enumerate() {
-        found.extend(suspect(entry).filter(|suspect| !set.contains(&suspect.read.variable)));
-        let writes = visit.variables().filter(|&(_, deed)| deed == Deed::Write);
-        set.extend(writes.map(|(variable, _)| variable));
+    let (mut unset, mut found) = (stores.clone(), Vec::new());
+    let mut reads: FnvHashMap<ThreadId, EarlyRead> = FnvHashMap::default();
+    for (position, thread, visit) in failing.visits().skip_while(|&(at, ..)| at < caught) {
+        let earlier = reads.remove(&thread);
+        found.extend(earlier.map(|read| (thread, Suspect { read, next: visit })));
+        for (variable, deed) in visit.variables() {
+            if deed == Deed::Write {
+                unset.remove(&variable);
+            } else if deed == Deed::Read
+                && thread != writer
+                && let Some(&store) = unset.get(&variable)
+            {
+                let read = EarlyRead {
+                    position,
+                    visit,
+                    variable,
+                    writer,
+                    store,
+                };
+                reads.insert(thread, read);
+            }
+        }
     }
-    found
+    let readers = found.into_iter().into_group_map().into_values();
+    readers
+        .sorted_by_key(|suspects| (Reverse(suspects.len()), suspects[0].read.position))
+        .collect()
 }

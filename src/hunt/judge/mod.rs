@@ -28,7 +28,7 @@ use super::trial::{CallOff, Company, Lab, Trial};
 use crate::finding::Rate;
 use crate::report::Excused;
 use crate::scenario::Schedule;
-use crate::supervise::{Outcome, Scope};
+use crate::supervise::{HoldEnding, Outcome, Scope};
 use crate::workers::lock;
 
 /// How often a schedule is tried before it is given up.
@@ -152,9 +152,14 @@ impl Judge<'_> {
                 .turns
                 .as_ref()
                 .is_some_and(|turns| turns.actors().next().is_none());
+        // On a busy machine, a hold lasts longer than its patience says.
+        let mut catches = known.outcome.forcing.catches();
+        let has_lasted =
+            catches.any(|catch| matches!(catch.ending(), None | Some(HoldEnding::TimedOut)));
+        let patient = has_lasted.then(|| own.with_more_patience());
         let schedules = match order_taken(known) {
             Some(taken) if is_left_to_itself => vec![taken],
-            taken => std::iter::once(own).chain(taken).collect(),
+            taken => std::iter::once(own).chain(taken).chain(patient).collect(),
         };
         for schedule in schedules {
             for trials in 1..=RECALLS {

@@ -42,4 +42,13 @@ impl Primitive {
             _ => return None,
         })
     }
+
+    /// Whether it waits until no other thread is inside, and then keeps them out.
+    pub fn enters_alone(self) -> bool {
+        matches!(self, Self::Lock { is_shared: false } | Self::EnterGuard)
+    }
+
+    pub fn leaves(self) -> bool {
+        matches!(self, Self::Unlock | Self::LeaveGuard)
+    }
 }

@@ -118,3 +118,20 @@ fn a_read_is_named_that_came_before_a_store_which_no_hold_can_overtake() {
         assert_has(&finding["cause"], "wrote it (replace_stub");
     }
 }
+
+#[test]
+fn a_hold_that_only_keeps_a_thread_out_of_a_guard_is_not_the_cause() {
+    let bench = Bench::new();
+    bench.library("gate.so", "programs/gate.cpp", "-g");
+    bench.program("app", "programs/behind_gate.c", "-g ./gate.so");
+    let finding = bench.finding(
+        "hunt --strategy hold --trials 40 --in gate.so -- ./app",
+        "crash",
+    );
+    assert!(
+        !finding["cause"].to_string().contains("guard"),
+        "{finding:#}"
+    );
+    let finding = bench.finding(&format!("{HUNT} -- ./app"), "crash");
+    assert_has(&finding["cause"], "read `is_ready`");
+}
