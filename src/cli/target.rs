@@ -65,7 +65,7 @@ pub struct Target {
     check: Vec<Step>,
     /// Read the race from a TOML file, which can run any code, like a script
     #[arg(long, value_name = "FILE", help_heading = "Target")]
-    scenario: Option<PathBuf>,
+    pub scenario: Option<PathBuf>,
     /// Switch on a known fault; implies --stack builtin
     #[arg(
         long,

@@ -142,6 +142,7 @@ impl Auditor<'_> {
             until_complete: true,
             shard: self.options.work.shard,
             choice: self.options.libraries.choice(),
+            earlier_holds: Vec::new(),
             state: None,
         }
     }

@@ -1,10 +1,12 @@
 //! `regtest hunt`: search, save a replay file for each fault, and report.
 
+use std::fs::Metadata;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use clap::ValueEnum;
+use itertools::Itertools;
 
 use crate::environment::matters;
 use crate::finding::{Finding, Kind, stable_hash};
@@ -14,7 +16,7 @@ use crate::hunt::{
 use crate::journal::Manifest;
 use crate::note::Note;
 use crate::report::{Bar, CommandName, Coverage, Details, Report, counted};
-use crate::scenario::{Replay, Scenario, Schedule, Subject};
+use crate::scenario::{Hold, Replay, Scenario, Schedule, Subject};
 use crate::tracee::tracing_refused;
 use crate::{cli, interrupt, replay};
 
@@ -55,6 +57,7 @@ pub fn run(scenario: &Scenario, options: &cli::Hunt) -> Result<Report> {
         until_complete: options.complete,
         shard: options.work.shard,
         choice: options.libraries.choice(),
+        earlier_holds: earlier_holds(options),
         state: Some(StateFile {
             path: state_path(scenario, options)?,
             is_resumed: options.resume,
@@ -63,6 +66,43 @@ pub fn run(scenario: &Scenario, options: &cli::Hunt) -> Result<Report> {
     let mut report = search(scenario, &settings, &options.out)?.report;
     report.must_be_complete = options.complete;
     Ok(report)
+}
+
+/// Those of the replay file that was given as the scenario, and of the newest ones in `--out`.
+fn earlier_holds(options: &cli::Hunt) -> Vec<Hold> {
+    const MOST_FILES: usize = 16;
+    let entries = std::fs::read_dir(&options.out)
+        .into_iter()
+        .flatten()
+        .flatten();
+    let saved = entries
+        .filter(|entry| entry.path().extension() == Some("toml".as_ref()))
+        .filter_map(|entry| {
+            Some((
+                entry
+                    .metadata()
+                    .ok()
+                    .filter(Metadata::is_file)?
+                    .modified()
+                    .ok()?,
+                entry.path(),
+            ))
+        })
+        .k_largest(MOST_FILES)
+        .map(|(_, path)| path);
+    let files = options
+        .subject
+        .target
+        .scenario
+        .clone()
+        .into_iter()
+        .filter(|path| path.is_file())
+        .chain(saved);
+    // They only say what to try first, so one that cannot be read costs nothing but time.
+    let replays = files.filter_map(|path| Scenario::read(&path).ok()?.replay);
+    replays
+        .flat_map(|replay| replay.schedule.holds().to_vec())
+        .collect()
 }
 
 /// Hunts of other targets, and other shards, may share the folder.
@@ -276,6 +316,7 @@ fn cause(example: &Example) -> Option<String> {
 
 /// Writes the replay file of a fault that has come back in a new process, and gives its path.
 fn save(baseline: &Baseline, example: &Example, folder: &Path) -> Result<Option<PathBuf>> {
+    replay::remember_builds(&example.schedule);
     let file = replay_file(baseline, example, folder)?;
     file.map(|(path, file)| file.write(&path).map(|()| path))
         .transpose()

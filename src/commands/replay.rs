@@ -205,6 +205,7 @@ fn schedule_for_our_stand_ins(
             until_complete: true,
             shard: Shard::WHOLE,
             choice: Default::default(),
+            earlier_holds: Vec::new(),
             state: None,
         };
         let faults = hunt::hunt(scenario, &settings, |_| {})?

@@ -23,6 +23,16 @@ impl Module {
         Some(demangle(name.split('.').next()?))
     }
 
+    /// The functions of its own that the one around `offset` calls directly.
+    pub fn callees(&self, offset: u64) -> impl Iterator<Item = u64> {
+        self.sites_around(offset).into_iter().filter_map(|site| {
+            match arch::first_reference(self.code_at(site.address), site.address)? {
+                Reference::Branch(target) => Some(self.function_at(target)?.extent.start),
+                _ => None,
+            }
+        })
+    }
+
     /// The variable that the site at `offset` uses, or the function that it calls.
     pub fn data_of_site(&self, body: &Body, offset: u64) -> Option<String> {
         let import = |slot: u64| Some(demangle(self.links().imports.get(&slot)?));

@@ -17,6 +17,7 @@ use memmap2::{Mmap, MmapMut};
 use object::read::elf::{ElfFile64, FileHeader, ProgramHeader, Sym};
 use object::{Endianness, Object, ObjectSection, ObjectSegment, ObjectSymbol};
 
+pub use cache::{read_shapes, write_shapes};
 pub use lasting::stem_of;
 pub use maps::{mapped, module_with_build_id};
 pub use module::{Mapped, Module};

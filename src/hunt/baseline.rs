@@ -14,9 +14,12 @@ use super::settings::{Settings, Strategy};
 use crate::checks::Fate;
 use crate::finding::Kind;
 use crate::note::Note;
+use crate::replay::{self, Rebuilt};
 use crate::report::DroppedOrder;
 use crate::scenario::{Scenario, Schedule, Subject};
-use crate::supervise::{ForkPoint, Job, Libraries, Manner, Outcome, Runner, Scope, StallRules};
+use crate::supervise::{
+    ForkPoint, Job, Libraries, Manner, Outcome, Runner, Scope, Site, StallRules,
+};
 use crate::tracee::tracing_refused;
 use crate::{interrupt, workers};
 
@@ -42,6 +45,8 @@ pub struct Baseline {
     /// Whether trials must be watched for their hand-overs to a profiler, which slows them.
     pub needs_watching: bool,
     pub notes: Vec<Note>,
+    /// The functions to search first, in libraries that were built again after an earlier fault.
+    pub suspects: Vec<Site>,
     /// Those that a trial looks up. They are learned only once there is a fault to save.
     pub variables: OnceLock<BTreeSet<String>>,
 }
@@ -68,6 +73,7 @@ impl Baseline {
         baseline.needs_watching =
             baseline.outcome.needs_watching || runs.any(|run| run.needs_watching);
         baseline.notes.extend(baseline.outcome.probes.clone());
+        baseline.find_changes(settings);
         if let Some(why) = tracing_refused() {
             baseline.notes.push(Note::TracingRefused {
                 why: why.to_string(),
@@ -114,6 +120,7 @@ impl Baseline {
             owes_untraced_run: false,
             needs_watching: false,
             notes: Vec::new(),
+            suspects: Vec::new(),
             variables: OnceLock::new(),
         })
     }
@@ -264,6 +271,20 @@ impl Baseline {
         self.outcome = Arc::new(runner.run(Job::new(&self.schedule))?);
         self.notes.push(Note::StagesMerged);
         Ok(true)
+    }
+
+    fn find_changes(&mut self, settings: &Settings) {
+        let modules = self.outcome.record.history.modules();
+        for Rebuilt {
+            module,
+            changed,
+            functions,
+        } in modules.filter_map(|module| replay::rebuilt(module, &settings.earlier_holds))
+        {
+            let library = module.name();
+            self.notes.push(Note::ChangesFirst { library, changed });
+            self.suspects.extend(functions);
+        }
     }
 
     pub fn runner(&self) -> Result<Runner> {

@@ -6,8 +6,6 @@ use std::time::{Duration, Instant};
 const OVERTIME: f64 = 0.15;
 /// At most this part of a judgement's time is kept for replays.
 const REPLAYING: f64 = 0.3;
-/// With no `--time`, how long a failure is worked on.
-const WITHOUT_LIMIT: Duration = Duration::from_secs(10);
 
 #[derive(Clone, Copy)]
 pub struct Budget {
@@ -23,6 +21,9 @@ pub struct Allowance {
 }
 
 impl Budget {
+    /// With no `--time`, how long a failure is worked on.
+    pub const WITHOUT_LIMIT: Duration = Duration::from_secs(10);
+
     pub fn search_ends(self) -> Option<Instant> {
         Some(self.started + self.time?)
     }
@@ -38,7 +39,8 @@ impl Budget {
 
     /// How long to go on looking for holds that force a failure which was seen now.
     pub fn forcing_ends(self) -> Instant {
-        self.search_ends().unwrap_or(Instant::now() + WITHOUT_LIMIT)
+        self.search_ends()
+            .unwrap_or(Instant::now() + Self::WITHOUT_LIMIT)
     }
 
     /// For the judgement of a failure that was seen at `seen`. A hang that had to last through
@@ -47,7 +49,7 @@ impl Budget {
         let now = Instant::now();
         let ends = match self.time {
             Some(time) => seen.max(self.started + time) + time.mul_f64(OVERTIME),
-            None => now + 3 * WITHOUT_LIMIT,
+            None => now + 3 * Self::WITHOUT_LIMIT,
         };
         Allowance {
             explaining_ends: ends

@@ -1,5 +1,6 @@
 //! The failures that a hunt has seen, what is known of each, and which to judge next.
 
+use std::cmp::Reverse;
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 
@@ -10,7 +11,7 @@ use super::judge::Sighting;
 use super::settings::Strategy;
 use super::trial::Trial;
 use crate::report::{Excused, Reason};
-use crate::supervise::{Outcome, Site};
+use crate::supervise::{Outcome, Site, Trace};
 
 /// A library whose faults never look alike must not fill the memory.
 const MOST_FAILURES: usize = 64;
@@ -83,6 +84,23 @@ fn last_function(sighting: &Sighting) -> Option<Site> {
     Some(Site::of(caught.max_by_key(|&(_, at)| at)?.0)?.function())
 }
 
+/// A hold that only keeps the other thread out of a lock brings the two together, and they race
+/// further on. The later in `recording` that is, the nearer it is to that race.
+fn nearness(sighting: &Sighting, recording: Option<&Trace>) -> Option<usize> {
+    let Example {
+        schedule, outcome, ..
+    } = &sighting.example;
+    let holds = schedule.holds().iter().zip(&outcome.forcing.holds);
+    let caught = holds.filter_map(|(hold, outcome)| Some((hold, outcome.catch()?)));
+    let (hold, catch) = caught.min_by_key(|(_, catch)| catch.at)?;
+    let position = recording?.position_of(hold)?;
+    Some(if catch.is_blocked() {
+        position
+    } else {
+        usize::MAX
+    })
+}
+
 impl Failures {
     pub fn new(keep_going: bool) -> Self {
         Self {
@@ -119,6 +137,11 @@ impl Failures {
 
     pub fn waiting(&self) -> usize {
         self.waiting.len()
+    }
+
+    /// When the trial ended that has waited longest for the judge.
+    pub fn waiting_since(&self) -> Option<u64> {
+        Some(self.waiting.front()?.example.outcome.ended)
     }
 
     pub fn record(
@@ -170,7 +193,7 @@ impl Failures {
     }
 
     /// With `is_late`, only a failure that would otherwise be reported unjudged.
-    pub fn next_to_judge(&mut self, is_late: bool) -> Option<Sighting> {
+    pub fn next_to_judge(&mut self, is_late: bool, recording: Option<&Trace>) -> Option<Sighting> {
         let has_fault = self.faults().next().is_some();
         if has_fault && !self.keep_going && !self.wants_better_example() {
             self.waiting.clear();
@@ -192,7 +215,13 @@ impl Failures {
             last_function(sighting).is_some_and(|function| crashed_in.contains(&function))
         };
         let due = waiting.iter().positions(is_due);
-        let index = due.min_by_key(|&index| !is_near_crash(&waiting[index]));
+        let index = due.min_by_key(|&index| {
+            let sighting = &waiting[index];
+            (
+                !is_near_crash(sighting),
+                Reverse(nearness(sighting, recording)),
+            )
+        });
         let mut next = index.and_then(|index| waiting.remove(index));
         if let Some(sighting) = &mut next {
             sighting.is_familiar = standing(sighting) == Some(Standing::Excused);

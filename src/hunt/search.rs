@@ -23,6 +23,7 @@ use super::trial::{Lab, Trial};
 use crate::checks::{self, Fate};
 use crate::finding::Span;
 use crate::interrupt::{self, Interrupted};
+use crate::journal::now;
 use crate::report::Reason;
 use crate::supervise::Outcome;
 use crate::workers::lock;
@@ -189,9 +190,29 @@ impl<'a> Search<'a> {
         }
     }
 
+    /// A slow command has time for only one judgement, whose first run has to wait for the trials
+    /// that are under way anyway. One of those may fail in a more telling way.
+    fn is_gathering_failures(&self) -> bool {
+        let is_recent = |since: u64| {
+            Duration::from_nanos(now().saturating_sub(since)) < self.baseline.outcome.elapsed
+        };
+        self.baseline.profile.is_slow_command()
+            && self.failures.waiting_since().is_some_and(is_recent)
+            && self
+                .running
+                .values()
+                .any(|task| task.trial.recording().is_none())
+    }
+
     fn hand_out(&mut self, judge: &Line) {
         if self.judged.is_none() {
-            self.judged = self.failures.next_to_judge(self.budget.is_spent());
+            if self.is_gathering_failures() {
+                return;
+            }
+            let planner = self.strategies.planner.as_ref();
+            let recording = planner.and_then(|planner| planner.large_recording.as_ref());
+            let trace = recording.map(|recording| &recording.trace);
+            self.judged = self.failures.next_to_judge(self.budget.is_spent(), trace);
             if let Some(sighting) = &self.judged {
                 // If the judge's thread is gone, the next look at its words says so.
                 let _ = judge.sightings.send((sighting.clone(), self.allowance()));
@@ -313,7 +334,8 @@ impl<'a> Search<'a> {
             self.last_time_out = Instant::now();
         }
         self.update_background(&outcome);
-        self.has_overlapped |= checks::registrations_overlapped(&outcome.record);
+        self.has_overlapped |= checks::registrations_overlapped(&outcome.record)
+            || outcome.has_overtaken_hand_over(&task.trial.schedule);
         if outcome.has_passed() && task.trial.recording().is_none() {
             self.sample
                 .get_or_insert_with(|| outcome.timeline(&task.trial.schedule));

@@ -68,6 +68,7 @@ fn planner(baseline: &Baseline, settings: &Settings) -> Option<Planner> {
         history,
         settings,
     );
+    planner.focus_on(baseline.suspects.clone());
     if baseline
         .notes
         .iter()

@@ -19,14 +19,27 @@ pub enum Note {
     Trial(TrialNote),
     Interrupted,
     InterruptedWhileLoading,
-    TracingRefused { why: String },
+    TracingRefused {
+        why: String,
+    },
     TracingChangesOutcome,
-    TracingHides { id: String },
+    TracingHides {
+        id: String,
+    },
     LeakSanitizerWatched,
-    OrdersUntried { count: usize },
-    HangShortened { stall: Duration },
-    NeedsAllThreads { threads: usize, alone: String },
-    PreloadsDropped { programs: Vec<String> },
+    OrdersUntried {
+        count: usize,
+    },
+    HangShortened {
+        stall: Duration,
+    },
+    NeedsAllThreads {
+        threads: usize,
+        alone: String,
+    },
+    PreloadsDropped {
+        programs: Vec<String>,
+    },
     InputIgnored,
     NoProfiler,
     ToolGotNoTable,
@@ -34,36 +47,84 @@ pub enum Note {
     StubDriver,
     DriverTooOld,
     CuptiTaken,
-    StartUpTruncated { program: String },
-    DoubleInit { variable: String, place: String },
+    StartUpTruncated {
+        program: String,
+    },
+    DoubleInit {
+        variable: String,
+        place: String,
+    },
     StagesMerged,
     StageLifted,
 
-    TrialsCollide { summary: String },
-    Unexamined { id: String },
-    AnotherVictim { id: String, cause: String },
-    ChildProbed { signal: String },
-    NotSaved { error: String },
+    TrialsCollide {
+        summary: String,
+    },
+    Unexamined {
+        id: String,
+    },
+    AnotherVictim {
+        id: String,
+        cause: String,
+    },
+    ChildProbed {
+        signal: String,
+    },
+    NotSaved {
+        error: String,
+    },
     ForkBreaksLibraries,
-    NotReproduced { id: String },
-    OtherFault { recorded: Kind },
-    HoldsMissed { trials: u64 },
+    NotReproduced {
+        id: String,
+    },
+    OtherFault {
+        recorded: Kind,
+    },
+    HoldsMissed {
+        trials: u64,
+    },
     StandInsRebuilt,
-    HoldsFoundAgain { holds: Vec<String> },
-    ProgramsClosed { programs: Vec<String> },
+    HoldsFoundAgain {
+        holds: Vec<String>,
+    },
+    ProgramsClosed {
+        programs: Vec<String>,
+    },
     NoSecondThread,
     SecretInCommand,
 
-    SearchNarrowed { libraries: Vec<String> },
-    LibrariesSkipped { libraries: Vec<String> },
-    NameMatchesNothing { name: String },
-    Resumed { orders: usize },
-    InterpreterLeftOut { core: String },
-    SecretsUnset { names: Vec<String> },
-    LeftStopped { pid: i32 },
+    SearchNarrowed {
+        libraries: Vec<String>,
+    },
+    LibrariesSkipped {
+        libraries: Vec<String>,
+    },
+    NameMatchesNothing {
+        name: String,
+    },
+    Resumed {
+        orders: usize,
+    },
+    ChangesFirst {
+        library: String,
+        changed: Option<usize>,
+    },
+    InterpreterLeftOut {
+        core: String,
+    },
+    SecretsUnset {
+        names: Vec<String>,
+    },
+    LeftStopped {
+        pid: i32,
+    },
     EndedBeforeStop,
-    CauseNotSought { error: String },
-    NoPreloadLine { path: String },
+    CauseNotSought {
+        error: String,
+    },
+    NoPreloadLine {
+        path: String,
+    },
 }
 
 impl fmt::Display for Note {
@@ -254,6 +315,16 @@ impl fmt::Display for Note {
                 f,
                 "the search went on from an earlier one, which had settled {orders} orders"
             ),
+            Note::ChangesFirst { library, changed } => {
+                write!(
+                    f,
+                    "an earlier fault was in another build of {library}, so the search began near that"
+                )?;
+                match changed {
+                    Some(changed) => write!(f, " and in the functions that differ ({changed})"),
+                    None => Ok(()),
+                }
+            }
             Note::InterpreterLeftOut { core } => write!(
                 f,
                 "the interpreter's core was left out; `--in {core}` searches it"

@@ -6,7 +6,7 @@ use crate::elf::Module;
 use crate::scenario::Anchor;
 
 /// In a larger library, code that has moved to another function is not looked for.
-const MOST_FUNCTIONS: usize = 50_000;
+pub const MOST_FUNCTIONS: usize = 50_000;
 
 /// One site, as far as can be told without running it.
 struct Sketch {
@@ -51,6 +51,18 @@ pub fn describe(module: &Module, offset: u64) -> Option<Anchor> {
     })
 }
 
+/// The starts of the functions that have the name of the anchor's.
+pub fn namesakes(module: &Module, anchor: &Anchor) -> Vec<u64> {
+    let starts = module
+        .functions()
+        .iter()
+        .map(|function| function.extent.start);
+    let has_name = |&start: &u64| {
+        anchor.function.is_some() && module.plain_function_name(start) == anchor.function
+    };
+    starts.filter(has_name).collect()
+}
+
 /// The site's offset in `module`, unless it is gone or could be one of several.
 pub fn find(module: &Module, anchor: &Anchor) -> Option<u64> {
     let starts = module
@@ -58,10 +70,7 @@ pub fn find(module: &Module, anchor: &Anchor) -> Option<u64> {
         .iter()
         .map(|function| function.extent.start);
     let has_shape = |&start: &u64| shape(module, start).as_ref() == Some(&anchor.shape);
-    let has_name = |&start: &u64| {
-        anchor.function.is_some() && module.plain_function_name(start) == anchor.function
-    };
-    let named = starts.clone().filter(has_name).collect_vec();
+    let named = namesakes(module, anchor);
     // The optimiser may have split the function, and overloads share a name.
     let unchanged = match &named[..] {
         [] => starts.clone().filter(has_shape).collect_vec(),

@@ -1,11 +1,14 @@
 //! Makes a saved schedule last: it says what each of its places is, and fits it to another build.
 
 mod anchor;
+mod changes;
 
 use std::time::Duration;
 
 use anyhow::Result;
 use itertools::Itertools;
+
+pub use changes::{Rebuilt, rebuilt, remember_builds};
 
 use crate::elf::{self, Module, stem_of};
 use crate::finding::Kind;
@@ -91,9 +94,7 @@ pub enum Fit {
 
 /// `trial` has run the schedule, of course without any hold that is for another build.
 pub fn fit(schedule: &Schedule, trial: &Outcome) -> Fit {
-    let history = &trial.record.history;
-    let loads = history.processes.iter().flat_map(|process| process.loads());
-    let modules = loads.map(|load| load.module).unique().collect_vec();
+    let modules = trial.record.history.modules().collect_vec();
     let mut moved = schedule.clone();
     let mut rivals = Vec::new();
     for (index, mut address) in addresses(&mut moved).into_iter().enumerate() {

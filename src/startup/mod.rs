@@ -26,6 +26,14 @@ impl History {
         self.processes.iter().flat_map(Process::own_events)
     }
 
+    /// Each library that any process had, once.
+    pub fn modules(&self) -> impl Iterator<Item = &'static Module> {
+        self.events()
+            .filter_map(Event::loaded)
+            .map(|load| load.module)
+            .unique()
+    }
+
     /// The user's profilers and tools that really attached, in any process.
     pub fn profilers(&self) -> Vec<&'static Module> {
         let attached = self.events().filter_map(Event::attached);
@@ -57,6 +65,20 @@ impl History {
     pub fn has_refused_overlap(&self) -> bool {
         self.events()
             .any(|event| event.registers().is_some() && event.result == Some(code::OVERLAP))
+    }
+
+    /// How many threads of one process were inside rocprofiler-register at this time, at most.
+    pub fn registrations_at(&self, time: u64) -> usize {
+        let threads_inside = |process: &Process| {
+            let offers = process
+                .own_events()
+                .iter()
+                .filter(|event| event.registers().is_some());
+            let open = offers
+                .filter(|event| (event.started..event.ended.unwrap_or(u64::MAX)).contains(&time));
+            open.unique_by(|event| event.tid).count()
+        };
+        self.processes.iter().map(threads_inside).max().unwrap_or(0)
     }
 
     /// Whether the profiler library was handed two tables at once.

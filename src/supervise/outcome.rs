@@ -208,6 +208,37 @@ impl Outcome {
             && self.record.history.has_refused_overlap()
     }
 
+    /// Whether the profiler took a table while another thread was held at its call of the profiler.
+    pub fn has_overtaken_hand_over(&self, schedule: &Schedule) -> bool {
+        let deliveries = self
+            .record
+            .history
+            .events()
+            .filter(|event| matches!(event.what, What::Deliver { .. }));
+        schedule
+            .holds()
+            .iter()
+            .zip(&self.forcing.holds)
+            .any(|(hold, outcome)| {
+                let Some(held) = outcome
+                    .catch()
+                    .and_then(|catch| Some(catch.at..catch.released()?))
+                else {
+                    return false;
+                };
+                let mut meanwhile = deliveries
+                    .clone()
+                    .filter(|event| held.contains(&event.started));
+                meanwhile.any(|event| {
+                    event
+                        .caller
+                        .code
+                        .and_then(Site::of_call)
+                        .is_some_and(|site| site.is_held_by(hold))
+                })
+            })
+    }
+
     /// The functions under test that are on the stack of a thread that crashed.
     pub fn crashed_in(&self) -> Vec<Site> {
         let stacks = self.stacks.iter().filter(|_| self.victim.is_some());

@@ -13,7 +13,6 @@ use itertools::Itertools;
 
 use super::Judge;
 use super::experiment::{Answer, Margin};
-use super::window::position_of;
 use crate::hunt::example::{Cause, Example};
 use crate::hunt::explain::EarlyRead;
 use crate::scenario::Hold;
@@ -113,7 +112,7 @@ impl Judge<'_> {
 /// For each variable that the hold's thread sets once it has passed there, the first store to it.
 fn later_stores(passing: &Trace, hold: &Hold) -> FnvHashMap<Site, Site> {
     let mut stores = FnvHashMap::default();
-    let Some(start) = position_of(passing, hold) else {
+    let Some(start) = passing.position_of(hold) else {
         return stores;
     };
     let later = passing

@@ -78,7 +78,10 @@ impl Judge<'_> {
     }
 
     fn may_be_time_limit(&self, known: &Example) -> bool {
-        !self.is_strict && known.outcome.fate.may_be_giving_up()
+        // The program goes on without a word, however long it took to lose a table.
+        !self.is_strict
+            && known.outcome.fate.may_be_giving_up()
+            && !known.finding.kind.is_of_registration()
     }
 
     fn in_manner(&self, known: &Example, schedule: &Schedule, manner: Manner) -> Trial {

@@ -15,7 +15,7 @@ use crate::hunt::example::Example;
 use crate::hunt::explain::Window;
 use crate::hunt::model::Model;
 use crate::scenario::Hold;
-use crate::supervise::{Deed, Outcome, Scope, Site, Trace, Visit};
+use crate::supervise::{Deed, Outcome, Scope, Site, Visit};
 
 /// A path with more visits than this is too long to try visit by visit.
 const LONG_PATH: usize = 512;
@@ -77,7 +77,7 @@ impl Judge<'_> {
         scope: &Scope,
     ) -> Result<Option<Arc<Outcome>>> {
         let holds = example.schedule.holds();
-        let comes_there = |outcome: &Outcome| position_of(&outcome.trace, &holds[index]).is_some();
+        let comes_there = |outcome: &Outcome| outcome.trace.position_of(&holds[index]).is_some();
         let known = self.background().large_recording;
         if let Some(known) = known.filter(|known| index == 0 && comes_there(known)) {
             return Ok(Some(known));
@@ -174,32 +174,11 @@ impl Judge<'_> {
     }
 }
 
-fn after_last_catch(trace: &Trace) -> usize {
-    trace
-        .catches()
-        .last()
-        .map_or(0, |(position, ..)| position + 1)
-}
-
-/// Where `hold` would have caught a thread.
-pub(super) fn position_of(trace: &Trace, hold: &Hold) -> Option<usize> {
-    let since = after_last_catch(trace);
-    let found = trace.visits().find(|&(position, thread, visit)| {
-        position >= since
-            && visit.site.is_held_by(hold)
-            && (visit.occurrence, visit.is_second_half) == (hold.occurrence, hold.split)
-            && hold
-                .thread
-                .includes(trace.actor(thread), trace.is_first_of_process(thread))
-    });
-    Some(found?.0)
-}
-
 /// The path of the thread that `hold` catches, and where on it that is. Of a long one, only the
 /// visits at which a window can begin or end.
 fn path_through<'a>(model: &Model<'a>, hold: &Hold) -> Option<(Vec<Stop<'a>>, usize)> {
-    let (trace, caught) = (model.trace, position_of(model.trace, hold)?);
-    let since = after_last_catch(trace);
+    let (trace, caught) = (model.trace, model.trace.position_of(hold)?);
+    let since = trace.after_last_catch();
     let is_own = |position: usize| {
         position >= since && trace.events[position].thread == trace.events[caught].thread
     };

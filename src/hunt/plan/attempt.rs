@@ -1,11 +1,15 @@
 //! One hold that is to settle some obligations, and what its trial says about them.
 
 use std::sync::Arc;
+use std::time::Duration;
+
+use fnv::FnvHashSet;
 
 use super::obligations::{Doubt, Obligation, Obstacle, Standing};
 use crate::elf::Module;
+use crate::hunt::budget::Budget;
 use crate::scenario::{Actor, Crowd, Hold, Schedule};
-use crate::supervise::{HoldEnding, HoldOutcome, Outcome, Site, Visit, WATCHDOG_STALL};
+use crate::supervise::{Catch, HoldEnding, HoldOutcome, Outcome, Site, Visit, WATCHDOG_STALL};
 
 /// A thread may take another path than in the recording, or come later.
 const TRIES: u32 = 4;
@@ -14,6 +18,9 @@ const SECOND_TRIES_LATER: f64 = 16.0;
 
 /// One that only confirms what a first try has shown waits for this many.
 const CONFIRMATIONS_LATER: f64 = 100_000.0;
+
+/// Even an overlap of hand-overs waits its turn once it takes this long.
+const SLOW_HOLD: Duration = Duration::from_secs(3);
 
 /// A hold's library, and the thread that is to overtake it.
 pub type Kind = (&'static Module, Option<Actor>);
@@ -134,7 +141,7 @@ impl Attempt {
     pub fn schedule_with(&self, holds: Vec<Hold>) -> Schedule {
         let mut schedule = Schedule::clone(&self.lead_up);
         if let Some(turns) = &mut schedule.turns {
-            turns.patience *= 2u32.pow(self.time_outs);
+            turns.patience = self.patience();
             // The turns that led there in the recording may be what keeps the thread away.
             if self.is_free() {
                 turns.entrances.clear();
@@ -148,10 +155,26 @@ impl Attempt {
         schedule
     }
 
-    pub fn is_single_in(&self, functions: &[Site]) -> bool {
-        !functions.is_empty()
-            && self.lead_up.holds().is_empty()
-            && functions.contains(&self.site.function())
+    fn is_overlap(&self) -> bool {
+        matches!(
+            self.settles[..],
+            [Obligation::HandOver { .. } | Obligation::WayIn(..)]
+        )
+    }
+
+    /// Whether it goes before all that is not, with these functions in focus.
+    pub fn is_urgent(&self, functions: &FnvHashSet<Site>) -> bool {
+        self.is_overlap() && self.patience() < SLOW_HOLD
+            || !functions.is_empty()
+                && self.lead_up.holds().is_empty()
+                && functions.contains(&self.site.function())
+    }
+
+    fn patience(&self) -> Duration {
+        let turns = self.lead_up.turns.as_ref();
+        turns.map_or(Duration::ZERO, |turns| {
+            turns.patience * 2u32.pow(self.time_outs)
+        })
     }
 
     /// Whether it can share a run with `other`.
@@ -218,10 +241,59 @@ impl Attempt {
         self.cost = (self.cost + SECOND_TRIES_LATER) * 2.0;
     }
 
+    /// Whether the hold ended while the other thread waited for it with a limit that had yet to run out.
+    fn has_cut_a_wait_short(&self, outcome: &Outcome, index: usize) -> bool {
+        let catch = outcome
+            .forcing
+            .holds
+            .get(index)
+            .and_then(HoldOutcome::catch);
+        let Some(released) = catch
+            .filter(|catch| !catch.is_blocked())
+            .and_then(Catch::released)
+        else {
+            return false;
+        };
+        if self.is_overlap() {
+            return outcome.record.history.registrations_at(released) > 1;
+        }
+        let waits = self
+            .partner
+            .as_ref()
+            .and_then(|partner| outcome.waits.get(partner));
+        catch.and_then(Catch::ending) == Some(HoldEnding::TimedOut)
+            && outcome.forcing.has_outwaited_idlers
+            && waits.is_some_and(|waits| waits.expired == 0)
+    }
+
+    /// Goes on to a hold four times as long, if the hunt has the `time` to run that and judge what follows.
+    fn wait_longer(&mut self, time: Option<Duration>) -> bool {
+        // A lost table needs few experiments, since no time limit excuses it.
+        let runs = if self.is_overlap() { 4 } else { 32 };
+        let has_time = 4 * self.patience() * runs <= time.unwrap_or(Budget::WITHOUT_LIMIT);
+        if has_time {
+            self.time_outs += 2;
+            self.put_off();
+        }
+        has_time
+    }
+
     /// What the trial has shown, in which this was the hold with this index. `Open` asks for another.
-    pub fn judge(&mut self, outcome: &Outcome, index: usize) -> Standing {
+    pub fn judge(&mut self, outcome: &Outcome, index: usize, time: Option<Duration>) -> Standing {
         let holds = &outcome.forcing.holds;
+        let has_cut_a_wait_short =
+            outcome.findings.is_empty() && self.has_cut_a_wait_short(outcome, index);
+        if has_cut_a_wait_short && self.wait_longer(time) {
+            return Standing::Open;
+        }
         let ending = match holds.get(index) {
+            _ if has_cut_a_wait_short => Some(HoldEnding::TimedOut),
+            // No thread makes so many hand-overs once it has company.
+            Some(HoldOutcome::NotReached)
+                if index == 0 && self.is_overlap() && self.misses > 0 && outcome.has_passed() =>
+            {
+                Some(HoldEnding::AllBlocked)
+            }
             Some(HoldOutcome::Caught(catch)) => {
                 Some(catch.ending().unwrap_or(HoldEnding::TimedOut))
             }

@@ -112,6 +112,7 @@ impl Planner {
             .collect();
         let is_first = !std::mem::replace(&mut known.has_spare_holds, true);
         self.plan_crossings(shape, cost, model, &mut lead_ups);
+        self.plan_overlaps_on_the_way_in(shape, model, &mut lead_ups);
         self.plan_forks(shape, cost, model, &mut lead_ups);
         self.plan_pairs(shape, parent, cost, model, &mut lead_ups);
         if is_first {

@@ -1,35 +1,41 @@
-//! Holds that keep a thread inside its hand-over to the profiler, until the others have made theirs.
+//! Holds that keep a thread inside its hand-over to the profiler, while the others make theirs.
 //!
-//! A recording would find that conflict too, but under a real profiler it takes minutes.
+//! These come before all else. A recording would find the simplest of them too, but only as one
+//! conflict among thousands.
+
+use std::sync::Arc;
 
 use itertools::Itertools;
 
-use crate::scenario::{Actor, Crowd};
+use super::Planner;
+use super::attempt::Attempt;
+use super::lead_up::LeadUps;
+use super::obligations::Obligation;
+use super::queue::Work;
+use crate::hunt::model::{Conflict, Model};
+use crate::scenario::{Actor, Crowd, Hold};
 use crate::startup::{Event, History, Process, What};
-use crate::supervise::Site;
+use crate::supervise::{Deed, Site};
 
-/// One for each hand-over of a process in which several threads register.
-/// Each is a site, whom to hold there, and at which visit.
-pub fn holds(history: &History) -> Vec<(Site, Actor, u32)> {
-    history
-        .processes
-        .iter()
-        .flat_map(holds_in)
-        .unique()
+/// Each hand-over that a process made, with the site at which rocprofiler-register called the profiler.
+fn deliveries(process: &Process) -> Vec<(&Event, Site)> {
+    let events = process.own_events().iter();
+    let deliveries = events.filter(|event| matches!(event.what, What::Deliver { .. }));
+    deliveries
+        .filter_map(|event| Some((event, Site::of_call(event.caller.code?)?)))
         .collect()
 }
 
-fn holds_in(process: &Process) -> Vec<(Site, Actor, u32)> {
-    let events = process.own_events();
-    let offers = events.iter().filter(|event| event.registers().is_some());
+/// Whom to hold where, and at which visit, in a process in which several threads register.
+fn holds_in(process: &Process) -> Vec<(Site, Crowd, u32)> {
+    let offers = process
+        .own_events()
+        .iter()
+        .filter(|event| event.registers().is_some());
     if offers.map(|offer| offer.tid).all_equal() {
         return Vec::new();
     }
-    let deliveries = events
-        .iter()
-        .filter_map(|event| Some((event, site_of(event)?)));
-    let deliveries = deliveries.collect_vec();
-    let mut holds = Vec::new();
+    let (deliveries, mut holds) = (deliveries(process), Vec::new());
     for (position, &(delivery, site)) in deliveries.iter().enumerate() {
         let crowd = if delivery.tid == process.pid {
             Crowd::Mains
@@ -41,26 +47,116 @@ fn holds_in(process: &Process) -> Vec<(Site, Actor, u32)> {
         let own = earlier
             .filter(|(other, _)| other.tid == delivery.tid)
             .count();
-        for occurrence in 1..=own as u32 + 1 {
-            holds.push((site, Actor::AnyOf(crowd), occurrence));
-        }
+        holds.extend((1..=own as u32 + 1).map(|occurrence| (site, crowd, occurrence)));
     }
     holds
 }
 
-/// The first site of the profiler's function, if the event is a call of that.
-fn site_of(event: &Event) -> Option<Site> {
-    let What::Deliver { profiler, .. } = event.what else {
-        return None;
-    };
-    let entry = profiler.export("rocprofiler_set_api_table")?;
-    let sites = profiler.sites_around(entry).into_iter();
-    let offset = sites
-        .map(|site| site.address)
-        .filter(|&site| site >= entry)
-        .min()?;
-    Some(Site {
-        module: profiler,
-        offset,
-    })
+impl Planner {
+    /// `history` is that of a first run.
+    pub(super) fn plan_hand_overs(&mut self, history: &History) {
+        let all = history.processes.iter().flat_map(deliveries);
+        let sites = all.map(|(_, site)| site).collect_vec();
+        self.hand_over_sites = sites.iter().copied().unique().collect();
+        if self.shapes[0].schedule.is_of_command() {
+            for (site, crowd, occurrence) in history.processes.iter().flat_map(holds_in).unique() {
+                self.plan_overlap(0, site, crowd, occurrence);
+            }
+            return;
+        }
+        // The first racer makes them all, and beside its last none is left for the others.
+        for shape in self.shapes_of_each_beginning() {
+            for (position, &site) in sites.iter().enumerate().dropping_back(1) {
+                let occurrence = sites[..=position]
+                    .iter()
+                    .filter(|&&own| own == site)
+                    .count();
+                self.plan_overlap(shape, site, Crowd::Everybody, occurrence as u32);
+            }
+        }
+    }
+
+    /// One for each two groups with which the first two racers can begin, without barriers if there is such a one.
+    fn shapes_of_each_beginning(&self) -> Vec<usize> {
+        let beginning = |shape: usize| {
+            let lanes = self.shapes[shape].schedule.lanes.iter();
+            lanes.take(2).map(|lane| lane.groups.first()).collect_vec()
+        };
+        (0..self.shapes.len())
+            .filter(|&shape| self.has_fewest_threads(shape))
+            .sorted_by_key(|&shape| self.shapes[shape].schedule.barriers)
+            .unique_by(|&shape| beginning(shape))
+            .collect()
+    }
+
+    fn plan_overlap(&mut self, shape: usize, site: Site, crowd: Crowd, occurrence: u32) {
+        let lead_up = Arc::new(self.shapes[shape].schedule.clone());
+        let mut attempt = Attempt::new(shape, lead_up, Actor::AnyOf(crowd), site, occurrence);
+        let obligation = Obligation::HandOver {
+            shape,
+            crowd,
+            site,
+            occurrence,
+        };
+        self.obligations.add(obligation.clone());
+        attempt.settles.push(obligation);
+        self.queue.push(Work::Holds(vec![attempt]));
+    }
+
+    /// A thread may look whether it is alone, and say only then that it has come. So at each store
+    /// on its way in, it waits until another is inside its own hand-over.
+    pub(super) fn plan_overlaps_on_the_way_in(
+        &mut self,
+        shape: usize,
+        model: &Model,
+        lead_ups: &mut LeadUps,
+    ) {
+        let trace = model.trace;
+        let inside = trace
+            .visits()
+            .filter(|(.., visit)| self.hand_over_sites.contains(&visit.site));
+        let inside = inside.collect_vec();
+        if inside.is_empty() {
+            return;
+        }
+        let next_hand_over = |position: usize| {
+            let mut later = inside.iter().filter(|&&(at, ..)| at > position);
+            let (.., visit) =
+                later.find(|&&(_, thread, _)| thread == trace.events[position].thread)?;
+            Some(visit.site)
+        };
+        for &Conflict { earlier, later } in &model.conflicts {
+            let (Some(visit), Some(_), Some(site)) = (
+                model.visit(earlier),
+                next_hand_over(earlier),
+                next_hand_over(later),
+            ) else {
+                continue;
+            };
+            let store = visit
+                .variables()
+                .find(|&(_, deed)| ![Deed::Read, Deed::MayPass].contains(&deed));
+            let Some((variable, _)) = store
+                .filter(|(variable, _)| variable.module == site.module && visit.call.is_none())
+            else {
+                continue;
+            };
+            let obligation = Obligation::WayIn(visit.site, variable);
+            if lead_ups.holds_before(earlier) > 0
+                || !self.is_share(visit.site)
+                || !self.obligations.add(obligation.clone())
+            {
+                continue;
+            }
+            let [first, second] = [earlier, later].map(|position| trace.actor_at(position).clone());
+            let hold = Hold {
+                then: vec![second.clone()],
+                ..visit.hold(first.clone())
+            };
+            let lead_up = Arc::new(lead_ups.to(earlier).with_holds(vec![hold]));
+            let mut attempt = Attempt::new(shape, lead_up, second, site, 1);
+            (attempt.partner, attempt.settles) = (Some(first), vec![obligation]);
+            self.queue.push(Work::Holds(vec![attempt]));
+        }
+    }
 }

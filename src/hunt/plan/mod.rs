@@ -124,6 +124,8 @@ pub struct Planner {
     scouted: FnvHashSet<Site>,
     /// How many holds of each kind have let nobody overtake.
     blocked: FnvHashMap<Kind, usize>,
+    /// Where rocprofiler-register calls the profiler.
+    hand_over_sites: Vec<Site>,
     tally: Tally,
     pub memory: memory::Memory,
 }
@@ -143,7 +145,6 @@ impl Planner {
             tree: Tree::default(),
         };
         let shapes: Vec<Shape> = shapes::all(profile).into_iter().map(shape).collect();
-        let is_command = shapes[0].schedule.is_of_command();
         let racers = shapes.iter().map(|shape| shape.schedule.lanes.len());
         let mut planner = Self {
             fewest_racers: racers.min().unwrap_or_default(),
@@ -160,12 +161,11 @@ impl Planner {
             widened_after: 0,
             scouted: FnvHashSet::default(),
             blocked: FnvHashMap::default(),
+            hand_over_sites: Vec::new(),
             tally: Tally::default(),
             memory: Default::default(),
         };
-        if is_command {
-            planner.plan_hand_overs(history);
-        }
+        planner.plan_hand_overs(history);
         if profile.is_slow_command() && settings.choice.only.is_empty() {
             planner.queue.push(Work::Preview);
         }
@@ -178,18 +178,6 @@ impl Planner {
             );
         }
         planner
-    }
-
-    fn plan_hand_overs(&mut self, history: &History) {
-        let lead_up = Arc::new(self.shapes[0].schedule.clone());
-        for (number, (site, thread, occurrence)) in
-            hand_overs::holds(history).into_iter().enumerate()
-        {
-            let mut attempt = Attempt::new(0, lead_up.clone(), thread, site, occurrence);
-            attempt.settles.push(Obligation::HandOver(number));
-            self.obligations.add(Obligation::HandOver(number));
-            self.queue.push(Work::Holds(vec![attempt]));
-        }
     }
 
     /// Plans to record again under a hold that has run. That is slow, and can wait unless a
@@ -225,7 +213,7 @@ impl Planner {
     }
 
     /// Holds in these functions go first from now on. A delay anywhere may set a crash off, but the
-    /// accesses that race are most likely near it.
+    /// accesses that race are most likely near it, or in code that has just been changed.
     pub fn focus_on(&mut self, functions: Vec<Site>) {
         self.queue.focus_on(functions);
     }
@@ -495,7 +483,7 @@ impl Planner {
             let standing = match holds.get(index) {
                 Some(HoldOutcome::Skipped) => attempt.crowded_out(),
                 _ if is_too_late && !has_met => attempt.crowded_out(),
-                _ => attempt.judge(outcome, index),
+                _ => attempt.judge(outcome, index, self.settings.time),
             };
             if catch.and_then(Catch::ending) == Some(HoldEnding::TimedOut) && !is_too_late {
                 self.queue.put_off_those_before(&attempt);

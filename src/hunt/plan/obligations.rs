@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use fnv::FnvHashMap;
 
 use crate::report::{Unsettled, UnsettledState};
+use crate::scenario::Crowd;
 use crate::supervise::{BlindSpot, Site};
 
 #[derive(Clone, PartialEq, Eq, Hash)]
@@ -18,8 +19,15 @@ pub enum Obligation {
     Fork(Site),
     /// To hold a thread at this site in the shape with this number, in case it meets another unseen.
     BlindHold(usize, Site),
-    /// To overlap the hand-over to a profiler that has this number.
-    HandOver(usize),
+    /// To let the other threads register while one of `crowd` is handing its table to the profiler.
+    HandOver {
+        shape: usize,
+        crowd: Crowd,
+        site: Site,
+        occurrence: u32,
+    },
+    /// To let another thread into its hand-over while one is at this store to this variable.
+    WayIn(Site, Site),
     /// To try every order of the conflicts with few preemptions, in the shape with this number.
     Depth(usize),
     /// To force the conflicts that there were too many of to plan for.
@@ -178,7 +186,9 @@ impl Obligation {
             Obligation::BlindHold(..) => {
                 "a hold beside a call into code that is not recorded".into()
             }
-            Obligation::HandOver(_) => "an overlap of two hand-overs to a profiler".into(),
+            Obligation::HandOver { .. } | Obligation::WayIn(..) => {
+                "an overlap of two hand-overs to a profiler".into()
+            }
             Obligation::Depth(_) => "every order with few preemptions".into(),
             Obligation::Sight(BlindSpot::Code(module, why)) => format!("{} ({why})", module.name()),
             Obligation::Sight(BlindSpot::Closed(program)) => format!("the inside of {program}"),

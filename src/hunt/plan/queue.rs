@@ -42,7 +42,7 @@ type Rank = (bool, u64, u64);
 pub struct Queue {
     owed: BTreeMap<Rank, Work>,
     spare: BTreeMap<Rank, Work>,
-    focus: Vec<Site>,
+    focus: FnvHashSet<Site>,
     pushed: u64,
     has_dropped: bool,
 }
@@ -79,7 +79,7 @@ impl Queue {
         };
         self.pushed += 1;
         let is_in_focus =
-            matches!(&work, Work::Holds(attempts) if attempts[0].is_single_in(&self.focus));
+            matches!(&work, Work::Holds(attempts) if attempts[0].is_urgent(&self.focus));
         let list = if is_owed {
             &mut self.owed
         } else {
@@ -93,8 +93,9 @@ impl Queue {
     }
 
     pub fn focus_on(&mut self, functions: Vec<Site>) {
-        if self.focus.is_empty() && !functions.is_empty() {
-            self.focus = functions;
+        let known = self.focus.len();
+        self.focus.extend(functions);
+        if self.focus.len() > known {
             for work in std::mem::take(&mut self.owed).into_values() {
                 self.push(work);
             }

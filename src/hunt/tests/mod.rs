@@ -49,6 +49,7 @@ fn settings(seed: u64) -> Settings {
         is_strict: false,
         shard: Shard::WHOLE,
         choice: Default::default(),
+        earlier_holds: Vec::new(),
         state: None,
     }
 }

@@ -29,6 +29,13 @@ impl Site {
         })
     }
 
+    /// The call that a frame at this offset is in.
+    pub fn of_call((module, offset): (&'static Module, u64)) -> Option<Self> {
+        let sites = module.sites_around(offset);
+        let offset = sites.iter().rfind(|site| site.address <= offset)?.address;
+        Some(Self { module, offset })
+    }
+
     pub fn place(self) -> Place {
         Place {
             file: self.module.name(),
@@ -306,6 +313,26 @@ impl Trace {
             What::Held(visit) => Some((position, event.thread, visit)),
             _ => None,
         })
+    }
+
+    pub fn after_last_catch(&self) -> usize {
+        self.catches()
+            .last()
+            .map_or(0, |(position, ..)| position + 1)
+    }
+
+    /// Where `hold` would have caught a thread.
+    pub fn position_of(&self, hold: &Hold) -> Option<usize> {
+        let since = self.after_last_catch();
+        let found = self.visits().find(|&(position, thread, visit)| {
+            position >= since
+                && visit.site.is_held_by(hold)
+                && (visit.occurrence, visit.is_second_half) == (hold.occurrence, hold.split)
+                && hold
+                    .thread
+                    .includes(self.actor(thread), self.is_first_of_process(thread))
+        });
+        Some(found?.0)
     }
 
     pub fn actor(&self, thread: ThreadId) -> &Actor {

@@ -32,6 +32,13 @@ impl Scene<'_> {
         self.space.memory.word(self.hit.registers.stack_pointer())
     }
 
+    /// At the first instruction of a function: a place in the call that has led here.
+    pub fn calling_code(&self) -> Option<(&'static Module, u64)> {
+        let address = self.return_address()? - 1;
+        let Mapped { module, bias } = self.space.module_at(address)?;
+        Some((module, address - bias))
+    }
+
     fn module_at(&self, address: u64) -> Option<&'static Module> {
         Some(self.space.module_at(address)?.module)
     }

@@ -10,7 +10,7 @@ use crate::elf::Module;
 use crate::environment::NVTX_INJECTION;
 use crate::journal::now;
 use crate::space::{Change, Owner};
-use crate::startup::{Entry, Event, Origin, Process, Runtime, What, code};
+use crate::startup::{Caller, Entry, Event, Origin, Process, Runtime, What, code};
 use crate::supervise::family::Family;
 use crate::supervise::observers::Hit;
 use crate::supervise::stacks::RawStack;
@@ -103,9 +103,11 @@ impl Scribe<'_> {
         {
             *is_first = self.is_first_call(hook, library);
         }
-        let mut caller = Default::default();
+        let mut caller = Caller::default();
         if self.detail == Detail::Whole && has_telling_caller(&what) {
             caller = scene.caller(&what, self.detail);
+        } else if matches!(what, What::Deliver { .. }) {
+            caller.code = scene.calling_code();
         }
         let forced = scene.forced_function();
         match what {
