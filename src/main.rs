@@ -18,6 +18,7 @@ mod doctor;
 mod elf;
 mod embedded;
 mod environment;
+mod explain;
 mod export;
 mod finding;
 mod hunt;

@@ -5,9 +5,11 @@ use regtest_fwd::Role;
 use serde::Serialize;
 
 use super::hand_over::{lost_table, table_given_twice};
+use crate::elf::file_name;
 use crate::embedded::abi::Op;
+use crate::environment::Named;
 use crate::finding::{Finding, Kind};
-use crate::journal::{CallRecord, Expectation, Manifest, Record, Registration};
+use crate::journal::{CallRecord, Expectation, Manifest, Record, Registration, Sight};
 use crate::scenario::{During, Scenario, Step};
 use crate::startup::{Entry, What, code};
 
@@ -33,6 +35,9 @@ pub struct Witness {
     pub overlapped: bool,
     #[serde(skip)]
     must_register: bool,
+    /// The user's profiler is known to get none of its calls.
+    #[serde(skip)]
+    pub is_unheard: bool,
 }
 
 /// The role's first call and its pop, as the probe counts them.
@@ -64,15 +69,41 @@ pub fn witnesses(scenario: &Scenario, manifest: &Manifest, record: &Record) -> V
             continue;
         };
         let calls = calls_to(role, scenario, manifest, record);
-        witnesses.push(witness(role, &expectation, &calls, record));
+        let mut witness = witness(role, &expectation, &calls, record);
+        if let Expectation::Tool(tool) = &expectation {
+            witness.handed_to = witness
+                .handed_to
+                .or_else(|| tool_seen_from_inside(tool, &calls, manifest, record));
+        }
+        witnesses.push(witness);
     }
     witnesses
+}
+
+/// With no tracer, what shows is that the runtime has opened the tool. NVTX closes one that declines,
+/// and has a result of its own for a push that no tool takes.
+fn tool_seen_from_inside(
+    tool: &Named,
+    calls: &[Made],
+    manifest: &Manifest,
+    record: &Record,
+) -> Option<String> {
+    const NO_TOOL: i64 = -2;
+    let was_traced = record.history.modules().next().is_some();
+    let is_opened = manifest
+        .tools
+        .iter()
+        .zip(record.tools.named)
+        .any(|(named, is_loaded)| named == tool && is_loaded);
+    let is_heard = calls.iter().any(|call| call.result != NO_TOOL);
+    (!was_traced && is_opened && is_heard).then(|| file_name(&tool.entry))
 }
 
 /// A call that returned, where the probe could have seen it.
 struct Made<'a> {
     symbol: &'a str,
     succeeded: bool,
+    result: i64,
 }
 
 fn calls_to<'a>(
@@ -93,6 +124,7 @@ fn calls_to<'a>(
             calls.push(Made {
                 symbol: &steps[call.step].call,
                 succeeded: is_void || *result == 0,
+                result: *result,
             });
         }
     }
@@ -118,8 +150,17 @@ fn witness(role: Role, expectation: &Expectation, calls: &[Made], record: &Recor
         .filter(|entry| entry.role == role)
         .collect();
     let started = calls.iter().any(|call| starts(role, call));
+    let words;
     let reason = match expectation {
-        Expectation::Blind(reason) => Some(reason.as_str()),
+        Expectation::Blind(reason) | Expectation::Unheard(reason) => Some(reason.as_str()),
+        Expectation::Tool(tool) => {
+            words = format!("{} names your tool", tool.variable);
+            Some(words.as_str())
+        }
+        Expectation::Shadows { legacy, .. } => {
+            words = format!("{legacy} never registers, so your tool gets no ranges");
+            Some(words.as_str())
+        }
         Expectation::Callback => None,
         _ if !own.is_empty() => None,
         Expectation::Uncertain(_) | Expectation::RegistrationThroughSdk
@@ -151,6 +192,10 @@ fn witness(role: Role, expectation: &Expectation, calls: &[Made], record: &Recor
         pops: seen_pops,
         pops_made: role.range_calls().map_or(0, |[_, pop]| made(pop)),
         overlapped: pairs.any(|(one, other)| overlap(one, other)),
+        is_unheard: matches!(
+            expectation,
+            Expectation::Unheard(_) | Expectation::Shadows { .. }
+        ),
         must_register: reason.is_none() && *expectation != Expectation::Callback,
     }
 }
@@ -208,6 +253,23 @@ pub fn check(scenario: &Scenario, manifest: &Manifest, record: &Record) -> Vec<F
             findings.extend(loss(&witness));
         }
     }
+    for Sight { role, expectation } in &manifest.sights {
+        if let Expectation::Shadows { legacy, shadowed } = expectation
+            && calls_to(*role, scenario, manifest, record)
+                .iter()
+                .any(|call| starts(*role, call))
+        {
+            let cause = format!(
+                "The ranges went to the legacy {legacy}, which comes before {shadowed} and never registers."
+            );
+            let advice = format!("Put {shadowed} first in LD_PRELOAD.");
+            findings.push(
+                lost_table(role.name())
+                    .without_race()
+                    .explained(cause, Some(advice)),
+            );
+        }
+    }
     findings
 }
 
@@ -263,7 +325,6 @@ fn double_registrations(record: &Record) -> Vec<Finding> {
 mod tests {
     use super::*;
     use crate::checks::example::Trial;
-    use crate::journal::Sight;
 
     impl Trial {
         /// Two threads whose calls succeed, and a probe that has seen nothing yet.

@@ -86,6 +86,10 @@ pub fn run(scenario: &Scenario, shows_output: bool) -> Result<Report> {
         let program = process.name();
         report.notes.push(Note::StartUpTruncated { program });
     }
+    if !diagnosis.unknown_preloads.is_empty() {
+        let names = diagnosis.unknown_preloads.clone();
+        report.notes.push(Note::UnknownPreloads { names });
+    }
     report.notes.extend(outcome.probes.clone());
     if outcome.fate == Fate::CutOff {
         report.notes.push(Note::InterruptedWhileLoading);

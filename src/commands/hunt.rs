@@ -18,7 +18,7 @@ use crate::note::Note;
 use crate::report::{Bar, CommandName, Coverage, Details, Report, counted};
 use crate::scenario::{Hold, Replay, Scenario, Schedule, Subject};
 use crate::tracee::tracing_refused;
-use crate::{cli, interrupt, replay};
+use crate::{cli, explain, interrupt, replay};
 
 const DEFAULT_TIME: Duration = Duration::from_secs(10);
 
@@ -197,7 +197,24 @@ pub fn search(scenario: &Scenario, settings: &Settings, out: &Path) -> Result<Se
             report.notes.push(Note::NotSaved { error });
             None
         });
-        report.findings.push(finding(fault, replay));
+        let (
+            mut finding,
+            Example {
+                schedule, outcome, ..
+            },
+        ) = (finding(fault, replay), &fault.example);
+        // A further run takes long in a large program, and says less than the accesses do.
+        let is_known = fault.example.names_accesses()
+            && !matches!(finding.kind, Kind::Hang | Kind::LostRegistration);
+        if !is_known && explain::is_worth_watching(outcome, &finding) {
+            report.notes.extend(explain::by_watching(
+                scenario,
+                schedule,
+                outcome.stall_rules_after(),
+                &mut finding,
+            )?);
+        }
+        report.findings.push(finding);
     }
     early_files.retain(|path| {
         report

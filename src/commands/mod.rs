@@ -22,9 +22,12 @@ use clap::Parser;
 use nix::sys::signal::{SigHandler, Signal, signal};
 
 use crate::cli::{self, Cli, Command, Subject, Target};
+use crate::explain;
+use crate::journal::Failure;
 use crate::note::Note;
 use crate::report::{self, Output, Report, Sink, printable, status};
-use crate::scenario::{During, Scenario};
+use crate::scenario::{During, Scenario, Schedule};
+use crate::supervise::StallRules;
 
 /// Where an error goes as JUnit, if the command line asks for that.
 static JUNIT: OnceLock<PathBuf> = OnceLock::new();
@@ -103,7 +106,7 @@ fn with_scenario(
 fn supervise(subject: &Subject, work: impl FnOnce(&Scenario) -> Result<Report>) -> Result<i32> {
     let run = |scenario: Scenario, notes: Vec<Note>| {
         report_on(&subject.output, || {
-            let mut report = work(&scenario)?;
+            let mut report = work(&scenario).map_err(|error| with_cause(error, &scenario))?;
             report.notes.extend(notes);
             if report.runs_command && !report.findings.is_empty() && has_input() {
                 report.notes.push(Note::InputIgnored);
@@ -112,6 +115,22 @@ fn supervise(subject: &Subject, work: impl FnOnce(&Scenario) -> Result<Report>) 
         })
     };
     with_scenario(&subject.target, &subject.command, &subject.output, run)
+}
+
+/// Adds why a library failed to load, if that is the error and the start-up shows why.
+fn with_cause(error: anyhow::Error, scenario: &Scenario) -> anyhow::Error {
+    let explained = error
+        .downcast_ref()
+        .and_then(Failure::as_finding)
+        .and_then(|mut finding| {
+            let schedule = Schedule::lockstep(scenario, scenario.threads);
+            explain::by_watching(scenario, &schedule, StallRules::FIRST_RUN, &mut finding).ok()?;
+            finding.cause.zip(finding.advice)
+        });
+    match explained {
+        Some((cause, advice)) => anyhow!("{error:#}\n{cause} {advice}"),
+        None => error,
+    }
 }
 
 /// Whether stdin is a file or a pipe, which the user may have meant for the command.

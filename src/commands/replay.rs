@@ -19,7 +19,7 @@ use crate::scenario::{Replay, Scenario, Schedule, Subject};
 use crate::supervise::{Catch, HoldOutcome, Job, Outcome, Runner, StallRules};
 use crate::tracee::tracing_refused;
 use crate::workers::Shard;
-use crate::{cli, interrupt};
+use crate::{cli, explain, interrupt};
 
 /// How to run a replay file.
 pub struct Options<'a> {
@@ -120,6 +120,16 @@ pub fn run(options: &Options) -> Result<Replayed> {
         "the fault did not come back, but that says nothing: it was recorded untraced, \
          and --stop traces the command"
     );
+    if let Some(finding) = report.findings.first_mut().filter(|_| !options.stop)
+        && explain::is_worth_watching(&outcome, finding)
+    {
+        notes.extend(explain::by_watching(
+            &scenario,
+            &replay.schedule,
+            outcome.stall_rules_after(),
+            finding,
+        )?);
+    }
     report.notes.extend(notes);
     scenario.replay = Some(replay);
     Ok(Replayed {

@@ -3,6 +3,7 @@
 use anyhow::{Result, ensure};
 
 use crate::checks::Fate;
+use crate::explain;
 use crate::note::Note;
 use crate::report::{CommandName, Report, counted};
 use crate::scenario::{Scenario, Schedule, Subject};
@@ -54,9 +55,16 @@ pub fn run(scenario: &Scenario, is_crossed: bool) -> Result<Report> {
     report.observe(scenario, &outcome.manifest, &outcome.record);
     report.notes.extend(notes);
     for finding in &outcome.findings {
-        report
-            .findings
-            .push(outcome.illustrated(finding, &schedule));
+        let mut finding = outcome.illustrated(finding, &schedule);
+        if explain::is_worth_watching(&outcome, &finding) {
+            report.notes.extend(explain::by_watching(
+                scenario,
+                &schedule,
+                outcome.stall_rules_after(),
+                &mut finding,
+            )?);
+        }
+        report.findings.push(finding);
     }
     Ok(report)
 }

@@ -3,12 +3,11 @@
 use itertools::Itertools;
 
 use super::Conclusions;
-use super::family::Family;
 use crate::checks;
 use crate::finding::{Finding, Kind};
 use crate::note::Warning;
 use crate::report::LoadRow;
-use crate::startup::{Event, Load, Process, Runtime, What};
+use crate::startup::{Event, Family, Load, Process, Runtime, What};
 
 /// A library that matters, as one process loaded it.
 pub struct Sighting<'a> {
@@ -24,10 +23,6 @@ impl Sighting<'_> {
     /// Whether the two were ever in the process together.
     fn overlaps(&self, later: &Sighting) -> bool {
         self.unloaded.is_none_or(|end| later.event.started < end)
-    }
-
-    fn in_words(&self) -> String {
-        format!("{} ({})", self.load.module.label, self.load.origin)
     }
 }
 
@@ -72,8 +67,8 @@ pub fn examine(process: &Process, sightings: &[Sighting], conclusions: &mut Conc
             && !is_bypassed(process, first)
         {
             conclusions.warnings.push(Warning::LegacyRoctxShadows {
-                legacy: first.in_words(),
-                sdk: second.in_words(),
+                legacy: first.load.in_words(),
+                sdk: second.load.in_words(),
             });
         }
         note_copies(first, second, conclusions);
@@ -102,13 +97,15 @@ fn is_bypassed(process: &Process, legacy: &Sighting) -> bool {
 
 fn note_copies(first: &Sighting, second: &Sighting, conclusions: &mut Conclusions) {
     let labels = [&first.load.module.label, &second.load.module.label];
-    let is_copy = first.family.stem.is_some()
-        && first.family.stem == second.family.stem
-        && labels[0] != labels[1];
+    let is_copy = first.family.is_copy_of(&second.family) && labels[0] != labels[1];
     if !is_copy {
         return;
     }
-    let (name, one, other) = (first.family.name, first.in_words(), second.in_words());
+    let (name, one, other) = (
+        first.family.name,
+        first.load.in_words(),
+        second.load.in_words(),
+    );
     if first.family.tolerates_copies {
         conclusions.warnings.push(Warning::TwoCopies {
             name: name.into(),

@@ -1,12 +1,66 @@
-//! Endings that leave a tool no time to write what it has recorded.
+//! Traces that are recorded, and lost when they are to be written.
+
+use itertools::Itertools;
 
 use super::Conclusions;
+use crate::elf::Module;
 use crate::note::Warning;
-use crate::startup::{Event, History, Process, What};
+use crate::startup::{Event, Family, History, Origin, Process, What};
 
 pub fn examine(history: &History, process: &Process, conclusions: &mut Conclusions) {
     let warnings = &mut conclusions.warnings;
     warnings.extend(skipped_exit_handlers(history, process));
+    warnings.extend(preloads_cut_short(history, process));
+}
+
+/// The preloads that regtest knows nothing of, and that may be profilers of another kind.
+pub fn unknown_preloads(process: &Process) -> impl Iterator<Item = &'static Module> {
+    let preloads = process
+        .loads()
+        .filter(|load| load.origin == Origin::Preloaded);
+    let modules = preloads.map(|load| load.module);
+    modules.filter(|module| {
+        !module.is_infrastructure() && !module.is_cxx_library() && Family::of(module).is_none()
+    })
+}
+
+/// A shell leaves by `_exit` too, and so does many a fork, so only a program that starts no other counts.
+fn preloads_cut_short(history: &History, process: &Process) -> Option<Warning> {
+    let is_leaf = process.inherited.is_none() && history.descendants(process).next().is_none();
+    let is_watched = process.loads().any(|load| load.module.is_libc());
+    let has_left = process
+        .status()
+        .is_some_and(|status| libc::WIFEXITED(status));
+    (is_leaf && is_watched && has_left && !process.ran_exit_handlers).then_some(())?;
+    let preloads = unknown_preloads(process).map(Module::name).join(" and ");
+    (!preloads.is_empty()).then(|| Warning::PreloadsCutShort {
+        program: process.name(),
+        preloads,
+    })
+}
+
+/// The first file that a tool has emptied in one process, after it had written it in another.
+pub fn shared_output(history: &History) -> Option<Warning> {
+    let writes = history.processes.iter().flat_map(|process| {
+        process
+            .own_events()
+            .iter()
+            .filter_map(move |event| match &event.what {
+                What::WriteFile { tool, path } if event.result >= Some(0) && path.is_file() => {
+                    Some((path, *tool, process.pid))
+                }
+                _ => None,
+            })
+    });
+    let writes = writes
+        .unique_by(|&(path, _, pid)| (path, pid))
+        .collect_vec();
+    let &(path, tool, _) = writes.iter().duplicates_by(|&&(path, ..)| path).next()?;
+    Some(Warning::OutputShared {
+        tool: tool.name(),
+        path: path.display().to_string(),
+        processes: writes.iter().filter(|&&(own, ..)| own == path).count(),
+    })
 }
 
 fn skipped_exit_handlers(history: &History, process: &Process) -> Option<Warning> {

@@ -1,9 +1,8 @@
 //! The start-up as a report has it: all of it for JSON and the trace, and the gist for a reader.
 
-use super::family::Family;
 use crate::finding::Span;
 use crate::report::{EventKind, EventRow, StoryRow};
-use crate::startup::{Event, History, Process, What, code};
+use crate::startup::{Event, Family, History, Process, What, code};
 
 /// `None` for what is recorded only to explain other events.
 fn kind_of(process: &Process, event: &Event) -> Option<EventKind> {
@@ -31,6 +30,14 @@ fn kind_of(process: &Process, event: &Event) -> Option<EventKind> {
         What::ForceConfigure { .. } => EventKind::ForceConfigure,
         What::Attach { .. } => EventKind::Attach,
         What::Unsubscribe => EventKind::Unsubscribe,
+        What::Initialize { .. } => EventKind::Initialize,
+        What::SwitchContext { is_on: true, .. } => EventKind::StartContext,
+        What::SwitchContext { .. } => EventKind::StopContext,
+        What::WriteFile { .. } if event.result >= Some(0) => EventKind::WriteFile,
+        What::WriteFile { .. }
+        | What::CreateContext
+        | What::AddService { .. }
+        | What::Intercept => return None,
     })
 }
 
@@ -38,7 +45,7 @@ fn kind_of(process: &Process, event: &Event) -> Option<EventKind> {
 fn subject(process: &Process, event: &Event) -> (String, Option<String>) {
     match &event.what {
         What::Exec | What::Exit(_) => (process.program.clone(), None),
-        What::Fork { child } => (child.to_string(), None),
+        What::Fork { child, .. } => (child.to_string(), None),
         What::Load(load) => (load.module.label.clone(), Some(load.origin.to_string())),
         What::Unload(module) => (module.label.clone(), None),
         What::Open { name, error, .. } => (name.clone(), error.clone()),
@@ -49,15 +56,21 @@ fn subject(process: &Process, event: &Event) -> (String, Option<String>) {
         What::NvtxStart { copy } => ("nvtx".into(), Some(copy.label.clone())),
         What::Register { name, .. } => (name.clone(), None),
         What::Deliver { name, profiler } => (name.clone(), Some(profiler.label.clone())),
-        What::ForceConfigure { tool } => (tool.label.clone(), None),
+        What::ForceConfigure { tool } | What::Initialize { tool } => (tool.label.clone(), None),
+        What::SwitchContext { context, .. } | What::AddService { context, .. } => {
+            (context.to_string(), None)
+        }
+        What::WriteFile { tool, path } => (tool.label.clone(), Some(path.display().to_string())),
         What::Attach { entry, tool } => (tool.label.clone(), Some(entry.function().into())),
-        What::Resend | What::Unsubscribe => (String::new(), None),
+        What::Resend | What::Unsubscribe | What::CreateContext | What::Intercept => {
+            (String::new(), None)
+        }
     }
 }
 
 fn shown_result(event: &Event) -> Option<i32> {
     match event.what {
-        What::Open { .. } => None,
+        What::Open { .. } | What::WriteFile { .. } => None,
         // It returns a pointer.
         What::Call { function, .. } if function.starts_with("__") => None,
         _ => event.result,
@@ -139,7 +152,9 @@ fn result_in_words(event: &Event) -> String {
         (What::Register { .. }, code::DELIVERED) => ": delivered".into(),
         (What::Register { .. }, code::NO_TOOLS) => ": no tool".into(),
         (What::Register { .. }, _) => format!(": refused (code {result})"),
-        (What::Deliver { .. }, 0) => String::new(),
+        (What::Deliver { .. } | What::Initialize { .. } | What::SwitchContext { .. }, 0) => {
+            String::new()
+        }
         (What::Attach { .. }, _) if event.has_succeeded() => ": attached".into(),
         _ => format!(": returned {result}"),
     }

@@ -2,12 +2,10 @@
 //!
 //! The checks have judged the hand-overs already, as in any run. What is here needs the whole start-up.
 
+mod contexts;
 mod copies;
-mod crashes;
 mod endings;
 mod events;
-mod family;
-mod forks;
 mod nvidia;
 mod rocm;
 mod settings;
@@ -18,6 +16,8 @@ use itertools::Itertools;
 pub use events::timeline;
 
 use crate::checks::Fate;
+use crate::elf::Module;
+use crate::explain;
 use crate::finding::{Finding, Kind};
 use crate::note::Warning;
 use crate::report::{Diagnosis, ProcessRow};
@@ -62,8 +62,9 @@ pub fn diagnose(outcome: &Outcome, findings: &mut Vec<Finding>) -> Diagnosis {
         warnings.retain(|warning| !matches!(warning, Warning::ToolNeverLoaded { .. }));
         warnings.insert(0, warning);
     }
-    crashes::explain(outcome, findings);
-    forks::explain(outcome, findings, &mut conclusions);
+    conclusions.warnings.extend(contexts::examine(history));
+    conclusions.warnings.extend(endings::shared_output(history));
+    explain_all(outcome, findings, &mut conclusions);
 
     // A tool that fails to load is why rocprofiler-sdk aborts, so those of the start-up lead.
     let all = conclusions.findings.into_iter().chain(findings.drain(..));
@@ -75,10 +76,41 @@ pub fn diagnose(outcome: &Outcome, findings: &mut Vec<Finding>) -> Diagnosis {
         processes,
         profilers: profilers(history),
         has_listener: history.has_listener(),
+        unknown_preloads: history
+            .processes
+            .iter()
+            .flat_map(endings::unknown_preloads)
+            .map(Module::name)
+            .unique()
+            .collect(),
         warnings: conclusions.warnings.into_iter().unique().collect(),
         events: events::rows(history),
         output: outcome.output.whole(),
     }
+}
+
+/// What is a cause needs no warning, and a failure without one gets all that may bear on it.
+fn explain_all(outcome: &Outcome, findings: &mut [Finding], conclusions: &mut Conclusions) {
+    for finding in findings.iter_mut().chain(&mut conclusions.findings) {
+        explain::explain(outcome, finding);
+    }
+    let warnings = &mut conclusions.warnings;
+    warnings.extend(explain::survived_failure(outcome));
+    warnings.extend(explain::older_copies(outcome));
+    if findings.iter().any(|finding| finding.cause.is_none()) {
+        warnings.extend(explain::misbound(outcome));
+    }
+    let causes = findings
+        .iter()
+        .chain(&conclusions.findings)
+        .filter_map(|finding| finding.cause.as_deref())
+        .join(" ");
+    let copied = explain::copied_family(outcome);
+    warnings.retain(|warning| match warning {
+        Warning::OlderCopy { cause } => !causes.contains(cause),
+        Warning::TwoCopies { name, .. } => Some(name.as_str()) != copied,
+        _ => true,
+    });
 }
 
 /// The processes that were ended because the command had, unless a profiler has attached elsewhere.

@@ -29,9 +29,7 @@ pub fn examine(history: &History, process: &Process, conclusions: &mut Conclusio
             conclusions.warnings.push(warning);
         }
         if event.registers().is_some() {
-            conclusions
-                .findings
-                .extend(missing_profiler(process, position));
+            examine_openings(process, position, conclusions);
         }
         if has_tool {
             conclusions.warnings.extend(untraceable(process, event));
@@ -40,17 +38,32 @@ pub fn examine(history: &History, process: &Process, conclusions: &mut Conclusio
     examine_unasked_tools(history, process, has_tool, conclusions);
 }
 
-/// Register wanted to open the profiler library during this registration, and could not.
-fn missing_profiler(process: &Process, registration: usize) -> Option<Finding> {
-    let is_inside = |event: &&Event| event.within == Some(registration);
-    let mut inside = process.events[registration..].iter().filter(is_inside);
-    if process.has_rocm_profiler() {
-        return None;
-    }
-    let (name, error) = inside.find_map(|event| match &event.what {
-        What::Open { name, error, .. } => Some((name, error.as_ref()?)),
+/// Register tries several names for each library that it wants, so only its last try counts.
+fn examine_openings<'a>(process: &'a Process, registration: usize, conclusions: &mut Conclusions) {
+    let inside = process.events[registration..]
+        .iter()
+        .filter(|event| event.within == Some(registration));
+    let openings = inside.filter_map(|event| match &event.what {
+        What::Open { name, error, .. } => Some((name.as_str(), error.as_deref())),
         _ => None,
-    })?;
+    });
+    let (for_attaching, for_tools): (Vec<_>, Vec<_>) =
+        openings.partition(|(name, _)| file_name(name).contains("-attach"));
+    let failure = |tries: &[(&'a str, Option<&'a str>)]| {
+        tries.last()?.1?;
+        tries.iter().find_map(|&(name, error)| Some((name, error?)))
+    };
+    if let Some((_, error)) = failure(&for_attaching) {
+        conclusions.warnings.push(Warning::CannotAttachLater {
+            error: error.into(),
+        });
+    }
+    if let Some((name, error)) = failure(&for_tools).filter(|_| !process.has_rocm_profiler()) {
+        conclusions.findings.push(missing_profiler(name, error));
+    }
+}
+
+fn missing_profiler(name: &str, error: &str) -> Finding {
     let file = file_name(name);
     let summary = format!("the profiler library {file} failed to load, so nothing is traced");
     let cause =
@@ -58,7 +71,7 @@ fn missing_profiler(process: &Process, registration: usize) -> Option<Finding> {
     let advice =
         "Put it and what it needs on LD_LIBRARY_PATH, or unset the variable that asks for it.";
     let finding = Finding::new(Kind::LoadError, &file, summary).without_race();
-    Some(finding.explained(cause, Some(advice.into())))
+    finding.explained(cause, Some(advice.into()))
 }
 
 /// In a process with a tool: a part of the stack that it will not hear from, though nothing is wrong.

@@ -3,14 +3,13 @@
 use itertools::Itertools;
 
 use super::Conclusions;
-use super::family::{Class, Family};
 use crate::checks;
 use crate::environment::{
     CUDA_INJECTION, NVTX_INJECTION, REGISTER_LIBRARY, TOOL_VARIABLES, named_preloads,
     obstacle_to_hsa, obstacle_to_registration, preloads,
 };
 use crate::note::Warning;
-use crate::startup::{Event, History, Process, What};
+use crate::startup::{Class, Event, Family, History, Process, What};
 
 pub fn examine(history: &History, process: &Process, conclusions: &mut Conclusions) {
     let warnings = &mut conclusions.warnings;

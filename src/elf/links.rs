@@ -8,7 +8,7 @@ use object::elf::{
 };
 use object::{LittleEndian, Pod};
 
-use super::Module;
+use super::{Module, demangle};
 
 #[derive(Default)]
 pub struct Links {
@@ -71,6 +71,18 @@ impl Module {
             }
         }
         Some(links)
+    }
+
+    /// `name@plt`, if `offset` is in the stub that leads to an imported function.
+    pub fn stub_name(&self, offset: u64) -> Option<String> {
+        self.is_plt(self.function_at(offset)?.extent.start)
+            .then_some(())?;
+        // Stubs are 8 or 16 bytes long.
+        let starts = [offset & !7, offset & !15].into_iter();
+        let mut slots =
+            starts.filter_map(|start| crate::arch::stub_slot(self.code_at(start), start));
+        let import = slots.find_map(|slot| self.links().imports.get(&slot))?;
+        Some(format!("{}@plt", demangle(import)))
     }
 
     /// Whether the stubs that lead to imported functions start at `offset`.

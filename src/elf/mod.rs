@@ -1,5 +1,6 @@
 //! Reads what regtest needs from library files, without loading them.
 
+mod binding;
 mod cache;
 mod functions;
 mod lasting;

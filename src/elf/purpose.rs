@@ -73,6 +73,10 @@ impl Module {
         self.elf.exports("rocprofiler_force_configure")
     }
 
+    pub fn is_cxx_library(&self) -> bool {
+        ["libstdc++", "libc++", "libc++abi"].contains(&self.stem().as_str())
+    }
+
     pub fn is_legacy_roctx(&self) -> bool {
         self.name().starts_with(Role::LEGACY_ROCTX_STEM)
             && !self.elf.links_to(Role::Register.first_call())

@@ -141,8 +141,18 @@ impl Module {
         }
     }
 
+    /// The debug information may have some other function's line for a stub.
+    fn unnamed_stub(&self, offset: u64) -> Option<String> {
+        self.symbol_at(offset)
+            .is_none()
+            .then(|| self.stub_name(offset))?
+    }
+
     /// `start_runtime, hip.c:12`, or without debug information `start_runtime, libhip.so+0x112c`.
     pub fn origin(&self, offset: u64) -> String {
+        if let Some(stub) = self.unnamed_stub(offset) {
+            return stub;
+        }
         let own = self.own_frame(offset).unwrap_or_default();
         let place = own
             .source
@@ -211,13 +221,19 @@ impl Module {
                 demangle(&symbol.name),
                 offset - symbol.extent.start
             ),
-            None => format!("{}+{offset:#x}", self.name()),
+            None => self
+                .stub_name(offset)
+                .unwrap_or_else(|| format!("{}+{offset:#x}", self.name())),
         }
     }
 
     /// The frames at one address: first the functions inlined there, then the one that holds them.
     pub fn frames(&self, offset: u64) -> Vec<Frame> {
-        let mut inlined = self.debug_frames(offset).unwrap_or_default();
+        let has_lines = self.unnamed_stub(offset).is_none();
+        let mut inlined = self
+            .debug_frames(offset)
+            .filter(|_| has_lines)
+            .unwrap_or_default();
         let mut outer = inlined.pop().unwrap_or_default();
         if self.symbol_at(offset).is_some() {
             // The symbol table has the fuller name, with its C++ scope.

@@ -59,6 +59,12 @@ pub enum Expectation {
     Uncertain(String),
     /// The probe cannot see it, for this reason.
     Blind(String),
+    /// The user's tool has the probe's place, and nothing but this runtime would load it.
+    Tool(Named),
+    /// Its calls cannot reach the user's profiler, for this reason.
+    Unheard(String),
+    /// The same, and only because it comes before a library whose calls would.
+    Shadows { legacy: String, shadowed: String },
 }
 
 /// Why regtest could not run the trial.

@@ -71,6 +71,7 @@ impl Offer {
         let what = What::Register {
             name: String::from_utf8_lossy(&name).into_owned(),
             table: self.table.load(Relaxed),
+            version: None,
         };
         Some(Event {
             ended: (ended > 0).then_some(ended),

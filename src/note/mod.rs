@@ -9,7 +9,7 @@ use std::time::Duration;
 use serde::{Serialize, Serializer};
 
 pub use trial::TrialNote;
-pub use warning::Warning;
+pub use warning::{Deafness, Warning};
 
 use crate::devices::AMD_DEVICE;
 use crate::finding::Kind;
@@ -17,6 +17,7 @@ use crate::finding::Kind;
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
 pub enum Note {
     Trial(TrialNote),
+    Warning(Warning),
     Interrupted,
     InterruptedWhileLoading,
     TracingRefused {
@@ -41,6 +42,9 @@ pub enum Note {
         programs: Vec<String>,
     },
     InputIgnored,
+    UnknownPreloads {
+        names: Vec<String>,
+    },
     NoProfiler,
     ToolGotNoTable,
     DeviceDenied,
@@ -131,6 +135,7 @@ impl fmt::Display for Note {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         match self {
             Note::Trial(note) => note.fmt(f),
+            Note::Warning(warning) => warning.fmt(f),
             Note::Interrupted => write!(f, "interrupted; this is what was found until then"),
             Note::InterruptedWhileLoading => {
                 write!(f, "interrupted; this is what had loaded until then")
@@ -206,8 +211,13 @@ impl fmt::Display for Note {
             ),
             Note::StartUpTruncated { program } => write!(
                 f,
-                "{program} loaded libraries, set variables or forked so often \
+                "{program} loaded libraries, set variables, forked or paused its profiler so often \
                  that only the first times were recorded"
+            ),
+            Note::UnknownPreloads { names } => write!(
+                f,
+                "regtest does not know the preloaded {} as a profiler, so it cannot say what that records",
+                names.join(" and ")
             ),
             Note::InputIgnored => write!(
                 f,
@@ -351,6 +361,19 @@ impl fmt::Display for Note {
                 "there is no LD_PRELOAD line to paste, \
                  because LD_PRELOAD cannot carry the space or colon in {path}"
             ),
+        }
+    }
+}
+
+impl Note {
+    /// In a few words, what a profiler that was asked for is known not to get.
+    pub fn loss(&self) -> Option<String> {
+        match self {
+            Note::Trial(TrialNote::NeverLoaded(named)) => {
+                Some(format!("{} never loaded", named.entry.rsplit('/').next()?))
+            }
+            Note::ToolGotNoTable => Some("no runtime's table reached your tool".into()),
+            _ => None,
         }
     }
 }

@@ -87,6 +87,68 @@ pub enum Warning {
         name: String,
         copies: [String; 2],
     },
+    ToolDeaf {
+        tool: String,
+        why: Deafness,
+    },
+    InitializeFailed {
+        tool: String,
+        status: i32,
+    },
+    OutputShared {
+        tool: String,
+        path: String,
+        processes: usize,
+    },
+    PreloadsCutShort {
+        program: String,
+        preloads: String,
+    },
+    CannotAttachLater {
+        error: String,
+    },
+    OlderCopy {
+        cause: String,
+    },
+    Misbound {
+        binding: String,
+        advice: String,
+    },
+}
+
+/// Why a tool that rocprofiler-sdk has taken on hears of nothing.
+#[derive(Debug, Clone, PartialEq, Eq, Hash, thiserror::Error)]
+pub enum Deafness {
+    #[error("its initialize failed (status {0}) and started no context, which the SDK ignores")]
+    InitializeFailed(i32),
+    #[error("the context that it made was never started")]
+    NeverStarted,
+    #[error("it asked for {asked}, and the program used only {used}")]
+    OtherDomains { asked: String, used: String },
+    #[error(
+        "its context was paused{by} before the first call that it would trace, and never resumed"
+    )]
+    Paused { by: String },
+}
+
+impl Warning {
+    /// In a few words, what a profiler that was asked for is known not to get.
+    pub fn loss(&self) -> Option<String> {
+        match self {
+            Warning::ToolDropped { tool }
+            | Warning::ToolDeclined { tool, .. }
+            | Warning::ToolDeaf { tool, .. }
+            | Warning::ToolNeverLoaded {
+                tool: Named { entry: tool, .. },
+                ..
+            }
+            | Warning::ToolNeverAsked(Named { entry: tool, .. }) => {
+                Some(format!("{} records nothing", tool.rsplit('/').next()?))
+            }
+            Warning::OutputShared { .. } => Some("one process's trace overwrites another's".into()),
+            _ => None,
+        }
+    }
 }
 
 impl fmt::Display for Warning {
@@ -222,7 +284,36 @@ impl fmt::Display for Warning {
                     write!(f, "a hook in {NVTX_INJECTION} reaches every copy")
                 }
             }
-            Warning::FailedAfterFork { cause } => f.write_str(cause),
+            Warning::FailedAfterFork { cause } | Warning::OlderCopy { cause } => f.write_str(cause),
+            Warning::ToolDeaf { tool, why } => {
+                write!(f, "{tool} attached, but records nothing: {why}")
+            }
+            Warning::InitializeFailed { tool, status } => write!(
+                f,
+                "the initialize of {tool} failed (status {status}), which the SDK ignores, so it may be only half set up"
+            ),
+            Warning::OutputShared {
+                tool,
+                path,
+                processes,
+            } => write!(
+                f,
+                "{tool} wrote {path} anew in each of {processes} processes, so one's trace overwrites another's; \
+                 give each a file of its own (in rocprofv3, put %pid% into the name)"
+            ),
+            Warning::PreloadsCutShort { program, preloads } => write!(
+                f,
+                "{program} left by _exit, which skips the exit handlers of the preloaded {preloads}; \
+                 a profiler that writes from one loses its output, so have it call exit"
+            ),
+            Warning::CannotAttachLater { error } => write!(
+                f,
+                "rocprofiler-register could not open the library through which a profiler attaches later: {error}"
+            ),
+            Warning::Misbound { binding, advice } => write!(
+                f,
+                "{binding} Each of the two has its own variables, which may be why the run failed. {advice}"
+            ),
             Warning::ExitHandlersSkipped {
                 program,
                 is_fork,

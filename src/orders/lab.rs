@@ -9,11 +9,12 @@ use regtest_fwd::{OpenMode, Scope};
 
 use super::{Order, Via};
 use crate::checks::{self, Fate, ToolNeverLoaded};
+use crate::explain;
 use crate::finding::{Finding, Kind};
 use crate::journal::Failure;
 use crate::note::Note;
 use crate::scenario::{Library, Scenario, Schedule};
-use crate::supervise::{Job, Outcome, Runner};
+use crate::supervise::{Job, Outcome, Runner, StallRules};
 use crate::{interrupt, workers};
 
 /// What stays the same in every order.
@@ -212,11 +213,14 @@ impl<'a> Lab<'a> {
             self.setup.schedule(),
         );
         runner.switch_to(&scenario)?;
-        let failed = |finding: &Finding, illustrate: &dyn Fn() -> Finding| {
-            workers::lock(&self.findings)
-                .entry(finding.id.clone())
-                .or_insert_with(illustrate);
-            Some(Run::Failed(finding.id.clone()))
+        let failed = |finding: &Finding, outcome: Option<&Outcome>| {
+            if self.finding(&finding.id).is_none() {
+                let explained = explained(&scenario, &schedule, finding, outcome)?;
+                workers::lock(&self.findings)
+                    .entry(finding.id.clone())
+                    .or_insert(explained);
+            }
+            anyhow::Ok(Some(Run::Failed(finding.id.clone())))
         };
         let outcome = match runner.run(Job::new(&schedule)) {
             Ok(outcome) if outcome.fate == Fate::CutOff => return Ok(None),
@@ -226,7 +230,7 @@ impl<'a> Lab<'a> {
                     .downcast_ref()
                     .and_then(Failure::as_finding)
                     .ok_or(error)?;
-                return Ok(failed(&finding, &|| finding.clone()));
+                return failed(&finding, None);
             }
         };
         let mut sighting = workers::lock(&self.missing_tool);
@@ -237,7 +241,7 @@ impl<'a> Lab<'a> {
         }
         drop(sighting);
         let run = match outcome.findings.first() {
-            Some(finding) => failed(finding, &|| outcome.illustrated(finding, &schedule)),
+            Some(finding) => failed(finding, Some(&outcome))?,
             None => {
                 let level = |witness: &checks::Witness| {
                     u8::from(witness.witnessed) * (1 + u8::from(witness.registrations > 0))
@@ -308,4 +312,21 @@ impl<'a> Lab<'a> {
     pub fn finding(&self, id: &str) -> Option<Finding> {
         workers::lock(&self.findings).get(id).cloned()
     }
+}
+
+/// `outcome` is the run that had the finding, unless that could not load.
+fn explained(
+    scenario: &Scenario,
+    schedule: &Schedule,
+    finding: &Finding,
+    outcome: Option<&Outcome>,
+) -> Result<Finding> {
+    let mut finding =
+        outcome.map_or_else(|| finding.clone(), |run| run.illustrated(finding, schedule));
+    if outcome.is_none_or(|run| explain::is_worth_watching(run, &finding)) {
+        let stall = outcome.map_or(StallRules::FIRST_RUN, Outcome::stall_rules_after);
+        // What differs between two orders says more than the notes on one would.
+        explain::by_watching(scenario, schedule, stall, &mut finding)?;
+    }
+    Ok(finding)
 }

@@ -10,6 +10,7 @@ use super::{
     finding_text,
 };
 use crate::checks::Witness;
+use crate::note::Note;
 
 pub fn render(report: &Report) -> String {
     let mut page = Page::default();
@@ -241,10 +242,11 @@ fn verdict(page: &mut Page, report: &Report) {
         }
     }
     let unwitnessed = |is_handed_over: bool| {
-        let witnesses = report
-            .witness
-            .iter()
-            .filter(|witness| !witness.witnessed && witness.handed_to.is_some() == is_handed_over);
+        let witnesses = report.witness.iter().filter(|witness| {
+            !witness.witnessed
+                && !witness.is_unheard
+                && witness.handed_to.is_some() == is_handed_over
+        });
         witnesses.map(|witness| witness.role).join(", ")
     };
     let (uncounted, unseen) = (unwitnessed(true), unwitnessed(false));
@@ -270,6 +272,10 @@ fn verdict(page: &mut Page, report: &Report) {
             "{uncounted} reached your profiler, with calls not counted"
         ));
     }
+    let unheard = report.witness.iter().filter(|witness| witness.is_unheard);
+    remarks
+        .extend(unheard.map(|witness| format!("your profiler gets nothing of {}", witness.role)));
+    remarks.extend(report.notes.iter().filter_map(Note::loss).unique());
     if !unseen.is_empty() {
         remarks.push(format!("{unseen} not witnessed"));
     }

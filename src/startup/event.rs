@@ -1,8 +1,9 @@
 //! One thing that happened while a process started up.
 
 use std::ops::Range;
+use std::path::PathBuf;
 
-use super::{Runtime, code};
+use super::{Domain, Runtime, code};
 use crate::elf::Module;
 use crate::embedded::PROBE;
 use crate::finding::{Activity, Span};
@@ -21,6 +22,8 @@ pub struct Event {
     /// The position of the call that its thread was in.
     pub within: Option<usize>,
     pub caller: Caller,
+    /// For a step of a hand-over in a whole start-up: its thread's frames, each a library and an offset.
+    pub stack: Vec<(&'static Module, u64)>,
 }
 
 #[derive(Debug, Clone)]
@@ -28,6 +31,8 @@ pub enum What {
     Exec,
     Fork {
         child: i32,
+        /// The parent's other threads, which a fork does not copy.
+        left_behind: Vec<Sibling>,
     },
     /// With its wait status.
     Exit(i32),
@@ -37,6 +42,8 @@ pub enum What {
     Open {
         name: String,
         is_global: bool,
+        /// With `RTLD_DEEPBIND`, so that its own symbols come first.
+        is_deep: bool,
         error: Option<String>,
     },
     /// A value of `None` unsets the variable.
@@ -55,6 +62,8 @@ pub enum What {
     Register {
         name: String,
         table: u64,
+        /// `None` where it was seen from inside.
+        version: Option<u32>,
     },
     /// Register is asked to send the tables that it has again.
     Resend,
@@ -77,6 +86,36 @@ pub enum What {
         tool: &'static Module,
     },
     Unsubscribe,
+    /// rocprofiler-sdk has a tool that it took on set itself up.
+    Initialize {
+        tool: &'static Module,
+    },
+    CreateContext,
+    /// A context is to hear of a domain, whenever it has been started.
+    AddService {
+        context: u64,
+        domain: Domain,
+    },
+    SwitchContext {
+        context: u64,
+        is_on: bool,
+    },
+    /// A tool asks for the tables themselves, for which it needs no context.
+    Intercept,
+    /// A tool opens a file, and empties it.
+    WriteFile {
+        tool: &'static Module,
+        path: PathBuf,
+    },
+}
+
+/// Another thread of the same process.
+#[derive(Debug, Clone)]
+pub struct Sibling {
+    pub tid: i32,
+    pub name: String,
+    /// The library whose code started it, if that is known.
+    pub starter: Option<&'static Module>,
 }
 
 /// The function through which a tool attaches.
@@ -158,6 +197,7 @@ impl Event {
             result: None,
             within: None,
             caller: Caller::default(),
+            stack: Vec::new(),
         }
     }
 

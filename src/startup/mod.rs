@@ -1,14 +1,18 @@
 //! The start-up of each process, as a list of events: what loaded, who started which runtime, and
 //! which profiler it was handed to. Observers write it, and the checks and the doctor read it.
 
+mod context;
 mod event;
+mod family;
 mod process;
 mod runtime;
 mod words;
 
 use itertools::Itertools;
 
-pub use event::{Caller, Entry, Event, Load, Origin, What};
+pub use context::Domain;
+pub use event::{Caller, Entry, Event, Load, Origin, Sibling, What};
+pub use family::{Class, Family};
 pub use process::Process;
 pub use runtime::{Runtime, code, table_title};
 
@@ -60,6 +64,11 @@ impl History {
         let is_write = |event: &&Event| matches!(&event.what, What::SetVariable { name, .. } if name == variable);
         self.ancestors(process)
             .find_map(|ancestor| Some((ancestor, ancestor.own_events().iter().rfind(is_write)?)))
+    }
+
+    /// The latest program that this process has run.
+    pub fn process(&self, pid: i32) -> Option<&Process> {
+        self.processes.iter().rfind(|process| process.pid == pid)
     }
 
     pub fn has_refused_overlap(&self) -> bool {

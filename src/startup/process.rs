@@ -58,6 +58,28 @@ impl Process {
         self.events[position..].iter().find(is_it)
     }
 
+    /// The libraries that were there at this time, each with the event by which it came.
+    pub fn loaded_at(&self, time: u64) -> impl Iterator<Item = (&Event, &Load)> {
+        let earlier = self
+            .events
+            .iter()
+            .enumerate()
+            .take_while(move |(_, event)| event.started <= time);
+        earlier.filter_map(move |(position, event)| {
+            let load = event.loaded()?;
+            let has_gone = self
+                .unload_after(position)
+                .is_some_and(|unload| unload.started <= time);
+            (!has_gone).then_some((event, load))
+        })
+    }
+
+    /// The calls from which the thread never returned, outermost first.
+    pub fn open_calls(&self, tid: i32) -> impl Iterator<Item = &Event> {
+        let events = self.own_events().iter();
+        events.filter(move |event| event.tid == tid && event.ended.is_none())
+    }
+
     /// Whether a library came with the program, before any `dlopen`.
     pub fn came_at_start(&self, module: &Module) -> bool {
         let mut first_loads = self
@@ -161,6 +183,7 @@ impl Process {
         let what = What::Register {
             name: name.into(),
             table: 8,
+            version: None,
         };
         self.events.push_mut(Event {
             thread: format!("thread-{tid}"),

@@ -104,6 +104,13 @@ impl Runtime {
         }
     }
 
+    /// Whether the function only steers the profiler, and is in no trace itself.
+    pub fn only_steers(function: &str) -> bool {
+        function.starts_with("roctxProfiler")
+            || function.starts_with("roctxName")
+            || function == "roctxGetThreadId"
+    }
+
     /// Whether `result` of this function means that the runtime does not work here, as opposed to
     /// a missing GPU, a bad argument, or a result that is no status.
     pub fn has_failed(self, function: &str, result: i32) -> bool {

@@ -4,7 +4,7 @@ use std::fmt;
 
 use nix::sys::signal::Signal;
 
-use super::{Caller, Entry, Event, Origin, Process, What};
+use super::{Caller, Entry, Event, Load, Origin, Process, What};
 
 impl fmt::Display for Origin {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
@@ -15,6 +15,13 @@ impl fmt::Display for Origin {
             Origin::OpenedBy(Some(module)) => write!(f, "opened by {}", module.name()),
             Origin::OpenedBy(None) => write!(f, "opened by the program"),
         }
+    }
+}
+
+impl Load {
+    /// `/opt/lib/libfoo.so (needed by app)`
+    pub fn in_words(&self) -> String {
+        format!("{} ({})", self.module.label, self.origin)
     }
 }
 
@@ -58,7 +65,7 @@ impl fmt::Display for What {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         match self {
             What::Exec => write!(f, "starts"),
-            What::Fork { child } => write!(f, "forks process {child}"),
+            What::Fork { child, .. } => write!(f, "forks process {child}"),
             What::Exit(status) if libc::WIFSIGNALED(*status) => {
                 match Signal::try_from(libc::WTERMSIG(*status)) {
                     Ok(signal) => write!(f, "dies of {signal}"),
@@ -98,6 +105,20 @@ impl fmt::Display for What {
             } => write!(f, "{} hooks the NVTX in {}", tool.name(), copy.name()),
             What::Attach { entry, tool } => write!(f, "{} for {}", entry.function(), tool.name()),
             What::Unsubscribe => write!(f, "cuptiUnsubscribe"),
+            What::Initialize { tool } => write!(f, "initialize for {}", tool.name()),
+            What::CreateContext => write!(f, "creates a context"),
+            What::AddService { context, domain } => {
+                write!(f, "context {context} asks for {domain}")
+            }
+            What::SwitchContext {
+                context,
+                is_on: true,
+            } => write!(f, "starts context {context}"),
+            What::SwitchContext { context, .. } => write!(f, "stops context {context}"),
+            What::Intercept => write!(f, "asks for the tables themselves"),
+            What::WriteFile { tool, path } => {
+                write!(f, "{} writes {}", tool.name(), path.display())
+            }
         }
     }
 }

@@ -42,3 +42,4 @@ pub use record::{
 #[cfg(test)]
 pub use record::{Event, TracedThread};
 pub use runner::Runner;
+pub use stacks::{ThreadStack, Waiting};

@@ -4,7 +4,7 @@ use nix::unistd::Pid;
 
 use super::python;
 use super::stacks::RawStack;
-use crate::elf::{Mapped, Module};
+use crate::elf::{Mapped, Module, demangle};
 use crate::inspect::{Blocker, Wait};
 use crate::space::AddressSpace;
 
@@ -77,7 +77,14 @@ impl Waiter<'_> {
                     None => format!("the mutex at {address:#x}"),
                 };
                 let holder = name(owner).unwrap_or_else(|| "a thread that has ended".into());
-                return named(format!("waits for {lock}, held by {holder}"), Some(owner));
+                let mut text = format!("waits for {lock}, held by {holder}");
+                if let Some(function) = self.stack.lazy_call() {
+                    text += &format!(
+                        ", since its first call of {} is bound lazily (-z now avoids that)",
+                        demangle(function)
+                    );
+                }
+                return named(text, Some(owner));
             }
             Some(Blocker::Joined(other)) if let Some(name) = name(other) => {
                 return named(format!("waits for {name} to end"), Some(other));

@@ -24,7 +24,8 @@ use crate::startup::{History, What};
 pub struct Observed {
     pub fate: Fate,
     pub was_traced: bool,
-    pub(super) stacks: Vec<ThreadStack>,
+    /// Of the thread that crashed or exited, or of all in a hang.
+    pub stacks: Vec<ThreadStack>,
     pub forcing: Forcing,
     pub trace: Trace,
     /// Of all threads if the job counted them, and otherwise of those that took turns.

@@ -31,6 +31,18 @@ pub struct ThreadStack {
     pub racer: Option<usize>,
     pub state: String,
     pub stack: RawStack,
+    /// In a hang.
+    pub waiting: Option<Waiting>,
+}
+
+#[derive(Clone, Copy)]
+pub struct Waiting {
+    pub tid: i32,
+    pub process: i32,
+    /// Only another thread of its process could wake it.
+    pub needs_sibling: bool,
+    /// The thread that has the lock which it wants.
+    pub holder: Option<i32>,
 }
 
 impl RawFrame {
@@ -96,6 +108,7 @@ impl RawStack {
             racer: None,
             state: state.into(),
             stack: self.clone(),
+            waiting: None,
         };
         labelled.symbolise()
     }
@@ -139,15 +152,49 @@ impl RawStack {
         self.frames.iter().filter_map(RawFrame::if_tested)
     }
 
+    /// The same, without those of the C++ library, whose callers say more.
+    pub fn own_frames(&self) -> impl Iterator<Item = (&'static Module, u64)> {
+        self.tested_frames()
+            .filter(|(module, _)| !module.is_cxx_library())
+    }
+
+    /// Where the thread was stopped or interrupted, if no library is there.
+    pub fn stray_address(&self) -> Option<u64> {
+        let frame = self.frames.get(self.interrupted)?;
+        frame.module.is_none().then_some(frame.offset)
+    }
+
+    /// The function whose first call has led into the loader, to be bound.
+    pub fn lazy_call(&self) -> Option<&'static str> {
+        let caller = self
+            .frames
+            .iter()
+            .position(|frame| frame.if_tested().is_some())?;
+        self.frames[..caller]
+            .last()?
+            .module
+            .filter(|callee| callee.is_loader())?;
+        let (module, offset) = self.frames[caller].if_tested()?;
+        module
+            .import_called_at(offset)
+            .filter(|&name| name != "__tls_get_addr")
+    }
+
     /// Where it is, in the libraries under test and in Python.
     pub fn whereabouts(&self) -> Option<String> {
         let is_told_by_python = |module: &Module| {
             self.python_line.is_some() && module.purpose() == Purpose::Interpreter
         };
-        let mut frames = self.culprit().into_iter().chain(self.tested_frames());
-        let native = frames.find(|(module, _)| !is_told_by_python(module));
-        let native = native.map(|(module, offset)| module.origin(offset));
-        let places = native.into_iter().chain(self.python_line.clone());
+        let mut frames = self
+            .suspects()
+            .filter(|(module, _)| !is_told_by_python(module) && !module.is_cxx_library())
+            .peekable();
+        let stub = frames.next_if(|(module, offset)| module.stub_name(*offset).is_some());
+        let native = stub
+            .into_iter()
+            .chain(frames.next())
+            .map(|(module, offset)| module.origin(offset));
+        let places = native.chain(self.python_line.clone());
         places.reduce(|native, python| format!("{native}, called from {python}"))
     }
 

@@ -39,11 +39,18 @@ pub fn hook_pointer<'a>(
         )
     };
     let names_variable = |&address: &usize| {
-        // `lea r64, [rip + offset]`, told by its bytes, since we do not know where instructions start.
-        matches!(constant_from(address), Some([0x48 | 0x4c, 0x8d, operands, ..]) if operands & 0xc7 == 0x05)
-            && decode(address)
-                .and_then(|lea| constant_from(lea.ip_rel_memory_address() as usize))
-                .is_some_and(|text| text.starts_with(VARIABLE))
+        // They are told by their bytes, since we do not know where instructions start.
+        let named = match constant_from(address) {
+            // `lea r64, [rip + offset]`
+            Some([0x48 | 0x4c, 0x8d, operands, ..]) if operands & 0xc7 == 0x05 => {
+                decode(address).map(|lea| lea.ip_rel_memory_address())
+            }
+            // `mov r32, address`, in a program that is always loaded at the same place
+            Some([0xb8..=0xbf, ..]) => decode(address).map(|mov| mov.immediate32().into()),
+            _ => None,
+        };
+        let text = named.and_then(|named| constant_from(named as usize));
+        text.is_some_and(|text| text.starts_with(VARIABLE))
     };
 
     let mut nearest_first =

@@ -39,7 +39,7 @@ pub fn check(process: &Process) -> Vec<Finding> {
 fn identity(process: &Process, position: usize) -> Option<Identity<'_>> {
     let event = &process.events[position];
     let (name, table, tool) = match &event.what {
-        What::Register { name, table } if event.result == Some(code::DELIVERED) => {
+        What::Register { name, table, .. } if event.result == Some(code::DELIVERED) => {
             (name.as_str(), *table, None)
         }
         // A tool may pass the call on to another, or to another entry point of its own.

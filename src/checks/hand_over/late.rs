@@ -15,7 +15,7 @@ pub fn check(process: &Process) -> Vec<Finding> {
     let mut findings = Vec::new();
     for event in &process.events {
         // Every program from hipcc registers that table before `main`, and traces well without it.
-        if let What::Register { name, table } = &event.what
+        if let What::Register { name, table, .. } = &event.what
             && event.result == Some(code::NO_TOOLS)
             && name != Runtime::HipCompiler.name()
             && !process.has_delivered(name)

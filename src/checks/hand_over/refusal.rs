@@ -58,7 +58,7 @@ pub fn refusal_in_words(process: &Process, event: &Event) -> Option<String> {
 }
 
 /// What was under way during `refused`, in register's one critical section.
-fn rival<'a>(process: &'a Process, refused: &Event) -> Option<&'a Event> {
+pub fn rival<'a>(process: &'a Process, refused: &Event) -> Option<&'a Event> {
     let is_rival = |other: &&Event| {
         matches!(other.what, What::Register { .. } | What::Resend)
             && !std::ptr::eq(*other, refused)

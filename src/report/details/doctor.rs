@@ -10,6 +10,8 @@ use crate::note::Warning;
 use crate::report::page::{BOLD, CAUTION, PLAIN, Page};
 use crate::report::{counted, elapsed};
 
+const KNOWN_KINDS: &str = "rocprofiler-sdk, roctracer, CUPTI, and tools of HSA, CUDA and NVTX";
+
 #[derive(Debug, Default, Serialize)]
 pub struct Diagnosis {
     /// The first process, and each other one that loaded or used a library that matters.
@@ -19,6 +21,8 @@ pub struct Diagnosis {
     /// Whether any of them can have heard of a runtime's calls.
     #[serde(skip)]
     pub has_listener: bool,
+    #[serde(skip)]
+    pub unknown_preloads: Vec<String>,
     pub warnings: Vec<Warning>,
     pub events: Vec<EventRow>,
     /// What the run printed, if that was asked for.
@@ -82,6 +86,10 @@ pub enum EventKind {
     ForceConfigure,
     Attach,
     Unsubscribe,
+    Initialize,
+    StartContext,
+    StopContext,
+    WriteFile,
 }
 
 #[derive(Debug, Serialize, PartialEq, Eq, Hash)]
@@ -97,16 +105,25 @@ pub struct LoadRow {
 impl Diagnosis {
     /// What a run without a finding amounts to.
     pub fn in_short(&self) -> String {
-        let warnings = counted(self.warnings.len(), "warning");
+        let mut parts = vec![format!(
+            "no fault, {}",
+            counted(self.warnings.len(), "warning")
+        )];
         if self.profilers.is_empty() {
-            return format!("no fault, {warnings}; no profiler attached, so there is no trace");
+            parts.push(format!(
+                "no profiler attached, of the kinds that regtest knows ({KNOWN_KINDS})"
+            ));
+        } else {
+            parts.push(format!(
+                "attached: {}",
+                self.profilers.iter().map(file_name).join(", ")
+            ));
+            if !self.has_listener {
+                parts.push("but no runtime's table reached a tool, so there is no trace".into());
+            }
         }
-        let profilers = self.profilers.iter().map(file_name).join(", ");
-        let attached = format!("no fault, {warnings}; attached: {profilers}");
-        if self.has_listener {
-            return attached;
-        }
-        attached + "; but no runtime's table reached a tool, so there is no trace"
+        parts.extend(self.warnings.iter().filter_map(Warning::loss).unique());
+        parts.join("; ")
     }
 
     pub(super) fn render(&self, page: &mut Page) {

@@ -8,11 +8,12 @@ use nix::unistd::Pid;
 use super::Session;
 use super::signals::program_of;
 use crate::checks::{Hang, Proof};
+use crate::inspect::Wait;
 use crate::journal::Stage;
 use crate::supervise::hang::{Sample, Suspects};
 use crate::supervise::obstacles::{Obstacle, Waiter};
 use crate::supervise::python;
-use crate::supervise::stacks::{RawStack, ThreadStack};
+use crate::supervise::stacks::{RawStack, ThreadStack, Waiting};
 
 /// With many threads, most wait behind the same few.
 const MOST_LINKS: usize = 5;
@@ -66,6 +67,7 @@ impl Session<'_> {
             racer: self.racer(tid),
             state,
             stack,
+            waiting: None,
         }
     }
 
@@ -102,10 +104,29 @@ impl Session<'_> {
             ..
         } in threads
         {
+            let sample = samples.iter().find(|sample| sample.tid == tid);
+            let waiting = sample.map(|sample| Waiting {
+                tid: tid.as_raw(),
+                process: sample.process.as_raw(),
+                needs_sibling: matches!(
+                    sample.wait,
+                    Wait::Futex {
+                        is_shared: false,
+                        ..
+                    }
+                ),
+                holder: obstacle
+                    .as_ref()
+                    .and_then(|found| found.holder)
+                    .map(Pid::as_raw),
+            });
             let state = obstacle.map_or("waits in regtest for the other threads".into(), |found| {
                 found.text
             });
-            self.stacks.push(self.label(tid, state, stack));
+            self.stacks.push(ThreadStack {
+                waiting,
+                ..self.label(tid, state, stack)
+            });
         }
         hang
     }

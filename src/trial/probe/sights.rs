@@ -3,13 +3,14 @@
 use std::path::Path;
 
 use itertools::Itertools;
+use nix::unistd::getpid;
 use procfs::process::{MMPermissions, MMapPath, Process};
 use regtest_fwd::{Library, Role, Runtime};
 
 use super::{Probe, Seat};
-use crate::elf::{Elf, file_name};
+use crate::elf::{self, Elf, file_name};
 use crate::environment::{
-    HSA_NO_REGISTER, HSA_TOOLS, REGISTER_LIBRARY, ROCP_TOOLS, obstacle_to_hsa,
+    HSA_NO_REGISTER, HSA_TOOLS, REGISTER_LIBRARY, ROCP_TOOLS, named_tools, obstacle_to_hsa,
     obstacle_to_registration, variable, with_tool,
 };
 use crate::journal::{Expectation, Sight};
@@ -116,11 +117,9 @@ impl Probe {
         let role = runtime.role();
         let seat = Seat::of(role);
         if seat != Seat::Register && !self.sits_in(seat) {
-            let taken = Expectation::Blind(format!(
-                "{} names your tool, and only hunt and doctor see it attach",
-                seat.variable()
-            ));
-            return self.left_to_claimant(seat).unwrap_or(taken);
+            return self
+                .left_to_claimant(seat)
+                .unwrap_or_else(|| taken_by_tool(seat));
         }
         if role == Role::Cuda {
             // The driver is closed source, so its silence proves nothing.
@@ -148,9 +147,16 @@ impl Probe {
             runtime.function(register).is_ok() || Library::process().function(register).is_ok();
         if has_register && supplier.is_some_and(|elf| elf.links_to(register)) {
             under_register.clone()
+        } else if let Some(shadowed) =
+            shadowed_roctx(runtime).filter(|_| *profiler != Profiler::Nobody)
+        {
+            Expectation::Shadows {
+                legacy: name,
+                shadowed,
+            }
         } else if *profiler == Profiler::Sdk && runtime.function(LEGACY_HOOK).is_ok() {
             // Counting its ranges would look as if the user's tool had them.
-            Expectation::Blind(format!(
+            Expectation::Unheard(format!(
                 "{name} never registers, so your tool gets no ranges"
             ))
         } else if let Some(expectation) = self.legacy_roctx(runtime) {
@@ -172,10 +178,7 @@ impl Probe {
         if hook.file() != push.file() {
             return None;
         }
-        let has_tracer = variable(HSA_TOOLS).is_some()
-            || Library::is_loaded(Path::new("libroctracer64.so.4"))
-            || has_library_that_calls(LEGACY_HOOK);
-        if has_tracer {
+        if has_tracer() {
             let reason = "your tracer has the legacy ROCTx's only callback";
             return Some(Expectation::Blind(reason.into()));
         }
@@ -183,6 +186,35 @@ impl Probe {
         unsafe { hook.cast::<unsafe extern "C" fn(usize)>()(self.roctx_callback.cast()) };
         Some(Expectation::Callback)
     }
+}
+
+fn taken_by_tool(seat: Seat) -> Expectation {
+    let mut tools = named_tools(variable).into_iter();
+    let tool = tools.find(|tool| tool.variable == seat.variable());
+    match tool.filter(|tool| !Library::is_loaded(Path::new(&tool.entry))) {
+        Some(tool) => Expectation::Tool(tool),
+        None => Expectation::Blind(format!(
+            "your tool has {}, and only hunt and doctor see one attach that is loaded already",
+            seat.variable()
+        )),
+    }
+}
+
+/// The SDK's ROCTx, if it is loaded, and the runtime is a legacy one that every caller gets in its place.
+fn shadowed_roctx(runtime: &Runtime) -> Option<String> {
+    let hook = runtime.function(LEGACY_HOOK).ok()?;
+    let first = Library::process().function(Role::Roctx.first_call()).ok()?;
+    (runtime.role() == Role::Roctx && first.file() == hook.file() && !has_tracer()).then_some(())?;
+    let mut names = elf::mapped(getpid())
+        .into_iter()
+        .map(|library| library.module.name());
+    names.find(|name| name.starts_with("librocprofiler-sdk-roctx"))
+}
+
+fn has_tracer() -> bool {
+    variable(HSA_TOOLS).is_some()
+        || Library::is_loaded(Path::new("libroctracer64.so.4"))
+        || has_library_that_calls(LEGACY_HOOK)
 }
 
 /// Whether any library in the process, however it got there, knows of `function` without being its home.

@@ -123,7 +123,7 @@ fn a_tool_or_profiler_that_fails_to_load_has_the_loaders_reason() {
 fn only_what_attached_is_a_profiler() {
     let bench = rocm("");
     let run = bench.run(&doctor(&format!("{SDK} tool.so"))).exits(0);
-    run.prints("no profiler attached, so there is no trace");
+    run.prints("no profiler attached, of the kinds that regtest knows");
     build(&bench, "tool.so", "tool.c", "-DDECLINES");
     let report = bench.clean(&format!("doctor {PROFILED} -- ./script {RUNTIMES} hipInit"));
     assert_eq!(profilers(&report), [SDK]);

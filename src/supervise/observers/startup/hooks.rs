@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::sync::{LazyLock, Mutex};
 
 use crate::elf::Module;
-use crate::startup::{Entry, Runtime};
+use crate::startup::{Domain, Entry, Runtime};
 use crate::workers::lock;
 
 /// How much of a start-up is recorded.
@@ -12,7 +12,7 @@ use crate::workers::lock;
 pub enum Detail {
     /// Loads, and each step from a runtime to a profiler. A run hardly notices that.
     HandOver,
-    /// Also first calls, failed loads and writes to variables, each with its caller.
+    /// Also first calls, failed loads, writes to variables and what tools ask for, each with its caller.
     Whole,
 }
 
@@ -28,6 +28,16 @@ pub enum Hook {
     /// A function to which a tool passes its callback, as the argument with this index.
     Subscription(Entry, usize),
     Unsubscribe,
+    /// The function that a tool's `rocprofiler_configure` has named.
+    Initialize,
+    CreateContext,
+    AddService(Service),
+    SwitchContext {
+        is_on: bool,
+    },
+    Intercept,
+    /// `open` or `openat`, whose path is the argument with this index.
+    OpenFile(usize),
     Api(Runtime, &'static str),
     Open,
     /// Where the loader gives up, with its reason.
@@ -39,6 +49,49 @@ pub enum Hook {
     /// Where a process begins to run its exit handlers.
     Exit,
 }
+
+/// How a service of rocprofiler-sdk says what it is to hear of.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Service {
+    CallbackKind,
+    BufferKind,
+    Always(Domain),
+}
+
+impl Service {
+    fn of(function: &str) -> Option<Self> {
+        let name = function.strip_prefix("rocprofiler_configure_")?;
+        Some(match name.strip_suffix("_service")? {
+            "callback_tracing" => Self::CallbackKind,
+            "buffer_tracing" => Self::BufferKind,
+            "external_correlation_id_request" => Self::Always(Domain::Bookkeeping),
+            name if name.contains("dispatch") => Self::Always(Domain::GpuWork),
+            _ => Self::Always(Domain::Other),
+        })
+    }
+}
+
+const OF_CONTEXTS: [(&str, Hook); 4] = [
+    ("rocprofiler_create_context", Hook::CreateContext),
+    (
+        "rocprofiler_start_context",
+        Hook::SwitchContext { is_on: true },
+    ),
+    (
+        "rocprofiler_stop_context",
+        Hook::SwitchContext { is_on: false },
+    ),
+    (
+        "rocprofiler_at_intercept_table_registration",
+        Hook::Intercept,
+    ),
+];
+
+/// libc's own, which are watched only once a tool is there.
+pub const FILE_OPENERS: [(&str, Hook); 2] = [
+    ("open64", Hook::OpenFile(0)),
+    ("openat64", Hook::OpenFile(1)),
+];
 
 const HAND_OVERS: [(&str, Hook); 16] = [
     ("rocprofiler_register_library_api_table", Hook::Register),
@@ -98,6 +151,10 @@ impl Hook {
             // Which of two ROCTx libraries is called decides whether ranges reach the profiler.
             Hook::Api(Runtime::Roctx, _) => true,
             Hook::Api(..)
+            | Hook::CreateContext
+            | Hook::AddService(_)
+            | Hook::SwitchContext { .. }
+            | Hook::Intercept
             | Hook::Open
             | Hook::LoaderError
             | Hook::GetVariable
@@ -130,14 +187,17 @@ fn find_hooks(module: &'static Module) -> Vec<(u64, Hook)> {
         return Vec::new();
     }
     let exports = module.exported_functions();
-    let mut named = HAND_OVERS.to_vec();
+    let mut named = [&HAND_OVERS[..], &OF_CONTEXTS].concat();
     if module.is_glibc() {
         named.extend(IN_C_RUNTIME);
     }
     let mut hooks = Vec::new();
     for &(name, offset) in &exports {
         let found = named.iter().find(|(known, _)| *known == name);
-        hooks.extend(found.map(|&(_, hook)| (offset, hook)));
+        let hook = found
+            .map(|&(_, hook)| hook)
+            .or_else(|| Service::of(name).map(Hook::AddService));
+        hooks.extend(hook.map(|hook| (offset, hook)));
     }
 
     let api = exports.iter().filter(|(name, _)| Runtime::may_own(name));

@@ -16,7 +16,7 @@ pub use hooks::Detail;
 use super::{Hit, Observer, Reaction};
 use crate::environment::matters;
 use crate::space::{Change, Owner};
-use crate::startup::{History, Process, What};
+use crate::startup::{History, Process, Sibling, What};
 use crate::supervise::family::Family;
 use crate::tracee::Stopped;
 use scribe::Scribe;
@@ -45,6 +45,21 @@ impl StartUps {
             watch,
         })
     }
+}
+
+fn siblings(family: &Family, watch: &Watch, tid: Pid) -> Vec<Sibling> {
+    let process = family.threads[&tid].process;
+    let others = family
+        .threads
+        .iter()
+        .filter(|&(&other, thread)| other != tid && thread.process == process);
+    others
+        .map(|(other, thread)| Sibling {
+            tid: other.as_raw(),
+            name: family.lineage.actor(thread.id).to_string(),
+            starter: watch.starters.get(other).copied(),
+        })
+        .collect()
 }
 
 impl Observer for StartUps {
@@ -88,8 +103,9 @@ impl Observer for StartUps {
         let watch = scribe.watch.fork(image, tid, child);
         let fork = What::Fork {
             child: child.as_raw(),
+            left_behind: siblings(family, scribe.watch, tid),
         };
-        scribe.note(family, tid, fork);
+        scribe.note_with_caller(family, parent, fork);
         // A runtime that the parent has started may fail at any call of the child's.
         if scribe.detail == Detail::Whole && family.has_own_space(child) {
             for event in &copy.events {
@@ -106,6 +122,14 @@ impl Observer for StartUps {
         }
         self.history.processes.push(copy);
         self.watches.insert(child, watch);
+    }
+
+    fn on_thread(&mut self, family: &mut Family, parent: &Stopped, child: Pid) {
+        if let Some(scribe) = self.scribe(family.threads[&child].process)
+            && let Some((starter, _)) = scribe.culprit(family, parent)
+        {
+            scribe.watch.starters.insert(child, starter);
+        }
     }
 
     fn on_exit(&mut self, family: &mut Family, process: Pid, status: i32) {

@@ -2,12 +2,12 @@
 
 use nix::errno::Errno;
 
-use super::hooks::{Detail, Hook, hooks_in, is_go_between};
+use super::hooks::{Detail, Hook, Service, hooks_in, is_go_between};
 use crate::arch::nvtx;
 use crate::elf::{Mapped, Module, Purpose};
 use crate::environment::matters;
 use crate::space::AddressSpace;
-use crate::startup::{Caller, Entry, Runtime, What};
+use crate::startup::{Caller, Domain, Entry, Runtime, What};
 use crate::supervise::observers::Hit;
 use crate::supervise::python;
 use crate::supervise::stacks::RawStack;
@@ -50,6 +50,7 @@ impl Scene<'_> {
             Hook::Register => What::Register {
                 name: self.text(0)?,
                 table: self.space.memory.word(self.argument(3)).unwrap_or(0),
+                version: Some(self.argument(2) as u32),
             },
             Hook::Resend => What::Resend,
             Hook::Deliver => What::Deliver {
@@ -78,6 +79,22 @@ impl Scene<'_> {
                 tool: self.owner_of_callback(index)?,
             },
             Hook::Unsubscribe => What::Unsubscribe,
+            Hook::Initialize => What::Initialize { tool: here },
+            Hook::CreateContext => What::CreateContext,
+            Hook::AddService(service) => What::AddService {
+                context: self.argument(0),
+                domain: match service {
+                    Service::CallbackKind => Domain::of_callback_kind(self.argument(1) as u32),
+                    Service::BufferKind => Domain::of_buffer_kind(self.argument(1) as u32),
+                    Service::Always(domain) => domain,
+                },
+            },
+            Hook::SwitchContext { is_on } => What::SwitchContext {
+                context: self.argument(0),
+                is_on,
+            },
+            Hook::Intercept => What::Intercept,
+            Hook::OpenFile(index) => return self.file_to_empty(index),
             Hook::Api(runtime, function) => What::Call {
                 runtime,
                 library: here,
@@ -114,8 +131,37 @@ impl Scene<'_> {
         Some(What::Open {
             name: self.text(0)?,
             is_global: flags & libc::RTLD_GLOBAL != 0,
+            is_deep: flags & libc::RTLD_DEEPBIND != 0,
             error: None,
         })
+    }
+
+    /// With the library that opens it, which may be no tool.
+    fn file_to_empty(&self, index: usize) -> Option<What> {
+        (self.argument(index + 1) as i32 & libc::O_TRUNC != 0).then_some(())?;
+        let folder = match self.argument(0) as i32 {
+            descriptor @ 0.. if index > 0 => format!("fd/{descriptor}"),
+            _ => "cwd".into(),
+        };
+        let folder = std::fs::read_link(format!("/proc/{}/{folder}", self.hit.tid)).ok()?;
+        let (tool, _) = RawStack::unwind(self.hit.registers, self.space, &[])
+            .own_frames()
+            .next()?;
+        let path = folder.join(self.text(index)?).components().collect();
+        Some(What::WriteFile { tool, path })
+    }
+
+    /// At the return of `rocprofiler_configure`: the tool's `initialize`, which it need not export.
+    pub fn initialize_function(&self) -> Option<u64> {
+        self.space
+            .memory
+            .word(self.hit.registers.result().checked_add(8)?)
+    }
+
+    pub fn stack(&self) -> Vec<(&'static Module, u64)> {
+        RawStack::unwind(self.hit.registers, self.space, &[])
+            .tested_frames()
+            .collect()
     }
 
     fn write_to_variable(&self, hook: Hook) -> Option<What> {
@@ -200,6 +246,7 @@ impl Scene<'_> {
             What::Register { .. } => is_go_between(module),
             What::Call { library, .. } => module == *library,
             What::ForceConfigure { .. } | What::Attach { .. } => Some(module) == callee,
+            What::SwitchContext { .. } => module.purpose() == Purpose::GpuStack,
             _ => false,
         };
         // Python's line says more than the interpreter's function, or that of ctypes.

@@ -35,6 +35,8 @@ impl Scribe<'_> {
                 | What::Open { .. }
                 | What::SetVariable { .. }
                 | What::Fork { .. }
+                | What::SwitchContext { .. }
+                | What::WriteFile { .. }
         );
         if may_repeat && self.process.events.len() >= MOST_EVENTS {
             self.process.is_truncated = true;
@@ -49,23 +51,38 @@ impl Scribe<'_> {
         Some(self.process.events.len() - 1)
     }
 
+    /// Whose code has brought a thread into the C runtime, if the whole start-up is wanted.
+    pub fn culprit(&self, family: &mut Family, thread: &Stopped) -> Option<(&'static Module, u64)> {
+        (self.detail == Detail::Whole).then_some(())?;
+        RawStack::take(thread, family.space(thread.tid()))
+            .own_frames()
+            .next()
+    }
+
+    pub fn note_with_caller(
+        &mut self,
+        family: &mut Family,
+        thread: &Stopped,
+        what: What,
+    ) -> Option<()> {
+        let position = self.note(family, thread.tid(), what)?;
+        self.process.events[position].caller.code = self.culprit(family, thread);
+        Some(())
+    }
+
     pub fn note_libraries(&mut self, family: &mut Family, thread: &Stopped, change: &Change) {
         let tid = thread.tid();
         for &gone in &change.removed {
             self.watch.remove_library(gone);
-            self.note(family, tid, What::Unload(gone.module));
+            self.note_with_caller(family, thread, What::Unload(gone.module));
         }
         if change.added.is_empty() {
             return;
         }
+        let opener = self.culprit(family, thread).map(|(module, _)| module);
         let space = family.space(tid);
         self.watch.add_libraries(space, &change.added, self.detail);
         let loads = if self.watch.has_started {
-            let opener = match self.detail {
-                Detail::Whole => RawStack::take(thread, space).culprit(),
-                Detail::HandOver => None,
-            };
-            let opener = opener.map(|(module, _)| module);
             loads::explain(self.process, space, &change.added, opener)
         } else {
             let program = change
@@ -94,7 +111,10 @@ impl Scribe<'_> {
             _ => {}
         }
         let mut what = scene.call(hook)?;
-        if self.changes_nothing(&scene, hook, &what) || self.is_passed_on(hit.tid, &what) {
+        if self.changes_nothing(&scene, hook, &what)
+            || self.is_passed_on(hit.tid, &what)
+            || self.is_no_tools_file(&what)
+        {
             return None;
         }
         if let What::Call {
@@ -109,8 +129,15 @@ impl Scribe<'_> {
         } else if matches!(what, What::Deliver { .. }) {
             caller.code = scene.calling_code();
         }
+        let is_hand_over = matches!(what, What::Register { .. } | What::Deliver { .. });
+        let stack = (is_hand_over && self.detail == Detail::Whole).then(|| scene.stack());
         let forced = scene.forced_function();
         match what {
+            What::Attach { .. } if self.detail == Detail::Whole => self.watch.watch_files(space),
+            // The first call that a trace would have is yet to come.
+            What::Call { function, .. } if Runtime::only_steers(function) => {
+                space.clear(Owner::StartUpCall, hit.registers.pc())
+            }
             What::ForceConfigure { .. } => {
                 self.watch
                     .add_hook(space, forced, Hook::Tool(Entry::Configure));
@@ -124,7 +151,7 @@ impl Scribe<'_> {
 
         let position = self.note(family, hit.tid, what)?;
         let event = &mut self.process.events[position];
-        event.caller = caller;
+        (event.caller, event.stack) = (caller, stack.unwrap_or_default());
         if !matches!(event.what, What::SetVariable { .. }) {
             event.ended = None;
             let frame = hit.registers.stack_pointer();
@@ -140,6 +167,11 @@ impl Scribe<'_> {
         };
         let old = self.process.variables_at(u64::MAX).remove(name);
         old == *value || old.is_some() && hook == Hook::SetVariable && scene.keeps_old_value()
+    }
+
+    fn is_no_tools_file(&self, what: &What) -> bool {
+        let mut tools = self.process.events.iter().filter_map(Event::attached);
+        matches!(what, What::WriteFile { tool, .. } if !tools.any(|known| known == *tool))
     }
 
     /// `cuptiSubscribe` calls its own newer version.
@@ -164,10 +196,18 @@ impl Scribe<'_> {
                 (What::Unload(gone), _) if *gone == module => break,
                 (
                     What::Call {
-                        runtime, library, ..
+                        runtime,
+                        library,
+                        function,
+                        ..
                     },
                     Hook::Api(called, _),
-                ) if *runtime == called && *library == module => return false,
+                ) if *runtime == called
+                    && *library == module
+                    && !Runtime::only_steers(function) =>
+                {
+                    return false;
+                }
                 _ => {}
             }
         }
@@ -234,6 +274,7 @@ impl Scribe<'_> {
                 }
                 _ => false,
             };
+            let initialize = event.configured().and_then(|_| scene.initialize_function());
             if has_failed {
                 // Programs try many libraries in vain, and reading Python's frames is slow.
                 let is_open = matches!(event.what, What::Open { .. });
@@ -244,6 +285,9 @@ impl Scribe<'_> {
                 };
                 event.caller = scene.caller(&event.what, detail);
                 self.mark_failed_loads(position);
+            }
+            if let Some(function) = initialize.filter(|_| self.detail == Detail::Whole) {
+                self.watch.add_hook(space, function, Hook::Initialize);
             }
         }
         if !self.watch.awaits_return_to(address) {
@@ -268,6 +312,7 @@ fn has_telling_caller(what: &What) -> bool {
     matches!(
         what,
         What::Call { is_first: true, .. }
+            | What::SwitchContext { is_on: false, .. }
             | What::SetVariable { .. }
             | What::ForceConfigure { .. }
             | What::Attach {

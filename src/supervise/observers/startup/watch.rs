@@ -3,7 +3,7 @@
 use fnv::FnvHashMap;
 use nix::unistd::Pid;
 
-use super::hooks::{Detail, Hook, hooks_in};
+use super::hooks::{Detail, FILE_OPENERS, Hook, hooks_in};
 use crate::elf::{Mapped, Module};
 use crate::space::{AddressSpace, Owner};
 use crate::startup::Runtime;
@@ -31,6 +31,8 @@ pub struct Watch {
     hooks: FnvHashMap<u64, Hook>,
     open_calls: Vec<OpenCall>,
     lookups_left: u32,
+    /// The library whose code started each thread.
+    pub starters: FnvHashMap<Pid, &'static Module>,
 }
 
 impl Watch {
@@ -85,6 +87,19 @@ impl Watch {
         if is_code {
             self.hooks.entry(address).or_insert(hook);
             space.set(Owner::StartUpCall, [address]);
+        }
+    }
+
+    pub fn watch_files(&mut self, space: &mut AddressSpace) {
+        let libc = space
+            .modules()
+            .iter()
+            .copied()
+            .find(|library| library.module.is_libc());
+        for (name, hook) in FILE_OPENERS {
+            if let Some(address) = libc.and_then(|libc| libc.export(name)) {
+                self.add_hook(space, address, hook);
+            }
         }
     }
 

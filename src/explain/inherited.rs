@@ -1,8 +1,7 @@
 //! Children that fail in a runtime which their parent had started before the fork.
 
-use super::Conclusions;
+use super::Explanation;
 use crate::checks::Fate;
-use crate::finding::{Finding, Kind};
 use crate::note::Warning;
 use crate::startup::{Event, Process, Runtime, What};
 use crate::supervise::Outcome;
@@ -22,19 +21,32 @@ const UNRELATED: [&str; 7] = [
     "ZeroDivisionError: ",
 ];
 
-/// Gives the run's failure its cause, or warns if the run did not fail for that.
-pub fn explain(outcome: &Outcome, findings: &mut [Finding], conclusions: &mut Conclusions) {
-    let mut failure = findings.iter_mut().find(|finding| {
-        matches!(
-            finding.kind,
-            Kind::Exit | Kind::Crash | Kind::Hang | Kind::WrongResult
-        )
-    });
-    let mut warning = None;
-    for child in &outcome.record.history.processes {
-        let Some((call, cause)) = failure_in(outcome, child) else {
-            continue;
-        };
+pub(super) fn explain(outcome: &Outcome) -> Option<Explanation> {
+    let cause = failures(outcome)
+        .find_map(|(cause, is_to_blame)| is_to_blame.then_some(cause))
+        .or_else(|| refusal_by_pytorch(outcome))?;
+    Some(Explanation {
+        cause,
+        advice: Some(ADVICE.into()),
+    })
+}
+
+/// For a child that failed so, where that is not why the run did.
+pub fn survived_failure(outcome: &Outcome) -> Option<Warning> {
+    let has_failed = !outcome.findings.is_empty() && outcome.fate != Fate::Exited(0);
+    if has_failed && failures(outcome).any(|(_, is_to_blame)| is_to_blame) {
+        return None;
+    }
+    let (cause, _) = failures(outcome).next()?;
+    Some(Warning::FailedAfterFork {
+        cause: format!("{cause} {ADVICE}"),
+    })
+}
+
+/// Each in words, and whether the run's fate would follow from it.
+fn failures(outcome: &Outcome) -> impl Iterator<Item = (String, bool)> {
+    outcome.record.history.processes.iter().filter_map(|child| {
+        let (call, cause) = failure_in(outcome, child)?;
         let has_recovered =
             child.status() == Some(0) && outcome.output.line_with(&RELAYED).is_none();
         let is_to_blame = match &outcome.fate {
@@ -47,25 +59,8 @@ pub fn explain(outcome: &Outcome, findings: &mut [Finding], conclusions: &mut Co
             Fate::Exited(_) => !has_recovered && outcome.output.line_with(&UNRELATED).is_none(),
             Fate::CutOff => false,
         };
-        if let Some(finding) = failure.take_if(|_| is_to_blame) {
-            let known = finding
-                .cause
-                .take()
-                .map_or(String::new(), |known| format!(" {known}"));
-            finding.cause = Some(cause + &known);
-            finding.advice = Some(ADVICE.into());
-            return;
-        }
-        warning.get_or_insert(Warning::FailedAfterFork {
-            cause: format!("{cause} {ADVICE}"),
-        });
-    }
-    if let Some(finding) = failure
-        && let Some(cause) = refusal_by_pytorch(outcome)
-    {
-        (finding.cause, finding.advice) = (Some(cause), Some(ADVICE.into()));
-    }
-    conclusions.warnings.extend(warning);
+        Some((cause, is_to_blame))
+    })
 }
 
 /// PyTorch knows of the fork, and gives up in the child before it calls the runtime.

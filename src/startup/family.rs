@@ -97,6 +97,10 @@ impl Family {
         Some(family)
     }
 
+    pub fn is_copy_of(&self, other: &Self) -> bool {
+        self.stem.is_some() && self.stem == other.stem
+    }
+
     pub fn is_legacy_roctx(&self) -> bool {
         self.stem == Some(Role::LEGACY_ROCTX_STEM)
     }

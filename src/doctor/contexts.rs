@@ -1,0 +1,188 @@
+//! Tools that rocprofiler-sdk has taken on, and that hear of nothing all the same.
+
+use itertools::Itertools;
+
+use crate::elf::Module;
+use crate::note::{Deafness, Warning};
+use crate::startup::{Domain, Event, History, Process, Runtime, What};
+
+/// What one tool has set up in one process.
+struct SetUp<'a> {
+    process: &'a Process,
+    initialize: &'a Event,
+    /// What it did from inside that, which is where a tool must make its contexts.
+    steps: Vec<&'a Event>,
+}
+
+/// A launcher has the tool too, so one is deaf only if it is in every process that uses a runtime.
+pub fn examine(history: &History) -> Vec<Warning> {
+    let users = history
+        .processes
+        .iter()
+        .filter(|process| calls(process).next().is_some());
+    let mut verdicts = users
+        .flat_map(set_ups)
+        .map(|(tool, set_up)| (tool, set_up.deafness()))
+        .collect_vec();
+    let hearing = verdicts
+        .iter()
+        .filter(|(_, why)| why.is_none())
+        .map(|&(tool, _)| tool)
+        .collect_vec();
+    verdicts.retain(|(tool, _)| !hearing.contains(tool));
+    let deaf = verdicts.into_iter().filter_map(|(tool, why)| {
+        Some(Warning::ToolDeaf {
+            tool: tool.name(),
+            why: why?,
+        })
+    });
+    let failed = history
+        .events()
+        .filter_map(|event| match (&event.what, event.result?) {
+            (What::Initialize { tool }, status) if status != 0 && hearing.contains(tool) => {
+                Some(Warning::InitializeFailed {
+                    tool: tool.name(),
+                    status,
+                })
+            }
+            _ => None,
+        });
+    deaf.chain(failed).collect()
+}
+
+fn set_ups(process: &Process) -> impl Iterator<Item = (&'static Module, SetUp<'_>)> {
+    process.events.iter().filter_map(move |initialize| {
+        let What::Initialize { tool } = initialize.what else {
+            return None;
+        };
+        let is_inside = |event: &&Event| {
+            process
+                .calls_around(event)
+                .any(|call| std::ptr::eq(call, initialize))
+        };
+        let steps = process.events.iter().filter(is_inside).collect();
+        Some((
+            tool,
+            SetUp {
+                process,
+                initialize,
+                steps,
+            },
+        ))
+    })
+}
+
+/// Each ROCm runtime's first call that a trace would have.
+fn calls(process: &Process) -> impl Iterator<Item = (Runtime, &Event)> {
+    process
+        .own_events()
+        .iter()
+        .filter_map(|event| match event.what {
+            What::Call {
+                runtime, function, ..
+            } if runtime.is_rocm() && !Runtime::only_steers(function) => Some((runtime, event)),
+            _ => None,
+        })
+}
+
+impl SetUp<'_> {
+    /// Each context that is to hear of more than bookkeeping. `None` stands for any, where the tool
+    /// has made some and no service was seen.
+    fn services(&self) -> Vec<(Option<u64>, Domain)> {
+        let added = self.steps.iter().filter_map(|step| match step.what {
+            What::AddService { context, domain } if step.result == Some(0) => {
+                Some((Some(context), domain))
+            }
+            _ => None,
+        });
+        let mut services = added.collect_vec();
+        if services.is_empty()
+            && self
+                .steps
+                .iter()
+                .any(|step| matches!(step.what, What::CreateContext))
+        {
+            services.push((None, Domain::Other));
+        }
+        services.retain(|&(_, domain)| domain != Domain::Bookkeeping);
+        services
+    }
+
+    /// The starts and stops of a context that worked, in their order.
+    fn switches(&self, wanted: Option<u64>) -> impl DoubleEndedIterator<Item = (bool, &Event)> {
+        self.process
+            .events
+            .iter()
+            .filter_map(move |event| match event.what {
+                What::SwitchContext { context, is_on }
+                    if wanted.is_none_or(|wanted| wanted == context) && event.result == Some(0) =>
+                {
+                    Some((is_on, event))
+                }
+                _ => None,
+            })
+    }
+
+    /// Why it hears nothing; `None` if it may hear something.
+    fn deafness(&self) -> Option<Deafness> {
+        let (status, mut services) = (self.initialize.result?, self.services());
+        let has_services = !services.is_empty();
+        services.retain(|&(context, _)| self.switches(context).any(|(is_on, _)| is_on));
+        // Such a tool wraps the runtimes' functions itself, unless it only takes their times for its contexts.
+        let intercepts = self
+            .process
+            .events
+            .iter()
+            .any(|event| matches!(event.what, What::Intercept));
+        if self.process.is_truncated || intercepts && !has_services {
+            return None;
+        }
+        if services.is_empty() {
+            return match status {
+                0 => has_services.then_some(Deafness::NeverStarted),
+                status => Some(Deafness::InitializeFailed(status)),
+            };
+        }
+        let (asked, used) = (
+            services
+                .iter()
+                .map(|&(_, domain)| domain)
+                .unique()
+                .join(" and "),
+            calls(self.process).collect_vec(),
+        );
+        services.retain(|&(_, domain)| used.iter().any(|&(runtime, _)| domain.covers(runtime)));
+        if services.is_empty() {
+            let used = used
+                .iter()
+                .map(|(runtime, _)| runtime.to_string())
+                .unique()
+                .join(" and ");
+            return Some(Deafness::OtherDomains { asked, used });
+        }
+        let stops: Option<Vec<&Event>> = services
+            .iter()
+            .map(|&service| self.stop_before_use(service, &used))
+            .collect();
+        Some(Deafness::Paused {
+            by: stops?[0].caller.after("from"),
+        })
+    }
+
+    /// The stop of the context, if that was never undone and came before all that it was to hear of.
+    fn stop_before_use(
+        &self,
+        (context, domain): (Option<u64>, Domain),
+        used: &[(Runtime, &Event)],
+    ) -> Option<&Event> {
+        let final_stops = self
+            .switches(context)
+            .rev()
+            .take_while(|&(is_on, _)| !is_on);
+        let (_, stop) = final_stops.last()?;
+        let mut covered = used.iter().filter(|&&(runtime, _)| domain.covers(runtime));
+        covered
+            .all(|(_, call)| call.started > stop.started)
+            .then_some(stop)
+    }
+}

@@ -1,0 +1,103 @@
+//! Crashes over a library that has been unloaded.
+
+use super::{Explanation, Victim};
+use crate::startup::{Event, Load, Process, What, code, table_title};
+
+fn keep_it_loaded(load: &Load) -> Option<String> {
+    Some(format!(
+        "Keep {} loaded, for example with RTLD_NODELETE.",
+        load.module.name()
+    ))
+}
+
+/// A runtime that was unloaded after the profiler had been given its table.
+struct Departure<'a> {
+    table: &'a str,
+    load: &'a Load,
+    unload: &'a Event,
+}
+
+impl Departure<'_> {
+    fn explains(&self, crash: &str) -> Explanation {
+        let library = self.load.module.name();
+        Explanation {
+            cause: format!(
+                "{} handed the profiler its table, and {} then unloaded {library}{}. {crash}",
+                table_title(self.table),
+                self.unload.thread,
+                self.unload.caller.after("from")
+            ),
+            advice: keep_it_loaded(self.load),
+        }
+    }
+}
+
+fn departures(process: &Process) -> impl Iterator<Item = Departure<'_>> {
+    let departure = |position: usize| {
+        let load = process.events[position].loaded()?;
+        let unload = process.unload_after(position)?;
+        let table = process.events[position..].iter().find_map(|offer| {
+            let What::Register { name, table, .. } = &offer.what else {
+                return None;
+            };
+            let is_its_own = load.addresses.contains(table) && offer.started < unload.started;
+            (is_its_own && offer.result == Some(code::DELIVERED)).then_some(name)
+        })?;
+        Some(Departure {
+            table,
+            load,
+            unload,
+        })
+    };
+    (0..process.events.len()).filter_map(departure)
+}
+
+/// The address lies where a runtime was, whose table the profiler still has.
+pub(super) fn stale_table(victim: &Victim) -> Option<Explanation> {
+    let address = victim.address?;
+    let gone = departures(victim.process).find(|gone| gone.load.addresses.contains(&address))?;
+    Some(gone.explains("The crash is at an address where that copy of the library was."))
+}
+
+/// The thread died in the profiler, as that took the table of a runtime that had been reloaded.
+pub(super) fn second_table(victim: &Victim) -> Option<Explanation> {
+    let mut calls = victim.process.open_calls(victim.tid);
+    let (name, profiler) = calls.find_map(|event| match &event.what {
+        What::Deliver { name, profiler } => Some((name, profiler)),
+        _ => None,
+    })?;
+    let gone = departures(victim.process).find(|gone| gone.table == name)?;
+    Some(gone.explains(&format!(
+        "The crash came while {} took the table of a copy that was loaded later.",
+        profiler.name()
+    )))
+}
+
+/// The thread was to run an instruction of a library that is gone.
+pub(super) fn unloaded_code(victim: &Victim) -> Option<Explanation> {
+    let (process, address) = (victim.process, victim.thread.stack.stray_address()?);
+    let is_home = |event: &Event| {
+        event
+            .loaded()
+            .is_some_and(|load| load.addresses.contains(&address))
+    };
+    let position = process.events.iter().rposition(is_home)?;
+    let (load, unload) = (
+        process.events[position].loaded()?,
+        process.unload_after(position)?,
+    );
+    let offset = address - load.addresses.start;
+    (victim.address == Some(address) && !load.module.code_at(offset).is_empty()).then(|| {
+        Explanation {
+            cause: format!(
+                "{} ran into code of {} ({}), after {} had unloaded that library{}.",
+                victim.thread.thread,
+                load.module.name(),
+                load.module.origin(offset),
+                unload.thread,
+                unload.caller.after("from")
+            ),
+            advice: keep_it_loaded(load),
+        }
+    })
+}
