@@ -10,7 +10,9 @@ mod sanitizer;
 mod witness;
 
 pub use fate::{Fate, Hang, Proof, Scene, signal_name};
-pub use hand_over::{check as hand_overs, refusal_in_words, rival, shadowed_roctx, tool_left_out};
+pub use hand_over::{
+    UNTRACED, check as hand_overs, refusal_in_words, rival, shadowed_roctx, tool_left_out,
+};
 pub use loaded::{ToolNeverLoaded, never_loaded, tools_never_loaded};
 pub use results::{failed_calls, failed_check, no_device, results};
 pub use witness::{Witness, registrations_overlapped, witnesses};

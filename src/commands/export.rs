@@ -2,21 +2,20 @@
 
 use std::path::Path;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result};
 use itertools::Itertools;
 
 use super::replay::{self, Replayed};
 use crate::elf::{self, Purpose, file_name};
 use crate::finding::{Finding, Rate};
-use crate::journal::Stage;
 use crate::report::{BugReport, CommandName, Details, Export, Report};
 use crate::scenario::{Expect, Replay, Scenario};
+use crate::startup::{What, table_title};
 use crate::supervise::{Job, Outcome, Runner};
 use crate::{cli, export};
 
 const REPORT: &str = "report.md";
 const REPLAY: &str = "replay.toml";
-const REPRODUCER: &str = "reproducer.c";
 
 pub fn run(options: &cli::Export) -> Result<Report> {
     let folder = std::path::absolute(&options.out)?;
@@ -46,13 +45,14 @@ pub fn run(options: &cli::Export) -> Result<Report> {
     };
     scenario.write(&folder.join(REPLAY))?;
 
-    let path = folder.join(REPRODUCER);
-    let source = source(&scenario, replay, &outcome);
-    match &source {
-        Ok(source) => {
-            write(&path, source)?;
-            export.files.push(path.clone());
-            match export::measure(&path, options.trials) {
+    let reproducer = export::reproducer(&with_serial_results(&scenario, replay)?, replay, &outcome);
+    match &reproducer {
+        Ok(reproducer) => {
+            for (name, text) in &reproducer.files {
+                write(&folder.join(name), text)?;
+                export.files.push(folder.join(name));
+            }
+            match export::measure(reproducer, &folder, options.trials) {
                 Ok(rate) => export.reproducer_rate = Some(rate),
                 Err(error) => {
                     export.reproducer_missing = Some(format!("The C file was not run: {error:#}."))
@@ -66,7 +66,10 @@ pub fn run(options: &cli::Export) -> Result<Report> {
         libraries: libraries(replay, &outcome, &finding),
         machine: export::machine(),
         export: &export,
-        reproducer: source.is_ok().then_some(REPRODUCER),
+        versions: versions(&outcome),
+        commands: reproducer
+            .ok()
+            .map(|found| found.build.into_iter().chain([found.run]).join(" && ")),
     };
     write(&folder.join(REPORT), &bug_report.to_markdown(REPLAY))?;
 
@@ -87,14 +90,8 @@ fn recorded_fault(report: &mut Report) -> Result<(Finding, Rate)> {
     Ok((finding, rate))
 }
 
-fn source(scenario: &Scenario, replay: &Replay, outcome: &Outcome) -> Result<String> {
-    if let Some(obstacle) = export::obstacle(scenario, &outcome.manifest, replay.kind) {
-        bail!(obstacle);
-    }
-    ensure!(
-        outcome.record.stage >= Stage::Racing,
-        "the fault comes before the race"
-    );
+/// With what the checks that expect `serial` are to give.
+fn with_serial_results(scenario: &Scenario, replay: &Replay) -> Result<Scenario> {
     let mut scenario = scenario.clone();
     if scenario.has_serial_check() {
         let results = Runner::new(&scenario)?.serial_results(&Job::new(&replay.schedule))?;
@@ -108,7 +105,20 @@ fn source(scenario: &Scenario, replay: &Replay, outcome: &Outcome) -> Result<Str
             }
         }
     }
-    export::source(&scenario, replay, outcome)
+    Ok(scenario)
+}
+
+/// What each runtime has told rocprofiler-register of itself.
+fn versions(outcome: &Outcome) -> Vec<(String, u32)> {
+    let versions = outcome
+        .record
+        .history
+        .events()
+        .filter_map(|event| match &event.what {
+            What::Register { name, version, .. } => Some((table_title(name).into(), (*version)?)),
+            _ => None,
+        });
+    versions.unique().collect()
 }
 
 /// Those that were called, held or on a stack, and any GPU library.
@@ -121,13 +131,7 @@ fn libraries(replay: &Replay, outcome: &Outcome, finding: &Finding) -> Vec<(Stri
     let called = called.collect_vec();
     let frames = finding.stacks.iter().flat_map(|stack| &stack.frames);
     let on_stacks = frames.map(|frame| &frame.library).collect_vec();
-    let loads = outcome
-        .record
-        .history
-        .processes
-        .iter()
-        .flat_map(|process| process.loads());
-    let mut modules = loads.map(|load| load.module).collect_vec();
+    let mut modules = outcome.record.history.modules().collect_vec();
     modules.retain(|module| {
         !module.is_regtest
             && (called.contains(&&module.label)

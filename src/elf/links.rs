@@ -16,6 +16,8 @@ pub struct Links {
     pub imports: HashMap<u64, String>,
     /// The addresses of code that the library's data points to.
     pub code_pointers: Vec<u64>,
+    /// The slots of the PLT, in the order in which its stubs number them.
+    jump_slots: Vec<u64>,
     plt: Option<Vec<u64>>,
 }
 
@@ -54,6 +56,10 @@ impl Module {
                 .zip(value(size))
                 .and_then(|(all, size)| all.get(..size as usize));
             for relocation in table::<Rela64<LittleEndian>>(part.unwrap_or_default()) {
+                let slot = relocation.r_offset.get(LittleEndian);
+                links
+                    .jump_slots
+                    .extend((start == DT_JMPREL).then_some(slot));
                 let target = relocation.r_addend.get(LittleEndian) as u64;
                 match relocation.r_sym(LittleEndian, false) {
                     0 if !self.code_at(target).is_empty() => links.code_pointers.push(target),
@@ -62,7 +68,6 @@ impl Module {
                         let name = symbols.get(index as usize)?.st_name.get(LittleEndian);
                         let name =
                             std::ffi::CStr::from_bytes_until_nul(strings.get(name as usize..)?);
-                        let slot = relocation.r_offset.get(LittleEndian);
                         links
                             .imports
                             .insert(slot, name.ok()?.to_string_lossy().into_owned());
@@ -71,6 +76,15 @@ impl Module {
             }
         }
         Some(links)
+    }
+
+    /// The function that the stub with this number leads to.
+    pub fn lazy_import(&self, index: usize) -> Option<&str> {
+        let links = self.links();
+        links
+            .imports
+            .get(links.jump_slots.get(index)?)
+            .map(String::as_str)
     }
 
     /// `name@plt`, if `offset` is in the stub that leads to an imported function.

@@ -1,31 +1,79 @@
 //! Turns a replay into something that runs without regtest.
 
+mod c;
+mod command;
 mod machine;
-mod source;
+mod race;
 mod trial;
 
+use anyhow::{Result, bail};
+
 pub use machine::machine;
-pub use source::source;
 pub use trial::measure;
 
 use crate::finding::Kind;
-use crate::journal::Manifest;
-use crate::scenario::{Scenario, Subject};
+use crate::journal::Stage;
+use crate::scenario::{Replay, Scenario, Subject};
+use crate::supervise::Outcome;
 
-/// Why no C file can show a fault of this kind, if none can.
-pub fn obstacle(scenario: &Scenario, manifest: &Manifest, kind: Kind) -> Option<&'static str> {
-    if scenario.subject() != Subject::Race {
-        Some("the fault is in a program, and not in a race of calls")
-    } else if manifest.libraries.iter().any(|library| library.stand_in) {
+const SOURCE: &str = "reproducer.c";
+const SCRIPT: &str = "reproduce.sh";
+
+/// Files that force a fault by themselves.
+pub struct Reproducer {
+    /// Each with its name.
+    pub files: Vec<(&'static str, String)>,
+    /// Shell commands for the folder with those files.
+    pub build: Option<&'static str>,
+    pub run: &'static str,
+}
+
+/// `outcome` is a trial of the replay, in which the start-up was watched. No check expects `serial`.
+pub fn reproducer(scenario: &Scenario, replay: &Replay, outcome: &Outcome) -> Result<Reproducer> {
+    if let Some(obstacle) = obstacle(scenario, replay, outcome) {
+        bail!(obstacle);
+    }
+    Ok(match scenario.subject() {
+        Subject::Race => Reproducer {
+            files: vec![(SOURCE, race::source(scenario, replay, outcome)?)],
+            build: Some("cc reproducer.c -rdynamic -ldl -pthread"),
+            run: "./a.out",
+        },
+        Subject::Command(_) => Reproducer {
+            files: vec![
+                (SOURCE, command::source(replay, outcome)?),
+                (SCRIPT, command::script(scenario, replay, outcome)?),
+            ],
+            build: None,
+            run: "sh reproduce.sh",
+        },
+    })
+}
+
+/// Why no C file can show the fault, if none can.
+fn obstacle(scenario: &Scenario, replay: &Replay, outcome: &Outcome) -> Option<&'static str> {
+    let is_race = scenario.subject() == Subject::Race;
+    let shows = match replay.kind {
+        Kind::Crash | Kind::Hang | Kind::Exit | Kind::WrongResult => true,
+        Kind::LostRegistration => outcome.record.history.has_refused_overlap(),
+        _ => false,
+    };
+    if outcome
+        .manifest
+        .libraries
+        .iter()
+        .any(|library| library.stand_in)
+    {
         Some("the libraries are stand-ins")
     } else if scenario.during.is_some() || scenario.reload.is_some() {
         Some("it cannot do what --during and --reload do")
-    } else if scenario.check_command.is_some() {
-        Some("it cannot run a check command")
-    } else if !matches!(
-        kind,
-        Kind::Crash | Kind::Hang | Kind::Exit | Kind::WrongResult
-    ) {
+    } else if is_race && scenario.check_command.is_some() {
+        Some("it cannot run a check command after a race")
+    } else if is_race && outcome.record.stage < Stage::Racing {
+        Some("the fault comes before the race")
+    } else if !is_race && replay.schedule.moves_variables() {
+        Some("it cannot make a program's list of variables move")
+    } else if !shows {
         Some("only a profiler can see this kind of fault")
     } else {
         None

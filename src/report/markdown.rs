@@ -12,8 +12,10 @@ pub struct BugReport<'a> {
     pub libraries: Vec<(String, String)>,
     pub machine: Machine,
     pub export: &'a Export,
-    /// The name of the C file beside the report, if there is one.
-    pub reproducer: Option<&'static str>,
+    /// The version under which each runtime registered.
+    pub versions: Vec<(String, u32)>,
+    /// How to run the C file beside the report, if there is one.
+    pub commands: Option<String>,
 }
 
 /// Pairs of a label and a version.
@@ -47,6 +49,9 @@ impl BugReport<'_> {
             libraries.verbatim(path);
             libraries.verbatim(&format!("  build id {build_id}"));
         }
+        for (runtime, version) in &self.versions {
+            libraries.verbatim(&format!("{runtime} registered as version {version}"));
+        }
         text += &fenced(&libraries);
 
         text += "\n## Machine\n\n";
@@ -62,11 +67,11 @@ impl BugReport<'_> {
     fn how_to_reproduce(&self, replay_file: &str) -> String {
         let runs = |Rate { failed, trials, .. }: Rate| format!("{failed} of {trials} runs");
         let mut text = String::from("\n## How to reproduce it\n\n");
-        if let Some(file) = self.reproducer {
+        if let Some(commands) = &self.commands {
             text += &format!(
-                "`{file}` forces the same order of threads by itself. It exits with 0 if the fault \
+                "`reproducer.c` forces the same order of threads by itself. It exits with 0 if the fault \
                  does not show, and with 2 if a library is another build.\n\n\
-                 ```sh\ncc {file} -ldl -pthread && ./a.out\n```\n\n"
+                 ```sh\n{commands}\n```\n\n"
             );
         }
         if let Some(rate) = self.export.reproducer_rate {

@@ -78,7 +78,7 @@ impl Waiter<'_> {
                 };
                 let holder = name(owner).unwrap_or_else(|| "a thread that has ended".into());
                 let mut text = format!("waits for {lock}, held by {holder}");
-                if let Some(function) = self.stack.lazy_call() {
+                if let Some(function) = self.stack.lazy_call {
                     text += &format!(
                         ", since its first call of {} is bound lazily (-z now avoids that)",
                         demangle(function)

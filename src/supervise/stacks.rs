@@ -19,6 +19,8 @@ pub struct RawStack {
     frames: Vec<RawFrame>,
     /// The first frame that is no signal handler's.
     interrupted: usize,
+    /// The function whose first call has led into the loader, to be bound.
+    pub lazy_call: Option<&'static str>,
     python: Vec<Frame>,
     python_line: Option<String>,
 }
@@ -52,6 +54,13 @@ impl RawFrame {
     }
 }
 
+fn lazy_call(frames: &[arch::Frame], space: &AddressSpace) -> Option<&'static str> {
+    let binding = frames.iter().find_map(|frame| frame.binding)?;
+    let bias = space.memory.word(binding.link_map)?;
+    let importer = space.modules().iter().find(|mapped| mapped.bias == bias)?;
+    importer.module.lazy_import(binding.index as usize)
+}
+
 impl RawStack {
     pub fn take(thread: &Stopped, space: &AddressSpace) -> Self {
         Self::take_with(thread, space, &[])
@@ -77,7 +86,10 @@ impl RawStack {
         unwound.pop_if(|frame| is_ours(frame));
         unwound.truncate(unwound.iter().rposition(is_ours).unwrap_or(unwound.len()));
 
-        let mut stack = Self::default();
+        let mut stack = Self {
+            lazy_call: lazy_call(&unwound, space),
+            ..Self::default()
+        };
         for frame in unwound {
             if frame.was_interrupted {
                 stack.interrupted = stack.frames.len();
@@ -162,22 +174,6 @@ impl RawStack {
     pub fn stray_address(&self) -> Option<u64> {
         let frame = self.frames.get(self.interrupted)?;
         frame.module.is_none().then_some(frame.offset)
-    }
-
-    /// The function whose first call has led into the loader, to be bound.
-    pub fn lazy_call(&self) -> Option<&'static str> {
-        let caller = self
-            .frames
-            .iter()
-            .position(|frame| frame.if_tested().is_some())?;
-        self.frames[..caller]
-            .last()?
-            .module
-            .filter(|callee| callee.is_loader())?;
-        let (module, offset) = self.frames[caller].if_tested()?;
-        module
-            .import_called_at(offset)
-            .filter(|&name| name != "__tls_get_addr")
     }
 
     /// Where it is, in the libraries under test and in Python.

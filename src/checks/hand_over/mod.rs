@@ -9,7 +9,7 @@ mod shadow;
 use itertools::Itertools;
 
 pub use missed::tool_left_out;
-pub use refusal::{refusal_in_words, rival};
+pub use refusal::{UNTRACED, refusal_in_words, rival};
 pub use shadow::check as shadowed_roctx;
 
 use crate::finding::{Finding, Kind};

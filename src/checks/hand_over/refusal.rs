@@ -6,7 +6,7 @@ use crate::finding::Finding;
 use crate::startup::{Event, Process, What, code, table_title};
 
 /// Tables that no profiler traces, and that most versions of register do not even know.
-const UNTRACED: [&str; 2] = ["hip_tools", "rocattach"];
+pub const UNTRACED: [&str; 2] = ["hip_tools", "rocattach"];
 
 pub fn check(process: &Process) -> Vec<Finding> {
     if !process.has_rocm_profiler() {

@@ -5,6 +5,7 @@
 
 use std::sync::Arc;
 
+use fnv::FnvHashMap;
 use itertools::Itertools;
 
 use super::Planner;
@@ -12,10 +13,10 @@ use super::attempt::Attempt;
 use super::lead_up::LeadUps;
 use super::obligations::Obligation;
 use super::queue::Work;
-use crate::hunt::model::{Conflict, Model};
+use crate::hunt::model::Model;
 use crate::scenario::{Actor, Crowd, Hold};
 use crate::startup::{Event, History, Process, What};
-use crate::supervise::{Deed, Site};
+use crate::supervise::{Deed, Site, Visit};
 
 /// Each hand-over that a process made, with the site at which rocprofiler-register called the profiler.
 fn deliveries(process: &Process) -> Vec<(&Event, Site)> {
@@ -115,48 +116,61 @@ impl Planner {
         let inside = trace
             .visits()
             .filter(|(.., visit)| self.hand_over_sites.contains(&visit.site));
-        let inside = inside.collect_vec();
-        if inside.is_empty() {
-            return;
-        }
-        let next_hand_over = |position: usize| {
-            let mut later = inside.iter().filter(|&&(at, ..)| at > position);
-            let (.., visit) =
-                later.find(|&&(_, thread, _)| thread == trace.events[position].thread)?;
-            Some(visit.site)
-        };
-        for &Conflict { earlier, later } in &model.conflicts {
-            let (Some(visit), Some(_), Some(site)) = (
-                model.visit(earlier),
-                next_hand_over(earlier),
-                next_hand_over(later),
-            ) else {
-                continue;
-            };
-            let store = visit
-                .variables()
-                .find(|&(_, deed)| ![Deed::Read, Deed::MayPass].contains(&deed));
-            let Some((variable, _)) = store
-                .filter(|(variable, _)| variable.module == site.module && visit.call.is_none())
-            else {
-                continue;
-            };
-            let obligation = Obligation::WayIn(visit.site, variable);
-            if lead_ups.holds_before(earlier) > 0
-                || !self.is_share(visit.site)
-                || !self.obligations.add(obligation.clone())
+        let inside = inside.unique_by(|&(_, thread, _)| thread).collect_vec();
+        for ((first_inside, ..), (second_inside, _, call)) in inside.into_iter().tuple_windows() {
+            for (position, store, variable) in stores_on_the_way(model, first_inside, second_inside)
             {
-                continue;
+                let obligation = Obligation::WayIn(store.site, variable);
+                if variable.module != call.site.module
+                    || lead_ups.holds_before(position) > 0
+                    || !self.is_share(store.site)
+                    || !self.obligations.add(obligation.clone())
+                {
+                    continue;
+                }
+                let [first, second] =
+                    [first_inside, second_inside].map(|at| trace.actor_at(at).clone());
+                let hold = Hold {
+                    then: vec![second.clone()],
+                    ..store.hold(first.clone())
+                };
+                let lead_up = Arc::new(lead_ups.to(position).with_holds(vec![hold]));
+                let mut attempt = Attempt::new(shape, lead_up, second, call.site, 1);
+                (attempt.partner, attempt.settles) = (Some(first), vec![obligation]);
+                self.queue.push(Work::Holds(vec![attempt]));
             }
-            let [first, second] = [earlier, later].map(|position| trace.actor_at(position).clone());
-            let hold = Hold {
-                then: vec![second.clone()],
-                ..visit.hold(first.clone())
-            };
-            let lead_up = Arc::new(lead_ups.to(earlier).with_holds(vec![hold]));
-            let mut attempt = Attempt::new(shape, lead_up, second, site, 1);
-            (attempt.partner, attempt.settles) = (Some(first), vec![obligation]);
-            self.queue.push(Work::Holds(vec![attempt]));
         }
     }
+}
+
+/// The stores that one thread makes before the position `own`, to variables that another uses before
+/// `other`, and may just as well use sooner.
+fn stores_on_the_way<'a>(
+    model: &Model<'a>,
+    own: usize,
+    other: usize,
+) -> Vec<(usize, &'a Visit, Site)> {
+    let way_to = |end: usize| {
+        let visits = model.visits().take_while(move |&(at, _)| at < end);
+        let own = visits.filter(move |&(at, _)| {
+            model.trace.events[at].thread == model.trace.events[end].thread
+        });
+        own.flat_map(|(at, visit)| {
+            visit
+                .variables()
+                .map(move |(variable, deed)| (at, visit, variable, deed))
+        })
+    };
+    let last_uses: FnvHashMap<Site, usize> = way_to(other)
+        .map(|(at, _, variable, _)| (variable, at))
+        .collect();
+    let stores = way_to(own).filter(|&(at, _, variable, deed)| {
+        matches!(deed, Deed::Write | Deed::Update)
+            && last_uses
+                .get(&variable)
+                .is_some_and(|&used| model.are_concurrent(at, used))
+    });
+    stores
+        .map(|(at, visit, variable, _)| (at, visit, variable))
+        .collect()
 }

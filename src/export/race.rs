@@ -8,7 +8,8 @@ use anyhow::{Context, Result};
 use itertools::Itertools;
 use regtest_fwd::Scope;
 
-use crate::arch::Split;
+use super::c::{fill, split_field, string, table};
+use crate::checks;
 use crate::elf::{self, Module};
 use crate::environment::Environment;
 use crate::finding::Kind;
@@ -16,10 +17,8 @@ use crate::scenario::{
     Actor, Argument, Expect, Plan, Range, Release, Replay, Returns, Rule, Scenario, Step,
     ThreadFact,
 };
+use crate::startup::code;
 use crate::supervise::Outcome;
-
-const TEMPLATE: &str = include_str!("reproducer.c");
-const MARK: &str = "// TABLES\n";
 
 /// A library that the C file opens.
 struct Opened {
@@ -27,7 +26,6 @@ struct Opened {
     flags: String,
 }
 
-/// `outcome` is a trial of the replay, in which the start-up was watched. No check expects `serial`.
 pub fn source(scenario: &Scenario, replay: &Replay, outcome: &Outcome) -> Result<String> {
     let mut writer = Writer {
         outcome,
@@ -54,7 +52,7 @@ pub fn source(scenario: &Scenario, replay: &Replay, outcome: &Outcome) -> Result
         calls(scenario, replay, outcome),
         holds,
     ];
-    Ok(TEMPLATE.replacen(MARK, &parts.join("\n"), 1))
+    Ok(fill(include_str!("race.c"), &parts.join("\n")))
 }
 
 struct Writer<'a> {
@@ -153,23 +151,25 @@ impl Writer<'_> {
 
     fn holds(&mut self, replay: &Replay) -> Result<String> {
         let mut rows = Vec::new();
-        for hold in replay.schedule.holds() {
+        for (hold, outcome) in replay
+            .schedule
+            .holds()
+            .iter()
+            .zip(&self.outcome.forcing.holds)
+        {
             let module = elf::module_with_build_id(&hold.build_id);
             let module = module.with_context(|| format!("{} was not seen to load", hold.file))?;
-            let mut row = format!(
-                ".thread = {}, .library = {}, .offset = {:#x}, .visit = {},\n     .place = {}, .then = {}",
-                thread_number(&hold.thread),
+            let thread = outcome.catch().map_or(&hold.thread, |catch| &catch.thread);
+            rows.push(format!(
+                ".thread = {}, .library = {}, .offset = {:#x}, .visit = {},\n     .place = {}, .then = {}{}",
+                thread_number(thread),
                 self.open(module, "RTLD_LAZY".into()),
                 hold.offset,
                 hold.occurrence,
                 string(&module.origin(hold.offset)),
-                thread_list(&hold.then)
-            );
-            if hold.split {
-                let operand = Split::operand_in_c(module.code_at(hold.offset));
-                write!(row, ", .split = {{{operand}}}")?;
-            }
-            rows.push(row);
+                thread_list(&hold.then),
+                split_field(hold, module)
+            ));
         }
         rows.push(".place = NULL".into());
         let order = replay.schedule.turns.as_ref().map(|turns| &turns.order[..]);
@@ -223,6 +223,21 @@ fn settings(scenario: &Scenario, replay: &Replay, outcome: &Outcome) -> Result<S
     let mut text = String::new();
     if replay.schedule.moves_variables() {
         text += "#define MOVES_VARIABLES\n";
+    }
+    if replay.kind == Kind::LostRegistration {
+        let offers = outcome
+            .record
+            .history
+            .events()
+            .filter(|event| matches!(event.result, Some(code::DELIVERED | code::OVERLAP)));
+        let names = offers
+            .filter_map(|event| event.registers())
+            .filter(|name| !checks::UNTRACED.contains(name));
+        writeln!(
+            text,
+            "#define EXPECTED_TABLES {{{}}}",
+            names.unique().map(string).join(", ")
+        )?;
     }
     text += "enum {\n";
     for (name, value) in constants {
@@ -285,35 +300,4 @@ fn arguments(step: &Step, thread: usize) -> String {
         ", .arguments = {{{}}}",
         step.args.iter().map(word).join(", ")
     )
-}
-
-fn table(declaration: &str, rows: impl IntoIterator<Item = String>) -> String {
-    let rows = rows
-        .into_iter()
-        .map(|row| format!("    {{{row}}},\n"))
-        .join("");
-    format!("static {declaration}[] = {{\n{rows}}};\n")
-}
-
-/// A string literal. Question marks are escaped too, since two of them can start a trigraph.
-fn string(text: &str) -> String {
-    let mut literal = String::from('"');
-    for byte in text.bytes() {
-        match byte {
-            b'"' | b'\\' | b'?' => literal.extend(['\\', byte.into()]),
-            b' '..=b'~' => literal.push(byte.into()),
-            _ => literal += &format!("\\{byte:03o}"),
-        }
-    }
-    literal + "\""
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn text_cannot_leave_its_literal() {
-        assert_eq!(string("a\"\\??/\né1"), r#""a\"\\\?\?/\012\303\2511""#);
-    }
 }

@@ -1,6 +1,6 @@
 // Shows a fault in the libraries below, by forcing one order of threads. For Linux on x86-64.
 //
-//     cc reproducer.c -ldl -pthread && ./a.out [PATH...]
+//     cc reproducer.c -rdynamic -ldl -pthread && ./a.out [PATH...]
 //
 // Paths replace those of `libraries`, in order. The status is 0 if the fault does not show, 2 if
 // nothing was tested, and anything else if it shows.
@@ -8,30 +8,13 @@
 // The threads run one at a time. A *hold* parks one of them just before an instruction of a library,
 // with a breakpoint, until the others have finished or blocked. That is only what the kernel's
 // scheduler may do at any time. Nothing else in the libraries is changed.
-#define _GNU_SOURCE
-#include <dirent.h>
-#include <dlfcn.h>
-#include <link.h>
-#include <linux/futex.h>
-#include <pthread.h>
-#include <signal.h>
-#include <stdatomic.h>
-#include <stdint.h>
-#include <stdio.h>
-#include <stdlib.h>
-#include <string.h>
-#include <sys/mman.h>
-#include <sys/syscall.h>
-#include <time.h>
-#include <ucontext.h>
-#include <unistd.h>
+// COMMON
 
-#define COUNT(array) (int)(sizeof(array) / sizeof *(array))
 #define ONE_OF(...) {(const int64_t[]){__VA_ARGS__}, COUNT(((const int64_t[]){__VA_ARGS__}))}
 #define TEXT(text) (intptr_t)(char[]){text}
 #define BUFFER(bytes) (intptr_t)(long double[((bytes) + 15) / 16]){0}
 
-enum { AFTERWARDS = -1, A_HELPER = -1, NOBODY = -2, NO_REGISTER = -1, FAULT = 1, NOT_TESTED = 2 };
+enum { AFTERWARDS = -1, A_HELPER = -1, NOBODY = -2 };
 
 struct values { const int64_t *values; int count; };
 
@@ -60,9 +43,6 @@ struct call {
     int64_t result;
 };
 
-// The memory that an instruction changes.
-struct operand { int bytes, base, index, scale; intptr_t displacement; };
-
 // Each is set when the one before has caught its thread.
 struct hold {
     int thread, library;
@@ -81,11 +61,6 @@ struct hold {
 
 // ---------------------------------------------------------------- Loading
 
-static void quit(int status, const char *what, const char *detail) {
-    fprintf(stderr, "%s%s\n", what, detail);
-    syscall(SYS_exit_group, status);
-}
-
 // The loader reads its variables once, so the program starts again with them.
 static void set_variables(char **words) {
     if (!variables[0] || getenv("REPRODUCER_HAS_VARIABLES")) return;
@@ -95,34 +70,6 @@ static void set_variables(char **words) {
     quit(NOT_TESTED, "cannot start again", "");
 }
 
-struct identity { uintptr_t base; char text[256]; };
-
-// The linker's build id, or for want of one a hash of the code.
-static int identify(struct dl_phdr_info *info, size_t size, void *data) {
-    struct identity *identity = data;
-    if (info->dlpi_addr != identity->base || !size) return 0;
-    uint64_t code = 0;
-    for (const ElfW(Phdr) *part = info->dlpi_phdr; part < info->dlpi_phdr + info->dlpi_phnum; part++) {
-        const uint8_t *at = (const uint8_t *)(info->dlpi_addr + part->p_vaddr), *end = at + part->p_filesz;
-        if (part->p_type == PT_LOAD && part->p_flags & PF_X) {
-            uint64_t hash = 0xcbf29ce484222325;
-            while (at < end) hash = (hash ^ *at++) * 0x100000001b3;
-            code ^= hash;
-        }
-        while (part->p_type == PT_NOTE && at < end) {
-            const ElfW(Nhdr) *note = (const void *)at;
-            const uint8_t *bytes = at + sizeof *note + (note->n_namesz + 3) / 4 * 4;
-            if (note->n_type == NT_GNU_BUILD_ID && !strcmp((const char *)(note + 1), "GNU")) {
-                for (unsigned i = 0; i < note->n_descsz && i < 127; i++) sprintf(identity->text + 2 * i, "%02x", bytes[i]);
-                return 1;
-            }
-            at = bytes + (note->n_descsz + 3) / 4 * 4;
-        }
-    }
-    sprintf(identity->text, "code-%016llx", (unsigned long long)code);
-    return 1;
-}
-
 static void load(int paths, char **path) {
     for (int index = 0; index < COUNT(libraries); index++) {
         struct library *library = &libraries[index];
@@ -130,9 +77,8 @@ static void load(int paths, char **path) {
         library->handle = dlopen(library->path, library->flags);
         if (!library->handle) quit(NOT_TESTED, dlerror(), "");
         dlinfo(library->handle, RTLD_DI_LINKMAP, &library->map);
-        struct identity identity = {library->map->l_addr, ""};
-        dl_iterate_phdr(identify, &identity);
-        if (strcmp(identity.text, library->build_id))
+        uintptr_t base;
+        if (!find_build(library->build_id, &base) || base != library->map->l_addr)
             quit(NOT_TESTED, library->path, " is another build than the one that this file is for");
     }
     for (struct step *step = steps; step < steps + COUNT(steps); step++) {
@@ -144,7 +90,6 @@ static void load(int paths, char **path) {
 
 // ---------------------------------------------------------------- Breakpoints
 
-enum { BREAKPOINT = 0xcc, TRAP_FLAG = 0x100 };
 #define SET_ASIDE_SIGNAL (SIGRTMIN + 7)
 
 static struct racer {
@@ -183,9 +128,8 @@ static int point_at(const uint8_t *address) {
 
 static void add_point(uint8_t *address) {
     if (point_at(address) >= 0) return;
-    void *page = (void *)((uintptr_t)address & -4096);
-    if (point_count == COUNT(points) || mprotect(page, 4096, PROT_READ | PROT_WRITE | PROT_EXEC))
-        quit(NOT_TESTED, "cannot set a breakpoint", "");
+    if (point_count == COUNT(points)) quit(NOT_TESTED, "cannot set so many breakpoints", "");
+    make_writable(address);
     points[point_count].address = address;
     points[point_count].original = *address;
     point_count++;
@@ -206,17 +150,6 @@ static void step_aside(int signal) {
     if (self->position != CALLING) return;
     self->position = SET_ASIDE;
     wait_for(&self->go);
-}
-
-// Putting the old value back has the instruction end as if it had read it before it was held.
-static void be_held(struct hold *hold, const greg_t *registers) {
-    struct operand operand = hold->split;
-    uint8_t old[8], *data = (uint8_t *)operand.displacement;
-    if (operand.base != NO_REGISTER) data += registers[operand.base];
-    if (operand.index != NO_REGISTER) data += registers[operand.index] * operand.scale;
-    if (operand.bytes) memcpy(old, data, operand.bytes);
-    wait_for(&hold->go);
-    if (operand.bytes) memcpy(data, old, operand.bytes);
 }
 
 static void on_trap(int signal, siginfo_t *info, void *context) {
@@ -241,7 +174,9 @@ static void on_trap(int signal, siginfo_t *info, void *context) {
         awaited++;
         update_point(here);
         update_point(holds[awaited].address);
-        be_held(hold, registers);
+        struct old_value old = read_operand(hold->split, registers);
+        wait_for(&hold->go);
+        put_back(&old);
     } else if (is_wanted(here)) {
         *here = points[point_at(here)].original;
         stepping_over = here;
@@ -250,7 +185,7 @@ static void on_trap(int signal, siginfo_t *info, void *context) {
 }
 
 static void set_holds(void) {
-    sigaction(SIGTRAP, &(struct sigaction){.sa_sigaction = on_trap, .sa_flags = SA_SIGINFO | SA_RESTART | SA_NODEFER}, NULL);
+    catch_traps(on_trap);
     sigaction(SET_ASIDE_SIGNAL, &(struct sigaction){.sa_handler = step_aside, .sa_flags = SA_RESTART}, NULL);
     for (struct hold *hold = holds; hold->place; hold++) {
         hold->address = (uint8_t *)(libraries[hold->library].map->l_addr + hold->offset);
@@ -275,50 +210,13 @@ void *realloc(void *block, size_t size) {
 
 // ---------------------------------------------------------------- Turns
 
-static void pause_briefly(void) { nanosleep(&(struct timespec){.tv_nsec = 200000}, NULL); }
-
-static double now_ms(void) {
-    struct timespec time;
-    clock_gettime(CLOCK_MONOTONIC, &time);
-    return time.tv_sec * 1e3 + time.tv_nsec / 1e6;
-}
-
-// What the kernel says of a thread.
-struct state { int is_running, is_blocked; uint8_t *resumes_at; };
-
-static int read_about(int tid, const char *topic, char line[static 256]) {
-    char path[64];
-    sprintf(path, "/proc/self/task/%d/%s", tid, topic);
-    FILE *file = fopen(path, "r");
-    if (!file) return 0;
-    int has_line = fgets(line, 256, file) != NULL;
-    fclose(file);
-    return has_line;
-}
-
-static struct state state_of(int tid) {
-    char line[256], stat[256];
-    if (!read_about(tid, "syscall", line) || !read_about(tid, "stat", stat)) return (struct state){0};
-    // A thread that has been woken still shows its call until a core has taken it on.
-    if (strstr(stat, ") R ")) return (struct state){.is_running = 1};
-    long number;
-    unsigned long timeout, pc;
-    if (sscanf(line, "%ld %*x %*x %*x %lx %*x %*x %*x %lx", &number, &timeout, &pc) != 3)
-        return (struct state){.is_running = 1};
-    return (struct state){.is_blocked = number == SYS_futex && !timeout, .resumes_at = (uint8_t *)pc};
-}
-
 // Whether every racer has finished or blocked, and no thread of the libraries' own runs.
 static int is_quiet(void) {
     int quiet = 1;
     for (struct racer *racer = racers; racer < racers + THREADS; racer++)
         quiet &= racer->position == ENDED || state_of(racer->tid).is_blocked;
-    DIR *tasks = opendir("/proc/self/task");
-    for (struct dirent *task; tasks && (task = readdir(tasks));) {
-        int tid = atoi(task->d_name);
-        quiet &= !tid || tid == getpid() || !state_of(tid).is_running;
-    }
-    if (tasks) closedir(tasks);
+    int tids[MOST_THREADS];
+    for (int index = list_threads(tids); index--;) quiet &= tids[index] == getpid() || !state_of(tids[index]).is_running;
     return quiet;
 }
 
@@ -425,6 +323,32 @@ static void direct(void) {
             pause_briefly();
     }
 }
+
+// ---------------------------------------------------------------- A small profiler
+
+#ifdef EXPECTED_TABLES
+static const char *const expected_tables[] = EXPECTED_TABLES;
+static atomic_int has_table[COUNT(expected_tables)];
+
+// rocprofiler-register looks for a profiler only where it finds this.
+void *rocprofiler_configure(void) { return NULL; }
+
+int rocprofiler_set_api_table(const char *name) {
+    for (int index = 0; index < COUNT(expected_tables); index++)
+        if (!strcmp(name, expected_tables[index])) has_table[index] = 1;
+    return 0;
+}
+
+static void check_tables(void) {
+    int count = 0;
+    for (int index = 0; index < COUNT(expected_tables); index++) count += has_table[index];
+    if (!count) quit(NOT_TESTED, "the profiler got no table at all; compile with -rdynamic", "");
+    for (int index = 0; index < COUNT(expected_tables); index++)
+        if (!has_table[index]) quit(FAULT, "FAULT: the profiler never got the table of ", expected_tables[index]);
+}
+#else
+static void check_tables(void) {}
+#endif
 
 // ---------------------------------------------------------------- The calls
 
@@ -536,6 +460,7 @@ int main(int count, char **words) {
         fprintf(stderr, "FAULT: %s returned %lld, and ", steps[call->step].symbol, (long long)call->result);
         quit(FAULT, wrong, "");
     }
+    check_tables();
     if (missed) quit(NOT_TESTED, "no thread came to the hold at ", missed);
     // A damaged heap may show only in the libraries' exit handlers.
     is_over = 1;
