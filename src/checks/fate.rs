@@ -39,6 +39,9 @@ pub struct Hang {
     pub proof: Proof,
     /// The functions in which the stuck threads are blocked, which tell one hang from another.
     pub places: Vec<String>,
+    /// Whether those are of threads that wait for each other in a circle. That is one deadlock,
+    /// whichever calls led into it and whoever else is stuck behind it.
+    pub is_circle: bool,
 }
 
 /// Why a stall is taken for a hang.
@@ -203,6 +206,9 @@ fn stuck(evidence: Evidence, hang: &Hang) -> Finding {
         let steps = by_step.iter().map(|(step, _)| step).join(" ");
         (steps, by_step.iter().map(told).join(", "))
     };
+    if hang.is_circle {
+        signature.clear();
+    }
     for place in &hang.places {
         signature += &format!(" at {place}");
     }
@@ -254,6 +260,7 @@ mod tests {
         let hang = Hang {
             proof: Proof::AllBlocked,
             places: vec![place.into()],
+            is_circle: false,
         };
         verdict(trial, Fate::Hung(hang)).unwrap()
     }

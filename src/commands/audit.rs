@@ -190,12 +190,15 @@ impl Auditor<'_> {
         Ok(())
     }
 
-    /// Each fault once, as the part has it that blames the library most surely and forces it.
+    /// Each fault once, as the part has it that blames the library most surely and forces it. If
+    /// the baseline knows it by one of its schedules, that is the one.
     fn distinct_faults(&mut self) -> Vec<(FaultRow, Finding)> {
         let mut faults = std::mem::take(&mut self.faults);
         faults.sort_by_key(|(fault, finding)| {
+            let mut known = self.baseline.iter().flat_map(|baseline| &baseline.faults);
             (
                 audit::may_be_callers_fault(fault.part),
+                !known.any(|old| audit::is_same_fault(old, fault)),
                 fault.schedule.is_none(),
                 finding.replay.is_none(),
             )

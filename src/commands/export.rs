@@ -12,7 +12,7 @@ use crate::report::{BugReport, CommandName, Details, Export, Report};
 use crate::scenario::{Expect, Replay, Scenario};
 use crate::startup::{What, table_title};
 use crate::supervise::{Job, Outcome, Runner};
-use crate::{cli, export};
+use crate::{checks, cli, export};
 
 const REPORT: &str = "report.md";
 const REPLAY: &str = "replay.toml";
@@ -115,7 +115,9 @@ fn versions(outcome: &Outcome) -> Vec<(String, u32)> {
         .history
         .events()
         .filter_map(|event| match &event.what {
-            What::Register { name, version, .. } => Some((table_title(name).into(), (*version)?)),
+            What::Register { name, version, .. } if !checks::UNTRACED.contains(&name.as_str()) => {
+                Some((table_title(name).into(), (*version)?))
+            }
             _ => None,
         });
     versions.unique().collect()

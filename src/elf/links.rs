@@ -1,6 +1,7 @@
 //! A library's relocations, read through its dynamic segment, which needs no section headers.
 
 use std::collections::HashMap;
+use std::ops::Range;
 
 use object::elf::{
     DT_JMPREL, DT_PLTRELSZ, DT_RELA, DT_RELASZ, DT_STRTAB, DT_SYMTAB, Dyn64, DynamicTag,
@@ -18,7 +19,7 @@ pub struct Links {
     pub code_pointers: Vec<u64>,
     /// The slots of the PLT, in the order in which its stubs number them.
     jump_slots: Vec<u64>,
-    plt: Option<Vec<u64>>,
+    plt: Option<Vec<Range<u64>>>,
 }
 
 fn table<T: Pod>(bytes: &[u8]) -> &[T] {
@@ -99,7 +100,8 @@ impl Module {
         Some(format!("{}@plt", demangle(import)))
     }
 
-    /// Whether the stubs that lead to imported functions start at `offset`.
+    /// Whether the function that starts at `offset` is made of stubs that lead to imported ones.
+    /// GNU ld describes them all as one function. LLD describes none, so each is found on its own.
     pub fn is_plt(&self, offset: u64) -> bool {
         const HEADER: u64 = 16;
         let is_stub = |address: u64| {
@@ -107,7 +109,7 @@ impl Module {
             slot.is_some_and(|slot| self.links().imports.contains_key(&slot))
         };
         match &self.links().plt {
-            Some(sections) => sections.contains(&offset),
+            Some(sections) => sections.iter().any(|section| section.contains(&offset)),
             None => is_stub(offset) || is_stub(offset + HEADER),
         }
     }

@@ -11,6 +11,7 @@ mod purpose;
 mod symbols;
 
 use std::fs::File;
+use std::ops::Range;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
@@ -85,14 +86,15 @@ impl Elf {
         ))
     }
 
-    /// Where the PLT's sections start; `None` without section headers.
-    fn plt_sections(&self) -> Option<Vec<u64>> {
+    /// Where the PLT's sections are; `None` without section headers.
+    fn plt_sections(&self) -> Option<Vec<Range<u64>>> {
         let object = self.object();
         object.sections().next()?;
         let stubs = object
             .sections()
             .filter(|section| section.name().is_ok_and(|name| name.starts_with(".plt")));
-        Some(stubs.map(|section| section.address()).collect())
+        let extents = stubs.map(|section| section.address()..section.address() + section.size());
+        Some(extents.collect())
     }
 
     fn object(&self) -> ElfFile64<'_> {

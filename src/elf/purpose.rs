@@ -74,7 +74,9 @@ impl Module {
     }
 
     pub fn is_cxx_library(&self) -> bool {
-        ["libstdc++", "libc++", "libc++abi"].contains(&self.stem().as_str())
+        ["/libstdc++.", "/libc++.", "/libc++abi."]
+            .iter()
+            .any(|name| self.label.contains(name))
     }
 
     pub fn is_legacy_roctx(&self) -> bool {

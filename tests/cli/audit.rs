@@ -127,3 +127,11 @@ fn in_narrows_an_audit() {
     );
     bench.run(&format!("{audit} typo")).refuses("never loaded");
 }
+
+#[test]
+fn a_deadlock_is_listed_once_whoever_else_is_stuck_behind_it() {
+    let report = Bench::new().json("audit 4 --fault lock-order --time 20s", 1);
+    let faults = report["faults"].as_array().unwrap().iter();
+    let deadlocks = faults.filter(|fault| text(&fault["summary"]).contains("deadlock"));
+    assert_eq!(deadlocks.count(), 1, "{}", report["faults"]);
+}

@@ -225,6 +225,53 @@ fn debian_comgr_52_starts_llvm_behind_an_unguarded_flag() {
 }
 
 #[test]
+#[ignore = "needs conda-forge's libnuma"]
+fn conda_libnuma_says_no_while_it_still_probes() {
+    let (bench, numa) = (Bench::new(), package("hpc/lib/libnuma.so.1"));
+    let call = format!("--call '{numa}:numa_has_preferred_many=same'");
+    // A kernel that refuses the policy gives every thread the same answer.
+    if bench.clean(&format!("1 {call}"))["steps"][0]["results"][0] == 0 {
+        bench.clean(&format!("{HUNT} 2 --complete {call}"));
+        return;
+    }
+    let finding = bench.finding(&format!("{HUNT} 2 {call}"), "wrong-result");
+    assert_cause(&finding, &["thread-1 read `has_preferred_many`"]);
+}
+
+#[test]
+#[ignore = "needs conda-forge's MPICH"]
+fn conda_mpich_counts_its_tool_interface_without_a_lock() {
+    let mpi = package("hpc/lib/libmpi.so.12");
+    let calls = format!(
+        "--call '{mpi}:MPI_T_init_thread(3, {{ buffer = 4 }})' --call '{mpi}:MPI_T_cvar_get_num({{ buffer = 4 }})'"
+    );
+    let line = format!("hunt 2 --strategy hold --time 5min {calls}");
+    assert_cause(
+        &Bench::new().finding(&line, "crash"),
+        &["`MPIR_T_init_balance`"],
+    );
+}
+
+#[test]
+#[ignore = "needs conda-forge's rdma-core"]
+fn conda_rdma_core_publishes_its_tree_unfilled() {
+    let verbs = package("hpc/lib/libibverbs.so.1");
+    let calls = format!(
+        "--call {verbs}:ibv_fork_init --call '{verbs}:ibv_dontfork_range({{ buffer = 8192 }}, 4096)=any'"
+    );
+    let finding = Bench::new().finding(&format!("{HUNT} 2 {calls}"), "crash");
+    assert_cause(&finding, &["`mm_root`"]);
+}
+
+#[test]
+#[ignore = "needs Debian's PAPI"]
+fn debian_papi_stores_a_tables_size_before_its_pointer() {
+    let line = format!("{HUNT} 2 --call 'libpapi.so.7.0:PAPI_library_init(0x07000000)=any'");
+    let finding = Bench::new().finding(&line, "crash");
+    assert_cause(&finding, &["libpapi.so.7", "before thread-"]);
+}
+
+#[test]
 fn a_complete_search_covers_what_the_c_library_touches() {
     let bench = Bench::new();
     bench.library("racy.so", "causes/through_libc.c", "");
@@ -241,4 +288,19 @@ fn a_complete_search_covers_what_the_c_library_touches() {
 fn a_lock_conflicts_however_its_function_is_called() {
     let finding = Bench::new().finding(&format!("{HUNT} 2 --complete --fault lock-order"), "hang");
     assert_cause(&finding, &["held by thread-0", "held by thread-1"]);
+}
+
+/// LLD has no unwind entry for the PLT, whose slots the loader fills in as the threads run.
+#[test]
+#[ignore = "needs Debian's LLD"]
+fn debian_lazy_binding_in_a_library_from_lld_is_no_hidden_write() {
+    let bench = bench_with("through_libc.c", "-DFIXED -fuse-ld=lld -Wl,-z,lazy");
+    bench.write(
+        "race.toml",
+        r#"format = 1
+        library = [{ name = "c", path = "./c.so" }]
+        group = [{ step = [{ library = "c", call = "scans" }] }]"#,
+    );
+    let report = bench.clean(&format!("{HUNT} 2 --complete --scenario race.toml"));
+    assert_eq!(report["coverage"]["complete"], true);
 }

@@ -131,3 +131,50 @@ fn where_no_c_file_can_show_the_fault_the_report_says_why() {
         .prints("There is no C file: the libraries are stand-ins");
     assert!(!bench.path("regtest-report/reproducer.c").exists());
 }
+
+#[test]
+fn a_helper_that_blocks_every_signal_survives_the_breakpoints() {
+    let source = r#"
+        #include <pthread.h>
+        #include <signal.h>
+        static volatile int calls;
+        __attribute__((noinline)) static void count(volatile int *counter) { int old = *counter; *counter = old + 1; }
+        static void *helper(void *unused) { volatile int own = 0; count(&own); return unused; }
+        int add(void) {
+            sigset_t all, old;
+            pthread_t thread;
+            sigfillset(&all);
+            pthread_sigmask(SIG_SETMASK, &all, &old);
+            pthread_create(&thread, 0, helper, 0);
+            pthread_sigmask(SIG_SETMASK, &old, 0);
+            pthread_join(thread, 0);
+            count(&calls);
+            return 0;
+        }
+        int total(void) { return calls; }"#;
+    let bench = Bench::new();
+    bench.write("s.c", source);
+    bench.shell("cc -O1 -shared -fPIC s.c -o s.so").exits(0);
+    exported(
+        &bench,
+        &hunt("2 --call s.so:add --check s.so:total=serial"),
+        "wrong-result",
+        10,
+    );
+}
+
+#[test]
+fn a_program_fails_under_the_preloaded_c_file_and_passes_without_its_holds() {
+    let bench = Bench::new();
+    bench.library("runtime.so", "programs/runtime.c", "-g");
+    bench.program("a $(b) 'app'", "programs/app.c", "");
+    let command = r#"--env 'ODD=`x` "y"' -- sh -c '"$0" late; exit $?' "./a \$(b) 'app'""#;
+    exported(&bench, &hunt(command), "crash", 10);
+    bench
+        .shell("cc -Wall -Werror -fsyntax-only out/reproducer.c")
+        .exits(0);
+    let unheld = r"sed -i '/\.kind = /d; /{\.thread = \x22/,+1d' out/reproducer.c";
+    bench
+        .shell(&format!("{unheld} && sh out/reproduce.sh"))
+        .exits(0);
+}

@@ -86,6 +86,7 @@ impl Run {
         self.conclude(Fate::Hung(Hang {
             proof: Proof::TimedOut,
             places: Vec::new(),
+            is_circle: false,
         }))
     }
 }

@@ -5,7 +5,7 @@
 
 use std::sync::Arc;
 
-use fnv::FnvHashMap;
+use fnv::FnvHashSet;
 use itertools::Itertools;
 
 use super::Planner;
@@ -143,8 +143,8 @@ impl Planner {
     }
 }
 
-/// The stores that one thread makes before the position `own`, to variables that another uses before
-/// `other`, and may just as well use sooner.
+/// The stores that one thread makes without a lock before the position `own`, to variables that
+/// another uses before `other`.
 fn stores_on_the_way<'a>(
     model: &Model<'a>,
     own: usize,
@@ -161,14 +161,11 @@ fn stores_on_the_way<'a>(
                 .map(move |(variable, deed)| (at, visit, variable, deed))
         })
     };
-    let last_uses: FnvHashMap<Site, usize> = way_to(other)
-        .map(|(at, _, variable, _)| (variable, at))
-        .collect();
+    let used: FnvHashSet<Site> = way_to(other).map(|(.., variable, _)| variable).collect();
     let stores = way_to(own).filter(|&(at, _, variable, deed)| {
         matches!(deed, Deed::Write | Deed::Update)
-            && last_uses
-                .get(&variable)
-                .is_some_and(|&used| model.are_concurrent(at, used))
+            && used.contains(&variable)
+            && model.sections.locks_at(at).next().is_none()
     });
     stores
         .map(|(at, visit, variable, _)| (at, visit, variable))

@@ -122,6 +122,9 @@ pub struct Planner {
     widened_after: u64,
     /// The functions in which a hold that nobody could overtake has been recorded.
     scouted: FnvHashSet<Site>,
+    /// The meetings that have been recorded with more than the fewest threads, by where the held
+    /// threads were and what they waited for.
+    scouted_in_crowds: FnvHashSet<(Vec<Option<Site>>, Vec<Site>)>,
     /// How many holds of each kind have let nobody overtake.
     blocked: FnvHashMap<Kind, usize>,
     /// Where rocprofiler-register calls the profiler.
@@ -160,6 +163,7 @@ impl Planner {
             recordings: 0,
             widened_after: 0,
             scouted: FnvHashSet::default(),
+            scouted_in_crowds: FnvHashSet::default(),
             blocked: FnvHashMap::default(),
             hand_over_sites: Vec::new(),
             tally: Tally::default(),
@@ -193,6 +197,19 @@ impl Planner {
         };
         let cost = (attempt.cost + lead) * if is_promising { 1.5 } else { 4.0 };
         self.plan_recording(attempt.shape, Some(attempt), cost);
+    }
+
+    /// Whether a recording under this hold could show what none that is planned will.
+    fn may_show_more(&mut self, attempt: &Attempt, schedule: &Schedule, has_met: bool) -> bool {
+        if !has_met {
+            return self.scouted.insert(attempt.site.function());
+        }
+        // One more thread shows what a bystander does meanwhile. Further ones only do that again.
+        let places = schedule.holds().iter().map(Site::of).collect();
+        self.has_fewest_threads(attempt.shape)
+            || self
+                .scouted_in_crowds
+                .insert((places, attempt.until.clone()))
     }
 
     fn plan_recording(&mut self, shape: usize, under: Option<Attempt>, cost: f64) {
@@ -251,7 +268,8 @@ impl Planner {
                     _ => self.scope.around(schedule.holds()),
                 },
                 orders_everything: is_small || schedule.holds().is_empty(),
-                stacks_at: Vec::new(),
+                // A large recording would otherwise leave out a call that touches nothing.
+                stacks_at: self.hand_over_sites.clone(),
             });
         }
         self.issued += 1;
@@ -511,7 +529,7 @@ impl Planner {
             self.memory.note(&attempt.settles, Extent::Settled);
             if !outcome.trace.events.is_empty() {
                 self.expand(attempt.shape, Some(&attempt), attempt.cost, schedule, model);
-            } else if has_met || self.scouted.insert(attempt.site.function()) {
+            } else if self.may_show_more(&attempt, schedule, has_met) {
                 self.plan_scout(attempt, has_met);
             } else {
                 self.memory.note(&attempt.settles, Extent::Explored);

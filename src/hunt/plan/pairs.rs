@@ -147,7 +147,8 @@ impl Usage {
     fn initialises(&self, visit: &Visit) -> Option<Site> {
         self.visitors[&visit.site]?;
         let (variable, _) = visit.variables().find(|&(_, deed)| deed == Deed::Write)?;
-        Some(variable)
+        // The C++ library fills its caches without a lock on purpose, with the same values each time.
+        Some(variable).filter(|variable| !variable.module.is_cxx_library())
     }
 
     fn is_busy(&self, variable: Site) -> bool {
@@ -214,7 +215,7 @@ impl Usage {
             (3, round > 2),
             (2, self.visitors[&own.site].is_none()),
             (1, module.purpose() != Purpose::GpuStack),
-            (2, module.label.contains("libstdc++")),
+            (2, module.is_cxx_library()),
         ];
         let flaws = flaws.into_iter().filter(|&(_, applies)| applies);
         promise as u32 + flaws.map(|(cost, _)| cost).sum::<u32>()

@@ -289,6 +289,7 @@ impl Subject {
             Ending::Deadlock => Fate::Hung(Hang {
                 proof: Proof::Cycle,
                 places: Vec::new(),
+                is_circle: false,
             }),
             ending => Fate::Exited((Some(ending) == self.bad).into()),
         };

@@ -26,6 +26,7 @@ struct Contents {
 }
 
 /// A change that no visit explains.
+#[derive(Debug)]
 pub struct HiddenWrite {
     pub module: &'static Module,
     addresses: Range<u64>,

@@ -26,6 +26,23 @@ struct Stuck {
     is_blocked: bool,
 }
 
+/// Whether the holder of what it waits for waits in turn, and so on, until that leads back to it.
+fn waits_for_itself(stuck: &Stuck, all: &[Stuck]) -> bool {
+    let holder_of = |waiter: &Stuck| {
+        let holder = waiter.obstacle.as_ref()?.holder?;
+        all.iter().find(|other| other.tid == holder)
+    };
+    let holders = std::iter::successors(holder_of(stuck), |holder| holder_of(holder));
+    holders
+        .take(all.len())
+        .any(|holder| holder.tid == stuck.tid)
+}
+
+fn places_of<'a>(threads: impl Iterator<Item = &'a Stuck>) -> Vec<String> {
+    let places = threads.filter_map(|stuck| stuck.stack.culprit_id());
+    places.sorted().dedup().collect()
+}
+
 impl Session<'_> {
     /// Which racer a thread is, as it has told the journal.
     fn racer(&self, tid: Pid) -> Option<usize> {
@@ -91,10 +108,19 @@ impl Session<'_> {
                 && (suspects.proof == Proof::Cycle || self.is_at_work(stuck.tid))
         };
         let telling: Vec<&Stuck> = threads.iter().filter(is_telling).collect();
-        let places = telling.iter().filter_map(|stuck| stuck.stack.culprit_id());
+        let circle = places_of(
+            threads
+                .iter()
+                .filter(|stuck| waits_for_itself(stuck, &threads)),
+        );
         let hang = Hang {
             proof: suspects.proof,
-            places: places.sorted().dedup().collect(),
+            is_circle: !circle.is_empty(),
+            places: if circle.is_empty() {
+                places_of(telling.iter().copied())
+            } else {
+                circle
+            },
         };
         self.hang_cause = self.chain_in_words(telling, &threads);
         for Stuck {

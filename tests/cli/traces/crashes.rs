@@ -4,9 +4,14 @@ use super::*;
 
 const LOCAL_HIP: &str = "librocprofiler-register.so.0 local:libamdhip64.so.6 hipInit";
 
+/// `doctor` and `hunt` must agree on it.
 fn cause_of_crash(bench: &Bench, variable: &str, script: &str) -> Value {
-    let line = format!("doctor {PROFILED} --env {variable} -- ./script {script}");
-    bench.finding(&line, "crash")["cause"].clone()
+    let [seen, hunted] = ["doctor", "hunt --trials 4"].map(|command| {
+        let line = format!("{command} {PROFILED} --env {variable} -- ./script {script}");
+        bench.finding(&line, "crash")["cause"].clone()
+    });
+    assert_eq!(seen, hunted);
+    seen
 }
 
 #[test]

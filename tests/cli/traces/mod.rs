@@ -1,7 +1,10 @@
 //! Hand-overs to any profiler, and why a trace is empty.
 
+mod clashes;
+mod contexts;
 mod crashes;
 mod doctor;
+mod fixes;
 mod nvidia;
 mod races;
 mod refusals;

@@ -46,6 +46,17 @@ fn a_tool_that_nobody_asks_for_is_a_warning() {
 }
 
 #[test]
+fn a_plain_run_sees_the_driver_open_a_tool() {
+    let bench = cuda();
+    let race = "2 --lib cuda=libcuda.so.1";
+    let report = bench.clean(&format!("{race} --tool first.so"));
+    assert_eq!(report["witness"][0]["handed_to"], "first.so");
+    let missing = bench.run(&format!("{race} --env CUDA_INJECTION64_PATH=./absent.so"));
+    assert!(!missing.stdout.contains("reached your profiler"));
+    assert_eq!(bench.clean(race)["witness"][0]["handed_to"], Value::Null);
+}
+
+#[test]
 fn a_child_that_fails_in_its_parents_runtime_has_that_for_a_cause() {
     let bench = cuda();
     let line = |script: &str| format!("doctor -- ./script libcuda.so.1 {script}");
@@ -115,4 +126,23 @@ fn pypi_each_copy_of_nvtx_needs_the_hook() {
     let report = quiet(&bench, &line("NVTX_INJECTION64_PATH=./tool.so own bare"));
     let kinds = column(&report["events"], "kind");
     assert_eq!(kinds.to_string().matches("attach").count(), 2);
+}
+
+#[test]
+#[ignore = "needs NVIDIA's NVTX wheel"]
+fn pypi_nvtx_is_seen_in_a_program_that_is_no_pie() {
+    let bench = Bench::new();
+    build(&bench, "tool.so", "nvtx.c", "-DTOOL");
+    let headers = package("nvtx-12.9.79/nvidia/nvtx/include");
+    let flags = format!("-I{headers} -DMARK=main -fno-pie -no-pie");
+    bench.program("app", "stack/nvtx.c", &flags);
+    let report = quiet(
+        &bench,
+        "doctor --env NVTX_INJECTION64_PATH=./tool.so -- ./app",
+    );
+    assert_eq!(profilers(&report), ["tool.so"]);
+    assert_eq!(
+        entry(&report["events"], "kind", "first-call")["name"],
+        "nvtx"
+    );
 }

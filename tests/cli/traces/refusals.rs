@@ -65,6 +65,24 @@ fn a_table_that_is_offered_twice_is_a_fault_unless_its_library_was_reloaded() {
 }
 
 #[test]
+fn a_plain_run_fails_when_the_legacy_roctx_takes_a_profilers_ranges() {
+    let bench = rocm("");
+    bench.library("libroctx64.so.4", "runtimes.c", "-DLEGACY_ROCTX");
+    let race = |preloads: [&str; 2]| {
+        let [first, second] = preloads;
+        format!("2 --stack rocm --only roctx --preload {first} --preload {second}")
+    };
+    let [legacy, sdk] = ["./libroctx64.so.4", "./librocprofiler-sdk-roctx.so.1"];
+    let shadowed = format!("{} {PROFILED}", race([legacy, sdk]));
+    assert_has(
+        &bench.finding(&shadowed, "lost-registration")["cause"],
+        "went to the legacy libroctx64.so.4",
+    );
+    bench.clean(&format!("{} {PROFILED}", race([sdk, legacy])));
+    bench.clean(&race([legacy, sdk]));
+}
+
+#[test]
 fn orders_finds_the_legacy_roctx_in_front_of_the_sdks() {
     let bench = rocm("");
     bench.library("libroctx64.so.4", "runtimes.c", "-DLEGACY_ROCTX");

@@ -56,6 +56,7 @@ impl Recorder<'_> {
         let has_suspect =
             (watch.hidden_writes).blame(space, is_recorded, write, &mut self.trace, self.is_whole);
         if self.is_whole && !write.module.is_runtime() {
+            log::debug!("{write:x?} was made by no recorded visit");
             self.trace.changed_unseen.push(write.module);
             if !has_suspect {
                 self.note(BlindSpot::Writer(write.module));
