@@ -198,8 +198,9 @@ impl Auditor<'_> {
             let mut known = self.baseline.iter().flat_map(|baseline| &baseline.faults);
             (
                 audit::may_be_callers_fault(fault.part),
-                !known.any(|old| audit::is_same_fault(old, fault)),
                 fault.schedule.is_none(),
+                fault.race,
+                !known.any(|old| audit::is_same_fault(old, fault)),
                 finding.replay.is_none(),
             )
         });

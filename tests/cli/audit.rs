@@ -130,7 +130,7 @@ fn in_narrows_an_audit() {
 
 #[test]
 fn a_deadlock_is_listed_once_whoever_else_is_stuck_behind_it() {
-    let report = Bench::new().json("audit 4 --fault lock-order --time 20s", 1);
+    let report = Bench::new().json("audit 4 --fault lock-order --only hip,roctx --time 20s", 1);
     let faults = report["faults"].as_array().unwrap().iter();
     let deadlocks = faults.filter(|fault| text(&fault["summary"]).contains("deadlock"));
     assert_eq!(deadlocks.count(), 1, "{}", report["faults"]);

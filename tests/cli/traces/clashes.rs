@@ -62,7 +62,7 @@ fn an_older_copy_that_came_first_is_named_with_the_one_that_was_passed_over() {
         bench.library(
             name,
             "stack/clashes.c",
-            &format!("-DCALLS={call} {library} -Wl,-rpath,{folder}"),
+            &format!("-DCALLS={call} {library} -Wl,-z,now,-rpath,{folder}"),
         );
     };
     user("first.so", "old_call", &old);

@@ -3,7 +3,8 @@
 use super::*;
 use crate::export::assert_exports;
 
-const RACE: &str = "2 --lib hip=./libamdhip64.so.6 --lib roctx=./librocprofiler-sdk-roctx.so.1";
+const RACE: &str = "2 --lib hip=./libamdhip64.so.6 --lib roctx=./librocprofiler-sdk-roctx.so.1 \
+                    --preload ./librocprofiler-sdk.so --tool ./tool.so";
 const HUNT: &str = "hunt --strategy hold --complete --time 3min";
 const LOST: &str = "lost-registration";
 
