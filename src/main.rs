@@ -25,6 +25,7 @@ mod hunt;
 mod inspect;
 mod interrupt;
 mod journal;
+mod lapses;
 mod nearby;
 mod note;
 mod orders;

@@ -23,10 +23,17 @@ impl Install {
         let multiarch = format!("lib/{}-linux-gnu", env::consts::ARCH);
         let folders =
             ["lib", "lib64", &multiarch, "extras/CUPTI/lib64"].map(|folder| root.join(folder));
+        // Since 7.14, ROCm is in `core-VERSION`, and only a further package links `lib` to that.
+        let core = versions(&root, "core")
+            .into_iter()
+            .find(|core| core.is_dir());
         Self {
             source,
             root,
-            folders: folders.into(),
+            folders: folders
+                .into_iter()
+                .chain(core.map(|core| core.join("lib")))
+                .collect(),
         }
     }
 
@@ -85,7 +92,7 @@ impl Installs {
             active.extend(site_packages(&prefix).flat_map(|site| wheels(&site, is_rocm)));
         }
 
-        let roots = versions(parent, stem).into_iter();
+        let roots = versions(Path::new(parent), stem).into_iter();
         let mut usual: Vec<Install> = roots
             .map(|root| Install::at_root("the usual place", root))
             .collect();
@@ -117,6 +124,11 @@ fn entries(folder: &Path) -> Vec<PathBuf> {
 
 fn site_packages(prefix: &Path) -> impl Iterator<Item = PathBuf> + use<> {
     let mut pythons = entries(&prefix.join("lib"));
+    // Red Hat keeps compiled packages apart. In a virtual environment, that folder is only a link.
+    let apart = prefix.join("lib64");
+    if !apart.is_symlink() {
+        pythons.extend(entries(&apart));
+    }
     // conda links python3.1 to python3.12.
     pythons.retain(|path| {
         let name = path.file_name().unwrap_or_default();
@@ -150,7 +162,7 @@ fn wheels(site: &Path, is_rocm: bool) -> Vec<Install> {
 }
 
 /// `parent/name`, then `parent/name-VERSION` from the newest down.
-fn versions(parent: &str, name: &str) -> Vec<PathBuf> {
+fn versions(parent: &Path, name: &str) -> Vec<PathBuf> {
     let version = |path: &Path| -> Option<Vec<u32>> {
         let text = path
             .file_name()?
@@ -159,12 +171,12 @@ fn versions(parent: &str, name: &str) -> Vec<PathBuf> {
             .strip_prefix('-')?;
         text.split('.').map(|part| part.parse().ok()).collect()
     };
-    let mut found: Vec<(Vec<u32>, PathBuf)> = entries(Path::new(parent))
+    let mut found: Vec<(Vec<u32>, PathBuf)> = entries(parent)
         .into_iter()
         .filter_map(|path| Some((version(&path)?, path)))
         .collect();
     found.sort();
-    std::iter::once(Path::new(parent).join(name))
+    std::iter::once(parent.join(name))
         .chain(found.into_iter().rev().map(|(_, path)| path))
         .collect()
 }

@@ -7,10 +7,11 @@ use serde::Deserialize;
 
 use super::may_be_callers_fault;
 use crate::elf::stem_of;
-use crate::report::{FaultRow, Part, Status};
+use crate::report::{FaultRow, JSON_FORMAT, Part, Status};
 
 #[derive(Default, Deserialize)]
 pub struct Baseline {
+    format: u32,
     command: String,
     #[serde(default)]
     pub faults: Vec<FaultRow>,
@@ -22,6 +23,11 @@ impl Baseline {
             ensure!(path.metadata()?.is_file(), "it is not a regular file");
             let text = std::fs::read_to_string(path)?;
             let mut baseline: Self = serde_json::from_str(text.trim_start_matches('\u{feff}'))?;
+            ensure!(
+                baseline.format == JSON_FORMAT,
+                "it has format {}, and this regtest knows only format {JSON_FORMAT}",
+                baseline.format
+            );
             ensure!(
                 baseline.command == "audit",
                 "it is the report of `{}`",

@@ -8,6 +8,7 @@ use crate::doctor;
 use crate::environment::Environment;
 use crate::finding::Activity;
 use crate::journal::Failure;
+use crate::lapses::Lapse;
 use crate::note::{Note, TrialNote};
 use crate::report::{CommandName, Details, LibraryRow, Report};
 use crate::scenario::{Scenario, Schedule, Subject};
@@ -16,9 +17,7 @@ use crate::tracee::tracing_refused;
 
 pub fn run(scenario: &Scenario, shows_output: bool) -> Result<Report> {
     if let Some(why) = tracing_refused() {
-        bail!(
-            "doctor watches its child with ptrace, which is refused here ({why}); in a container, allow SYS_PTRACE"
-        );
+        bail!("doctor watches its child with ptrace, but {why}");
     }
     let schedule = Schedule::lockstep(scenario, scenario.threads);
     let mut notes = Vec::new();
@@ -90,7 +89,8 @@ pub fn run(scenario: &Scenario, shows_output: bool) -> Result<Report> {
         let names = diagnosis.unknown_preloads.clone();
         report.notes.push(Note::UnknownPreloads { names });
     }
-    report.notes.extend(outcome.probes.clone());
+    report.notes.extend(outcome.notes());
+    report.has_missed_start_up = outcome.lapses.iter().any(Lapse::hides_start_up);
     if outcome.fate == Fate::CutOff {
         report.notes.push(Note::InterruptedWhileLoading);
     }

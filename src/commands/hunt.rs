@@ -35,10 +35,7 @@ pub fn run(scenario: &Scenario, options: &cli::Hunt) -> Result<Report> {
     if let Some(why) = tracing_refused()
         && (options.strategy.contains(&Strategy::Hold) || !options.libraries.within.is_empty())
     {
-        bail!(
-            "--strategy hold needs ptrace, as does --in, and that is refused here ({why}); \
-             in a container, allow SYS_PTRACE"
-        );
+        bail!("--strategy hold needs ptrace, as does --in, but {why}");
     }
     let settings = Settings {
         time: options

@@ -195,6 +195,7 @@ fn calibrate(
     };
     setup.traced = runner.traced;
     notes.extend(calibration.note);
+    notes.extend(calibration.runs[0].notes());
     let mut runs = calibration.runs.iter();
     Ok(runs.find_map(|run| Some(run.illustrated(run.findings.first()?, &Schedule::default()))))
 }

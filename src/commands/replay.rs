@@ -7,7 +7,7 @@ use anyhow::{Context, Result, bail, ensure};
 use nix::unistd::Pid;
 
 use crate::checks::Fate;
-use crate::elf::file_name;
+use crate::elf::{self, file_name};
 use crate::embedded::Embedded;
 use crate::environment::variable;
 use crate::finding::{Finding, Kind, Rate};
@@ -15,7 +15,7 @@ use crate::hunt::{self, Settings, Strategy, schedule_in_words};
 use crate::note::Note;
 use crate::replay::{Fit, Moved};
 use crate::report::{CommandName, Details, Report, counted};
-use crate::scenario::{Replay, Scenario, Schedule, Subject};
+use crate::scenario::{Hold, Replay, Scenario, Schedule, Subject};
 use crate::supervise::{Catch, HoldOutcome, Job, Outcome, Runner, StallRules};
 use crate::tracee::tracing_refused;
 use crate::workers::Shard;
@@ -54,7 +54,7 @@ pub fn run(options: &Options) -> Result<Replayed> {
     )?;
     if let Some(why) = tracing_refused().filter(|_| replay.schedule.turns.is_some() || options.stop)
     {
-        bail!("this replay needs ptrace, which is refused here ({why})");
+        bail!("this replay needs ptrace, but {why}");
     }
 
     // Only a traced process can be left stopped.
@@ -359,6 +359,7 @@ impl<'a> Tally<'a> {
         );
         let mut report = Report::new(CommandName::Replay, scenario, &shown.manifest);
         report.observe(scenario, &shown.manifest, &shown.record);
+        report.notes.extend(shown.notes());
         report.timeline = shown.timeline(schedule);
         report.trials = self.trials;
         report.threads = schedule.lanes.len().max(1);
@@ -426,16 +427,28 @@ impl<'a> Tally<'a> {
 
 /// Holds are addresses in one build. Without them a pass would say nothing, least of all "fixed".
 fn check_build(replay: &Replay, outcome: &Outcome) -> Result<()> {
-    for (hold, outcome) in replay.schedule.holds().iter().zip(&outcome.forcing.holds) {
-        ensure!(
-            !matches!(outcome, HoldOutcome::Missing),
-            "the holds no longer apply: they are for {} with build id {}, and no library in the process matches. \
-             That does not show that the fault is fixed; hunt again, with this file as --scenario",
-            hold.file,
-            hold.build_id
-        );
-    }
-    Ok(())
+    let mut holds = replay.schedule.holds().iter().zip(&outcome.forcing.holds);
+    let Some((hold, _)) = holds.find(|(_, outcome)| matches!(outcome, HoldOutcome::Missing)) else {
+        return Ok(());
+    };
+    let Hold {
+        file,
+        build_id,
+        offset,
+        ..
+    } = hold;
+    let why = match (elf::module_with_build_id(build_id), outcome.lapses.first()) {
+        (Some(module), _) if !module.has_site(*offset) => format!(
+            "{file} is the build that they are for, but no thread can be held at its offset {offset:#x}, as if the file had been edited"
+        ),
+        (_, Some(lapse)) => format!("regtest did not see {lapse}"),
+        _ => format!(
+            "they are for {file} with build id {build_id}, and no library in the process matches"
+        ),
+    };
+    bail!(
+        "the holds no longer apply: {why}. That does not show that the fault is fixed; hunt again, with this file as --scenario"
+    )
 }
 
 /// Keeps a stopped process alive until Ctrl-C, or until a debugger has ended it.

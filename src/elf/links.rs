@@ -22,7 +22,7 @@ pub struct Links {
     plt: Option<Vec<Range<u64>>>,
 }
 
-fn table<T: Pod>(bytes: &[u8]) -> &[T] {
+pub(super) fn table<T: Pod>(bytes: &[u8]) -> &[T] {
     let parsed = object::slice_from_bytes(bytes, bytes.len() / size_of::<T>());
     parsed.map_or(&[], |(entries, _)| entries)
 }

@@ -1,6 +1,7 @@
 //! Reads what regtest needs from library files, without loading them.
 
 mod binding;
+mod c_runtime;
 mod cache;
 mod functions;
 mod lasting;
@@ -21,7 +22,7 @@ use object::{Endianness, Object, ObjectSection, ObjectSegment, ObjectSymbol};
 
 pub use cache::{read_shapes, write_shapes};
 pub use lasting::stem_of;
-pub use maps::{mapped, module_with_build_id};
+pub use maps::{mapped, module_with_build_id, own_modules};
 pub use module::{Mapped, Module};
 pub use purpose::Purpose;
 pub use symbols::demangle;
@@ -29,6 +30,10 @@ pub use symbols::demangle;
 pub struct Elf {
     pub path: PathBuf,
     pub bytes: Mmap,
+    /// Whether opening `path` gives these bytes, for as long as we run.
+    is_at_path: bool,
+    /// A trial has made or removed it, so the next may have it under another name.
+    is_passing: bool,
 }
 
 impl Elf {
@@ -55,6 +60,8 @@ impl Elf {
             Ok(Self {
                 path: path.to_owned(),
                 bytes,
+                is_at_path: true,
+                is_passing: false,
             })
         };
         check().with_context(|| format!("cannot use {}", path.display()))
@@ -67,10 +74,16 @@ impl Elf {
         let header = object::from_bytes_mut::<object::elf::FileHeader64<Endianness>>(&mut bytes);
         let (header, _) = header.ok().context("it is no ELF library")?;
         header.e_shoff = Default::default();
-        ElfFile64::<Endianness>::parse(&*bytes)?;
+        let file = ElfFile64::<Endianness>::parse(&*bytes)?;
+        ensure!(
+            file.elf_header().e_machine(file.endian()) == crate::arch::ELF_MACHINE,
+            "it is for another processor"
+        );
         Ok(Self {
             path: path.to_owned(),
             bytes: bytes.make_read_only()?,
+            is_at_path: false,
+            is_passing: true,
         })
     }
 
@@ -99,6 +112,15 @@ impl Elf {
 
     fn object(&self) -> ElfFile64<'_> {
         ElfFile64::parse(&*self.bytes).expect("it parsed when it was opened")
+    }
+
+    /// The address of a function that it defines, exported or not.
+    fn function_named(&self, name: &str) -> Option<u64> {
+        let object = self.object();
+        let symbol = object
+            .symbol_by_name(name)
+            .filter(ObjectSymbol::is_definition)?;
+        Some(symbol.address())
     }
 
     /// Goes through the hash table, as the loader does, since a library may have a million symbols.

@@ -9,6 +9,7 @@ use object::elf::{PF_W, PF_X};
 use object::read::elf::ProgramHeader;
 use object::{Object, ObjectSection, ObjectSegment, ObjectSymbol, SectionKind};
 
+use super::c_runtime::Runtime;
 use super::functions::Function;
 use super::links::Links;
 use super::symbols::Symbol;
@@ -17,21 +18,6 @@ use crate::arch::PAGE;
 use crate::embedded::{PLUGIN, PROBE};
 use crate::finding::stable_hash;
 
-/// The C runtime and the sanitizers', by what comes before `.so` or a version.
-const RUNTIMES: [&str; 11] = [
-    "ld",
-    "ld-linux-x86-64",
-    "libc",
-    "libpthread",
-    "libdl",
-    "librt",
-    "libgcc_s",
-    "libasan",
-    "liblsan",
-    "libtsan",
-    "libubsan",
-];
-
 /// Offsets are the file's own addresses.
 pub struct Module {
     /// Its path, or the label of a built-in library.
@@ -39,8 +25,7 @@ pub struct Module {
     pub elf: Elf,
     pub is_regtest: bool,
     is_runnable: bool,
-    /// The name of the runtime library that it is, if it is one.
-    runtime: Option<&'static str>,
+    pub(super) runtime: Option<Runtime>,
     segments: Vec<Segment>,
     extent: Range<u64>,
     /// What only the loader writes, such as tables of virtual functions.
@@ -95,12 +80,6 @@ pub struct Mapped {
     pub bias: u64,
 }
 
-fn runtime_named(file: &str) -> Option<&'static str> {
-    let stem = file.split_once(".so")?.0;
-    let stem = stem.split_once("-2.").map_or(stem, |(name, _version)| name);
-    RUNTIMES.into_iter().find(|&runtime| runtime == stem)
-}
-
 impl Module {
     pub(super) fn new(label: String, elf: Elf, copied_at: u64) -> Option<Self> {
         let object = elf.object();
@@ -125,10 +104,9 @@ impl Module {
             text: code
                 .map(|section| section.address()..section.address() + section.size())
                 .collect(),
-            is_runnable: elf.segment(object::elf::PT_INTERP).is_some()
-                || elf.segment(object::elf::PT_DYNAMIC).is_none(),
+            is_runnable: elf.is_runnable(),
             is_regtest: std::env::current_exe().is_ok_and(|exe| exe == elf.path),
-            runtime: runtime_named(&file_name(&label)),
+            runtime: Runtime::of(&file_name(&label), &elf),
             extent: segments.first()?.addresses.start..segments.last()?.addresses.end,
             label,
             segments,
@@ -166,9 +144,8 @@ impl Module {
     /// Whether the loader would take this library for `entry`, a path or a bare name.
     pub fn answers_to(&self, entry: &str) -> bool {
         if entry.contains('/') {
-            return Path::new(entry)
-                .canonicalize()
-                .is_ok_and(|path| path == self.elf.path);
+            let (path, own) = (Path::new(entry), &self.elf.path);
+            return path == own || path.canonicalize().is_ok_and(|path| path == *own);
         }
         // A bare name may be a link to the file, such as libfoo.so to libfoo.so.1.2.
         let name = self.name();
@@ -194,9 +171,7 @@ impl Module {
             .get_or_init(|| match self.elf.object().build_id() {
                 Ok(Some(id)) => id.iter().map(|byte| format!("{byte:02x}")).collect(),
                 _ => {
-                    let parts = self
-                        .code()
-                        .map(|segment| self.bytes_at(segment.addresses.start));
+                    let parts = self.code_segments().map(|(_, code)| code);
                     format!(
                         "code-{:016x}",
                         parts.fold(0, |hash, code| hash ^ stable_hash(code))
@@ -236,19 +211,6 @@ impl Module {
                 .collect()
         });
         exports.get(name).copied()
-    }
-
-    pub fn is_libc(&self) -> bool {
-        self.runtime == Some("libc")
-    }
-
-    /// Whether it is libc, the loader, or the `libdl` that older systems have apart.
-    pub fn is_glibc(&self) -> bool {
-        self.is_libc() || self.is_loader() || self.runtime == Some("libdl")
-    }
-
-    pub fn is_loader(&self) -> bool {
-        self.runtime.is_some_and(|name| name.starts_with("ld"))
     }
 
     fn segment_at(&self, offset: u64) -> Option<&Segment> {
@@ -309,6 +271,12 @@ impl Module {
         &code[..code.len().min((range.end - range.start) as usize)]
     }
 
+    /// The offset of each segment of code, with its bytes.
+    pub(super) fn code_segments(&self) -> impl Iterator<Item = (u64, &[u8])> {
+        let starts = self.code().map(|segment| segment.addresses.start);
+        starts.map(|start| (start, self.bytes_at(start)))
+    }
+
     pub fn code_size(&self) -> u64 {
         self.code()
             .map(|segment| segment.file.end - segment.file.start)
@@ -328,18 +296,6 @@ impl Mapped {
             .contains(&address.wrapping_sub(self.bias))
     }
 
-    /// If this is the loader: the empty function that it calls whenever libraries come or go.
-    pub fn loader_hook(&self) -> Option<u64> {
-        self.module
-            .is_loader()
-            .then(|| self.export("_dl_debug_state"))?
-    }
-
-    /// If this is the loader: its `struct r_debug`, which leads to the libraries in load order.
-    pub fn loader_state(&self) -> Option<u64> {
-        self.module.is_loader().then(|| self.export("_r_debug"))?
-    }
-
     /// The address of a symbol that the library exports.
     pub fn export(&self, name: &str) -> Option<u64> {
         Some(self.module.export(name)? + self.bias)
@@ -357,24 +313,5 @@ impl Mapped {
             sections.eh_frame_hdr = tables.index.map(|(_, bytes)| bytes);
         }
         framehop::Module::new(String::new(), self.addresses(), self.bias, sections)
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_name_that_only_begins_like_the_c_runtimes_is_another_librarys() {
-        assert_eq!(runtime_named("libc.so.6"), Some("libc"));
-        assert_eq!(runtime_named("libpthread-2.28.so"), Some("libpthread"));
-        for name in [
-            "libpthreadpool.so",
-            "libc-client.so.2007",
-            "ld-tools.so",
-            "librt-audio.so",
-        ] {
-            assert_eq!(runtime_named(name), None);
-        }
     }
 }

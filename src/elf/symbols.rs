@@ -269,12 +269,12 @@ impl Module {
 
     fn debug_frames(&self, offset: u64) -> Option<Vec<DebugFrame>> {
         thread_local! {
-            static LOADERS: RefCell<HashMap<String, Option<Loader>>> = RefCell::default();
+            static LOADERS: RefCell<HashMap<*const Module, Option<Loader>>> = RefCell::default();
         }
         LOADERS.with_borrow_mut(|loaders| {
             let loader = loaders
-                .entry(self.label.clone())
-                .or_insert_with(|| Loader::new(self.debug_file()).ok())
+                .entry(self)
+                .or_insert_with(|| self.load_debug_information())
                 .as_ref()?;
             let mut frames = loader.find_frames(offset).ok()?;
             let described = std::iter::from_fn(|| frames.next().ok()?).map(|frame| {
@@ -295,8 +295,19 @@ impl Module {
         })
     }
 
-    /// Where a package or `objcopy` has put the debug information, or the file itself.
-    fn debug_file(&self) -> PathBuf {
+    fn load_debug_information(&self) -> Option<Loader> {
+        let own = self.elf.is_at_path.then(|| self.elf.path.clone());
+        if let Some(path) = self.debug_file().or(own) {
+            return Loader::new(path).ok();
+        }
+        self.elf.object().has_debug_symbols().then_some(())?;
+        let copy = tempfile::NamedTempFile::new().ok()?;
+        std::fs::write(&copy, &self.elf.bytes).ok()?;
+        Loader::new(&copy).ok()
+    }
+
+    /// Where a package or `objcopy` has put the debug information.
+    fn debug_file(&self) -> Option<PathBuf> {
         let (folder, rest) = self.build_id().split_at(2.min(self.build_id().len()));
         let link = self
             .elf
@@ -320,9 +331,7 @@ impl Module {
                 .join(format!("{rest}.debug")),
         )
         .filter(|path| path.is_file());
-        packaged
-            .or(link.filter(same_build))
-            .unwrap_or_else(|| self.elf.path.clone())
+        packaged.or(link.filter(same_build))
     }
 }
 

@@ -72,7 +72,7 @@ impl Baseline {
         let mut runs = baseline.trials.iter().map(|(_, run)| run);
         baseline.needs_watching =
             baseline.outcome.needs_watching || runs.any(|run| run.needs_watching);
-        baseline.notes.extend(baseline.outcome.probes.clone());
+        baseline.notes.extend(baseline.outcome.notes());
         baseline.find_changes(settings);
         if let Some(why) = tracing_refused() {
             baseline.notes.push(Note::TracingRefused {

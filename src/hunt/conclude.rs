@@ -115,7 +115,7 @@ pub fn conclude(mut search: Search, lab: &dyn Lab) -> Result<Conclusion> {
         faults,
         excused,
         coverage: coverage(&search),
-        notes,
+        notes: notes.into_iter().unique().collect(),
         sample: search.sample,
     })
 }

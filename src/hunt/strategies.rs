@@ -69,6 +69,7 @@ fn planner(baseline: &Baseline, settings: &Settings) -> Option<Planner> {
         settings,
     );
     planner.focus_on(baseline.suspects.clone());
+    planner.note_lapses(&baseline.outcome);
     if baseline
         .notes
         .iter()

@@ -1,8 +1,10 @@
 //! What `/proc` tells of a process, without disturbing it. None of this needs ptrace.
 
 mod effort;
+mod files;
 mod memory;
 mod outside;
+mod segments;
 mod stall;
 mod wait;
 
@@ -12,17 +14,15 @@ use std::time::Duration;
 use nix::time::ClockId;
 use nix::unistd::Pid;
 use procfs::FromRead;
-use procfs::process::{Stat, StatFlags, Status};
+use procfs::process::StatFlags;
 
 pub use effort::EffortMeter;
+pub use files::{MappingList, reading, status};
 pub use memory::Memory;
 pub use outside::Outside;
+pub use segments::Segments;
 pub use stall::{Effort, StallClock};
-pub use wait::{Blocker, Wait};
-
-pub fn status(tid: Pid) -> Option<Status> {
-    Status::from_file(format!("/proc/{tid}/task/{tid}/status")).ok()
-}
+pub use wait::Wait;
 
 /// How often the thread has been given a core, provided that it is asleep now.
 pub fn wake_ups(tid: Pid) -> Option<u64> {
@@ -44,6 +44,12 @@ pub fn threads_of(process: Pid) -> Vec<Pid> {
         .filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok())
         .map(Pid::from_raw)
         .collect()
+}
+
+/// The id by which a thread knows itself. In a PID namespace, that is another than ours for it.
+pub fn own_id(tid: Pid) -> Pid {
+    let innermost = status(tid).and_then(|status| status.nspid?.pop());
+    innermost.map_or(tid, Pid::from_raw)
 }
 
 /// The process and whatever it has started, for when no tracer has seen them start.
@@ -73,7 +79,7 @@ pub struct Image {
 
 /// `None` for a process that has ended, or has only been forked.
 pub fn image(process: Pid) -> Option<Image> {
-    let stat = Stat::from_file(format!("/proc/{process}/stat")).ok()?;
+    let stat = files::stat(process)?;
     let is_forked = stat.flags & StatFlags::PF_FORKNOEXEC.bits() != 0;
     (!is_forked && stat.state != 'Z').then_some(Image {
         process,

@@ -6,11 +6,12 @@ use std::ops::Range;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
-use nix::unistd::Pid;
-use procfs::FromRead;
-use procfs::process::{MMPermissions, MMapPath, MemoryMaps};
+use nix::unistd::{Pid, gettid};
+use procfs::process::{MMPermissions, MMapPath};
 
+use super::files::{self, mappings};
 use super::{Wait, status};
+use crate::lapses::Part;
 
 /// How open one process is to the outside.
 #[derive(Debug, Default)]
@@ -45,39 +46,48 @@ impl Outside {
     /// Whether the process can write to memory that a child of its has too.
     pub fn writes_shared_memory(tid: Pid) -> bool {
         let wanted = MMPermissions::SHARED | MMPermissions::WRITE;
-        let maps = MemoryMaps::from_file(format!("/proc/{tid}/maps"));
-        maps.is_ok_and(|maps| maps.iter().any(|map| map.perms.contains(wanted)))
+        mappings(tid).is_none_or(|maps| maps.iter().any(|map| map.perms.contains(wanted)))
     }
 
     /// Whether the process has opened anything whose state a child of its would share.
     pub fn has_own_files(process: Pid) -> bool {
         let inherited = own_targets();
-        descriptors(&process.to_string())
-            .iter()
-            .any(|descriptor| !descriptor.has_no_state() && !inherited.contains(&descriptor.target))
+        let is_own = |descriptor: &Descriptor| {
+            !descriptor.has_no_state() && !inherited.contains(&descriptor.target)
+        };
+        descriptors(process).is_none_or(|all| all.iter().any(is_own))
     }
 
     /// `tid` is a live thread of the process, and `trial` has one of each process in the trial.
+    /// Anything may wake a process that we cannot look into.
     pub fn of(tid: Pid, trial: &[Pid]) -> Self {
+        Self::read(tid, trial).unwrap_or(Self {
+            expects_signals: true,
+            ..Self::default()
+        })
+    }
+
+    fn read(tid: Pid, trial: &[Pid]) -> Option<Self> {
         let inherited = own_targets();
         let written: BTreeSet<PathBuf> = (trial.iter())
-            .flat_map(|member| descriptors(&member.to_string()))
+            .filter_map(|&member| descriptors(member))
+            .flatten()
             .filter(|descriptor| descriptor.writes)
             .map(|descriptor| descriptor.target)
             .collect();
         let mut files = BTreeMap::new();
-        for descriptor in descriptors(&tid.to_string()) {
+        for descriptor in descriptors(tid)? {
             let is_ours =
                 written.contains(&descriptor.target) && !inherited.contains(&descriptor.target);
             if descriptor.reads {
                 files.insert(descriptor.number, descriptor.classify(is_ours));
             }
         }
-        Self {
+        Some(Self {
             expects_signals: expects_signals(tid),
             files,
-            shared_memory: shared_memory(tid),
-        }
+            shared_memory: shared_memory(tid)?,
+        })
     }
 
     pub fn has_input(&self) -> bool {
@@ -133,11 +143,11 @@ impl Descriptor {
 }
 
 fn own_targets() -> BTreeSet<PathBuf> {
-    let own = descriptors("self").into_iter();
+    let own = descriptors(gettid()).into_iter().flatten();
     own.map(|descriptor| descriptor.target).collect()
 }
 
-fn descriptors(process: &str) -> Vec<Descriptor> {
+fn descriptors(tid: Pid) -> Option<Vec<Descriptor>> {
     let describe = |link: PathBuf| {
         // The link's own mode says how the file was opened.
         let mode = link.symlink_metadata().ok()?.permissions().mode();
@@ -149,10 +159,12 @@ fn descriptors(process: &str) -> Vec<Descriptor> {
             link,
         })
     };
-    let entries = fs::read_dir(Path::new("/proc").join(process).join("fd"));
-    (entries.into_iter().flatten().flatten())
-        .filter_map(|entry| describe(entry.path()))
-        .collect()
+    let entries = files::reading(tid, Part::Files, || fs::read_dir(files::path(tid, "fd")))?;
+    Some(
+        entries
+            .filter_map(|entry| describe(entry.ok()?.path()))
+            .collect(),
+    )
 }
 
 /// Handlers for Ctrl-C, crashes and children are everywhere, and say nothing. The timer of `alarm`
@@ -172,18 +184,16 @@ fn expects_signals(tid: Pid) -> bool {
     has_timers || status(tid).is_none_or(|status| status.sigcgt & mask != 0)
 }
 
-fn shared_memory(tid: Pid) -> Vec<Range<u64>> {
-    let Ok(maps) = MemoryMaps::from_file(format!("/proc/{tid}/maps")) else {
-        return Vec::new();
-    };
+fn shared_memory(tid: Pid) -> Option<Vec<Range<u64>>> {
+    let maps = mappings(tid)?;
     let is_clock = |path: &MMapPath| match path {
         MMapPath::Other(name) => name.starts_with("vvar"),
         path => *path == MMapPath::Vvar,
     };
-    maps.iter()
-        .filter(|map| map.perms.contains(MMPermissions::SHARED) || is_clock(&map.pathname))
-        .map(|map| map.address.0..map.address.1)
-        .collect()
+    let shared = maps
+        .iter()
+        .filter(|map| map.perms.contains(MMPermissions::SHARED) || is_clock(&map.pathname));
+    Some(shared.map(|map| map.address.0..map.address.1).collect())
 }
 
 #[cfg(test)]

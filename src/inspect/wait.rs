@@ -3,11 +3,10 @@
 use std::fs;
 
 use nix::unistd::Pid;
-use procfs::FromRead;
-use procfs::process::Stat;
 
-use super::Memory;
+use super::{Memory, files, own_id, threads_of};
 use crate::arch::Syscall;
+use crate::lapses::Part;
 
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum Wait {
@@ -35,22 +34,19 @@ pub enum Wait {
     Gone,
 }
 
-/// The thread that a futex wait is for.
-#[derive(Debug, Clone, Copy, PartialEq)]
-pub enum Blocker {
-    MutexOwner(Pid),
-    Joined(Pid),
+fn call_of(tid: Pid) -> Option<String> {
+    files::reading(tid, Part::Waits, || {
+        fs::read_to_string(files::path(tid, "syscall"))
+    })
 }
 
 impl Wait {
     pub fn of(tid: Pid) -> Self {
-        let text = fs::read_to_string(format!("/proc/{tid}/task/{tid}/syscall"));
-        let wait = Self::parse(&text.unwrap_or_default());
+        let wait = call_of(tid).and_then(|text| Self::parse(&text));
         if wait == Some(Self::Running) {
             return Self::Running;
         }
-        let stat = Stat::from_file(format!("/proc/{tid}/task/{tid}/stat"));
-        Self::given_state(wait, stat.ok().map(|stat| stat.state))
+        Self::given_state(wait, files::stat(tid).map(|stat| stat.state))
     }
 
     fn given_state(wait: Option<Self>, state: Option<char>) -> Self {
@@ -104,7 +100,7 @@ impl Wait {
 
     /// The first argument of the system call that the thread is in. For a futex, that is its address.
     pub fn object_of(tid: Pid) -> Option<u64> {
-        let text = fs::read_to_string(format!("/proc/{tid}/task/{tid}/syscall")).ok()?;
+        let text = call_of(tid)?;
         let field = text.split_whitespace().nth(1)?;
         u64::from_str_radix(field.strip_prefix("0x")?, 16).ok()
     }
@@ -131,23 +127,14 @@ impl Wait {
         )
     }
 
-    /// Whom the thread waits for, if the futex looks like glibc's mutex or its join. The answer is
-    /// a guess until it turns out to be a thread of the process.
-    pub fn blocker(self, memory: &Memory) -> Option<Blocker> {
+    /// Whom the thread `tid` waits for, if the futex looks like glibc's mutex. The answer is a guess
+    /// until it turns out to be a thread of the process.
+    pub fn mutex_owner(self, tid: Pid, memory: &Memory) -> Option<Pid> {
         const CONTENDED: u32 = 2;
         const HIGHEST_TID: u32 = 1 << 22;
-        let Self::Futex {
-            address,
-            value,
-            is_shared,
-            ..
-        } = self
-        else {
+        let Self::Futex { address, .. } = self else {
             return None;
         };
-        if is_shared && (CONTENDED + 1..=HIGHEST_TID).contains(&value) {
-            return Some(Blocker::Joined(Pid::from_raw(value as i32)));
-        }
         let bytes: [u8; 16] = memory.read_array(address)?;
         let word = |index: usize| u32::from_ne_bytes(bytes.as_chunks().0[index]);
         let (lock, recursion, owner, users) = (word(0), word(1), word(2), word(3));
@@ -155,10 +142,22 @@ impl Wait {
         let is_contended = lock == CONTENDED || lock == owner | libc::FUTEX_WAITERS;
         let is_mutex = is_contended
             && recursion < 4096
-            && (2..=HIGHEST_TID).contains(&owner)
+            && (1..=HIGHEST_TID).contains(&owner)
             && (1..4096).contains(&users);
-        is_mutex.then(|| Blocker::MutexOwner(Pid::from_raw(owner as i32)))
+        is_mutex.then(|| as_we_know_it(Pid::from_raw(owner as i32), tid))
     }
+}
+
+/// Our id for the thread that `witness` knows as `id`. In a PID namespace, one that its process does
+/// not have is given as 0.
+fn as_we_know_it(id: Pid, witness: Pid) -> Pid {
+    if own_id(witness) == witness {
+        return id;
+    }
+    let mut siblings = threads_of(witness).into_iter();
+    siblings
+        .find(|&sibling| own_id(sibling) == id)
+        .unwrap_or(Pid::from_raw(0))
 }
 
 #[cfg(test)]

@@ -9,15 +9,13 @@ mod mailbox;
 mod manifest;
 mod offers;
 mod record;
+mod shared;
 mod stage;
 mod tools;
 
-use std::fs::File;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicI32, AtomicI64, AtomicU32, AtomicU64};
 
-use anyhow::{Context, Result, ensure};
-use nix::sys::memfd::{MFdFlags, memfd_create};
 use nix::time::ClockId;
 use regtest_fwd::Role;
 
@@ -26,6 +24,7 @@ pub use mailbox::Mailbox;
 pub use manifest::{BoundStep, Expectation, Failure, LoadedLibrary, Manifest, Sight};
 pub use offers::Offers;
 pub use record::{CallRecord, Record, Registration};
+pub use shared::SharedJournal;
 pub use stage::{Phase, Stage};
 pub use tools::{MAX_NAMED_TOOLS, ToolFlags, ToolsSeen};
 
@@ -91,24 +90,6 @@ pub struct Slot {
 
 impl Journal {
     /// A journal that lasts as long as the process, and the file through which a child opens it.
-    pub fn create() -> Result<(&'static Self, File)> {
-        let file = File::from(
-            memfd_create("regtest-journal", MFdFlags::MFD_CLOEXEC)
-                .context("cannot create shared memory")?,
-        );
-        file.set_len(size_of::<Self>() as u64)
-            .context("cannot size shared memory")?;
-        Ok((Self::open(&file)?, file))
-    }
-
-    pub fn open(file: &File) -> Result<&'static Self> {
-        let map = memmap2::MmapRaw::map_raw(file).context("cannot map shared memory")?;
-        ensure!(map.len() == size_of::<Self>(), "this is no journal");
-        // SAFETY: the mapping is large enough, page-aligned and never unmapped, and any bytes that a
-        // journal's own methods leave there are a valid journal.
-        Ok(unsafe { &*std::mem::ManuallyDrop::new(map).as_ptr().cast() })
-    }
-
     pub fn stage(&self) -> Stage {
         Stage::all()
             .nth(self.stage.load(Acquire) as usize)

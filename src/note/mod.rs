@@ -13,11 +13,18 @@ pub use warning::{Deafness, Warning};
 
 use crate::devices::AMD_DEVICE;
 use crate::finding::Kind;
+use crate::lapses::Lapse;
 
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
 pub enum Note {
     Trial(TrialNote),
     Warning(Warning),
+    Unseen(Lapse),
+    CrashesOnOlderGlibc {
+        variable: String,
+        setter: String,
+        reader: String,
+    },
     Interrupted,
     InterruptedWhileLoading,
     TracingRefused {
@@ -136,13 +143,26 @@ impl fmt::Display for Note {
         match self {
             Note::Trial(note) => note.fmt(f),
             Note::Warning(warning) => warning.fmt(f),
+            Note::Unseen(lapse) => match lapse.advice() {
+                Some(advice) => write!(f, "regtest did not see {lapse}; {advice}"),
+                None => write!(f, "regtest did not see {lapse}"),
+            },
+            Note::CrashesOnOlderGlibc {
+                variable,
+                setter,
+                reader,
+            } => write!(
+                f,
+                "this would crash with a glibc before 2.41, as on RHEL 8 and 9: one thread can add {variable} to the \
+                 environment ({setter}) while another reads that ({reader}), and those free the list that it is reading"
+            ),
             Note::Interrupted => write!(f, "interrupted; this is what was found until then"),
             Note::InterruptedWhileLoading => {
                 write!(f, "interrupted; this is what had loaded until then")
             }
             Note::TracingRefused { why } => write!(
                 f,
-                "holds and stacks are unavailable, because ptrace is refused here ({why}); \
+                "holds and stacks are unavailable, because {why}; \
                  nor are a command's registrations witnessed"
             ),
             Note::TracingChangesOutcome => write!(
@@ -366,9 +386,15 @@ impl fmt::Display for Note {
 }
 
 impl Note {
-    /// In a few words, what a profiler that was asked for is known not to get.
-    pub fn loss(&self) -> Option<String> {
+    /// A few words for the last line, if the verdict would mislead without them.
+    pub fn caveat(&self) -> Option<String> {
         match self {
+            Note::Unseen(lapse) if lapse.hides_start_up() => {
+                Some(format!("regtest did not see {lapse}"))
+            }
+            Note::CrashesOnOlderGlibc { .. } => {
+                Some("it would crash with a glibc before 2.41".into())
+            }
             Note::Trial(TrialNote::NeverLoaded(named)) => {
                 Some(format!("{} never loaded", named.entry.rsplit('/').next()?))
             }

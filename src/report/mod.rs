@@ -43,7 +43,7 @@ pub enum Verdict {
     Clean,
     Fault,
     Skipped,
-    /// Of `hunt --complete`, or a hunt that was interrupted: no fault was found, but not all was searched.
+    /// Of `hunt --complete`, a hunt that was interrupted, or `doctor`: no fault was found, but not all was seen.
     Inconclusive,
     /// Of a phase: it ran, and nothing was expected of it.
     Observed,
@@ -68,6 +68,8 @@ impl std::fmt::Display for CommandName {
         self.serialize(f)
     }
 }
+
+pub const JSON_FORMAT: u32 = 1;
 
 /// The exit statuses.
 pub mod status {
@@ -107,6 +109,9 @@ pub struct Report {
     pub must_be_complete: bool,
     #[serde(skip)]
     pub is_interrupted: bool,
+    /// `doctor` could not see all that it is for.
+    #[serde(skip)]
+    pub has_missed_start_up: bool,
     /// What ran, for the first line: "8 threads in lockstep".
     #[serde(skip)]
     pub headline: String,
@@ -322,7 +327,8 @@ impl Report {
     pub fn verdict(&self) -> Verdict {
         if self.findings.iter().any(|finding| finding.excuse.is_none()) {
             Verdict::Fault
-        } else if (self.must_be_complete || self.is_interrupted) && self.partial_search().is_some()
+        } else if self.has_missed_start_up
+            || (self.must_be_complete || self.is_interrupted) && self.partial_search().is_some()
         {
             Verdict::Inconclusive
         } else if !self.phases.is_empty()
@@ -355,7 +361,7 @@ impl Report {
             report: &'a Report,
         }
         Ok(serde_json::to_string_pretty(&Json {
-            format: 1,
+            format: JSON_FORMAT,
             verdict: self.verdict(),
             report: self,
         })? + "\n")

@@ -275,7 +275,7 @@ fn verdict(page: &mut Page, report: &Report) {
     let unheard = report.witness.iter().filter(|witness| witness.is_unheard);
     remarks
         .extend(unheard.map(|witness| format!("your profiler gets nothing of {}", witness.role)));
-    remarks.extend(report.notes.iter().filter_map(Note::loss).unique());
+    remarks.extend(report.notes.iter().filter_map(Note::caveat).unique());
     if !unseen.is_empty() {
         remarks.push(format!("{unseen} not witnessed"));
     }

@@ -148,7 +148,7 @@ fn patch(memory: &Memory, mut addresses: Vec<u64>, mut change: impl FnMut(u64, &
     addresses.sort_unstable();
     for page in addresses.chunk_by(|a, b| a / PAGE == b / PAGE) {
         let (first, last) = (page[0], page[page.len() - 1]);
-        let Some(mut bytes) = memory.read(first, (last - first) as usize + 1) else {
+        let Some(mut bytes) = memory.read_code(first, (last - first) as usize + 1) else {
             continue;
         };
         for &address in page {

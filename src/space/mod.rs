@@ -1,6 +1,7 @@
 //! One process's address space: its memory, its libraries, and the breakpoints in them.
 
 mod breakpoints;
+mod restartable;
 
 use nix::unistd::Pid;
 
@@ -8,16 +9,22 @@ pub use breakpoints::{Owner, Owners};
 
 use crate::arch::{Detour, LONGEST_INSTRUCTION, Registers, Split};
 use crate::elf::{self, Mapped};
-use crate::inspect::Memory;
+use crate::inspect::{MappingList, Memory};
+use crate::lapses::{self, Lapse};
 use crate::tracee::{Stopped, Tracer, Workbench};
 use breakpoints::Breakpoints;
+use restartable::Sequences;
+
+const WORD: u64 = 8;
 
 pub struct AddressSpace {
     pub memory: Memory,
+    mappings: MappingList,
     /// The process's very first instructions, which never run again and so can be borrowed.
     scratch: u64,
     modules: Vec<Mapped>,
     breakpoints: Breakpoints,
+    sequences: Sequences,
 }
 
 /// The libraries that have come and gone since the last look.
@@ -32,9 +39,11 @@ impl AddressSpace {
     pub fn new(tid: Pid, scratch: u64) -> Self {
         Self {
             memory: Memory::of(tid),
+            mappings: MappingList::of(tid),
             scratch,
             modules: Vec::new(),
             breakpoints: Breakpoints::default(),
+            sequences: Sequences::default(),
         }
     }
 
@@ -42,9 +51,23 @@ impl AddressSpace {
     pub fn fork(&self, child: Pid) -> Self {
         Self {
             memory: Memory::of(child),
+            mappings: MappingList::of(child),
             scratch: self.scratch,
             modules: self.modules.clone(),
             breakpoints: self.breakpoints.clone(),
+            sequences: self.sequences.clone(),
+        }
+    }
+
+    /// The same memory, with nothing known of it.
+    pub fn another_view(&self) -> Self {
+        Self {
+            memory: self.memory.clone(),
+            mappings: self.mappings.clone(),
+            scratch: self.scratch,
+            modules: Vec::new(),
+            breakpoints: Breakpoints::default(),
+            sequences: Sequences::default(),
         }
     }
 
@@ -59,6 +82,25 @@ impl AddressSpace {
             .copied()
     }
 
+    /// Each definition that the C library has of a function.
+    pub fn c_functions(&self, name: &str) -> impl Iterator<Item = u64> {
+        self.modules
+            .iter()
+            .filter_map(move |mapped| mapped.c_function(name))
+    }
+
+    /// The loader's `struct r_debug`, which leads to the libraries in load order.
+    pub fn loader_state(&self) -> Option<u64> {
+        let loader = self
+            .modules
+            .iter()
+            .find(|mapped| mapped.module.is_loader())?;
+        match loader.module.is_musl() {
+            true => self.memory.word(loader.export("_dl_debug_addr")?),
+            false => loader.export("_r_debug"),
+        }
+    }
+
     /// The address of a site, if its library is loaded. A breakpoint inside an instruction would
     /// crash the library, so an offset that somebody may have edited is not trusted.
     pub fn site(&self, build_id: &str, offset: u64) -> Option<u64> {
@@ -71,7 +113,10 @@ impl AddressSpace {
 
     /// Reads the list of libraries again, through the live thread `tid`.
     pub fn refresh(&mut self, tid: Pid) -> Change {
-        let before = std::mem::replace(&mut self.modules, elf::mapped(tid));
+        let Some(modules) = elf::mapped(tid, &self.mappings, &self.memory) else {
+            return Change::default();
+        };
+        let before = std::mem::replace(&mut self.modules, modules);
         let missing_from = |these: &[Mapped], others: &[Mapped]| -> Vec<Mapped> {
             let missing = these.iter().filter(|mapped| !others.contains(mapped));
             missing.copied().collect()
@@ -82,6 +127,7 @@ impl AddressSpace {
         };
         for gone in &change.removed {
             self.breakpoints.forget(|address| gone.contains(address));
+            self.sequences.forget(|address| gone.contains(address));
         }
         change
     }
@@ -91,11 +137,21 @@ impl AddressSpace {
     pub fn hook_loader(&mut self) {
         let hook = self.modules.iter().find_map(Mapped::loader_hook);
         self.set(Owner::Loader, hook);
+        let mut modules = self.modules.iter().map(|mapped| mapped.module);
+        if let (None, Some(program)) = (
+            hook,
+            modules.find(|module| module.is_program() && !module.is_static()),
+        ) {
+            lapses::note(Lapse::UnknownLoader(program.name()));
+        }
     }
 
     pub fn set(&mut self, owner: Owner, addresses: impl IntoIterator<Item = u64>) {
-        let addresses = addresses.into_iter().collect();
-        self.breakpoints.set(&self.memory, owner, addresses);
+        let addresses = addresses
+            .into_iter()
+            .filter(|&address| !self.sequences.contain(address));
+        self.breakpoints
+            .set(&self.memory, owner, addresses.collect());
     }
 
     /// A breakpoint stays for as long as it has any owner.
@@ -124,7 +180,7 @@ impl AddressSpace {
 
     /// The instruction at `address`, and perhaps more, as it is without our breakpoints.
     pub fn code(&self, address: u64) -> Option<Vec<u8>> {
-        let mut code = self.memory.read(address, LONGEST_INSTRUCTION)?;
+        let mut code = self.memory.read_code(address, LONGEST_INSTRUCTION)?;
         self.breakpoints.hide(address, &mut code);
         Some(code)
     }
@@ -136,6 +192,27 @@ impl AddressSpace {
             memory: &self.memory,
             scratch: self.scratch,
         }
+    }
+
+    /// Whether the kernel will have the thread start a sequence again, since it was stopped inside.
+    pub fn will_restart(&self, thread: &Stopped, registers: &Registers) -> bool {
+        self.sequences
+            .around(thread, registers, &self.memory)
+            .is_some()
+    }
+
+    /// If so, it would never get past a breakpoint there, and none is set again. Says whether it is so.
+    pub fn keep_out_of_sequence(&mut self, thread: &Stopped, registers: &Registers) -> bool {
+        let Some(sequence) = self.sequences.around(thread, registers, &self.memory) else {
+            return false;
+        };
+        self.breakpoints
+            .clear_each(&self.memory, Owners::ALL, sequence.clone().collect());
+        if let Some(library) = self.module_at(sequence.start) {
+            lapses::note(Lapse::Restartable(library.module.name()));
+        }
+        self.sequences.add(sequence);
+        true
     }
 
     /// Takes a thread past the breakpoint at its pc, if there still is one, and gives the registers
@@ -185,13 +262,36 @@ impl AddressSpace {
         let code = self.code(registers.pc())?;
         let read = |address: u64| self.memory.word(address);
         match Detour::plan(&code, registers, self.scratch, read)? {
-            Detour::Emulated { registers, pushed } => {
-                if let Some((address, word)) = pushed {
-                    self.memory.write(address, &word.to_ne_bytes())?;
+            Detour::Emulated {
+                registers: after,
+                pushed,
+            } => {
+                match pushed {
+                    Some((address, word)) => self.push_return_address(thread, address, word)?,
+                    None if after.stack_pointer() > registers.stack_pointer() => {
+                        pop_shadow_stack(thread)
+                    }
+                    None => {}
                 }
-                Some(registers)
+                Some(after)
             }
             Detour::Copied(excursion) => self.workbench(tracer, thread).run(&excursion),
         }
+    }
+
+    /// Does what a call would, for which the thread's stack pointer is to be `address`.
+    pub fn push_return_address(&self, thread: &Stopped, address: u64, word: u64) -> Option<()> {
+        self.memory.write(address, &word.to_ne_bytes())?;
+        if let Some(top) = thread.shadow_stack_pointer() {
+            self.memory.write(top - WORD, &word.to_ne_bytes())?;
+            thread.set_shadow_stack_pointer(top - WORD);
+        }
+        Some(())
+    }
+}
+
+fn pop_shadow_stack(thread: &Stopped) {
+    if let Some(top) = thread.shadow_stack_pointer() {
+        thread.set_shadow_stack_pointer(top + WORD);
     }
 }

@@ -4,6 +4,7 @@
 mod context;
 mod event;
 mod family;
+mod launchers;
 mod process;
 mod runtime;
 mod words;

@@ -1,11 +1,8 @@
-//! Runs the user's check after a trial, and gives trials a folder for what it is to check.
+//! Runs the user's check after a trial.
 
-use std::collections::BTreeMap;
-use std::fs;
 use std::os::fd::AsFd;
 
-use anyhow::{Context, Result, bail};
-use tempfile::TempDir;
+use anyhow::{Result, bail};
 
 use super::family::Family;
 use super::lineage::Lineage;
@@ -13,37 +10,11 @@ use super::output::Capture;
 use super::session::{Ending, Session, Setting};
 use super::{Job, Outcome, Runner};
 use crate::checks::Fate;
-use crate::environment::TRIAL_FOLDER;
 use crate::scenario::Schedule;
 use crate::tracee::{Child, Launch};
 
 /// The shell's statuses for a program that it cannot run, and for one that it cannot find.
 const CANNOT_RUN: [i32; 2] = [126, 127];
-
-/// A folder that is empty as each of a runner's trials begins, and goes with the runner.
-pub struct TrialFolder(TempDir);
-
-impl TrialFolder {
-    pub fn new() -> Result<Self> {
-        let folder = tempfile::Builder::new().prefix("regtest-trial-").tempdir();
-        let folder = folder.context("cannot make a folder for a trial; set TMPDIR")?;
-        Ok(Self(folder))
-    }
-
-    pub fn announce(&self, variables: &mut BTreeMap<String, String>) {
-        let path = self.0.path().display().to_string();
-        variables.insert(TRIAL_FOLDER.into(), path);
-    }
-
-    pub fn empty(&self) -> Result<()> {
-        let path = self.0.path();
-        if path.exists() {
-            fs::remove_dir_all(path)
-                .with_context(|| format!("cannot empty the trial's folder {}", path.display()))?;
-        }
-        Ok(fs::create_dir(path)?)
-    }
-}
 
 impl Runner {
     /// Adds the check's verdict to a trial that has passed so far.
@@ -80,6 +51,7 @@ impl Runner {
             traced: false,
             tracer: &mut self.tracer,
             output: &mut output,
+            segments: None,
             should_stop: &|_| false,
         };
         let family = Family::new(child.pid, Lineage::new(), None);

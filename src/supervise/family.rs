@@ -124,7 +124,12 @@ impl Family {
 
     /// A look at a thread's memory and libraries as they are now, of which no observer hears.
     pub fn snapshot(&self, tid: Pid) -> AddressSpace {
-        let mut space = AddressSpace::new(tid, 0);
+        let process = self
+            .threads
+            .get(&tid)
+            .and_then(|thread| self.processes.get(&thread.process));
+        let known = process.and_then(|process| self.spaces.get(&process.space_owner));
+        let mut space = known.map_or_else(|| AddressSpace::new(tid, 0), AddressSpace::another_view);
         space.refresh(tid);
         space
     }

@@ -6,6 +6,7 @@
 mod calibrate;
 mod check;
 mod family;
+mod folder;
 mod force;
 mod hang;
 mod job;

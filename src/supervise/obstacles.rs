@@ -5,7 +5,7 @@ use nix::unistd::Pid;
 use super::python;
 use super::stacks::RawStack;
 use crate::elf::{Mapped, Module, demangle};
-use crate::inspect::{Blocker, Wait};
+use crate::inspect::Wait;
 use crate::space::AddressSpace;
 
 const GUARD_CALL: &str = "__cxa_guard_acquire";
@@ -18,6 +18,8 @@ pub struct Waiter<'a> {
     pub space: &'a AddressSpace,
     pub stack: &'a RawStack,
     pub gil_holder: Option<Pid>,
+    /// What `pthread_self` gives each thread of its process.
+    pub handles: &'a [(Pid, u64)],
 }
 
 pub struct Obstacle {
@@ -31,6 +33,23 @@ pub struct Obstacle {
 impl Waiter<'_> {
     fn waits_for_gil(&self) -> bool {
         python::waits_for_gil(self.tid, self.wait, self.space)
+    }
+
+    /// glibc's join waits on a word in the other thread's own record. Which word, and what it holds,
+    /// depends on the version.
+    fn joined(&self) -> Option<Pid> {
+        const RECORD: u64 = 0x900;
+        let Wait::Futex {
+            address,
+            is_shared: true,
+            ..
+        } = self.wait
+        else {
+            return None;
+        };
+        let mut handles = self.handles.iter();
+        let (tid, _) = handles.find(|(_, handle)| address.wrapping_sub(*handle) < RECORD)?;
+        Some(*tid)
     }
 
     pub fn is_blocked(&self) -> bool {
@@ -67,29 +86,26 @@ impl Waiter<'_> {
         };
         let library = self.space.module_at(address);
         let variable = library.map(|Mapped { module, bias }| module.variable_name(address - bias));
-        match self.wait.blocker(&self.space.memory) {
-            Some(Blocker::MutexOwner(owner)) => {
-                let lock = match variable {
-                    _ if library.is_some_and(|mapped| mapped.module.is_loader()) => {
-                        "the loader lock".into()
-                    }
-                    Some(variable) => format!("the mutex {variable}"),
-                    None => format!("the mutex at {address:#x}"),
-                };
-                let holder = name(owner).unwrap_or_else(|| "a thread that has ended".into());
-                let mut text = format!("waits for {lock}, held by {holder}");
-                if let Some(function) = self.stack.lazy_call {
-                    text += &format!(
-                        ", since its first call of {} is bound lazily (-z now avoids that)",
-                        demangle(function)
-                    );
+        if let Some(name) = self.joined().and_then(name) {
+            return named(format!("waits for {name} to end"), self.joined());
+        }
+        if let Some(owner) = self.wait.mutex_owner(self.tid, &self.space.memory) {
+            let lock = match variable {
+                _ if library.is_some_and(|mapped| mapped.module.is_loader()) => {
+                    "the loader lock".into()
                 }
-                return named(text, Some(owner));
+                Some(variable) => format!("the mutex {variable}"),
+                None => format!("the mutex at {address:#x}"),
+            };
+            let holder = name(owner).unwrap_or_else(|| "a thread that has ended".into());
+            let mut text = format!("waits for {lock}, held by {holder}");
+            if let Some(function) = self.stack.lazy_call {
+                text += &format!(
+                    ", since its first call of {} is bound lazily (-z now avoids that)",
+                    demangle(function)
+                );
             }
-            Some(Blocker::Joined(other)) if let Some(name) = name(other) => {
-                return named(format!("waits for {name} to end"), Some(other));
-            }
-            _ => {}
+            return named(text, Some(owner));
         }
         // The guard's own function is in libstdc++, one frame further in. A `pthread_once` that far
         // out is one whose routine is running.

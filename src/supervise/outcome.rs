@@ -1,6 +1,7 @@
 //! What came of one supervised trial.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -16,6 +17,7 @@ use crate::checks::{self, Evidence, Fate, ToolNeverLoaded};
 use crate::elf::file_name;
 use crate::finding::{Activity, Finding, Frame, Kind, Span, Stack};
 use crate::journal::{Failure, Manifest, Record, Stage};
+use crate::lapses::Lapse;
 use crate::note::Note;
 use crate::scenario::{Actor, During, Scenario, Schedule, Subject};
 use crate::startup::{History, What};
@@ -24,6 +26,8 @@ use crate::startup::{History, What};
 pub struct Observed {
     pub fate: Fate,
     pub was_traced: bool,
+    /// What went unseen of it.
+    pub lapses: Vec<Lapse>,
     /// Of the thread that crashed or exited, or of all in a hang.
     pub stacks: Vec<ThreadStack>,
     pub forcing: Forcing,
@@ -48,6 +52,8 @@ pub struct Observed {
     pub has_children: bool,
     /// On a child whose death was taken for a test of the machine.
     pub probes: Option<Note>,
+    /// On what would have crashed it under an older glibc.
+    pub survival: Option<Note>,
     /// The process that was left stopped for a debugger.
     pub stopped: Option<Pid>,
     pub started: u64,
@@ -98,6 +104,12 @@ impl Outcome {
         let mut needs_watching = false;
         if let Some(history) = observed.history.take() {
             needs_watching = tells_more(&history, &record.history);
+            if observed.fate == Fate::Exited(0) {
+                let folder = Path::new(scenario.directory.as_deref().unwrap_or("."));
+                observed
+                    .lapses
+                    .extend(history.hand_off(&scenario.command, folder));
+            }
             record.set_history(history);
         }
         // A sanitizer in a child process or a command reaches us only through what it prints.
@@ -143,6 +155,7 @@ impl Outcome {
         let observed = Observed {
             fate,
             was_traced: true,
+            lapses: Vec::new(),
             stacks: Vec::new(),
             forcing,
             trace,
@@ -156,6 +169,7 @@ impl Outcome {
             has_helpers: true,
             has_children: false,
             probes: None,
+            survival: None,
             stopped: None,
             started: 0,
             ended: 0,
@@ -174,6 +188,12 @@ impl Outcome {
             Output::default(),
             observed,
         )
+    }
+
+    /// What is to be said of it whatever its verdict.
+    pub fn notes(&self) -> impl Iterator<Item = Note> {
+        let unseen = self.lapses.iter().cloned().map(Note::Unseen);
+        unseen.chain(self.probes.clone())
     }
 
     pub fn has_passed(&self) -> bool {

@@ -1,17 +1,17 @@
 //! Starts each trial, in a new process or as a fork of one that has loaded the libraries.
 
 use std::ffi::OsString;
-use std::fs::File;
 use std::os::fd::{AsFd, AsRawFd};
 use std::path::Path;
+use std::rc::Rc;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
 
-use super::check::TrialFolder;
 use super::family::Family;
+use super::folder::TrialFolder;
 use super::lineage::Lineage;
 use super::observers::{Detail, ForkGoal, ForkPoint};
 use super::outcome::Observed;
@@ -23,7 +23,8 @@ use super::{Job, Outcome};
 use crate::checks::{self, Evidence, Fate};
 use crate::cores::{Cores, THIS_THREAD};
 use crate::environment::Environment;
-use crate::journal::{Failure, Journal, Manifest};
+use crate::inspect::Segments;
+use crate::journal::{Failure, Manifest, SharedJournal};
 use crate::scenario::{Plan, Scenario, Schedule, Subject};
 use crate::tracee::{Child, Event, Launch, Stop, Stopped, Tracer, tracing_refused};
 use crate::trial;
@@ -38,8 +39,9 @@ pub struct Runner {
     snapshot: Option<Snapshot>,
     pub(super) scenario: Scenario,
     environment: Environment,
-    journal: &'static Journal,
-    journal_file: File,
+    journal: Rc<SharedJournal>,
+    /// Those that were there before the trial that is under way.
+    segments: Option<Segments>,
     pub(super) tracer: Tracer,
     pub(super) folder: Option<TrialFolder>,
     /// The core that this thread and its server keep to, if any.
@@ -65,7 +67,6 @@ struct Started {
 
 impl Runner {
     pub fn new(scenario: &Scenario) -> Result<Self> {
-        let (journal, journal_file) = Journal::create()?;
         let mut runner = Self {
             traced: tracing_refused().is_none(),
             watches_hand_overs: true,
@@ -73,8 +74,8 @@ impl Runner {
             snapshot: None,
             scenario: Scenario::default(),
             environment: Environment::default(),
-            journal,
-            journal_file,
+            journal: Rc::new(SharedJournal::create()?),
+            segments: None,
             tracer: Tracer::new()?,
             folder: None,
             home: None,
@@ -131,7 +132,8 @@ impl Runner {
         if job.fresh {
             self.retire_server();
         }
-        let journal = self.journal;
+        self.segments = Segments::all();
+        let journal = self.journal.clone();
         let plan = Plan::new(&self.scenario, job.schedule);
         journal.clear(&plan);
         journal.schedule.post(job.schedule)?;
@@ -243,10 +245,10 @@ impl Runner {
         let (words, inherited) = match self.scenario.subject() {
             Subject::Command(words) => (words.iter().map(OsString::from).collect(), None),
             Subject::Race => {
-                let journal = self.journal_file.as_raw_fd().to_string();
+                let journal = self.journal.file.as_raw_fd().to_string();
                 let program = std::env::current_exe()?.into();
                 let words = vec![program, trial::child::ARGUMENT.into(), journal.into()];
-                (words, Some(self.journal_file.as_fd()))
+                (words, Some(self.journal.file.as_fd()))
             }
         };
         let directory = self.scenario.directory.as_deref();
@@ -305,6 +307,7 @@ impl Runner {
                 Some(Event::Ended(..)) | None => {}
             }
         };
+        self.segments = self.segments.take().or_else(Segments::all);
         let family = Family::new(root, server.lineage.clone(), server.scratch);
         let (output, manifest) = (&mut server.process.output, server.manifest.clone());
         let outcome = self.follow_fork(job, plan, family, first, output, manifest)?;
@@ -355,7 +358,7 @@ impl Runner {
         first: Option<Event>,
         output: &mut Capture,
     ) -> Result<Ending> {
-        let (scenario, journal) = (&self.scenario, self.journal);
+        let (scenario, journal) = (&self.scenario, &**self.journal);
         let should_stop = |fate: &Fate| {
             job.stop_at.is_some_and(|kind| {
                 let findings = checks::judge(Evidence {
@@ -380,6 +383,7 @@ impl Runner {
             traced: self.traced,
             tracer: &mut self.tracer,
             output,
+            segments: self.segments.take(),
             should_stop: &should_stop,
         };
         Session::new(setting, family).run(first)

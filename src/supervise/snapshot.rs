@@ -110,12 +110,12 @@ impl Snapshot {
     fn begin_call(&mut self, name: &str, arguments: [u64; 3]) -> Option<()> {
         let root = self.child.pid;
         let registers = self.registers.calling(self.function(name)?, arguments);
-        let space = self.family.space(root);
-        let return_address = self.scratch.to_ne_bytes();
-        space
-            .memory
-            .write(registers.stack_pointer(), &return_address)?;
         let main = self.family.take_parked(root)?;
+        (self.family.space(root)).push_return_address(
+            &main,
+            registers.stack_pointer(),
+            self.scratch,
+        )?;
         main.set_registers(registers);
         self.family.resume(main, 0);
         Some(())

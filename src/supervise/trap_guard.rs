@@ -44,11 +44,11 @@ pub fn learn(family: &mut Family, tracer: &mut Tracer, thread: &Stopped) {
     }
 }
 
-/// Has threads stop where they may change either, if `libraries` has libc in it.
+/// Has threads stop where they may change either, if `libraries` has the C library in it.
 pub fn hook(family: &mut Family, tid: Pid, libraries: &[Mapped]) {
-    for library in libraries.iter().filter(|mapped| mapped.module.is_libc()) {
+    for library in libraries {
         let names = SET_MASK.iter().chain([&SET_ACTION]);
-        let functions = names.filter_map(|name| library.export(name));
+        let functions = names.filter_map(|name| library.c_function(name));
         family.space(tid).set(Owner::Signals, functions);
     }
 }
@@ -56,7 +56,7 @@ pub fn hook(family: &mut Family, tid: Pid, libraries: &[Mapped]) {
 /// A thread has entered one of those functions.
 pub fn on_hook(family: &mut Family, tid: Pid, registers: &Registers) {
     let library = family.space(tid).module_at(registers.pc());
-    let sets_action = library.and_then(|libc| libc.export(SET_ACTION)) == Some(registers.pc());
+    let sets_action = library.and_then(|libc| libc.c_function(SET_ACTION)) == Some(registers.pc());
     let is_other_signal = sets_action && registers.argument(0) as i32 != libc::SIGTRAP;
     let only_asks = registers.argument(1) == 0;
     if let Some(thread) = family.threads.get_mut(&tid) {

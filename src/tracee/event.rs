@@ -3,7 +3,7 @@
 use nix::sys::ptrace;
 use nix::unistd::Pid;
 
-use super::Stopped;
+use super::{Stopped, heed};
 use crate::arch::{BREAKPOINT_CODE, Request, STEP_CODES};
 
 pub enum Event {
@@ -68,7 +68,11 @@ impl Event {
             return Some(Self::Ended(tid, status));
         }
         let thread = Stopped::new(tid);
-        let other = || Some(Pid::from_raw(ptrace::getevent(tid).ok()? as i32));
+        let other = || {
+            Some(Pid::from_raw(
+                heed("read an event", ptrace::getevent(tid))? as i32
+            ))
+        };
         let stop = match (status >> 16, libc::WSTOPSIG(status)) {
             (libc::PTRACE_EVENT_CLONE, _) => Stop::Birth(other()?, Birth::Clone),
             (libc::PTRACE_EVENT_FORK, _) => Stop::Birth(other()?, Birth::Fork),
@@ -89,7 +93,7 @@ fn signal_stop(thread: &Stopped, number: i32) -> Option<Stop> {
     {
         return Some(Stop::Request(request));
     }
-    let info = ptrace::getsiginfo(thread.tid()).ok()?;
+    let info = heed("read a signal", ptrace::getsiginfo(thread.tid()))?;
     if number == libc::SIGTRAP && info.si_code == BREAKPOINT_CODE {
         return Some(Stop::Breakpoint);
     }

@@ -1,7 +1,6 @@
 //! Runs a few bytes of our own in a stopped thread, and leaves no trace of having done so.
 
-use nix::sys::ptrace;
-
+use super::thread::interrupt;
 use super::{Event, Stop, Stopped, Tracer, signal_bit, wait_for_any};
 use crate::arch::{Excursion, Injection, Registers};
 use crate::inspect::Memory;
@@ -58,7 +57,7 @@ impl Workbench<'_> {
             bench.advance(libc::PTRACE_SYSCALL, postponed)?;
             let result = bench.thread.registers()?.syscall_result();
             // Only from this kind of stop does the kernel restart the call that the thread was in.
-            ptrace::interrupt(bench.thread.tid()).ok()?;
+            interrupt(bench.thread.tid())?;
             bench.thread.restart(libc::PTRACE_CONT, 0);
             bench.next_stop()?;
             result
@@ -77,7 +76,7 @@ impl Workbench<'_> {
         work: impl FnOnce(&mut Self, &mut Postponed) -> Option<T>,
     ) -> Option<T> {
         let own_mask = self.thread.signal_mask()?;
-        let own_code = self.memory.read(self.scratch, code.len())?;
+        let own_code = self.memory.read_code(self.scratch, code.len())?;
         self.memory.write(self.scratch, code)?;
         self.thread.set_signal_mask(mask);
         let mut postponed = Postponed::default();
@@ -85,7 +84,7 @@ impl Workbench<'_> {
         self.memory.write(self.scratch, &own_code);
         self.thread.set_signal_mask(own_mask);
         if postponed.interruption {
-            let _ = ptrace::interrupt(self.thread.tid());
+            interrupt(self.thread.tid());
         }
         if postponed.stop_signal {
             self.thread.send(libc::SIGSTOP);

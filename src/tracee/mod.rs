@@ -4,44 +4,38 @@
 //! [`Stopped`], which alone has registers, and which turns into a [`Running`] when it is resumed.
 //!
 //! A thread can be killed at any moment. Then asking anything of it fails, and its end is the next
-//! event, so most methods here give an `Option` or nothing.
+//! event, so most methods here give an `Option` or nothing. Any other failure ends the trial.
 
 mod child;
 mod event;
 mod excursion;
+mod refusal;
 mod thread;
 mod ticker;
 
 use std::collections::VecDeque;
-use std::sync::OnceLock;
 use std::time::Duration;
 
 use anyhow::Result;
 use nix::errno::Errno;
-use nix::sys::ptrace;
-use nix::sys::wait::{WaitStatus, waitpid};
-use nix::unistd::{ForkResult, Pid, fork};
+use nix::unistd::Pid;
 
 pub use child::{Child, Launch};
 pub use event::{Birth, Event, SignalInfo, Stop};
 pub use excursion::Workbench;
+pub use refusal::tracing_refused;
 pub use thread::{Running, Stopped, signal_bit};
 
 use ticker::Ticker;
 
-/// Why this machine does not let us trace our own children, if it does not.
-pub fn tracing_refused() -> Option<Errno> {
-    static REFUSAL: OnceLock<Option<Errno>> = OnceLock::new();
-    // SAFETY: the child makes two system calls and nothing else.
-    *REFUSAL.get_or_init(|| match unsafe { fork() } {
-        Ok(ForkResult::Child) => child::quit(ptrace::traceme().err()),
-        Ok(ForkResult::Parent { child }) => match waitpid(child, None) {
-            Ok(WaitStatus::Exited(_, 0)) => None,
-            Ok(WaitStatus::Exited(_, errno)) => Some(Errno::from_raw(errno)),
-            _ => Some(Errno::EPERM),
-        },
-        Err(errno) => Some(errno),
-    })
+/// Gives what a request gave. If the thread has not just been killed, a failure is a breakdown.
+fn heed<T>(request: &str, result: nix::Result<T>) -> Option<T> {
+    if let Err(errno) = result
+        && errno != Errno::ESRCH
+    {
+        crate::lapses::note_breakdown(format!("ptrace cannot {request}: {}", errno.desc()));
+    }
+    result.ok()
 }
 
 /// Waits for the children of the thread that made it, to which tracees and timers belong.

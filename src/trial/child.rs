@@ -14,6 +14,7 @@ use procfs::process::{MMPermissions, Process};
 use super::exits::{self, Moment};
 use super::{or_abandon, sanitizer};
 use crate::arch::{Request, request};
+use crate::journal::SharedJournal;
 use crate::journal::{Gate, Journal, Stage};
 use crate::scenario::{During, Plan, Scenario, Schedule};
 
@@ -29,7 +30,7 @@ unsafe extern "C" {
 
 pub fn main(descriptor: RawFd) -> Result<c_int> {
     // SAFETY: the supervisor left this descriptor open for us.
-    let journal = Journal::open(&unsafe { File::from_raw_fd(descriptor) })?;
+    let journal = SharedJournal::open(unsafe { File::from_raw_fd(descriptor) })?.leak();
     JOURNAL.get_or_init(|| journal);
     // SAFETY: libc owns the stream. A library's last words must not die in a buffer.
     unsafe { libc::setvbuf(stdout, std::ptr::null_mut(), libc::_IOLBF, 0) };

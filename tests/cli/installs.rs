@@ -76,3 +76,14 @@ fn pypi_nvtx_is_found_among_pips_packages() {
     let report = Bench::new().clean(&format!("PYTHONPATH={site} --stack cuda --only nvtx"));
     assert_eq!(entry(&report["installs"], "source", "pip")["taken"], true);
 }
+
+#[test]
+fn a_wheel_may_be_under_lib64() {
+    let bench = Bench::new();
+    let wheel = hsa(
+        &bench,
+        "venv/lib64/python3.9/site-packages/_rocm_sdk_core/lib",
+    );
+    let line = format!("VIRTUAL_ENV={} --only hsa", bench.path("venv").display());
+    assert_eq!(bench.clean(&line)["libraries"][0]["path"], wheel);
+}

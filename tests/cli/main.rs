@@ -1,6 +1,6 @@
 //! The real binary against fixture libraries and packaged ones.
 //!
-//! A test whose name starts with `debian_`, `conda_` or `pypi_` needs packages that
+//! A test whose name starts with `debian_`, `trixie_`, `conda_` or `pypi_` needs packages that
 //! `scripts/test` installs. A bare `cargo test` lists those as ignored.
 
 mod audit;
@@ -18,6 +18,7 @@ mod installs;
 mod lasting;
 mod layers;
 mod lifecycle;
+mod machines;
 mod manual;
 mod orders;
 mod packaged;

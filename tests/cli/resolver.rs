@@ -125,8 +125,8 @@ fn a_rocm_path_without_rocm_is_refused_or_noted() {
 }
 
 #[test]
-fn rocm_path_may_keep_its_libraries_in_lib64_or_a_multiarch_folder() {
-    for folder in ["lib64", "lib/x86_64-linux-gnu"] {
+fn rocm_path_may_keep_its_libraries_in_other_folders_than_lib() {
+    for folder in ["lib64", "lib/x86_64-linux-gnu", "core/lib", "core-10.0/lib"] {
         let bench = Bench::new();
         let path = bench.library(
             &format!("rocm/{folder}/libroctx64.so.4"),

@@ -18,7 +18,7 @@ pub use explore::{Body, first_reference, references_in, stub_slot};
 pub use foresight::Foresight;
 pub use registers::Registers;
 pub use split::Split;
-pub use syscalls::{Injection, SignalAction};
+pub use syscalls::{Injection, SignalAction, exit_calls};
 pub use unwind::{Frame, unwind};
 
 pub const BREAKPOINT: u8 = 0xCC;
@@ -31,7 +31,7 @@ pub const BREAKPOINT_CODE: i32 = libc::SI_KERNEL;
 /// The same for a single step, which is the second after a system call.
 pub const STEP_CODES: [i32; 2] = [libc::TRAP_TRACE, libc::TRAP_BRKPT];
 
-/// Everything in the floating-point registers that a computation can depend on.
-pub fn vector_state(registers: libc::user_fpregs_struct) -> impl std::hash::Hash {
-    (registers.xmm_space, registers.st_space)
-}
+/// The set of registers that has all of the vector ones, and the most bytes that it takes.
+pub const VECTOR_REGISTERS: (usize, usize) = (0x202, 16 << 10);
+/// The set that has the pointer into a thread's shadow stack, on which the processor checks each return.
+pub const SHADOW_STACK_REGISTER: usize = 0x204;

@@ -195,6 +195,21 @@ impl Registers {
     }
 }
 
+/// Where `code`, which is at `start`, seems to load the number of `exit_group` and soon make a system call.
+pub fn exit_calls(code: &[u8], start: u64) -> impl Iterator<Item = u64> {
+    const NUMBER: [u8; 4] = (libc::SYS_exit_group as u32).to_le_bytes();
+    const MOVES_TO_REGISTERS: std::ops::Range<u8> = 0xb8..0xc0;
+    const SOON: usize = 48;
+    memchr::memmem::find_iter(code, &NUMBER).filter_map(move |number| {
+        let instruction = number.checked_sub(1)?;
+        let following = &code[number..code.len().min(number + SOON)];
+        memchr::memmem::find(following, &Injection::CODE)?;
+        MOVES_TO_REGISTERS
+            .contains(&code[instruction])
+            .then_some(start + instruction as u64)
+    })
+}
+
 /// The kernel's `struct sigaction`: handler, flags, restorer and mask.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub struct SignalAction(pub [u8; Injection::BUFFER]);

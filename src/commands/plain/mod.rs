@@ -14,6 +14,7 @@ use nix::sys::signal::{SigSet, SigmaskHow};
 use super::single::{self, PROBE_DWELL_US};
 use crate::embedded::abi::OPS;
 use crate::journal::Journal;
+use crate::journal::SharedJournal;
 use crate::note::Note;
 use crate::phases::{self, Finished};
 use crate::report::Sink;
@@ -58,7 +59,7 @@ pub fn run(scenario: Scenario, notes: Vec<Note>, options: &cli::Race) -> Result<
     let sink = Sink::open(&options.output)?;
     let sink = handover::prepare_process(&scenario, sink, options.output.json)?;
     let schedule = single::schedule(&scenario, options.crossed);
-    let (journal, _file) = Journal::create()?;
+    let journal = SharedJournal::create()?.leak();
     journal.counts.dwell_us.store(PROBE_DWELL_US, Relaxed);
     let plan = Plan::new(&scenario, &schedule);
     let run = RUN.get_or_init(|| Run {

@@ -427,7 +427,14 @@ impl Planner {
         self.review_depth();
     }
 
+    pub fn note_lapses(&mut self, outcome: &Outcome) {
+        for lapse in &outcome.lapses {
+            self.note_gap(Obligation::Lapse(lapse.clone()), Doubt::Unseen);
+        }
+    }
+
     fn note_blind_spots(&mut self, outcome: &Outcome) {
+        self.note_lapses(outcome);
         for blind_spot in &outcome.trace.blind_spots {
             self.note_gap(Obligation::Sight(blind_spot.clone()), Doubt::Unseen);
         }

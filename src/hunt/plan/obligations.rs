@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use fnv::FnvHashMap;
 
+use crate::lapses::Lapse;
 use crate::report::{Unsettled, UnsettledState};
 use crate::scenario::Crowd;
 use crate::supervise::{BlindSpot, Site};
@@ -34,6 +35,8 @@ pub enum Obligation {
     FurtherConflicts,
     /// To see into this.
     Sight(BlindSpot),
+    /// To see what went unseen in some trial.
+    Lapse(Lapse),
     /// To see what the threads do that slept until their process ended.
     Sleepers,
     /// To try the orders of the calls for which there was no time.
@@ -201,6 +204,7 @@ impl Obligation {
                 "the rest of a process that outlived the command, and was killed".into()
             }
             Obligation::Sight(BlindSpot::Processes) => "races between processes".into(),
+            Obligation::Lapse(lapse) => lapse.to_string(),
             Obligation::FurtherConflicts => "the least likely of a great many conflicts".into(),
             Obligation::Sleepers => "a thread that slept until its process ended".into(),
             Obligation::CallOrders => "other orders of the calls".into(),

@@ -62,12 +62,14 @@ impl Planner {
             );
         }
         let (mut notes, mut programs) = (self.tally.notes(), Vec::new());
+        notes.extend(self.tally.survival.clone());
         for (obligation, _) in self.obligations.iter() {
             match obligation {
                 Obligation::Sight(BlindSpot::Closed(program)) => programs.push(program.clone()),
                 Obligation::Sight(BlindSpot::Interpreter(core)) => {
                     notes.push(Note::InterpreterLeftOut { core: core.name() });
                 }
+                Obligation::Lapse(lapse) => notes.push(Note::Unseen(lapse.clone())),
                 _ => {}
             }
         }
@@ -76,6 +78,7 @@ impl Planner {
             notes.push(Note::ProgramsClosed { programs });
         } else if self.shapes[0].schedule.is_of_command()
             && !self.obligations.has_open()
+            && !notes.iter().any(|note| matches!(note, Note::Unseen(_)))
             && !self.tally.has_second_thread
         {
             notes.push(Note::NoSecondThread);

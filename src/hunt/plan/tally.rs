@@ -28,6 +28,7 @@ pub struct Tally {
     tried: FnvHashSet<[Site; 2]>,
     pub loaded: FnvHashSet<&'static Module>,
     pub has_second_thread: bool,
+    pub survival: Option<Note>,
 }
 
 /// The same for all orders of a conflict.
@@ -55,7 +56,9 @@ fn conflicts_of(obligations: &[Obligation]) -> impl Iterator<Item = [Site; 2]> {
 impl Tally {
     pub fn note_trial(&mut self, schedule: &Schedule, outcome: &Outcome) {
         let trace = &outcome.trace;
-
+        if self.survival.is_none() {
+            self.survival = outcome.survival.clone();
+        }
         self.reached
             .extend(trace.visits().map(|(.., visit)| visit.site));
         self.loaded.extend(&trace.loaded);

@@ -27,7 +27,7 @@ use crate::workers::Shard;
 /// Sites need a library to be in, and any will do.
 fn site(offset: u64) -> Site {
     static LIBRARY: std::sync::LazyLock<&crate::elf::Module> = std::sync::LazyLock::new(|| {
-        let loaded = crate::elf::mapped(nix::unistd::getpid()).into_iter();
+        let loaded = crate::elf::own_modules().into_iter();
         let mut modules = loaded.map(|mapped| mapped.module);
         modules.find(|module| module.is_loader()).unwrap()
     });

@@ -12,6 +12,7 @@ use super::outcome::{Forcing, HoldEnding, HoldOutcome};
 use super::scheduler::{Arrival, Decision, Manner, Reach, Scheduler};
 use super::spin::{SpinCheck, Stepping};
 use crate::arch::{Split, Syscall};
+use crate::elf::Mapped;
 use crate::inspect::Wait;
 use crate::journal::{self, Gate};
 use crate::scenario::{Actor, Plan, Turns};
@@ -375,12 +376,8 @@ impl Observer for Driver<'_> {
         self.locate_holds(family, process);
         self.set_breakpoints(family, process);
         let space = family.space(process);
-        let libc = space
-            .modules()
-            .iter()
-            .find(|mapped| mapped.module.is_libc());
-        let last_step = libc.and_then(|libc| libc.export("_exit"));
-        space.set(Owner::Exit, last_step);
+        let exits = Vec::from_iter(space.modules().iter().flat_map(Mapped::exits));
+        space.set(Owner::Exit, exits);
     }
 
     fn on_exec(&mut self, family: &mut Family, process: Pid) {

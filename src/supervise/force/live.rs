@@ -6,7 +6,7 @@ use nix::unistd::Pid;
 
 use super::patience::Patience;
 use super::scene::{Clock, Doing, Scene};
-use crate::inspect::{self, Blocker, Outside, Wait};
+use crate::inspect::{self, Outside, Wait};
 use crate::supervise::family::Family;
 use crate::supervise::lineage::{Lineage, ThreadId};
 use crate::supervise::python;
@@ -71,11 +71,9 @@ impl LiveScene<'_> {
             return python::waits_for_gil(tid, wait, space);
         };
         let is_at_guard = wait.looks_like_guard() && space.module_at(address).is_some();
-        match wait.blocker(&space.memory) {
-            Some(Blocker::MutexOwner(owner)) => {
-                (self.family.threads.get(&owner)).is_some_and(|owner| owner.is_parked())
-            }
-            _ => is_at_guard,
+        match wait.mutex_owner(tid, &space.memory) {
+            Some(owner) => (self.family.threads.get(&owner)).is_some_and(|owner| owner.is_parked()),
+            None => is_at_guard,
         }
     }
 }

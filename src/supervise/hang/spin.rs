@@ -85,6 +85,10 @@ pub fn state_of(thread: &Stopped, space: &AddressSpace, outside: &Outside) -> Op
         .interrupted_call()
         .is_none_or(is_sleep)
         .then_some(())?;
+    // Each step would make it start again, which looks like a loop.
+    if space.will_restart(thread, &registers) {
+        return None;
+    }
     let mut hasher = DefaultHasher::new();
     (registers.state(), thread.vector_registers()?).hash(&mut hasher);
     match registers.inputs(&space.code(registers.pc())?) {

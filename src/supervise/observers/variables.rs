@@ -16,7 +16,7 @@ pub struct Variables(pub BTreeSet<String>);
 fn name_asked_for(space: &AddressSpace, hit: &Hit) -> Option<String> {
     let caller = space.memory.word(hit.registers.stack_pointer())?;
     let library = space.module_at(caller);
-    if library.is_some_and(|mapped| mapped.module.is_libc() || mapped.module.is_loader()) {
+    if library.is_some_and(|mapped| mapped.module.is_c_library()) {
         return None;
     }
     space.memory.text(hit.registers.argument(0))
@@ -24,8 +24,8 @@ fn name_asked_for(space: &AddressSpace, hit: &Hit) -> Option<String> {
 
 impl Observer for Variables {
     fn on_libraries(&mut self, family: &mut Family, thread: &Stopped, change: &Change) {
-        for libc in change.added.iter().filter(|added| added.module.is_libc()) {
-            let functions = LOOKUPS.iter().filter_map(|name| libc.export(name));
+        for library in &change.added {
+            let functions = LOOKUPS.iter().filter_map(|name| library.c_function(name));
             family.space(thread.tid()).set(Owner::Lookup, functions);
         }
     }

@@ -301,13 +301,6 @@ impl Look<'_> {
         });
     }
 
-    fn libc(&self) -> Option<&Mapped> {
-        self.space
-            .modules()
-            .iter()
-            .find(|mapped| mapped.module.is_libc())
-    }
-
     fn follow(&mut self, library: Mapped, branch: arch::Branch) {
         let target = branch.target;
         let own = target.wrapping_sub(library.bias);
@@ -347,10 +340,9 @@ impl Look<'_> {
     }
 
     fn call(&mut self, name: &'static str, returns_to: Option<u64>) {
-        let is_in_libc = || self.libc().is_some_and(|libc| libc.export(name).is_some());
         let effect = match effect_of(name) {
             Some(effect) => effect,
-            None if is_in_libc() => Effect::Unknown,
+            None if self.space.c_functions(name).next().is_some() => Effect::Unknown,
             None => return,
         };
         self.sighting.call = Some(name);
@@ -417,12 +409,13 @@ impl Look<'_> {
             Effect::Unmap => self.touch(first, second, Deed::Release),
             Effect::ChangeEnvironment => self.change_environment(),
             Effect::UseLoader => {
-                let state = self.space.modules().iter().find_map(Mapped::loader_state);
+                let state = self.space.loader_state();
                 self.push(state.unwrap_or(0), 1, Deed::Synchronise, Home::Loader);
             }
             Effect::KeepState => {
                 // The function's own address stands for its state.
-                if let Some(function) = self.libc().and_then(|libc| libc.export(name)) {
+                let function = self.space.c_functions(name).next();
+                if let Some(function) = function {
                     self.push(function, 1, Deed::MayPass, Home::Elsewhere);
                 }
                 self.pass_arguments();
@@ -458,7 +451,12 @@ impl Look<'_> {
             .word(block.wrapping_sub(WORD))
             .unwrap_or(0)
             & !FLAGS;
-        if (4 * WORD..1 << 30).contains(&header) {
+        let is_musl = self
+            .space
+            .modules()
+            .iter()
+            .any(|mapped| mapped.module.is_musl());
+        if !is_musl && (4 * WORD..1 << 30).contains(&header) {
             header - WORD
         } else {
             WORD

@@ -228,6 +228,10 @@ impl Session<'_> {
                 .map(|thread| thread.tid())
                 .zip(&stacks)
                 .collect_vec();
+            let handles = threads
+                .iter()
+                .filter_map(|thread| Some((thread.tid(), thread.registers()?.thread_pointer())));
+            let handles = handles.collect_vec();
             for &(tid, stack) in &all {
                 let joins_racers = tid == self.family.root && !self.is_at_work(tid);
                 let sample = samples
@@ -239,6 +243,7 @@ impl Session<'_> {
                     space: &space,
                     stack,
                     gil_holder,
+                    handles: &handles,
                 });
                 found.push(Stuck {
                     tid,

@@ -27,8 +27,9 @@ use super::stacks::ThreadStack;
 
 use crate::checks::Fate;
 use crate::elf::Module;
-use crate::inspect::Image;
+use crate::inspect::{Image, Segments};
 use crate::journal::{Journal, now};
+use crate::lapses;
 use crate::scenario::Plan;
 use crate::tracee::{Event, Stop, Stopped, Tracer};
 use observers::Observers;
@@ -58,6 +59,8 @@ pub struct Setting<'a> {
     pub detail: Option<Detail>,
     pub tracer: &'a mut Tracer,
     pub output: &'a mut Capture,
+    /// Those that were there before the trial began.
+    pub segments: Option<Segments>,
     /// Whether a trial that meets this fate is to be left stopped for a debugger.
     pub should_stop: &'a dyn Fn(&Fate) -> bool,
 }
@@ -131,13 +134,17 @@ impl<'a> Session<'a> {
     /// `first` is the root's first stop, if that has come already.
     pub fn run(mut self, first: Option<Event>) -> Result<Ending> {
         let (started, clock, was_traced) = (now(), Instant::now(), self.setting.traced);
+        lapses::take();
         // A copy of a command makes no `exec`, at which this is otherwise done.
         if let (Some(Event::Stopped(copy, _)), None) = (&first, self.setting.race)
             && self.setting.job.needs_breakpoints()
         {
             self.watch_libraries(copy);
         }
-        let end = self.follow(first);
+        let end = self
+            .follow(first)
+            .and_then(|end| lapses::check().map(|()| end));
+        let lapses = lapses::take();
         let ended = now();
         self.family.shared_core = None;
         self.setting.tracer.tick_every(TICK);
@@ -159,6 +166,7 @@ impl<'a> Session<'a> {
         Ok(Ending::Trial(Box::new(Observed {
             fate: fate?,
             was_traced,
+            lapses,
             stacks: self.stacks,
             forcing: observers
                 .driver
@@ -179,6 +187,7 @@ impl<'a> Session<'a> {
             victim: self.incidents.victim.take(),
             hang_cause: self.hang_cause,
             probes: self.incidents.probes(),
+            survival: observers.moving_list.and_then(|observer| observer.survival),
             stopped,
             started,
             ended,
@@ -215,6 +224,7 @@ impl<'a> Session<'a> {
                 let thread = self.family.threads.get(&tid);
                 may_have_settled = is_arrival || thread.is_none_or(|thread| thread.is_parked());
             }
+            lapses::check()?;
             let is_due = Instant::now() >= next_tick;
             if is_due || may_have_settled {
                 self.give_turn();

@@ -16,7 +16,7 @@ pub struct Observers<'a> {
     pub waits: Option<WaitCounter>,
     pub fork_points: Option<ForkPoints>,
     claims: Option<Claims<'a>>,
-    moving_list: Option<MovingList>,
+    pub moving_list: Option<MovingList>,
 }
 
 impl<'a> Observers<'a> {

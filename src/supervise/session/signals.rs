@@ -94,7 +94,11 @@ impl Session<'_> {
         let tid = thread.tid();
         let process = self.family.threads[&tid].process;
         let is_child = process != self.family.root;
-        if is_child && signal.sender.is_some_and(|sender| sender != process) {
+        if is_child
+            && signal
+                .sender
+                .is_some_and(|sender| sender != inspect::own_id(process))
+        {
             return None;
         }
         let stack = self.take_stack(thread);

@@ -9,7 +9,7 @@ use nix::unistd::Pid;
 use super::{Race, Session, UNHURRIED};
 use crate::arch::{Injection, Inputs};
 use crate::checks::{Fate, Proof};
-use crate::inspect::{self, Blocker, Memory, Wait};
+use crate::inspect::{self, Memory, Wait};
 use crate::supervise::force::{Driver, Scheduler, Stepping};
 use crate::supervise::hang::{Advice, Sample, Suspects};
 use crate::supervise::observer::Observer;
@@ -171,11 +171,7 @@ impl Session<'_> {
         });
         let blocker = |tid: Pid, wait: Wait| {
             let is_futex = matches!(wait, Wait::Futex { .. });
-            match is_futex.then(|| wait.blocker(&Memory::of(tid)))?? {
-                Blocker::MutexOwner(owner) => Some(owner),
-                // Any thread that still runs may cancel a join.
-                Blocker::Joined(_) => None,
-            }
+            is_futex.then(|| wait.mutex_owner(tid, &Memory::of(tid)))?
         };
         (threads.into_iter())
             .map(|(tid, process, wait)| Sample {

@@ -6,6 +6,7 @@ use super::{End, Session};
 use crate::arch::{Registers, Request, Split};
 use crate::checks::Fate;
 use crate::journal::Gate;
+use crate::lapses;
 use crate::space::{Owner, Owners};
 use crate::supervise::observer::{Hit, Reaction};
 use crate::supervise::trap_guard;
@@ -250,8 +251,16 @@ impl Session<'_> {
         mut owners: Owners,
     ) -> bool {
         let tid = thread.tid();
+        let space = self.family.space(tid);
+        if space.memory.is_closed() {
+            let why = "a process that had closed itself with PR_SET_DUMPABLE has forked, and the child is at a breakpoint that only root could remove";
+            lapses::note_breakdown(why.into());
+        }
+        if space.keep_out_of_sequence(thread, &registers) {
+            owners = Owners::default();
+        }
         if owners.is_empty() {
-            self.family.space(tid).clear_stray(registers.pc());
+            space.clear_stray(registers.pc());
         }
         if owners.has(Owner::Loader) {
             thread.set_registers(registers);

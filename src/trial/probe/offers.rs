@@ -36,7 +36,7 @@ static FORWARDING: OnceLock<Forwarding> = OnceLock::new();
 /// Takes in the runtimes that are loaded now. With two copies of register, it leaves all alone.
 pub fn watch(journal: &'static Journal) -> Option<()> {
     let name = Role::Register.first_call();
-    let mut libraries = elf::mapped(getpid());
+    let mut libraries = elf::own_modules();
     libraries.retain(|library| library.module.elf.links_to(name));
     let (registers, runtimes): (Vec<Mapped>, Vec<Mapped>) = libraries
         .into_iter()
@@ -113,7 +113,7 @@ pub fn note_other_takers(manifest: &Manifest, journal: &Journal) {
 }
 
 fn has_other_profiler() -> bool {
-    elf::mapped(getpid()).iter().any(|library| {
+    elf::own_modules().iter().any(|library| {
         library.module.label != PROBE.label()
             && library.module.elf.exports("rocprofiler_set_api_table")
     })

@@ -3,7 +3,6 @@
 use std::path::Path;
 
 use itertools::Itertools;
-use nix::unistd::getpid;
 use procfs::process::{MMPermissions, MMapPath, Process};
 use regtest_fwd::{Library, Role, Runtime};
 
@@ -205,7 +204,7 @@ fn shadowed_roctx(runtime: &Runtime) -> Option<String> {
     let hook = runtime.function(LEGACY_HOOK).ok()?;
     let first = Library::process().function(Role::Roctx.first_call()).ok()?;
     (runtime.role() == Role::Roctx && first.file() == hook.file() && !has_tracer()).then_some(())?;
-    let mut names = elf::mapped(getpid())
+    let mut names = elf::own_modules()
         .into_iter()
         .map(|library| library.module.name());
     names.find(|name| name.starts_with("librocprofiler-sdk-roctx"))

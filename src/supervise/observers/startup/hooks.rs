@@ -188,7 +188,7 @@ fn find_hooks(module: &'static Module) -> Vec<(u64, Hook)> {
     }
     let exports = module.exported_functions();
     let mut named = [&HAND_OVERS[..], &OF_CONTEXTS].concat();
-    if module.is_glibc() {
+    if module.is_c_library() {
         named.extend(IN_C_RUNTIME);
     }
     let mut hooks = Vec::new();

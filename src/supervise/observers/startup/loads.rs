@@ -75,8 +75,9 @@ fn wanted(
 fn load_order(space: &AddressSpace) -> Vec<u64> {
     const FIRST_LINK: u64 = 8;
     const NEXT_LINK: u64 = 24;
-    let state = space.modules().iter().find_map(Mapped::loader_state);
-    let first = state.and_then(|state| space.memory.word(state + FIRST_LINK));
+    let first = space
+        .loader_state()
+        .and_then(|state| space.memory.word(state + FIRST_LINK));
     std::iter::successors(first, |link| space.memory.word(link + NEXT_LINK))
         .take(2 * space.modules().len() + 8)
         .filter_map(|link| space.memory.word(link))

@@ -10,11 +10,14 @@ use std::collections::BTreeMap;
 
 use fnv::FnvHashMap;
 use nix::unistd::Pid;
+use procfs::ProcResult;
 
 pub use hooks::Detail;
 
 use super::{Hit, Observer, Reaction};
 use crate::environment::matters;
+use crate::inspect;
+use crate::lapses::Part;
 use crate::space::{Change, Owner};
 use crate::startup::{History, Process, Sibling, What};
 use crate::supervise::family::Family;
@@ -64,11 +67,16 @@ fn siblings(family: &Family, watch: &Watch, tid: Pid) -> Vec<Sibling> {
 
 impl Observer for StartUps {
     fn on_exec(&mut self, family: &mut Family, pid: Pid) {
-        let Ok(process) = procfs::process::Process::new(pid.as_raw()) else {
-            return;
+        let read = || {
+            let process = procfs::process::Process::new(pid.as_raw())?;
+            ProcResult::Ok((process.exe()?, process.environ()?))
         };
+        let (program, environment) = inspect::reading(pid, Part::Variables, || {
+            read().map_err(std::io::Error::other)
+        })
+        .unwrap_or_default();
         let mut variables = BTreeMap::new();
-        for (name, value) in process.environ().unwrap_or_default() {
+        for (name, value) in environment {
             let name = name.to_string_lossy().into_owned();
             if matters(&name) {
                 variables.insert(name, value.to_string_lossy().into_owned());
@@ -79,7 +87,7 @@ impl Observer for StartUps {
             .insert(pid, Watch::new(self.history.processes.len()));
         self.history.processes.push(Process {
             pid: pid.as_raw(),
-            program: process.exe().unwrap_or_default().display().to_string(),
+            program: program.display().to_string(),
             variables,
             parent: former.map(|watch| watch.image),
             ..Process::default()

@@ -91,13 +91,8 @@ impl Watch {
     }
 
     pub fn watch_files(&mut self, space: &mut AddressSpace) {
-        let libc = space
-            .modules()
-            .iter()
-            .copied()
-            .find(|library| library.module.is_libc());
         for (name, hook) in FILE_OPENERS {
-            if let Some(address) = libc.and_then(|libc| libc.export(name)) {
+            for address in Vec::from_iter(space.c_functions(name)) {
                 self.add_hook(space, address, hook);
             }
         }
