@@ -19,14 +19,20 @@ pub struct Thread {
     pub trap_mask: Option<u64>,
     /// No call that we saw has set that mask. The return from a signal handler may take it back.
     pub may_be_in_handler: bool,
-    /// It is to stop when it leaves its next system call.
-    pub stops_after_syscall: bool,
+    /// It has entered a function that changes this, and stops at system calls until it has done so.
+    pub changing: Option<SignalSetting>,
     /// It is to stop as it enters and leaves every system call.
     pub stops_at_syscalls: bool,
     /// It is recorded, which takes stops at system calls as well.
     pub is_recorded: bool,
     /// It was told to step, and the trap that follows has yet to be seen.
     owes_step_trap: bool,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum SignalSetting {
+    Mask,
+    TrapAction,
 }
 
 enum Control {
@@ -73,7 +79,7 @@ impl Thread {
             control,
             trap_mask: None,
             may_be_in_handler: false,
-            stops_after_syscall: false,
+            changing: None,
             stops_at_syscalls: false,
             is_recorded: false,
             owes_step_trap: false,
@@ -222,7 +228,7 @@ impl Family {
     pub fn resume(&mut self, thread: Stopped, signal: i32) {
         let tid = thread.tid();
         let is_watched = |known: &Thread| {
-            known.stops_after_syscall
+            known.changing.is_some()
                 || known.stops_at_syscalls
                 || known.is_recorded
                 || known.may_be_in_handler

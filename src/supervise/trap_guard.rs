@@ -6,7 +6,7 @@
 
 use nix::unistd::Pid;
 
-use super::family::Family;
+use super::family::{Family, SignalSetting};
 use crate::arch::{Injection, Registers, SignalAction, Syscall};
 use crate::elf::Mapped;
 use crate::inspect;
@@ -59,15 +59,27 @@ pub fn on_hook(family: &mut Family, tid: Pid, registers: &Registers) {
     let sets_action = library.and_then(|libc| libc.c_function(SET_ACTION)) == Some(registers.pc());
     let is_other_signal = sets_action && registers.argument(0) as i32 != libc::SIGTRAP;
     let only_asks = registers.argument(1) == 0;
-    if let Some(thread) = family.threads.get_mut(&tid) {
-        thread.stops_after_syscall |= !is_other_signal && !only_asks;
+    if let Some(thread) = family.threads.get_mut(&tid)
+        && !is_other_signal
+        && !only_asks
+    {
+        thread.changing.get_or_insert(if sets_action {
+            SignalSetting::TrapAction
+        } else {
+            SignalSetting::Mask
+        });
     }
 }
 
 /// The thread is leaving a system call, which may be the one that the function makes.
 pub fn on_syscall(family: &mut Family, thread: &Stopped, call: Syscall, result: i64) -> Option<()> {
     let known = family.threads.get_mut(&thread.tid())?;
-    let is_hooked = std::mem::take(&mut known.stops_after_syscall);
+    let is_hooked = known.changing.is_some();
+    // musl changes the mask before it sets the first handler.
+    let sets_action = matches!(call, Syscall::SetSignalAction { .. });
+    known
+        .changing
+        .take_if(|setting| *setting == SignalSetting::Mask || sets_action);
     if is_hooked || known.may_be_in_handler {
         note_mask(family, thread);
     }

@@ -77,7 +77,7 @@ fn the_report_says_what_could_not_be_read_or_written() {
 fn a_stall_is_not_proved_in_a_process_whose_files_are_unknown() {
     let bench = bench_that_fails();
     bench.program("sound", "machines/sound.c", "");
-    let line = "doctor --timeout 300ms -- ./sound stuck-lanes";
+    let line = "hunt --trials 1 --timeout 300ms -- ./sound stuck-lanes";
     run_failing(&bench, "fd", 0, line)
         .exits(1)
         .prints("no progress")
