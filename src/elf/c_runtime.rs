@@ -20,14 +20,14 @@ pub(super) enum Runtime {
 }
 
 impl Runtime {
-    /// A bundle may have given the file another name than its own.
+    /// A bundle may have given the file another name than its own, and a user's library may have one of these.
     pub(super) fn of(file: &str, elf: &Elf) -> Option<Self> {
-        let runtime = Self::named(file).or_else(|| Self::named(&elf.soname()?))?;
-        Some(if elf.exports("_dl_debug_addr") {
-            Self::Musl
-        } else {
-            runtime
-        })
+        const FIRST_GLIBC: &str = "GLIBC_2.2.5";
+        match Self::named(file).or_else(|| Self::named(&elf.soname()?))? {
+            Self::Support => Some(Self::Support),
+            _ if elf.exports("_dl_debug_addr") => Some(Self::Musl),
+            part => elf.defines_version(FIRST_GLIBC).then_some(part),
+        }
     }
 
     /// By what comes before `.so` or a version.
@@ -89,7 +89,7 @@ impl Module {
 
     /// Whether it is a glibc that never frees a list of variables which another thread may be reading.
     pub fn keeps_old_environments(&self) -> bool {
-        self.is_libc() && self.elf.exports("GLIBC_2.41")
+        self.is_libc() && self.elf.defines_version("GLIBC_2.41")
     }
 }
 

@@ -272,6 +272,16 @@ fn debian_papi_stores_a_tables_size_before_its_pointer() {
 }
 
 #[test]
+#[ignore = "needs Debian's PAPI"]
+fn debian_papi_reads_a_flag_twice_as_a_region_begins() {
+    // Without counters, the first call gives -1 and later ones -14.
+    let line = format!(r#"{HUNT} 2 --call 'libpapi.so.7.0:PAPI_hl_region_begin("x")=0,-1,-14'"#);
+    let finding = Bench::new().finding(&line, "wrong-result");
+    assert_has(&finding["summary"], "returned -16");
+    assert_cause(&finding, &["libpapi.so.7"]);
+}
+
+#[test]
 fn a_complete_search_covers_what_the_c_library_touches() {
     let bench = Bench::new();
     bench.library("racy.so", "causes/through_libc.c", "");

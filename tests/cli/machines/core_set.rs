@@ -145,3 +145,11 @@ fn debian_inside_bubblewrap_as_an_ordinary_user() {
     check_programs(&bench, &regtest, "");
     check_race(&bench, &regtest);
 }
+
+#[test]
+fn a_library_that_only_has_the_name_of_a_part_of_glibc_is_searched() {
+    let bench = Bench::new();
+    bench.program("opener", "machines/opener.c", "");
+    bench.library("librt.so", "causes/lazy.c", "");
+    bench.finding(&format!("{HUNT} -- ./opener ./librt.so"), "crash");
+}
