@@ -89,7 +89,7 @@ pub fn named_tools(variable: impl Fn(&str) -> Option<String>) -> Vec<Named> {
         let list = variable(name).unwrap_or_default();
         let entries = match name {
             ROCP_TOOLS => list.split(':').map(String::from).collect(),
-            HSA_TOOLS => shlex::split(&list).unwrap_or_default(),
+            HSA_TOOLS => shlex::split(&list).unwrap_or(vec![list.clone()]),
             _ => vec![list],
         };
         for entry in entries.iter().filter(|entry| !entry.is_empty()) {

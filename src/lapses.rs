@@ -23,6 +23,8 @@ pub enum Lapse {
     UnknownLoader(String),
     #[error("the inside of a restartable sequence (rseq) in {0}, where no thread can be stopped")]
     Restartable(String),
+    #[error("the later runs of an instruction in {0}, whose fault the program handles")]
+    HandledFault(String),
     #[error("the programs that {0} has a daemon run")]
     HandedOff(String),
     #[error("{0}, which the command names and did not run itself")]
@@ -49,7 +51,7 @@ impl Lapse {
     pub fn hides_start_up(&self) -> bool {
         match self {
             Self::Unreadable { part, .. } => !matches!(part, Part::Files | Part::Waits),
-            Self::Restartable(_) => false,
+            Self::Restartable(_) | Self::HandledFault(_) => false,
             _ => true,
         }
     }

@@ -20,6 +20,8 @@ pub struct Links {
     /// The slots of the PLT, in the order in which its stubs number them.
     jump_slots: Vec<u64>,
     plt: Option<Vec<Range<u64>>>,
+    /// It has a dynamic segment that makes no sense, so none of its calls is known by name.
+    pub is_unreadable: bool,
 }
 
 pub(super) fn table<T: Pod>(bytes: &[u8]) -> &[T] {
@@ -29,8 +31,12 @@ pub(super) fn table<T: Pod>(bytes: &[u8]) -> &[T] {
 
 impl Module {
     pub fn links(&self) -> &Links {
+        let none = || Links {
+            is_unreadable: self.elf.segment(PT_DYNAMIC).is_some(),
+            ..Links::default()
+        };
         self.links
-            .get_or_init(|| self.read_links().unwrap_or_default())
+            .get_or_init(|| self.read_links().unwrap_or_else(none))
     }
 
     fn read_links(&self) -> Option<Links> {

@@ -13,6 +13,9 @@ use crate::supervise::Outcome;
 const MOST_WARNINGS: usize = 3;
 const MOST_NAMED: usize = 3;
 
+/// A function's version, and the load that brought it.
+type Definition<'a> = (Option<&'a [u8]>, &'a Event, &'a Load);
+
 struct Misbinding<'a> {
     library: &'static Module,
     supplier: &'a Load,
@@ -57,8 +60,7 @@ fn misbindings(process: &Process) -> Vec<Misbinding<'_>> {
     let loads = process
         .loaded_at(u64::MAX)
         .filter(|(_, load)| is_tested(load));
-    let mut suppliers: FnvHashMap<&str, Vec<(Option<&[u8]>, &Event, &Load)>> =
-        FnvHashMap::default();
+    let mut suppliers: FnvHashMap<&str, Vec<Definition>> = FnvHashMap::default();
     let mut found = Vec::new();
     for (event, load) in loads {
         let library = load.module;

@@ -365,16 +365,16 @@ impl Baseline {
                 cut_off: &cut_off,
                 ..Job::new(&schedule)
             })?;
-            Ok((outcome.fate != Fate::CutOff).then_some(outcome.findings))
+            Ok(Some(outcome).filter(|outcome| outcome.fate != Fate::CutOff))
         };
         let mut results = workers::map(&orders, settings.jobs, || self.runner(), try_order)?;
-        for (order, findings) in orders.iter().zip(&mut results) {
+        for (order, outcome) in orders.iter().zip(&mut results) {
             // It may only have collided with the order that ran beside it.
-            if findings
+            if outcome
                 .as_ref()
-                .is_some_and(|findings| !findings.is_empty())
+                .is_some_and(|outcome| !outcome.findings.is_empty())
             {
-                *findings = try_order(runner, order)?;
+                *outcome = try_order(runner, order)?;
             }
         }
 
@@ -382,11 +382,19 @@ impl Baseline {
         if untried > 0 {
             self.notes.push(Note::OrdersUntried { count: untried });
         }
-        for (order, findings) in orders.into_iter().zip(results) {
-            match findings.map(|findings| findings.into_iter().next()) {
-                None => {}
-                Some(None) => self.profile.orders.push(order),
-                Some(Some(finding)) => {
+        for (order, outcome) in orders.into_iter().zip(results) {
+            let Some(outcome) = outcome else {
+                continue;
+            };
+            match outcome.findings.first().cloned() {
+                None => self.profile.orders.push(order),
+                // Calls may need each other, but no order of them excuses a lost table.
+                Some(finding) if finding.kind.is_of_registration() => {
+                    self.trials
+                        .push((self.profile.serial(&order, self.traced), Arc::new(outcome)));
+                    self.profile.orders.push(order);
+                }
+                Some(finding) => {
                     let groups = order
                         .iter()
                         .map(|&group| &self.profile.scenario.groups[group]);

@@ -27,6 +27,7 @@ pub fn schedule_in_words(schedule: &Schedule, outcome: &Outcome) -> Option<Strin
         }
         _ if !holds.is_empty() => holds,
         (0, None) => return None,
+        (0, Some(turns)) if turns.order.is_empty() && turns.entrances.is_empty() => return None,
         (0, Some(_)) => "no hold is needed, the threads only enter in another order".into(),
         _ if calls.is_empty() => "no call is needed".into(),
         (1, _) => format!("one thread is enough: {everything}"),
@@ -60,7 +61,7 @@ fn hold_in_words(hold: &Hold, outcome: &HoldOutcome, calls: &[Span]) -> Option<S
     let others = what_ran(
         calls
             .iter()
-            .filter(|call| call.thread != hold.thread.to_string())
+            .filter(|call| call.thread != catch.thread.to_string())
             .filter(overlaps),
     );
     let meanwhile = match hold.thread {

@@ -180,8 +180,13 @@ fn expects_signals(tid: Pid) -> bool {
     let mask = (messages.into_iter())
         .chain(libc::SIGRTMIN()..=libc::SIGRTMAX())
         .fold(0u64, |mask, signal| mask | 1 << (signal - 1));
-    let has_timers = fs::read(format!("/proc/{tid}/timers")).is_ok_and(|timers| !timers.is_empty());
-    has_timers || status(tid).is_none_or(|status| status.sigcgt & mask != 0)
+    let handles = |mask: u64| status(tid).is_none_or(|status| status.sigcgt & mask != 0);
+    let may_have_timers = match fs::read(format!("/proc/{tid}/timers")) {
+        Ok(timers) => !timers.is_empty(),
+        // Not every kernel lists them.
+        Err(_) => handles(1 << (libc::SIGALRM - 1)),
+    };
+    may_have_timers || handles(mask)
 }
 
 fn shared_memory(tid: Pid) -> Option<Vec<Range<u64>>> {

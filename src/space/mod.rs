@@ -9,7 +9,7 @@ pub use breakpoints::{Owner, Owners};
 
 use crate::arch::{Detour, LONGEST_INSTRUCTION, Registers, Split};
 use crate::elf::{self, Mapped};
-use crate::inspect::{MappingList, Memory};
+use crate::inspect::{self, MappingList, Memory};
 use crate::lapses::{self, Lapse};
 use crate::tracee::{Stopped, Tracer, Workbench};
 use breakpoints::Breakpoints;
@@ -275,7 +275,15 @@ impl AddressSpace {
                 }
                 Some(after)
             }
-            Detour::Copied(excursion) => self.workbench(tracer, thread).run(&excursion),
+            Detour::Copied(excursion) => {
+                let after = self.workbench(tracer, thread).run(&excursion);
+                if after.is_none() && inspect::survives(thread.tid(), libc::SIGSEGV) {
+                    lapses::note(Lapse::HandledFault(
+                        self.module_at(registers.pc())?.module.name(),
+                    ));
+                }
+                after
+            }
         }
     }
 

@@ -27,3 +27,12 @@ fn progress_in_the_upper_lanes_of_a_vector_counts() {
     let stuck = bench.finding("hunt --trials 2 -- ./sound stuck-lanes", "hang");
     assert_has(&stuck["summary"], "spins in a loop that nothing will end");
 }
+
+#[test]
+fn an_instruction_whose_fault_is_handled_is_said_to_be_unseen_afterwards() {
+    let report = bench().json(&format!("{HUNT} -- ./sound fault"), 3);
+    assert_has(
+        &report["coverage"]["unsettled"],
+        "whose fault the program handles",
+    );
+}

@@ -141,3 +141,14 @@ fn a_constructor_registers_a_fat_binary() {
         "hip_compiler",
     );
 }
+
+#[test]
+fn an_order_of_the_calls_that_loses_a_table_on_one_thread_is_not_left_out() {
+    let line = format!(
+        "hunt 2 --trials 10 --strategy lockstep --strategy crossed --open-mode global \
+         --env SDK_STARTS_HIP=1 --preload librocprofiler-sdk.so --tool tool.so {STACK}"
+    );
+    let report = rocm("").json(&line, 1);
+    assert_eq!(report["findings"][0]["kind"], "lost-registration");
+    assert_eq!(report["coverage"]["dropped_orders"], json!([]));
+}

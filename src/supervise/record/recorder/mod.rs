@@ -19,6 +19,7 @@ use super::trace::{BlindSpot, Deed, Event, Omission, Site, Trace, TracedThread, 
 use crate::arch::Registers;
 use crate::elf::Purpose;
 use crate::inspect::Outside;
+use crate::lapses::{self, Lapse};
 use crate::nearby::NearbyMap;
 use crate::space::{AddressSpace, Owner};
 use crate::supervise::family::Family;
@@ -142,6 +143,9 @@ impl<'a> Recorder<'a> {
             let module = library.module;
             let attention = self.recording.scope.attention(module, watch.births);
             has_more |= watch.sites.attend(space, library, attention);
+            if attention == Attention::Recorded && module.links().is_unreadable {
+                lapses::note(Lapse::Library(module.label.clone()));
+            }
             if attention != Attention::Ignored
                 && module.is_program()
                 && module.functions().is_empty()
