@@ -25,7 +25,7 @@ pub enum Lapse {
     Restartable(String),
     #[error("the later runs of an instruction in {0}, whose fault the program handles")]
     HandledFault(String),
-    #[error("the programs that {0} has a daemon run")]
+    #[error("whatever {0} has a daemon run")]
     HandedOff(String),
     #[error("{0}, which the command names and did not run itself")]
     NeverRan(String),

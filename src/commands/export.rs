@@ -55,7 +55,7 @@ pub fn run(options: &cli::Export) -> Result<Report> {
             match export::measure(reproducer, &folder, options.trials) {
                 Ok(rate) => export.reproducer_rate = Some(rate),
                 Err(error) => {
-                    export.reproducer_missing = Some(format!("The C file was not run: {error:#}."))
+                    export.reproducer_missing = Some(format!("The C file has no rate: {error:#}."))
                 }
             }
         }

@@ -123,6 +123,13 @@ impl SetUp<'_> {
             })
     }
 
+    /// Whether the profiler has contexts to offer, and no tool in the process has taken one.
+    fn has_passed_up_contexts(&self) -> bool {
+        let (mut loads, mut events) = (self.process.loads(), self.process.events.iter());
+        loads.any(|load| load.module.elf.exports("rocprofiler_create_context"))
+            && !events.any(|event| matches!(event.what, What::CreateContext))
+    }
+
     /// Why it hears nothing; `None` if it may hear something.
     fn deafness(&self) -> Option<Deafness> {
         let (status, mut services) = (self.initialize.result?, self.services());
@@ -139,7 +146,8 @@ impl SetUp<'_> {
         }
         if services.is_empty() {
             return match status {
-                0 => has_services.then_some(Deafness::NeverStarted),
+                0 if has_services => Some(Deafness::NeverStarted),
+                0 => self.has_passed_up_contexts().then_some(Deafness::NoContext),
                 status => Some(Deafness::InitializeFailed(status)),
             };
         }
@@ -149,8 +157,14 @@ impl SetUp<'_> {
                 .map(|&(_, domain)| domain)
                 .unique()
                 .join(" and "),
-            calls(self.process).collect_vec(),
+            // HSA registers only if it has found a GPU.
+            calls(self.process)
+                .filter(|&(runtime, _)| {
+                    runtime != Runtime::Hsa || self.process.has_delivered(runtime.name())
+                })
+                .collect_vec(),
         );
+        used.first()?;
         services.retain(|&(_, domain)| used.iter().any(|&(runtime, _)| domain.covers(runtime)));
         if services.is_empty() {
             let used = used
@@ -181,8 +195,8 @@ impl SetUp<'_> {
             .take_while(|&(is_on, _)| !is_on);
         let (_, stop) = final_stops.last()?;
         let mut covered = used.iter().filter(|&&(runtime, _)| domain.covers(runtime));
-        covered
-            .all(|(_, call)| call.started > stop.started)
-            .then_some(stop)
+        // The call that has the tool set up is not traced before that is done.
+        let is_in_set_up = self.steps.iter().any(|&step| std::ptr::eq(step, stop));
+        (is_in_set_up || covered.all(|(_, call)| call.started > stop.started)).then_some(stop)
     }
 }

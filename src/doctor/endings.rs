@@ -46,7 +46,13 @@ pub fn shared_output(history: &History) -> Option<Warning> {
             .own_events()
             .iter()
             .filter_map(move |event| match &event.what {
-                What::WriteFile { tool, path } if event.result >= Some(0) && path.is_file() => {
+                // One that stays empty is only a lock.
+                What::WriteFile { tool, path }
+                    if event.result >= Some(0)
+                        && path
+                            .metadata()
+                            .is_ok_and(|file| file.is_file() && file.len() > 0) =>
+                {
                     Some((path, *tool, process.pid))
                 }
                 _ => None,

@@ -4,11 +4,13 @@ mod binding;
 mod c_runtime;
 mod cache;
 mod functions;
+mod known;
 mod lasting;
 mod links;
 mod maps;
 mod module;
 mod purpose;
+mod source;
 mod symbols;
 
 use std::fs::File;
@@ -21,10 +23,12 @@ use object::read::elf::{ElfFile64, FileHeader, ProgramHeader, Sym};
 use object::{Endianness, Object, ObjectSection, ObjectSegment, ObjectSymbol};
 
 pub use cache::{read_shapes, write_shapes};
+pub use known::module_with_build_id;
 pub use lasting::stem_of;
-pub use maps::{mapped, module_with_build_id, own_modules};
+pub use maps::{Libraries, own_modules};
 pub use module::{Mapped, Module};
 pub use purpose::Purpose;
+pub use source::note_start_of_trials;
 pub use symbols::demangle;
 
 pub struct Elf {
@@ -85,6 +89,14 @@ impl Elf {
             is_at_path: false,
             is_passing: true,
         })
+    }
+
+    /// Makes it safe from whatever is written to its file.
+    fn copy_bytes(&mut self) -> std::io::Result<()> {
+        let mut copy = MmapMut::map_anon(self.bytes.len())?;
+        copy.copy_from_slice(&self.bytes);
+        self.bytes = copy.make_read_only()?;
+        Ok(())
     }
 
     /// The address and contents of the segment of this type.

@@ -4,7 +4,7 @@
 use fnv::{FnvHashMap, FnvHashSet};
 use itertools::Itertools;
 
-use super::{Explanation, Victim};
+use super::{Crash, Explanation, UNPROVED};
 use crate::elf::{Module, Purpose, demangle};
 use crate::note::Warning;
 use crate::startup::{Event, Load, Origin, Process, What};
@@ -112,22 +112,22 @@ fn misbindings(process: &Process) -> Vec<Misbinding<'_>> {
 }
 
 /// The crash came inside such a call.
-pub(super) fn explain(victim: &Victim) -> Option<Explanation> {
-    let frames = victim.thread.stack.tested_frames().tuple_windows();
+pub(super) fn explain(crash: &Crash) -> Option<Explanation> {
+    let frames = crash.thread.stack.tested_frames().tuple_windows();
     let calls = frames.filter_map(|((callee, _), (caller, offset))| {
         let function = caller.import_called_at(offset)?;
         (callee != caller && caller.elf.exports(function)).then_some((caller, callee, function))
     });
     let calls = calls.collect_vec();
     calls.first()?;
-    misbindings(victim.process).iter().find_map(|found| {
+    misbindings(crash.process).iter().find_map(|found| {
         let (.., function) = calls.iter().find(|&&(caller, callee, function)| {
             (caller, callee) == (found.library, found.supplier.module)
                 && found.functions.contains(&function)
         })?;
         Some(Explanation {
             cause: format!(
-                "{} The crash came inside that call.",
+                "{} The crash came inside that call. {UNPROVED}",
                 found.in_words(&[function])
             ),
             advice: Some(found.advice()),

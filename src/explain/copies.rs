@@ -2,24 +2,24 @@
 
 use itertools::Itertools;
 
-use super::{Explanation, Victim};
+use super::{Crash, Explanation, UNPROVED};
 use crate::startup::{Family, Load};
 use crate::supervise::Outcome;
 
 struct Copies<'a> {
     name: &'static str,
     loads: [&'a Load; 2],
-    /// The one that is innermost on the victim's stack.
+    /// The one that is innermost on the crash's stack.
     crashed: &'a Load,
 }
 
-fn find<'a>(victim: &Victim<'a>) -> Option<Copies<'a>> {
-    let loads = victim.process.loaded_at(u64::MAX).map(|(_, load)| load);
+fn find<'a>(crash: &Crash<'a>) -> Option<Copies<'a>> {
+    let loads = crash.process.loaded_at(u64::MAX).map(|(_, load)| load);
     let known = loads
         .filter_map(|load| Some((load, Family::of(load.module)?)))
         .collect_vec();
     // A program may have any of its frames below a crash, so only the libraries nearest to that count.
-    let nearest = victim
+    let nearest = crash
         .thread
         .stack
         .own_frames()
@@ -36,15 +36,15 @@ fn find<'a>(victim: &Victim<'a>) -> Option<Copies<'a>> {
     })
 }
 
-pub(super) fn explain(victim: &Victim) -> Option<Explanation> {
+pub(super) fn explain(crash: &Crash) -> Option<Explanation> {
     let Copies {
         name,
         loads: [first, second],
         crashed,
-    } = find(victim)?;
+    } = find(crash)?;
     Some(Explanation {
         cause: format!(
-            "Two copies of {name} were loaded at once: {} and {}. The crash came in a call of {}.",
+            "Two copies of {name} were loaded at once: {} and {}. The crash came in a call of {}. {UNPROVED}",
             first.in_words(),
             second.in_words(),
             crashed.module.label
@@ -55,5 +55,5 @@ pub(super) fn explain(victim: &Victim) -> Option<Explanation> {
 
 /// The name of the library whose copies explain the run's crash.
 pub fn copied_family(outcome: &Outcome) -> Option<&'static str> {
-    Some(find(&Victim::of(outcome)?)?.name)
+    Some(find(&Crash::of(outcome)?)?.name)
 }

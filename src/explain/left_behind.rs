@@ -2,7 +2,7 @@
 
 use itertools::Itertools;
 
-use super::Explanation;
+use super::{Explanation, UNPROVED};
 use crate::startup::{Sibling, What};
 use crate::supervise::{Outcome, Waiting};
 
@@ -39,7 +39,7 @@ fn of_waiter(outcome: &Outcome, waiter: &Waiting, is_alone: bool) -> Option<Expl
         Some(holder) => {
             let owner = left_behind.iter().find(|thread| thread.tid == holder)?;
             format!(
-                "while {} had a lock. That thread is not in the child, so nobody there gives the lock back",
+                "while {} had a lock. That thread is not in the child, so nobody there gives the lock back.",
                 in_words(owner)
             )
         }
@@ -49,13 +49,13 @@ fn of_waiter(outcome: &Outcome, waiter: &Waiting, is_alone: bool) -> Option<Expl
                 names += &format!(" and {more} more");
             }
             format!(
-                "and left {names} behind. The child has no other thread, and waits for one to wake it"
+                "and left {names} behind. The child has no other thread, and waits for one to wake it. {UNPROVED}"
             )
         }
         None => return None,
     };
     Some(Explanation {
-        cause: format!("{} forked process {}{} {loss}.", fork.thread, child.pid, fork.caller.after("from")),
+        cause: format!("{} forked process {}{} {loss}", fork.thread, child.pid, fork.caller.after("from")),
         advice: Some("Start the child with exec (in Python, the \"spawn\" method), or fork before there are threads.".into()),
     })
 }

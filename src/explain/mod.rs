@@ -38,16 +38,19 @@ struct Explanation {
     advice: Option<String>,
 }
 
-/// The thread that crashed.
-struct Victim<'a> {
+/// Ends a cause that rests on circumstances, which a failure for another reason may have too.
+const UNPROVED: &str = "That is the likely cause, but no run has shown that it passes otherwise.";
+
+/// The thread that crashed, in its process.
+struct Crash<'a> {
     process: &'a Process,
     tid: i32,
     signal: i32,
-    address: Option<u64>,
+    unmapped_address: Option<u64>,
     thread: &'a ThreadStack,
 }
 
-impl<'a> Victim<'a> {
+impl<'a> Crash<'a> {
     fn of(outcome: &'a Outcome) -> Option<Self> {
         let Fate::Killed(signal, scene) = &outcome.fate else {
             return None;
@@ -56,14 +59,15 @@ impl<'a> Victim<'a> {
             process: outcome.record.history.process(scene.pid)?,
             tid: scene.tid,
             signal: *signal,
-            address: outcome.victim.as_ref().and_then(|&(_, address)| address),
+            unmapped_address: (outcome.victim.as_ref())
+                .and_then(|victim| victim.address.filter(|_| victim.is_unmapped)),
             thread: outcome.stacks.first()?,
         })
     }
 }
 
 fn of_crash(outcome: &Outcome) -> Option<Explanation> {
-    let victim = Victim::of(outcome)?;
+    let victim = Crash::of(outcome)?;
     let explainers = [
         unloading::stale_table,
         unloading::unloaded_code,

@@ -1,36 +1,36 @@
 //! Crashes of a thread whose runtime's registration had yet to return.
 
-use super::{Explanation, Victim};
+use super::{Crash, Explanation};
 use crate::environment::obstacle_to_registration;
 use crate::startup::{Event, What, table_title};
 
 /// With the title of its table.
-fn open_offer<'a>(victim: &Victim<'a>) -> Option<(&'a Event, &'a str)> {
-    let mut open = victim.process.open_calls(victim.tid);
+fn open_offer<'a>(crash: &Crash<'a>) -> Option<(&'a Event, &'a str)> {
+    let mut open = crash.process.open_calls(crash.tid);
     open.find_map(|event| Some((event, table_title(event.registers()?))))
 }
 
-pub(super) fn fatal_setting(victim: &Victim) -> Option<Explanation> {
-    let (offer, title) = open_offer(victim)?;
-    let variables = victim.process.variables_at(offer.started);
+pub(super) fn fatal_setting(crash: &Crash) -> Option<Explanation> {
+    let (offer, title) = open_offer(crash)?;
+    let variables = crash.process.variables_at(offer.started);
     let obstacle = obstacle_to_registration(|name| variables.get(name).cloned())?;
-    (obstacle.is_fatal() && victim.signal == libc::SIGABRT).then(|| Explanation {
+    (obstacle.is_fatal() && crash.signal == libc::SIGABRT).then(|| Explanation {
         cause: format!("{obstacle}. It read that during {title}'s registration."),
         advice: Some(format!("Unset {}.", obstacle.name())),
     })
 }
 
 /// The stack has frames of the runtime on both sides of some other library's.
-pub(super) fn re_entry(victim: &Victim) -> Option<Explanation> {
-    let (offer, title) = open_offer(victim)?;
-    let runtime = victim
+pub(super) fn re_entry(crash: &Crash) -> Option<Explanation> {
+    let (offer, title) = open_offer(crash)?;
+    let runtime = crash
         .process
         .calls_around(offer)
         .find_map(|call| match call.what {
             What::Call { library, .. } => Some(library),
             _ => None,
         })?;
-    let mut frames = victim.thread.stack.tested_frames();
+    let mut frames = crash.thread.stack.tested_frames();
     frames.find(|&(module, _)| module == runtime)?;
     let (caller, offset) = frames.find(|&(module, _)| module != runtime)?;
     frames.find(|&(module, _)| module == runtime)?;

@@ -1,6 +1,6 @@
 //! Crashes over a library that has been unloaded.
 
-use super::{Explanation, Victim};
+use super::{Crash, Explanation};
 use crate::startup::{Event, Load, Process, What, code, table_title};
 
 fn keep_it_loaded(load: &Load) -> Option<String> {
@@ -53,20 +53,20 @@ fn departures(process: &Process) -> impl Iterator<Item = Departure<'_>> {
 }
 
 /// The address lies where a runtime was, whose table the profiler still has.
-pub(super) fn stale_table(victim: &Victim) -> Option<Explanation> {
-    let address = victim.address?;
-    let gone = departures(victim.process).find(|gone| gone.load.addresses.contains(&address))?;
+pub(super) fn stale_table(crash: &Crash) -> Option<Explanation> {
+    let address = crash.unmapped_address?;
+    let gone = departures(crash.process).find(|gone| gone.load.addresses.contains(&address))?;
     Some(gone.explains("The crash is at an address where that copy of the library was."))
 }
 
 /// The thread died in the profiler, as that took the table of a runtime that had been reloaded.
-pub(super) fn second_table(victim: &Victim) -> Option<Explanation> {
-    let mut calls = victim.process.open_calls(victim.tid);
+pub(super) fn second_table(crash: &Crash) -> Option<Explanation> {
+    let mut calls = crash.process.open_calls(crash.tid);
     let (name, profiler) = calls.find_map(|event| match &event.what {
         What::Deliver { name, profiler } => Some((name, profiler)),
         _ => None,
     })?;
-    let gone = departures(victim.process).find(|gone| gone.table == name)?;
+    let gone = departures(crash.process).find(|gone| gone.table == name)?;
     Some(gone.explains(&format!(
         "The crash came while {} took the table of a copy that was loaded later.",
         profiler.name()
@@ -74,8 +74,8 @@ pub(super) fn second_table(victim: &Victim) -> Option<Explanation> {
 }
 
 /// The thread was to run an instruction of a library that is gone.
-pub(super) fn unloaded_code(victim: &Victim) -> Option<Explanation> {
-    let (process, address) = (victim.process, victim.thread.stack.stray_address()?);
+pub(super) fn unloaded_code(crash: &Crash) -> Option<Explanation> {
+    let (process, address) = (crash.process, crash.thread.stack.stray_address()?);
     let is_home = |event: &Event| {
         event
             .loaded()
@@ -87,11 +87,11 @@ pub(super) fn unloaded_code(victim: &Victim) -> Option<Explanation> {
         process.unload_after(position)?,
     );
     let offset = address - load.addresses.start;
-    (victim.address == Some(address) && !load.module.code_at(offset).is_empty()).then(|| {
+    (crash.unmapped_address == Some(address) && !load.module.code_at(offset).is_empty()).then(|| {
         Explanation {
             cause: format!(
-                "{} ran into code of {} ({}), after {} had unloaded that library{}.",
-                victim.thread.thread,
+                "{} jumped to where the code of {} ({}) had been, until {} unloaded that library{}.",
+                crash.thread.thread,
                 load.module.name(),
                 load.module.origin(offset),
                 unload.thread,

@@ -98,6 +98,7 @@ static void wait_for_turn(struct hold *hold) {
     waiters[waiter_count++] = (struct waiter){tid, name, hold};
     for (double give_up = now_ms() + PATIENCE_MS; waiter_with(tid) >= 0;) {
         int next = now_ms() > give_up ? waiter_with(tid) : waiter_with(tid) == 0 ? next_waiter() : -1;
+        if (hold && !hold->has_met && now_ms() > give_up) tell_script("gave up\n");
         if (next >= 0) {
             turn = waiters[next].tid;
             memmove(&waiters[next], &waiters[next + 1], (--waiter_count - next) * sizeof *waiters);
@@ -253,23 +254,33 @@ static void let_all_finish(int status, void *unused) {
     for (double give_up = now_ms() + PATIENCE_MS; now_ms() < give_up && (waiter_count || is_at_work(turn, 0));) pause_briefly();
 }
 
+// The script would not hear of a child's crash otherwise.
+static void on_crash(int signal) {
+    tell_script("crashed\n");
+    raise(signal);
+}
+
 __attribute__((constructor)) static void begin(void) {
+    for (const int *fault = (int[]){SIGSEGV, SIGBUS, SIGFPE, SIGABRT, 0}; *fault; fault++) {
+        struct sigaction own;
+        if (!__sigaction(*fault, NULL, &own) && own.sa_handler == SIG_DFL)
+            __sigaction(*fault, &(struct sigaction){.sa_handler = on_crash, .sa_flags = SA_RESETHAND}, NULL);
+    }
     pthread_atfork(NULL, count_fork, be_main_of_child);
     on_exit(let_all_finish, NULL);
     if (!holds[0].thread) tell_script("held\n");
 }
 
 #ifdef REGISTER_LIBRARY
-// A runtime goes on without a word when its table is refused.
+// A runtime goes on without a word when its table is refused. A mended one may offer it again.
 int rocprofiler_register_library_api_table(const char *table, void *import, uint32_t version, void **tables, uint64_t count, void *id) {
     enum { NO_TOOLS = 1, REFUSED = 2 };
     void *library = dlopen(REGISTER_LIBRARY, RTLD_LAZY | RTLD_NOLOAD);
     __typeof__(rocprofiler_register_library_api_table) *offer = library ? dlsym(library, __func__) : NULL;
     int result = offer ? offer(table, import, version, tables, count, id) : NO_TOOLS;
-    if (result == REFUSED) {
-        fprintf(stderr, "the table of %s was refused, so the profiler never gets it\n", table);
-        tell_script("refused\n");
-    }
+    char line[128];
+    snprintf(line, sizeof line, "table %d/%.64s %s\n", getpid(), table, result == REFUSED ? "refused" : "taken");
+    tell_script(line);
     return result;
 }
 #endif

@@ -220,10 +220,13 @@ static int is_quiet(void) {
     return quiet;
 }
 
+static int has_given_up;
+
 // A thread that spins or sleeps is waited for only so long.
 static void settle(void) {
     double give_up = now_ms() + PATIENCE_MS;
     while (!(is_quiet() && is_quiet()) && now_ms() < give_up) pause_briefly();
+    for (struct hold *hold = holds; hold->place; hold++) has_given_up |= hold->is_holding && now_ms() >= give_up;
 }
 
 static struct hold *hold_of(int thread) {
@@ -462,6 +465,7 @@ int main(int count, char **words) {
     }
     check_tables();
     if (missed) quit(NOT_TESTED, "no thread came to the hold at ", missed);
+    if (has_given_up) quit(NOT_TESTED, "a hold gave up before the other threads had finished or blocked; raise PATIENCE_MS", "");
     // A damaged heap may show only in the libraries' exit handlers.
     is_over = 1;
     return 0;

@@ -1,10 +1,11 @@
 //! Compiles the C file as its reader would, and counts how often it shows the fault.
 
+use std::fs::File;
 use std::os::unix::process::ExitStatusExt;
 use std::path::Path;
 use std::process::{Command, Stdio};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 
 use super::Reproducer;
 use crate::finding::Rate;
@@ -37,12 +38,15 @@ pub fn measure(reproducer: &Reproducer, out: &Path, runs: u64) -> Result<Rate> {
         "it does not compile here: {}",
         String::from_utf8_lossy(&compiled.stderr)
     );
-    let mut rate = Rate::new(0, 0);
+    let (mut rate, mut has_tested, log) = (Rate::new(0, 0), false, folder.path().join("messages"));
     while rate.trials < runs && !interrupt::requested() {
+        // Not a pipe, which a process that it leaves behind would keep open.
+        let messages = File::create(&log)?;
         let status = shell(reproducer.run)
             .stdout(Stdio::null())
-            .stderr(Stdio::null())
+            .stderr(messages)
             .status()?;
+        has_tested |= status.code() != Some(REFUSED);
         ensure!(status.code() != Some(CANNOT_RUN), "it cannot be run here");
         let has_shown = match status.code() {
             Some(code) => code != 0 && code != REFUSED,
@@ -50,6 +54,16 @@ pub fn measure(reproducer: &Reproducer, out: &Path, runs: u64) -> Result<Rate> {
             None => ![Some(libc::SIGINT), Some(libc::SIGTRAP)].contains(&status.signal()),
         };
         rate = Rate::new(rate.failed + u64::from(has_shown), rate.trials + 1);
+    }
+    if !has_tested && rate.trials > 0 {
+        let messages = std::fs::read(log)?;
+        bail!(
+            "{}",
+            String::from_utf8_lossy(&messages)
+                .lines()
+                .last()
+                .unwrap_or("it tested nothing")
+        );
     }
     Ok(rate)
 }

@@ -4,23 +4,23 @@ mod effort;
 mod files;
 mod memory;
 mod outside;
-mod segments;
 mod stall;
 mod wait;
 
+use std::collections::BTreeSet;
 use std::fs;
+use std::path::PathBuf;
 use std::time::Duration;
 
 use nix::time::ClockId;
 use nix::unistd::Pid;
 use procfs::FromRead;
-use procfs::process::StatFlags;
+use procfs::process::{MMapPath, StatFlags};
 
 pub use effort::EffortMeter;
 pub use files::{MappingList, reading, status};
 pub use memory::Memory;
 pub use outside::Outside;
-pub use segments::Segments;
 pub use stall::{Effort, StallClock};
 pub use wait::Wait;
 
@@ -46,6 +46,14 @@ pub fn threads_of(process: Pid) -> Vec<Pid> {
         .collect()
 }
 
+/// Whether `/proc` is that of our PID namespace. Another would tell of other processes under our children's ids.
+pub fn shows_our_ids() -> bool {
+    let own = procfs::process::Process::myself().and_then(|own| own.status());
+    own.is_ok_and(|own| {
+        own.pid == std::process::id() as i32 && own.nspid.is_none_or(|ids| ids.len() == 1)
+    })
+}
+
 /// The id by which a thread knows itself. In a PID namespace, that is another than ours for it.
 pub fn own_id(tid: Pid) -> Pid {
     let innermost = status(tid).and_then(|status| status.nspid?.pop());
@@ -67,6 +75,27 @@ pub fn descendants(process: Pid) -> Vec<Pid> {
         next += 1;
     }
     found
+}
+
+/// The files that any process has open or mapped, as far as we may know.
+pub fn files_in_use() -> BTreeSet<PathBuf> {
+    let mut files = BTreeSet::new();
+    for process in procfs::process::all_processes()
+        .into_iter()
+        .flatten()
+        .flatten()
+    {
+        for mapping in process.maps().into_iter().flatten() {
+            if let MMapPath::Path(path) = mapping.pathname {
+                files.insert(path);
+            }
+        }
+        let links = fs::read_dir(format!("/proc/{}/fd", process.pid))
+            .into_iter()
+            .flatten();
+        files.extend(links.filter_map(|link| link.ok()?.path().read_link().ok()));
+    }
+    files
 }
 
 /// Tells one `exec` from the next, for when no tracer has seen them.

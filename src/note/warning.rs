@@ -121,6 +121,8 @@ pub enum Warning {
 pub enum Deafness {
     #[error("its initialize failed (status {0}) and started no context, which the SDK ignores")]
     InitializeFailed(i32),
+    #[error("it made no context, and so asked for nothing")]
+    NoContext,
     #[error("the context that it made was never started")]
     NeverStarted,
     #[error("it asked for {asked}, and the program used only {used}")]

@@ -28,6 +28,8 @@ pub enum Owner {
     StartUpReturn,
     /// Where a command might be forked.
     ForkPoint,
+    /// Where a file may be created.
+    Creation,
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq)]

@@ -8,8 +8,8 @@ use nix::unistd::Pid;
 pub use breakpoints::{Owner, Owners};
 
 use crate::arch::{Detour, LONGEST_INSTRUCTION, Registers, Split};
-use crate::elf::{self, Mapped};
-use crate::inspect::{self, MappingList, Memory};
+use crate::elf::{Libraries, Mapped};
+use crate::inspect::{self, Memory};
 use crate::lapses::{self, Lapse};
 use crate::tracee::{Stopped, Tracer, Workbench};
 use breakpoints::Breakpoints;
@@ -19,7 +19,7 @@ const WORD: u64 = 8;
 
 pub struct AddressSpace {
     pub memory: Memory,
-    mappings: MappingList,
+    libraries: Libraries,
     /// The process's very first instructions, which never run again and so can be borrowed.
     scratch: u64,
     modules: Vec<Mapped>,
@@ -39,7 +39,7 @@ impl AddressSpace {
     pub fn new(tid: Pid, scratch: u64) -> Self {
         Self {
             memory: Memory::of(tid),
-            mappings: MappingList::of(tid),
+            libraries: Libraries::of(tid),
             scratch,
             modules: Vec::new(),
             breakpoints: Breakpoints::default(),
@@ -51,7 +51,7 @@ impl AddressSpace {
     pub fn fork(&self, child: Pid) -> Self {
         Self {
             memory: Memory::of(child),
-            mappings: MappingList::of(child),
+            libraries: self.libraries.fork(child),
             scratch: self.scratch,
             modules: self.modules.clone(),
             breakpoints: self.breakpoints.clone(),
@@ -59,11 +59,11 @@ impl AddressSpace {
         }
     }
 
-    /// The same memory, with nothing known of it.
+    /// The same memory, with no breakpoints known, and no libraries until it is refreshed.
     pub fn another_view(&self) -> Self {
         Self {
             memory: self.memory.clone(),
-            mappings: self.mappings.clone(),
+            libraries: self.libraries.clone(),
             scratch: self.scratch,
             modules: Vec::new(),
             breakpoints: Breakpoints::default(),
@@ -113,7 +113,7 @@ impl AddressSpace {
 
     /// Reads the list of libraries again, through the live thread `tid`.
     pub fn refresh(&mut self, tid: Pid) -> Change {
-        let Some(modules) = elf::mapped(tid, &self.mappings, &self.memory) else {
+        let Some(modules) = self.libraries.look(tid, &self.memory) else {
             return Change::default();
         };
         let before = std::mem::replace(&mut self.modules, modules);

@@ -2,19 +2,20 @@
 
 use std::path::Path;
 
-use super::History;
-use crate::elf::{Elf, Purpose, file_name};
+use super::{History, Process};
+use crate::elf::{Elf, Module, Purpose, file_name};
 use crate::lapses::Lapse;
 
-const LAUNCHERS: [&str; 12] = [
-    "srun", "sbatch", "flux", "qsub", "bsub", "jsrun", "aprun", "ssh", "rsh", "docker", "nerdctl",
-    "kubectl",
+const LAUNCHERS: [&str; 15] = [
+    "srun", "sbatch", "flux", "qsub", "qrsh", "pbsdsh", "bsub", "blaunch", "jsrun", "aprun", "ssh",
+    "rsh", "docker", "nerdctl", "kubectl",
 ];
 
 impl History {
     /// Of a command with these words, which ran in `folder`.
     pub fn hand_off(&self, words: &[String], folder: &Path) -> Option<Lapse> {
-        let mut names = self.processes.iter().map(|process| process.name());
+        let programs = self.processes.iter().map(Process::name);
+        let mut names = programs.chain(words.first().map(file_name));
         if let Some(launcher) = names.find(|name| LAUNCHERS.contains(&name.as_str())) {
             return Some(Lapse::HandedOff(launcher));
         }
@@ -25,21 +26,34 @@ impl History {
         {
             return None;
         }
+        let never_ran = |word: &&str| self.is_program_that_never_ran(word, folder);
+        let arguments = words.iter().skip(1).map(String::as_str);
+        if self.processes.iter().any(|process| process.has_threads) {
+            return arguments
+                .clone()
+                .find(never_ran)
+                .map(|word| Lapse::NeverRan(word.into()));
+        }
+        // With nothing of its own to search, weaker signs will do.
+        let client = self.processes.iter().find(|process| process.has_connected);
+        let named = arguments.flat_map(str::split_whitespace).find(never_ran);
+        (named.map(|word| Lapse::NeverRan(word.into())))
+            .or_else(|| Some(Lapse::HandedOff(client?.name())))
+    }
+
+    fn is_program_that_never_ran(&self, word: &str, folder: &Path) -> bool {
         // Without a slash, a word such as `test` or `install` need not mean the program of that name.
-        let mut paths = words.iter().skip(1).filter(|word| word.contains('/'));
-        let never_ran = paths.find(|word| {
-            let Ok(path) = folder.join(word).canonicalize() else {
-                return false;
-            };
-            Elf::open(&path).is_ok_and(|elf| elf.is_runnable())
-                && self
-                    .modules()
-                    .all(|module| module.name() != file_name(&path))
-                && self
-                    .processes
-                    .iter()
-                    .all(|process| process.name() != file_name(&path))
-        });
-        never_ran.cloned().map(Lapse::NeverRan)
+        let Some(path) = folder
+            .join(word)
+            .canonicalize()
+            .ok()
+            .filter(|_| word.contains('/'))
+        else {
+            return false;
+        };
+        let mut names =
+            (self.modules().map(Module::name)).chain(self.processes.iter().map(Process::name));
+        Elf::open(&path).is_ok_and(|elf| elf.is_runnable())
+            && !names.any(|name| name == file_name(&path))
     }
 }

@@ -21,6 +21,9 @@ pub struct Process {
     pub is_truncated: bool,
     /// Only the doctor watches for that, and only in glibc.
     pub ran_exit_handlers: bool,
+    pub has_threads: bool,
+    /// It has tried to reach another process through a socket.
+    pub has_connected: bool,
 }
 
 impl Process {

@@ -51,7 +51,6 @@ impl Runner {
             traced: false,
             tracer: &mut self.tracer,
             output: &mut output,
-            segments: None,
             should_stop: &|_| false,
         };
         let family = Family::new(child.pid, Lineage::new(), None);

@@ -55,6 +55,8 @@ pub struct Process {
     pub scratch: Option<u64>,
     /// What it does on SIGTRAP, unless that is the default.
     pub trap_action: Option<SignalAction>,
+    /// The functions that change that are not known, so its threads stop at every system call.
+    pub has_unknown_libc: bool,
 }
 
 pub struct Family {
@@ -106,6 +108,7 @@ impl Family {
             space_owner: root,
             scratch,
             trap_action: None,
+            has_unknown_libc: false,
         };
         Self {
             root,
@@ -197,6 +200,7 @@ impl Family {
             space_owner: pid,
             scratch: registers.map(|registers| registers.pc()),
             trap_action: None,
+            has_unknown_libc: false,
         };
         self.processes.insert(pid, process);
     }
@@ -232,6 +236,8 @@ impl Family {
                 || known.stops_at_syscalls
                 || known.is_recorded
                 || known.may_be_in_handler
+                || (self.processes.get(&known.process))
+                    .is_some_and(|process| process.has_unknown_libc)
         };
         let running = if self.stops_at_syscalls || self.threads.get(&tid).is_some_and(is_watched) {
             thread.resume_until_syscall(signal)

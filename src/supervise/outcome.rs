@@ -22,6 +22,14 @@ use crate::note::Note;
 use crate::scenario::{Actor, During, Scenario, Schedule, Subject};
 use crate::startup::{History, What};
 
+/// The thread that crashed.
+pub struct Victim {
+    pub thread: Actor,
+    /// Of a memory fault, and whether nothing at all was there.
+    pub address: Option<u64>,
+    pub is_unmapped: bool,
+}
+
 /// What the supervisor saw from outside.
 pub struct Observed {
     pub fate: Fate,
@@ -36,8 +44,7 @@ pub struct Observed {
     pub waits: BTreeMap<Actor, Waits>,
     /// The variables of the environment that were looked up, if the job watched for that.
     pub variables: BTreeSet<String>,
-    /// The thread that crashed, and the address at which it did.
-    pub victim: Option<(Actor, Option<u64>)>,
+    pub victim: Option<Victim>,
     /// Who waits for whom in a hang, as far as that is known.
     pub hang_cause: Option<String>,
     /// If start-ups were watched. The outcome moves it into its record.
@@ -349,7 +356,7 @@ impl Outcome {
         let Fate::Killed(signal, _) = self.fate else {
             return None;
         };
-        let (victim, _) = self.victim.as_ref()?;
+        let victim = &self.victim.as_ref()?.thread;
         let name = format!("gets {}", checks::signal_name(signal));
         Some(moment(victim, &name, self.ended))
     }

@@ -23,11 +23,10 @@ use super::{Job, Outcome};
 use crate::checks::{self, Evidence, Fate};
 use crate::cores::{Cores, THIS_THREAD};
 use crate::environment::Environment;
-use crate::inspect::Segments;
 use crate::journal::{Failure, Manifest, SharedJournal};
 use crate::scenario::{Plan, Scenario, Schedule, Subject};
 use crate::tracee::{Child, Event, Launch, Stop, Stopped, Tracer, tracing_refused};
-use crate::trial;
+use crate::{elf, inspect, trial};
 
 /// Runs one trial at a time. It belongs to the thread that made it, as tracees and timers do.
 pub struct Runner {
@@ -40,8 +39,6 @@ pub struct Runner {
     pub(super) scenario: Scenario,
     environment: Environment,
     journal: Rc<SharedJournal>,
-    /// Those that were there before the trial that is under way.
-    segments: Option<Segments>,
     pub(super) tracer: Tracer,
     pub(super) folder: Option<TrialFolder>,
     /// The core that this thread and its server keep to, if any.
@@ -67,6 +64,11 @@ struct Started {
 
 impl Runner {
     pub fn new(scenario: &Scenario) -> Result<Self> {
+        ensure!(
+            inspect::shows_our_ids(),
+            "/proc is missing, or is that of another PID namespace; mount one, as with `unshare --mount-proc` or `bwrap --proc /proc`"
+        );
+        elf::note_start_of_trials();
         let mut runner = Self {
             traced: tracing_refused().is_none(),
             watches_hand_overs: true,
@@ -75,7 +77,6 @@ impl Runner {
             scenario: Scenario::default(),
             environment: Environment::default(),
             journal: Rc::new(SharedJournal::create()?),
-            segments: None,
             tracer: Tracer::new()?,
             folder: None,
             home: None,
@@ -132,7 +133,6 @@ impl Runner {
         if job.fresh {
             self.retire_server();
         }
-        self.segments = Segments::all();
         let journal = self.journal.clone();
         let plan = Plan::new(&self.scenario, job.schedule);
         journal.clear(&plan);
@@ -307,7 +307,6 @@ impl Runner {
                 Some(Event::Ended(..)) | None => {}
             }
         };
-        self.segments = self.segments.take().or_else(Segments::all);
         let family = Family::new(root, server.lineage.clone(), server.scratch);
         let (output, manifest) = (&mut server.process.output, server.manifest.clone());
         let outcome = self.follow_fork(job, plan, family, first, output, manifest)?;
@@ -383,7 +382,6 @@ impl Runner {
             traced: self.traced,
             tracer: &mut self.tracer,
             output,
-            segments: self.segments.take(),
             should_stop: &should_stop,
         };
         Session::new(setting, family).run(first)

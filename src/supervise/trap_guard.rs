@@ -50,6 +50,12 @@ pub fn hook(family: &mut Family, tid: Pid, libraries: &[Mapped]) {
         let names = SET_MASK.iter().chain([&SET_ACTION]);
         let functions = names.filter_map(|name| library.c_function(name));
         family.space(tid).set(Owner::Signals, functions);
+        if let Some(process) = family
+            .process_mut(tid)
+            .filter(|_| library.module.is_static())
+        {
+            process.has_unknown_libc = library.c_function(SET_ACTION).is_none();
+        }
     }
 }
 
@@ -73,8 +79,9 @@ pub fn on_hook(family: &mut Family, tid: Pid, registers: &Registers) {
 
 /// The thread is leaving a system call, which may be the one that the function makes.
 pub fn on_syscall(family: &mut Family, thread: &Stopped, call: Syscall, result: i64) -> Option<()> {
+    let may_be_any = family.process_mut(thread.tid())?.has_unknown_libc;
     let known = family.threads.get_mut(&thread.tid())?;
-    let is_hooked = known.changing.is_some();
+    let is_hooked = may_be_any || known.changing.is_some();
     // musl changes the mask before it sets the first handler.
     let sets_action = matches!(call, Syscall::SetSignalAction { .. });
     known

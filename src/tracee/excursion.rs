@@ -2,7 +2,7 @@
 
 use super::thread::interrupt;
 use super::{Event, Stop, Stopped, Tracer, signal_bit, wait_for_any};
-use crate::arch::{Excursion, Injection, Registers};
+use crate::arch::{Excursion, Injection, Registers, SYSTEM_CALL};
 use crate::inspect::Memory;
 
 /// The kernel would reset the handler of one of these if it struck while blocked.
@@ -49,7 +49,7 @@ impl Workbench<'_> {
     ) -> Option<[u8; Injection::BUFFER]> {
         let before = self.thread.registers().filter(Registers::is_native)?;
         self.memory.write(before.spare_stack(), &buffer)?;
-        let result = self.with_code(&Injection::CODE, u64::MAX, |bench, postponed| {
+        let result = self.with_code(&SYSTEM_CALL, u64::MAX, |bench, postponed| {
             bench
                 .thread
                 .set_registers(call.registers(before, bench.scratch));

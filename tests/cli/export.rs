@@ -178,3 +178,32 @@ fn a_program_fails_under_the_preloaded_c_file_and_passes_without_its_holds() {
         .shell(&format!("{unheld} && sh out/reproduce.sh"))
         .exits(0);
 }
+
+#[test]
+fn the_script_sees_a_childs_crash_and_says_when_it_has_tested_nothing() {
+    let bench = Bench::new();
+    let source = std::fs::read_to_string(format!("{ROOT}/examples/late_thread.c")).unwrap();
+    bench.write(
+        "late.c",
+        source.replace(
+            "usleep(30000)",
+            r#"usleep(atoi(getenv("LATE") ?: "30000"))"#,
+        ),
+    );
+    bench.shell("cc -g -pthread late.c -o late").exits(0);
+    exported(&bench, &hunt("-- sh -c './late; true'"), "crash", 5);
+    bench
+        .shell("LATE=5000000 sh out/reproduce.sh")
+        .exits(2)
+        .complains("a hold gave up");
+
+    let displaced = bench.finding(&hunt("-- env LD_PRELOAD= ./late"), "crash");
+    let report = bench.json(
+        &format!(
+            "export {} --out other --trials 2",
+            text(&displaced["replay"])
+        ),
+        0,
+    );
+    assert_has(&report["reproducer_missing"], "sets LD_PRELOAD itself");
+}

@@ -22,6 +22,7 @@ pub use syscalls::{Injection, SignalAction, exit_calls};
 pub use unwind::{Frame, unwind};
 
 pub const BREAKPOINT: u8 = 0xCC;
+pub const SYSTEM_CALL: [u8; 2] = [0x0f, 0x05];
 pub const LONGEST_INSTRUCTION: usize = 15;
 pub const PAGE: u64 = 4096;
 pub const ELF_MACHINE: object::elf::Machine = object::elf::EM_X86_64;

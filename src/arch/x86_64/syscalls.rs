@@ -1,6 +1,6 @@
 //! System calls: their numbers, their registers, and how to make one in a stopped thread.
 
-use super::Registers;
+use super::{Registers, SYSTEM_CALL};
 use crate::arch::Syscall;
 
 /// The kernel's own results, which no program sees. The last goes on as `restart_syscall`.
@@ -203,7 +203,7 @@ pub fn exit_calls(code: &[u8], start: u64) -> impl Iterator<Item = u64> {
     memchr::memmem::find_iter(code, &NUMBER).filter_map(move |number| {
         let instruction = number.checked_sub(1)?;
         let following = &code[number..code.len().min(number + SOON)];
-        memchr::memmem::find(following, &Injection::CODE)?;
+        memchr::memmem::find(following, &SYSTEM_CALL)?;
         MOVES_TO_REGISTERS
             .contains(&code[instruction])
             .then_some(start + instruction as u64)
@@ -240,9 +240,8 @@ pub enum Injection {
 
 impl Injection {
     pub const BUFFER: usize = 32;
-    pub const CODE: [u8; 2] = [0x0f, 0x05];
 
-    /// The registers with which [`Self::CODE`] at `scratch` makes the call.
+    /// The registers with which [`SYSTEM_CALL`] at `scratch` makes the call.
     pub fn registers(self, mut registers: Registers, scratch: u64) -> Registers {
         const MASK_BYTES: u64 = 8;
         let buffer = registers.spare_stack();

@@ -39,7 +39,9 @@ pub fn check(process: &Process) -> Vec<Finding> {
 fn identity(process: &Process, position: usize) -> Option<Identity<'_>> {
     let event = &process.events[position];
     let (name, table, tool) = match &event.what {
-        What::Register { name, table, .. } if event.result == Some(code::DELIVERED) => {
+        What::Register { name, table, .. }
+            if event.result == Some(code::DELIVERED) && !only_wraps(process, position, *table) =>
+        {
             (name.as_str(), *table, None)
         }
         // A tool may pass the call on to another, or to another entry point of its own.
@@ -66,6 +68,14 @@ fn identity(process: &Process, position: usize) -> Option<Identity<'_>> {
         tool,
         reloads,
     })
+}
+
+/// Whether the call at this position went to a wrapper of register's function, which called the real one.
+fn only_wraps(process: &Process, position: usize, table: u64) -> bool {
+    let mut inner = process.events[position..]
+        .iter()
+        .filter(|event| event.within == Some(position));
+    inner.any(|event| matches!(event.what, What::Register { table: same, .. } if same == table))
 }
 
 fn is_passed_on(process: &Process, event: &Event) -> bool {

@@ -16,7 +16,8 @@ pub struct Release<'a> {
 
 /// The latest release of the memory at which the victim crashed, or that it had just used.
 pub fn find(outcome: &Outcome) -> Option<Release<'_>> {
-    let (trace, (name, fault)) = (&outcome.trace, outcome.victim.as_ref()?);
+    let (trace, crashed) = (&outcome.trace, outcome.victim.as_ref()?);
+    let (name, fault) = (&crashed.thread, &crashed.address);
     let (&victim, _) = trace
         .threads
         .iter()

@@ -336,7 +336,7 @@ fn may_have_given_up(failed: &Example, thread: &Actor) -> bool {
         .flat_map(|hold| &hold.then)
         .collect_vec();
     match &failed.outcome.victim {
-        Some((victim, _)) => victim == thread,
+        Some(victim) => victim.thread == *thread,
         None => {
             partners.is_empty()
                 || matches!(thread, Actor::Racer(_))

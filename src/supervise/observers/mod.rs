@@ -3,6 +3,7 @@
 mod claims;
 mod fork_points;
 mod moving_list;
+mod segments;
 mod startup;
 mod variables;
 mod waits;
@@ -10,6 +11,7 @@ mod waits;
 pub use claims::Claims;
 pub use fork_points::{ForkGoal, ForkPoint, ForkPoints};
 pub use moving_list::MovingList;
+pub use segments::Segments;
 pub use startup::{Detail, StartUps};
 pub use variables::Variables;
 pub use waits::{WaitCounter, Waits};

@@ -181,6 +181,10 @@ impl HiddenWrites {
             let target = match callee {
                 Callee::At(target) => Some(target),
                 Callee::Behind(slot) => space.memory.word(slot),
+                Callee::Kernel => {
+                    self.runtime_calls.push(position);
+                    continue;
+                }
             };
             match target.and_then(|target| space.module_at(target)) {
                 Some(library) if is_recorded(library) => {}

@@ -192,6 +192,7 @@ pub enum Callee {
     At(u64),
     /// The loader may have yet to fill in the slot at this address.
     Behind(u64),
+    Kernel,
 }
 
 #[derive(Default)]
@@ -241,6 +242,8 @@ pub fn look(space: &AddressSpace, library: Mapped, registers: &Registers) -> Sig
     look.sighting.is_plain_call = is_direct;
     if let Some(branch) = operands.branch {
         look.follow(library, branch);
+    } else if code.starts_with(&arch::SYSTEM_CALL) {
+        look.sighting.callee = Some(Callee::Kernel);
     }
     look.sighting
 }

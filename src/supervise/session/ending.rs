@@ -7,7 +7,7 @@ use nix::sys::signal::{Signal, kill, killpg};
 use nix::unistd::Pid;
 
 use super::Session;
-use crate::inspect::{self, Segments, Wait};
+use crate::inspect::{self, Wait};
 use crate::space::Owners;
 use crate::supervise::trap_guard;
 use crate::tracee::{Event, Stop, Stopped, signal_bit};
@@ -127,7 +127,7 @@ impl Session<'_> {
             self.bury(event);
         }
         self.early.retain(|_, stop| stop.is_some());
-        let segments = self.segments_of_the_living();
+        let is_cut_short = !self.family.processes.is_empty();
         for &tid in self.family.processes.keys().chain(self.early.keys()) {
             let _ = kill(tid, Signal::SIGKILL);
         }
@@ -143,18 +143,9 @@ impl Session<'_> {
                 Err(_) => break,
             }
         }
-        segments.and_then(Segments::remove_unused);
-    }
-
-    fn segments_of_the_living(&self) -> Option<Segments> {
-        self.family.processes.first_key_value()?;
-        self.setting
-            .segments
-            .as_ref()?
-            .made_since_by(|| match self.setting.traced {
-                true => self.family.processes.keys().copied().collect(),
-                false => inspect::descendants(self.family.root),
-            })
+        if let Some(segments) = self.observers.segments.as_mut().filter(|_| is_cut_short) {
+            segments.remove();
+        }
     }
 
     fn bury(&mut self, event: Event) {

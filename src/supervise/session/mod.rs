@@ -27,7 +27,7 @@ use super::stacks::ThreadStack;
 
 use crate::checks::Fate;
 use crate::elf::Module;
-use crate::inspect::{Image, Segments};
+use crate::inspect::Image;
 use crate::journal::{Journal, now};
 use crate::lapses;
 use crate::scenario::Plan;
@@ -59,8 +59,6 @@ pub struct Setting<'a> {
     pub detail: Option<Detail>,
     pub tracer: &'a mut Tracer,
     pub output: &'a mut Capture,
-    /// Those that were there before the trial began.
-    pub segments: Option<Segments>,
     /// Whether a trial that meets this fate is to be left stopped for a debugger.
     pub should_stop: &'a dyn Fn(&Fate) -> bool,
 }
@@ -137,7 +135,7 @@ impl<'a> Session<'a> {
         lapses::take();
         // A copy of a command makes no `exec`, at which this is otherwise done.
         if let (Some(Event::Stopped(copy, _)), None) = (&first, self.setting.race)
-            && self.setting.job.needs_breakpoints()
+            && self.command_needs_breakpoints()
         {
             self.watch_libraries(copy);
         }

@@ -4,7 +4,7 @@ use super::Setting;
 use crate::supervise::force::{Driver, Reach};
 use crate::supervise::observer::Observer;
 use crate::supervise::observers::{
-    Claims, ForkPoints, MovingList, StartUps, Variables, WaitCounter,
+    Claims, ForkPoints, MovingList, Segments, StartUps, Variables, WaitCounter,
 };
 use crate::supervise::record::Recorder;
 
@@ -15,6 +15,7 @@ pub struct Observers<'a> {
     pub variables: Option<Variables>,
     pub waits: Option<WaitCounter>,
     pub fork_points: Option<ForkPoints>,
+    pub segments: Option<Segments>,
     claims: Option<Claims<'a>>,
     pub moving_list: Option<MovingList>,
 }
@@ -33,6 +34,7 @@ impl<'a> Observers<'a> {
             // Threads that take turns stop at their system calls anyway.
             waits: (job.counts_waits || turns.is_some()).then(WaitCounter::default),
             fork_points: job.fork_goal.map(ForkPoints::new),
+            segments: setting.race.is_none().then(Segments::default),
             claims: job.on_claim.map(Claims),
             moving_list: (job.schedule.moves_variables())
                 .then(|| MovingList::new(job.schedule.holds().len())),
@@ -41,13 +43,14 @@ impl<'a> Observers<'a> {
 
     /// Those that may park a thread come first, since the others must not see it pass.
     pub fn each(&mut self) -> impl Iterator<Item = &mut dyn Observer> {
-        let all: [Option<&mut dyn Observer>; 8] = [
+        let all: [Option<&mut dyn Observer>; 9] = [
             self.fork_points.as_mut().map(|observer| observer as _),
             self.driver.as_mut().map(|observer| observer as _),
             self.recorder.as_mut().map(|observer| observer as _),
             self.start_ups.as_mut().map(|observer| observer as _),
             self.variables.as_mut().map(|observer| observer as _),
             self.waits.as_mut().map(|observer| observer as _),
+            self.segments.as_mut().map(|observer| observer as _),
             self.claims.as_mut().map(|observer| observer as _),
             self.moving_list.as_mut().map(|observer| observer as _),
         ];

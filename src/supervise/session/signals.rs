@@ -9,7 +9,7 @@ use crate::checks::{Fate, Scene, signal_name};
 use crate::elf::file_name;
 use crate::inspect;
 use crate::note::Note;
-use crate::scenario::Actor;
+use crate::supervise::outcome::Victim;
 use crate::supervise::stacks::{RawStack, ThreadStack};
 use crate::supervise::{python, trap_guard};
 use crate::tracee::{SignalInfo, Stopped, signal_bit};
@@ -27,8 +27,7 @@ pub struct Incidents {
     /// The first thread of the root that called `exit`.
     exit: Option<ThreadStack>,
     pub met_ignored_signal: bool,
-    /// The thread that crashed, and the address at which it did.
-    pub victim: Option<(Actor, Option<u64>)>,
+    pub victim: Option<Victim>,
 }
 
 impl Incidents {
@@ -128,8 +127,12 @@ impl Session<'_> {
                 .get_or_insert((signal.number, scene, stack));
             return None;
         }
-        let victim = self.family.lineage.actor(self.family.threads[&tid].id);
-        self.incidents.victim = Some((victim, signal.address));
+        let is_unmapped = |address| self.family.space(tid).memory.read(address, 1).is_none();
+        self.incidents.victim = Some(Victim {
+            is_unmapped: signal.address.is_some_and(is_unmapped),
+            thread: self.family.lineage.actor(self.family.threads[&tid].id),
+            address: signal.address,
+        });
         self.stacks = vec![stack];
         Some(Fate::Killed(signal.number, scene))
     }

@@ -9,6 +9,7 @@ use crate::journal::Gate;
 use crate::lapses;
 use crate::space::{Owner, Owners};
 use crate::supervise::observer::{Hit, Reaction};
+use crate::supervise::observers::Segments;
 use crate::supervise::trap_guard;
 use crate::tracee::{Birth, Event, SignalInfo, Stop, Stopped};
 
@@ -112,13 +113,17 @@ impl Session<'_> {
         }
         let job = self.setting.job;
         let watches_loading = self.setting.detail.is_some() || job.watch_variables;
-        if watches_loading || self.setting.race.is_none() && job.needs_breakpoints() {
+        if watches_loading || self.setting.race.is_none() && self.command_needs_breakpoints() {
             self.watch_libraries(thread);
         }
         // A race's helper that runs programs again and again does not get the race anywhere.
         if self.setting.race.is_none() {
             self.detector.note_progress();
         }
+    }
+
+    pub(super) fn command_needs_breakpoints(&self) -> bool {
+        self.setting.job.needs_breakpoints() || Segments::are_made()
     }
 
     /// Gets a process ready for breakpoints.

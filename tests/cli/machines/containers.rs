@@ -65,18 +65,51 @@ fn a_library_that_each_run_unpacks_under_a_new_name_is_one_library() {
 }
 
 #[test]
+fn builds_that_take_turns_at_one_path_are_told_apart() {
+    let bench = Bench::new();
+    bench.program("opener", "machines/opener.c", "");
+    bench.library("sound.so", "causes/lazy.c", "-DFIXED -O0");
+    let script = "for build; do cp $build $REGTEST_TRIAL_DIR/one.so; ./opener $REGTEST_TRIAL_DIR/one.so || exit; done";
+    bench.write("both", script);
+    bench.library("other.so", "causes/lazy.c", "");
+    assert_has(
+        &bench.finding(&format!("{HUNT} -- sh both sound.so other.so"), "crash")["cause"],
+        "`announced`",
+    );
+    bench.library("other.so", "causes/lazy.c", "-DFIXED");
+    bench.clean("hunt --trials 40 -- sh both sound.so other.so");
+}
+
+#[test]
+#[ignore = "needs Debian's bubblewrap"]
+fn debian_the_proc_of_another_pid_namespace_is_refused() {
+    let run = Bench::new().shell("bwrap --dev-bind / / --unshare-pid regtest hunt -- true");
+    run.refuses("another PID namespace");
+}
+
+#[test]
 fn a_launcher_that_leaves_the_program_to_a_daemon_is_no_pass() {
     let bench = Bench::new();
     build_app(&bench, "-DFIXED");
     bench
         .shell("cp /bin/true srun && cp /bin/true submit")
         .exits(0);
+    bench.write(
+        "client.c",
+        "int connect(int, void *, int); int main(void) { connect(-1, 0, 0); }",
+    );
+    bench.shell("cc client.c -o client").exits(0);
     for (command, advice) in [
         (
             "./srun python3 train.py",
             "`srun regtest doctor -- PROGRAM`",
         ),
         ("./submit ./app race", "`LAUNCHER regtest doctor -- ./app`"),
+        (
+            "sh -c './submit ./app race'",
+            "`LAUNCHER regtest doctor -- ./app`",
+        ),
+        ("./client app", "`client regtest doctor -- PROGRAM`"),
     ] {
         for regtest in [HUNT, "doctor"] {
             assert_has(

@@ -130,10 +130,34 @@ fn in_a_static_program() {
 }
 
 #[test]
-fn a_static_program_without_symbols_meets_its_exit_handlers() {
+fn a_static_program_without_symbols_meets_its_exit_handlers_and_keeps_its_trap_handler() {
     let bench = Bench::new();
     build_app(&bench, "-static-pie -s");
     bench.finding(&format!("{HUNT} -- ./app exit"), "crash");
+    let trapped = bench.clean("hunt --trials 40 -- ./app trap");
+    assert!(trapped["coverage"]["holds"]["sites_held"].as_u64() > Some(0));
+}
+
+#[test]
+fn a_static_programs_own_system_calls_may_race() {
+    let source = r#"
+        #include <pthread.h>
+        #include <stdlib.h>
+        #include <unistd.h>
+        static void *look(void *unused) { usleep(20000); if (access("app", F_OK)) abort(); return unused; }
+        int main(void) {
+            pthread_t thread;
+            char here[4096];
+            getcwd(here, sizeof here);
+            pthread_create(&thread, 0, look, 0);
+            return chdir("/") | chdir(here) | pthread_join(thread, 0);
+        }"#;
+    let bench = Bench::new();
+    bench.write("app.c", source);
+    bench
+        .shell("cc -w -O2 -static -pthread app.c -o app")
+        .exits(0);
+    bench.finding(&format!("{HUNT} -- ./app"), "crash");
 }
 
 #[test]

@@ -1,6 +1,6 @@
 //! What a trial that is killed leaves behind.
 
-use std::path::Path;
+use std::process::Stdio;
 
 use super::*;
 
@@ -10,11 +10,25 @@ fn the_shared_memory_that_a_killed_trial_made_goes_and_no_other() {
     bench.program("segments", "machines/segments.c", "");
     let older = tempfile::NamedTempFile::new_in("/dev/shm").unwrap();
     let name = older.path().file_name().unwrap().to_str().unwrap();
-    let [own, unmapped] = ["own", "unmapped"].map(|end| format!("/dev/shm/{name}-{end}"));
-    let command = format!("sh -c 'touch {unmapped}; ./segments /{name} /{name}-own'");
-    bench.finding(&format!("doctor -- {command}"), "crash");
-    let has_kept_unmapped = std::fs::remove_file(unmapped).is_ok();
-    assert!(has_kept_unmapped && older.path().exists() && !Path::new(&own).exists());
+    let [own, renamed, others] =
+        ["own", "renamed", "others"].map(|end| format!("/dev/shm/{name}-{end}"));
+    bench.write(
+        "job",
+        format!(
+            "mv /dev/shm/{name} {renamed}; touch started; until [ -e {others} ]; do sleep 0.01; done
+             exec ./segments /{name}-own /{name}-renamed /{name}-others"
+        ),
+    );
+    let mut doctor = bench
+        .regtest("doctor -- sh job")
+        .stdout(Stdio::null())
+        .spawn()
+        .unwrap();
+    eventually("the trial has started", || bench.path("started").exists());
+    std::fs::write(&others, "another process's").unwrap();
+    assert_eq!(doctor.wait().unwrap().code(), Some(1));
+    let were_left = [own, renamed, others].map(|path| std::fs::remove_file(path).is_ok());
+    assert_eq!(were_left, [false, true, true]);
 }
 
 #[test]

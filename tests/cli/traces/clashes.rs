@@ -23,10 +23,10 @@ fn a_crash_in_unloaded_code_names_the_library_and_who_closed_it() {
         assert_has(&cause, "code of plugin.so (plugin_callback");
         assert_has(&cause, "unloaded that library from close_plugin in host.so");
     }
-    assert_eq!(
-        causes(&bench, "host.so open_plugin close_plugin abort", "crash"),
-        [Value::Null, Value::Null]
-    );
+    for next in ["abort", "map_over call_back"] {
+        let script = format!("host.so open_plugin close_plugin {next}");
+        assert_eq!(causes(&bench, &script, "crash"), [Value::Null, Value::Null]);
+    }
 }
 
 #[test]

@@ -27,6 +27,8 @@ fn each_way_to_hear_nothing_is_named_and_the_last_line_says_so() {
             "its initialize failed (status -1)",
         ),
         ("nothing", HIP_CALLS, &script, "was never started"),
+        ("idle", HIP_CALLS, &script, "it made no context"),
+        ("start,pause", HIP_CALLS, &script, "never resumed"),
         (
             "start",
             RANGES,
@@ -73,6 +75,13 @@ fn two_processes_that_write_one_file_are_named() {
     let shared = bench.clean(&format!("TOOL_FILE=trace.csv {line}"));
     assert_has(&shared["warnings"], "trace.csv anew in each of 2 processes");
     quiet(&bench, &format!("TOOL_FILE=trace-%d.csv {line}"));
+    quiet(
+        &bench,
+        &format!(
+            "TOOL_FILE=lock {}",
+            doctor("start,write,blank", HIP_CALLS, &twice)
+        ),
+    );
 }
 
 #[test]

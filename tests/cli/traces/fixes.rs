@@ -104,3 +104,13 @@ fn a_command_loses_the_table_under_the_preloaded_c_file() {
         .exits(2)
         .complains("nothing was tested");
 }
+
+#[test]
+fn a_wrapper_that_passes_a_table_on_until_it_is_taken_is_a_fix() {
+    let bench = rocm("");
+    build(&bench, "retries.so", "clashes.c", "-DRETRIES");
+    bench.clean(&format!(
+        "hunt --trials 30 --preload ./retries.so {}",
+        program()
+    ));
+}

@@ -48,6 +48,7 @@ pub enum Hook {
     UnsetVariable,
     /// Where a process begins to run its exit handlers.
     Exit,
+    Connect,
 }
 
 /// How a service of rocprofiler-sdk says what it is to hear of.
@@ -134,7 +135,8 @@ const HAND_OVERS: [(&str, Hook); 16] = [
 ];
 
 /// Whatever stands in front of these ends up calling libc's or the loader's own.
-const IN_C_RUNTIME: [(&str, Hook); 8] = [
+const IN_C_RUNTIME: [(&str, Hook); 9] = [
+    ("connect", Hook::Connect),
     ("dlopen", Hook::Open),
     ("_dl_signal_exception", Hook::LoaderError),
     ("getenv", Hook::GetVariable),

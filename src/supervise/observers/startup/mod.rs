@@ -133,9 +133,11 @@ impl Observer for StartUps {
     }
 
     fn on_thread(&mut self, family: &mut Family, parent: &Stopped, child: Pid) {
-        if let Some(scribe) = self.scribe(family.threads[&child].process)
-            && let Some((starter, _)) = scribe.culprit(family, parent)
-        {
+        let Some(scribe) = self.scribe(family.threads[&child].process) else {
+            return;
+        };
+        scribe.process.has_threads = true;
+        if let Some((starter, _)) = scribe.culprit(family, parent) {
             scribe.watch.starters.insert(child, starter);
         }
     }

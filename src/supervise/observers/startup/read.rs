@@ -105,7 +105,7 @@ impl Scene<'_> {
             Hook::SetVariable | Hook::PutVariable | Hook::UnsetVariable => {
                 return self.write_to_variable(hook);
             }
-            Hook::LoaderError | Hook::GetVariable | Hook::Exit => return None,
+            Hook::LoaderError | Hook::GetVariable | Hook::Exit | Hook::Connect => return None,
         })
     }
 

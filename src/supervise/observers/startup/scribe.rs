@@ -108,6 +108,18 @@ impl Scribe<'_> {
             Hook::GetVariable => return self.note_lookup(family, hit),
             Hook::LoaderError => return self.note_loader_error(&scene),
             Hook::Exit => self.process.ran_exit_handlers = true,
+            // libc itself asks a daemon for the names of users.
+            Hook::Connect
+                if scene
+                    .calling_code()
+                    .is_some_and(|(caller, _)| !caller.is_c_library()) =>
+            {
+                self.process.has_connected = true;
+                family
+                    .space(hit.tid)
+                    .clear(Owner::StartUpCall, hit.registers.pc());
+                return None;
+            }
             _ => {}
         }
         let mut what = scene.call(hook)?;
