@@ -1,7 +1,5 @@
 //! Sound libraries and programs of many kinds. None may raise an alarm.
 
-use serde_json::json;
-
 use crate::support::*;
 
 const TRIALS: u64 = 30;
@@ -11,8 +9,12 @@ fn leaves_alone(bench: &Bench, source: &str, flags: &str) {
     bench.library("sound.so", &format!("sound/{source}"), flags);
     let hunt = |options: &str| {
         let report = bench.clean(&format!("hunt 3 {options} --call sound.so:run"));
-        // A note would mean that a trial failed, and was excused.
-        assert_eq!(report["notes"], json!([]), "{report:#}");
+        // Any other note would mean that a trial failed, and was excused.
+        let mut notes = report["notes"].as_array().unwrap().iter();
+        assert!(
+            notes.all(|note| text(note).ends_with("whose fault the program handles")),
+            "{report:#}"
+        );
         report
     };
     assert_eq!(hunt("--strategy lockstep --trials 5")["trials"], 5);

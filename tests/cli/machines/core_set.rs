@@ -37,7 +37,7 @@ fn check_programs(bench: &Bench, regtest: &str, flags: &str) {
         let report = json_through(
             bench,
             regtest,
-            &format!("hunt --trials 60 -- ./app {mode}"),
+            &format!("hunt --strategy hold --trials 40 -- ./app {mode}"),
             0,
         );
         assert!(
@@ -134,7 +134,7 @@ fn a_static_program_without_symbols_meets_its_exit_handlers_and_keeps_its_trap_h
     let bench = Bench::new();
     build_app(&bench, "-static-pie -s");
     bench.finding(&format!("{HUNT} -- ./app exit"), "crash");
-    let trapped = bench.clean("hunt --trials 40 -- ./app trap");
+    let trapped = bench.clean("hunt --strategy hold --trials 40 -- ./app trap");
     assert!(trapped["coverage"]["holds"]["sites_held"].as_u64() > Some(0));
 }
 

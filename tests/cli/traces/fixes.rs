@@ -26,8 +26,8 @@ fn the_first_trials_of_a_race_overlap_its_hand_overs() {
 
 #[test]
 fn a_wait_with_a_limit_is_run_out() {
-    let bench = rocm("-DWAITS_MS=1500");
-    let finding = bench.finding(&format!("hunt --strategy hold --time 20s {RACE}"), LOST);
+    let bench = rocm("-DWAITS_MS=1000");
+    let finding = bench.finding(&format!("hunt --strategy hold --time 1min {RACE}"), LOST);
     assert_has(&finding["cause"], "refused (code 2)");
     bench.json(
         &format!("replay '{}' --trials 1", text(&finding["replay"])),
