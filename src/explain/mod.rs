@@ -46,7 +46,8 @@ struct Crash<'a> {
     process: &'a Process,
     tid: i32,
     signal: i32,
-    unmapped_address: Option<u64>,
+    address: Option<u64>,
+    is_unmapped: bool,
     thread: &'a ThreadStack,
 }
 
@@ -55,12 +56,13 @@ impl<'a> Crash<'a> {
         let Fate::Killed(signal, scene) = &outcome.fate else {
             return None;
         };
+        let victim = outcome.victim.as_ref()?;
         Some(Self {
             process: outcome.record.history.process(scene.pid)?,
             tid: scene.tid,
             signal: *signal,
-            unmapped_address: (outcome.victim.as_ref())
-                .and_then(|victim| victim.address.filter(|_| victim.is_unmapped)),
+            address: victim.address,
+            is_unmapped: victim.is_unmapped,
             thread: outcome.stacks.first()?,
         })
     }

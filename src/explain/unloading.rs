@@ -1,6 +1,6 @@
 //! Crashes over a library that has been unloaded.
 
-use super::{Crash, Explanation};
+use super::{Crash, Explanation, UNPROVED};
 use crate::startup::{Event, Load, Process, What, code, table_title};
 
 fn keep_it_loaded(load: &Load) -> Option<String> {
@@ -8,6 +8,14 @@ fn keep_it_loaded(load: &Load) -> Option<String> {
         "Keep {} loaded, for example with RTLD_NODELETE.",
         load.module.name()
     ))
+}
+
+/// The crash may as well be over whatever has taken the library's place.
+fn doubt(crash: &Crash) -> String {
+    match crash.is_unmapped {
+        true => String::new(),
+        false => format!(" Something else is mapped there now. {UNPROVED}"),
+    }
 }
 
 /// A runtime that was unloaded after the profiler had been given its table.
@@ -54,9 +62,12 @@ fn departures(process: &Process) -> impl Iterator<Item = Departure<'_>> {
 
 /// The address lies where a runtime was, whose table the profiler still has.
 pub(super) fn stale_table(crash: &Crash) -> Option<Explanation> {
-    let address = crash.unmapped_address?;
+    let address = crash.address?;
     let gone = departures(crash.process).find(|gone| gone.load.addresses.contains(&address))?;
-    Some(gone.explains("The crash is at an address where that copy of the library was."))
+    Some(gone.explains(&format!(
+        "The crash is at an address where that copy of the library was.{}",
+        doubt(crash)
+    )))
 }
 
 /// The thread died in the profiler, as that took the table of a runtime that had been reloaded.
@@ -87,15 +98,16 @@ pub(super) fn unloaded_code(crash: &Crash) -> Option<Explanation> {
         process.unload_after(position)?,
     );
     let offset = address - load.addresses.start;
-    (crash.unmapped_address == Some(address) && !load.module.code_at(offset).is_empty()).then(|| {
+    (crash.address == Some(address) && !load.module.code_at(offset).is_empty()).then(|| {
         Explanation {
             cause: format!(
-                "{} jumped to where the code of {} ({}) had been, until {} unloaded that library{}.",
+                "{} jumped to where the code of {} ({}) had been, until {} unloaded that library{}.{}",
                 crash.thread.thread,
                 load.module.name(),
                 load.module.origin(offset),
                 unload.thread,
-                unload.caller.after("from")
+                unload.caller.after("from"),
+                doubt(crash)
             ),
             advice: keep_it_loaded(load),
         }

@@ -23,9 +23,19 @@ fn a_crash_in_unloaded_code_names_the_library_and_who_closed_it() {
         assert_has(&cause, "code of plugin.so (plugin_callback");
         assert_has(&cause, "unloaded that library from close_plugin in host.so");
     }
-    for next in ["abort", "map_over call_back"] {
-        let script = format!("host.so open_plugin close_plugin {next}");
-        assert_eq!(causes(&bench, &script, "crash"), [Value::Null, Value::Null]);
+    let after = |next: &str| {
+        causes(
+            &bench,
+            &format!("host.so open_plugin close_plugin {next}"),
+            "crash",
+        )
+    };
+    assert_eq!(after("abort"), [Value::Null, Value::Null]);
+    for cause in after("map_over call_back") {
+        assert_has(
+            &cause,
+            "Something else is mapped there now. That is the likely cause",
+        );
     }
 }
 
