@@ -179,6 +179,9 @@ pub struct Frame {
     /// It is the C runtime's or the loader's.
     #[serde(skip)]
     pub is_runtime: bool,
+    /// It is in the user's own code, and no package's.
+    #[serde(skip)]
+    pub is_own: bool,
 }
 
 /// Something that took time on one thread, in nanoseconds of the monotonic clock.

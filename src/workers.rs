@@ -10,8 +10,8 @@ use crossbeam::channel;
 /// One of several runs that share the work without overlap.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub struct Shard {
-    index: u64,
-    count: u64,
+    pub index: u64,
+    pub count: u64,
 }
 
 impl Shard {

@@ -7,6 +7,8 @@ mod x86_64;
 
 pub use x86_64::*;
 
+use crate::file_call::FileCall;
+
 /// What a trial tells its supervisor.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum Request {
@@ -147,9 +149,9 @@ pub enum Syscall {
         signal: i32,
         action: u64,
     },
-    /// Opens a file to read it, or looks whether it is there.
-    LookAtFile,
-    /// Makes, changes, locks or removes something that another process could want too: a file, a
+    /// Takes the lock of the file with this descriptor, or gives it back.
+    LockFile(i32),
+    /// Makes, changes or removes something that another process could want too: a file, a
     /// folder or a socket's address.
     Claim,
     /// Starts or ends a thread, which takes only a moment.
@@ -157,6 +159,42 @@ pub enum Syscall {
     /// The kernel is resuming a call with a time limit, and does not say which.
     Resumed,
     Other,
+}
+
+/// How a system call names a file.
+#[derive(Debug, Clone, Copy)]
+pub enum Target {
+    Descriptor(i32),
+    /// `name` is the address of a path, which may be relative to the descriptor `folder`.
+    Path {
+        folder: i32,
+        name: u64,
+    },
+}
+
+/// A system call on a file, as its registers give it.
+#[derive(Debug, Clone, Copy)]
+pub struct FileRequest {
+    pub call: FileCall,
+    pub target: Target,
+    /// What it renames or copies.
+    pub source: Option<Target>,
+    /// It makes the file only if there is none.
+    pub keeps_old_file: bool,
+    /// Where a lock on a part of the file begins.
+    pub locked_byte: Option<u64>,
+}
+
+impl FileRequest {
+    fn new(call: FileCall, target: Target) -> Self {
+        Self {
+            call,
+            target,
+            source: None,
+            keeps_old_file: false,
+            locked_byte: None,
+        }
+    }
 }
 
 #[cfg(test)]

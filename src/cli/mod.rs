@@ -77,6 +77,11 @@ pub enum Command {
     #[command(after_help = "Example:
   regtest export regtest-findings/crash-1f0c22aa-90b1.toml --out report")]
     Export(Export),
+    /// Sum up the reports of a job's ranks, or of a hunt's shards; exits 3 if one is missing
+    #[command(after_help = "Example:
+  srun regtest doctor --reports reports -- ./app
+  regtest merge reports")]
+    Merge(Merge),
     /// Print a completion script for a shell
     #[command(after_help = "Example:
   regtest completions bash > ~/.local/share/bash-completion/completions/regtest")]
@@ -111,6 +116,9 @@ pub struct Hunt {
     /// Go on from where an earlier hunt with this --out got to
     #[arg(long)]
     pub resume: bool,
+    /// Also write this --shard's report into a shared folder, for `regtest merge`
+    #[arg(long, value_name = "DIR")]
+    pub reports: Option<PathBuf>,
     #[command(flatten)]
     pub libraries: Searched,
     /// Where replay files go
@@ -213,7 +221,19 @@ pub struct Export {
 }
 
 #[derive(Debug, Args)]
+pub struct Merge {
+    /// The folder that was given to --reports, or single reports
+    #[arg(required = true, value_name = "DIR")]
+    pub reports: Vec<PathBuf>,
+    #[command(flatten)]
+    pub output: Output,
+}
+
+#[derive(Debug, Args)]
 pub struct Doctor {
+    /// Under a launcher such as srun: also write this rank's report into a shared folder, for `regtest merge`
+    #[arg(long, value_name = "DIR")]
+    pub reports: Option<PathBuf>,
     /// Put what the run printed into the report
     #[arg(long)]
     pub show_output: bool,

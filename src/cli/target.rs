@@ -105,6 +105,9 @@ pub struct Target {
     /// to themselves in $REGTEST_TRIAL_DIR
     #[arg(long, value_name = "SHELL", help_heading = "Process")]
     check_command: Vec<String>,
+    /// Give each trial of a command empty caches for compiled kernels, as of Triton, CuPy and MIOpen
+    #[arg(long, help_heading = "Process")]
+    empty_caches: bool,
     /// Run without the probe, which witnesses registrations and calls
     #[arg(long, help_heading = "Process")]
     no_probe: bool,
@@ -115,7 +118,7 @@ fn thread_count(text: &str) -> Result<usize> {
         Ok(count @ 1..=MAX_THREADS) => Ok(count),
         _ => bail!(
             "give a thread count from 1 to {MAX_THREADS}, \
-             or start with a command: hunt, replay, orders, doctor, audit, export"
+             or start with a command: hunt, replay, orders, doctor, audit, export, merge"
         ),
     }
 }
@@ -153,6 +156,7 @@ impl Target {
         scenario.threads = self.threads.unwrap_or(scenario.threads);
         scenario.timeout = self.timeout.unwrap_or(scenario.timeout);
         scenario.probe &= !self.no_probe;
+        scenario.empty_caches |= self.empty_caches;
         scenario.fault = self.fault.or(scenario.fault);
         scenario.during = self.during.first().copied().or(scenario.during);
         if self.is_stack() && scenario.during == Some(During::Constructor) {

@@ -88,6 +88,7 @@ impl Auditor<'_> {
     fn run_part(&mut self, part: Part, scenario: &Scenario, share: f64) -> Result<()> {
         let (started, known) = (Instant::now(), self.faults.len());
         let Searched {
+            builds: _,
             mut report,
             schedules,
         } = match part {
@@ -256,6 +257,7 @@ fn race_both_ways(scenario: &Scenario) -> Result<Searched> {
         is_certain.then(|| single::schedule(scenario, is_crossed))
     };
     Ok(Searched {
+        builds: None,
         schedules: report.findings.iter().map(schedule).collect(),
         report,
     })

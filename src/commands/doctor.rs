@@ -1,6 +1,8 @@
 //! `regtest doctor`: watch one run, and say why its trace would be empty.
 
-use anyhow::{Result, bail};
+use std::path::Path;
+
+use anyhow::{Context, Result, bail};
 use itertools::Itertools;
 
 use crate::checks::Fate;
@@ -10,10 +12,18 @@ use crate::finding::Activity;
 use crate::journal::Failure;
 use crate::lapses::Lapse;
 use crate::note::{Note, TrialNote};
-use crate::report::{CommandName, Details, LibraryRow, Report};
+use crate::report::{CommandName, Details, JobPart, LibraryRow, PartFile, Report};
 use crate::scenario::{Scenario, Schedule, Subject};
 use crate::supervise::{Job, Outcome, Runner};
 use crate::tracee::tracing_refused;
+
+pub fn claim_file(folder: &Path) -> Result<PartFile> {
+    let part = JobPart::of_rank().context(
+        "--reports is for one rank of a job, and no launcher has given regtest a rank; \
+         start it with srun, mpirun or torchrun, or set RANK and WORLD_SIZE",
+    )?;
+    PartFile::claim(folder, &part)
+}
 
 pub fn run(scenario: &Scenario, shows_output: bool) -> Result<Report> {
     if let Some(why) = tracing_refused() {
@@ -40,6 +50,7 @@ pub fn run(scenario: &Scenario, shows_output: bool) -> Result<Report> {
 
     let mut report = Report::new(CommandName::Doctor, scenario, &outcome.manifest);
     report.trials = 1;
+    report.part = JobPart::of_rank();
     report.observe(scenario, &outcome.manifest, &outcome.record);
     report.add_steps(scenario, &outcome.manifest, &outcome.record);
     report.headline = format!(
@@ -90,7 +101,7 @@ pub fn run(scenario: &Scenario, shows_output: bool) -> Result<Report> {
         report.notes.push(Note::UnknownPreloads { names });
     }
     report.notes.extend(outcome.notes());
-    report.has_missed_start_up = outcome.lapses.iter().any(Lapse::hides_start_up);
+    report.is_incomplete = outcome.lapses.iter().any(Lapse::hides_start_up);
     if outcome.fate == Fate::CutOff {
         report.notes.push(Note::InterruptedWhileLoading);
     }

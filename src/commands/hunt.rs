@@ -15,9 +15,10 @@ use crate::hunt::{
 };
 use crate::journal::Manifest;
 use crate::note::Note;
-use crate::report::{Bar, CommandName, Coverage, Details, Report, counted};
+use crate::report::{Bar, CommandName, Coverage, Details, JobPart, Report, counted};
 use crate::scenario::{Hold, Replay, Scenario, Schedule, Subject};
 use crate::tracee::tracing_refused;
+use crate::workers::Shard;
 use crate::{cli, explain, interrupt, replay};
 
 const DEFAULT_TIME: Duration = Duration::from_secs(10);
@@ -60,8 +61,23 @@ pub fn run(scenario: &Scenario, options: &cli::Hunt) -> Result<Report> {
             is_resumed: options.resume,
         }),
     };
-    let mut report = search(scenario, &settings, &options.out)?.report;
+    let Searched {
+        mut report, builds, ..
+    } = search(scenario, &settings, &options.out)?;
     report.must_be_complete = options.complete;
+    if options.work.shard != Shard::WHOLE || options.reports.is_some() {
+        let whole = format!(
+            "{}{} {:?}",
+            scenario.to_toml()?,
+            settings.seed,
+            settings.choice
+        );
+        report.part = Some(JobPart {
+            whole: Some(format!("{:016x}", stable_hash(whole.as_bytes()))),
+            builds,
+            ..JobPart::of_shard(options.work.shard)
+        });
+    }
     Ok(report)
 }
 
@@ -115,6 +131,8 @@ pub struct Searched {
     pub report: Report,
     /// For each finding, the schedule that forces it, if any.
     pub schedules: Vec<Option<Schedule>>,
+    /// A hash of the build ids in its first run.
+    pub builds: Option<String>,
 }
 
 pub fn search(scenario: &Scenario, settings: &Settings, out: &Path) -> Result<Searched> {
@@ -230,8 +248,19 @@ pub fn search(scenario: &Scenario, settings: &Settings, out: &Path) -> Result<Se
         let is_forced = example.is_steady() && (example.is_forced() || !is_race(example));
         is_forced.then(|| replay::anchored(&example.schedule))
     });
+    let modules = baseline
+        .record
+        .history
+        .modules()
+        .filter(|module| !module.is_infrastructure());
+    let builds = modules
+        .map(|module| module.build_id())
+        .sorted()
+        .dedup()
+        .join(" ");
     Ok(Searched {
         report,
+        builds: Some(format!("{:016x}", stable_hash(builds.as_bytes()))),
         schedules: schedules.collect(),
     })
 }
@@ -264,6 +293,7 @@ fn interrupted_at_once(scenario: &Scenario, settings: &Settings) -> Searched {
     Searched {
         report,
         schedules: Vec::new(),
+        builds: None,
     }
 }
 

@@ -22,12 +22,12 @@ use clap::Parser;
 use nix::sys::signal::{SigHandler, Signal, signal};
 
 use crate::cli::{self, Cli, Command, Subject, Target};
-use crate::explain;
 use crate::journal::Failure;
 use crate::note::Note;
-use crate::report::{self, Output, Report, Sink, printable, status};
+use crate::report::{self, JobPart, Output, PartFile, Report, Sink, printable, status};
 use crate::scenario::{During, Scenario, Schedule};
 use crate::supervise::StallRules;
+use crate::{explain, merge};
 
 /// Where an error goes as JUnit, if the command line asks for that.
 static JUNIT: OnceLock<PathBuf> = OnceLock::new();
@@ -54,17 +54,35 @@ pub fn run() -> Result<i32> {
             |scenario, notes| plain::run(scenario, notes, &cli.race),
         ),
         Some(Command::Hunt(options)) => {
-            supervise(&options.subject, |scenario| hunt::run(scenario, options))
+            let part = JobPart::of_shard(options.work.shard);
+            let file = options
+                .reports
+                .as_ref()
+                .map(|folder| PartFile::claim(folder, &part));
+            supervise(&options.subject, file.transpose()?, |scenario| {
+                hunt::run(scenario, options)
+            })
         }
-        Some(Command::Orders(options)) => {
-            supervise(&options.subject, |scenario| orders::run(scenario, options))
-        }
-        Some(Command::Doctor(options)) => supervise(&options.subject, |scenario| {
-            doctor::run(scenario, options.show_output)
+        Some(Command::Orders(options)) => supervise(&options.subject, None, |scenario| {
+            orders::run(scenario, options)
         }),
-        Some(Command::Audit(options)) => {
-            supervise(&options.subject, |scenario| audit::run(scenario, options))
+        Some(Command::Doctor(options)) => {
+            let file = options
+                .reports
+                .as_deref()
+                .map(doctor::claim_file)
+                .transpose()?;
+            supervise(&options.subject, file, |scenario| {
+                doctor::run(scenario, options.show_output)
+            })
         }
+        Some(Command::Merge(options)) => {
+            start_logging(&options.output);
+            Sink::open(&options.output)?.emit(&merge::merge(&options.reports)?)
+        }
+        Some(Command::Audit(options)) => supervise(&options.subject, None, |scenario| {
+            audit::run(scenario, options)
+        }),
         Some(Command::Export(options)) => {
             start_logging(&options.output);
             report_on(&options.output, || export::run(options))
@@ -103,7 +121,11 @@ fn with_scenario(
     work(scenario, notes)
 }
 
-fn supervise(subject: &Subject, work: impl FnOnce(&Scenario) -> Result<Report>) -> Result<i32> {
+fn supervise(
+    subject: &Subject,
+    file: Option<PartFile>,
+    work: impl FnOnce(&Scenario) -> Result<Report>,
+) -> Result<i32> {
     let run = |scenario: Scenario, notes: Vec<Note>| {
         report_on(&subject.output, || {
             let mut report = work(&scenario).map_err(|error| with_cause(error, &scenario))?;
@@ -111,6 +133,7 @@ fn supervise(subject: &Subject, work: impl FnOnce(&Scenario) -> Result<Report>) 
             if report.runs_command && !report.findings.is_empty() && has_input() {
                 report.notes.push(Note::InputIgnored);
             }
+            file.map(|file| file.write(&report)).transpose()?;
             Ok(report)
         })
     };

@@ -76,6 +76,12 @@ pub fn diagnose(outcome: &Outcome, findings: &mut Vec<Finding>) -> Diagnosis {
         processes,
         profilers: profilers(history),
         has_listener: history.has_listener(),
+        losses: conclusions
+            .warnings
+            .iter()
+            .filter_map(Warning::loss)
+            .unique()
+            .collect(),
         unknown_preloads: history
             .processes
             .iter()

@@ -229,6 +229,9 @@ impl Module {
         let Some(function) = self.function_at(offset) else {
             return false;
         };
+        if self.gil_request() == Some(offset) {
+            return true;
+        }
         let swept = Body::sweep(self.code_in(&function.extent), function.extent.start);
         let mut sites = self
             .sites_around(offset)
@@ -248,6 +251,18 @@ impl Module {
             Reference::Address(_) => return None,
         };
         self.links().imports.get(&slot).map(String::as_str)
+    }
+
+    /// Whether `offset` is in the function at `start`, or in a part that the optimiser has moved out of it.
+    pub fn is_part_of(&self, start: u64, offset: u64) -> bool {
+        let Some(Function { extent, .. }) = self.function_at(offset) else {
+            return false;
+        };
+        // A call goes only to the start of a function.
+        let leads_into = |reference: Reference| matches!(reference, Reference::Branch(target) if target > extent.start && target < extent.end);
+        let own = self.function_at(start).map(|function| &function.extent);
+        extent.start == start
+            || own.is_some_and(|own| arch::references_in(self.code_in(own), start).any(leads_into))
     }
 
     /// Whether the function around `offset` names the address `data`.

@@ -28,7 +28,7 @@ pub use lasting::stem_of;
 pub use maps::{Libraries, own_modules};
 pub use module::{Mapped, Module};
 pub use purpose::Purpose;
-pub use source::note_start_of_trials;
+pub use source::{is_work_of_a_trial, note_start_of_trials};
 pub use symbols::demangle;
 
 pub struct Elf {

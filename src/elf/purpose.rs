@@ -73,6 +73,22 @@ impl Module {
         self.elf.exports("rocprofiler_force_configure")
     }
 
+    /// Whether it is the library that a program calls MPI in.
+    pub fn is_mpi(&self) -> bool {
+        self.name().starts_with("libmpi") && self.elf.exports("PMPI_Init")
+    }
+
+    /// Whether it is the core of CPython.
+    pub fn is_python(&self) -> bool {
+        self.purpose() == Purpose::Interpreter && self.export("_PyRuntime").is_some()
+    }
+
+    /// Where a thread of Python's core begins to ask for the GIL that it had let go.
+    pub fn gil_request(&self) -> Option<u64> {
+        self.is_python()
+            .then(|| self.export("PyEval_RestoreThread"))?
+    }
+
     pub fn is_cxx_library(&self) -> bool {
         ["/libstdc++.", "/libc++.", "/libc++abi."]
             .iter()

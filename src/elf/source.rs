@@ -26,6 +26,10 @@ pub fn note_start_of_trials() {
     LazyLock::force(&BEFORE_TRIALS);
 }
 
+pub fn is_work_of_a_trial(file: &Metadata) -> bool {
+    last_change(file) >= *BEFORE_TRIALS
+}
+
 /// Some code that the live thread `tid` has, among all the mappings of its process.
 pub(super) struct Source<'a> {
     pub tid: Pid,

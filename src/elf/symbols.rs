@@ -248,6 +248,7 @@ impl Module {
             library: self.name(),
             source: found.source,
             is_runtime: self.is_infrastructure(),
+            is_own: self.is_users_own(),
         };
         inlined.into_iter().chain([outer]).map(frame).collect()
     }

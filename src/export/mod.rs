@@ -13,7 +13,7 @@ pub use trial::measure;
 
 use crate::finding::Kind;
 use crate::journal::Stage;
-use crate::scenario::{Replay, Scenario, Subject};
+use crate::scenario::{Layer, Replay, Scenario, Subject};
 use crate::supervise::Outcome;
 
 const SOURCE: &str = "reproducer.c";
@@ -71,6 +71,12 @@ fn obstacle(scenario: &Scenario, replay: &Replay, outcome: &Outcome) -> Option<&
         Some("it cannot run a check command after a race")
     } else if is_race && outcome.record.stage < Stage::Racing {
         Some("the fault comes before the race")
+    } else if replay.schedule.layer() != Layer::Native {
+        Some(
+            "it cannot hold a process at a file or in shared memory, or a thread between lines of Python",
+        )
+    } else if scenario.empty_caches {
+        Some("it cannot give a program empty caches")
     } else if !is_race && replay.schedule.moves_variables() {
         Some("it cannot make a program's list of variables move")
     } else if !shows {

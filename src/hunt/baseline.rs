@@ -331,12 +331,7 @@ impl Baseline {
             true => Libraries::OfProgram(None),
             false => Libraries::OfRace(steps.map(|step| step.file.clone()).collect()),
         };
-        Scope {
-            choice: settings.choice.clone(),
-            libraries,
-            has_own_data: false,
-            only_near: None,
-        }
+        Scope::new(settings.choice.clone(), libraries)
     }
 
     pub fn stall_rules(&self) -> StallRules {

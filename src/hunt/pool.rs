@@ -267,8 +267,10 @@ fn in_words(trial: &Trial, outcome: &Outcome, is_urgent: bool) -> String {
     let holds = holds.map(|(hold, held)| {
         let (ending, then) = (held.ending(), hold.then.iter().format(" "));
         format!(
-            "; {} at {:#x}#{} {ending:?}, then {then}",
-            hold.thread, hold.offset, hold.occurrence
+            "; {} at {:x?}#{} {ending:?}, then {then}",
+            hold.thread,
+            hold.address(),
+            hold.occurrence
         )
     });
     format!(

@@ -40,10 +40,10 @@ pub fn schedule_in_words(schedule: &Schedule, outcome: &Outcome) -> Option<Strin
 
 fn hold_in_words(hold: &Hold, outcome: &HoldOutcome, calls: &[Span]) -> Option<String> {
     let catch = outcome.catch()?;
-    let (module, at, released) = (Site::of(hold)?.module, catch.at, catch.released());
-    let source = module
-        .source_line(hold.offset)
-        .map_or(String::new(), |source| format!(" ({source})"));
+    let (site, at, released) = (Site::of(hold)?, catch.at, catch.released());
+    if hold.then.first() == Some(&catch.thread) {
+        return Some(format!("{} came by {}", catch.thread, site.origin()));
+    }
     let visit = if hold.occurrence > 1 {
         format!(" on its visit {}", hold.occurrence)
     } else {
@@ -74,9 +74,9 @@ fn hold_in_words(hold: &Hold, outcome: &HoldOutcome, calls: &[Span]) -> Option<S
         _ => "the process's other threads went on".into(),
     };
     Some(format!(
-        "{} held at `{}`{source}{visit}{middle} while {meanwhile}",
+        "{} held {}{visit}{middle} while {meanwhile}",
         catch.thread,
-        module.place(hold.offset)
+        site.position()
     ))
 }
 

@@ -1,5 +1,6 @@
 //! What `/proc` tells of a process, without disturbing it. None of this needs ptrace.
 
+mod descriptors;
 mod effort;
 mod files;
 mod memory;
@@ -7,7 +8,7 @@ mod outside;
 mod stall;
 mod wait;
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 use std::path::PathBuf;
 use std::time::Duration;
@@ -17,6 +18,11 @@ use nix::unistd::Pid;
 use procfs::FromRead;
 use procfs::process::{MMapPath, StatFlags};
 
+use crate::lapses::Part;
+
+pub use descriptors::{
+    SharedMapping, is_open_for_writing, lock_holder, shared_mappings, target_of,
+};
 pub use effort::EffortMeter;
 pub use files::{MappingList, reading, status};
 pub use memory::Memory;
@@ -96,6 +102,19 @@ pub fn files_in_use() -> BTreeSet<PathBuf> {
         files.extend(links.filter_map(|link| link.ok()?.path().read_link().ok()));
     }
     files
+}
+
+/// Those that the process began with.
+pub fn variables(process: Pid) -> Option<BTreeMap<String, String>> {
+    let read = || fs::read(files::path(process, "environ"));
+    let list = reading(process, Part::Variables, read)?;
+    let list = String::from_utf8_lossy(&list);
+    let pairs = list.split('\0').filter_map(|entry| entry.split_once('='));
+    Some(
+        pairs
+            .map(|(name, value)| (name.into(), value.into()))
+            .collect(),
+    )
 }
 
 /// Tells one `exec` from the next, for when no tracer has seen them.

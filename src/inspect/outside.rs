@@ -113,8 +113,13 @@ impl Outside {
                 self.has_input() || self.files.get(&number) != Some(&File::Internal)
             }
             Wait::Input(None) => self.has_input(),
-            Wait::Child | Wait::Pause => false,
-            Wait::Signal | Wait::Running | Wait::Sleep | Wait::Timed | Wait::Other => true,
+            Wait::Child | Wait::Pause | Wait::Gil => false,
+            Wait::Signal
+            | Wait::Running
+            | Wait::Sleep
+            | Wait::Timed
+            | Wait::FileLock(_)
+            | Wait::Other => true,
         }
     }
 }

@@ -25,6 +25,10 @@ pub enum Wait {
     /// For one file, or for any of several.
     Input(Option<i32>),
     Child,
+    /// For Python's GIL, which a blocked thread has. The kernel shows that as [`Wait::Timed`].
+    Gil,
+    /// For the lock of the file with this descriptor, which any process may have.
+    FileLock(i32),
     /// For a signal handler to run.
     Pause,
     /// For a signal, as in `sigwait`.
@@ -87,14 +91,12 @@ impl Wait {
             Syscall::Sleep | Syscall::Resumed => Self::Sleep,
             Syscall::Read { descriptor } => Self::Input(Some(descriptor)),
             Syscall::Poll { has_limit: false } => Self::Input(None),
+            Syscall::LockFile(descriptor) => Self::FileLock(descriptor),
             Syscall::WaitForChild => Self::Child,
             Syscall::Pause => Self::Pause,
             Syscall::WaitForSignal { has_limit: false } => Self::Signal,
             Syscall::Lifecycle | Syscall::Yield | Syscall::FutexWake => Self::Running,
-            Syscall::SetSignalAction { .. }
-            | Syscall::LookAtFile
-            | Syscall::Claim
-            | Syscall::Other => Self::Other,
+            Syscall::SetSignalAction { .. } | Syscall::Claim | Syscall::Other => Self::Other,
         })
     }
 
@@ -123,7 +125,7 @@ impl Wait {
     pub fn is_endless(self) -> bool {
         !matches!(
             self,
-            Self::Running | Self::Sleep | Self::Timed | Self::Other
+            Self::Running | Self::Sleep | Self::Timed | Self::FileLock(_) | Self::Other
         )
     }
 

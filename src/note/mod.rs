@@ -123,6 +123,10 @@ pub enum Note {
     InterpreterLeftOut {
         core: String,
     },
+    PythonNotFollowed,
+    FilledCache {
+        file: String,
+    },
     SecretsUnset {
         names: Vec<String>,
     },
@@ -358,6 +362,17 @@ impl fmt::Display for Note {
             Note::InterpreterLeftOut { core } => write!(
                 f,
                 "the interpreter's core was left out; `--in {core}` searches it"
+            ),
+            Note::PythonNotFollowed => write!(
+                f,
+                "Python's lines were not searched. That takes CPython 3.8 or later, and the PYTHONPATH that regtest \
+                 gives it: leave out -I, -E and -S, and set PYTHONPATH outside the command or with --env"
+            ),
+            Note::FilledCache { file } => write!(
+                f,
+                "an earlier run has left {file}, and the searched runs only read it, so a race on its first use \
+                 would go unseen. --empty-caches gives each run empty caches for compiled kernels; put any other \
+                 cache or output into $REGTEST_TRIAL_DIR"
             ),
             Note::SecretsUnset { names } => write!(
                 f,

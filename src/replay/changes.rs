@@ -7,7 +7,7 @@ use itertools::Itertools;
 use super::anchor::{self, MOST_FUNCTIONS};
 use crate::elf::{self, Module, stem_of};
 use crate::scenario::{Hold, Schedule};
-use crate::supervise::Site;
+use crate::supervise::{Location, Site};
 
 pub struct Rebuilt {
     pub module: &'static Module,
@@ -31,7 +31,7 @@ pub fn remember_builds(schedule: &Schedule) {
         .holds()
         .iter()
         .filter_map(Site::of)
-        .map(|site| site.module);
+        .filter_map(Site::module);
     for module in modules.filter(|module| module.functions().len() <= MOST_FUNCTIONS) {
         elf::write_shapes(module.build_id(), shapes(module).map(|(_, shape)| shape));
     }
@@ -54,7 +54,9 @@ pub fn rebuilt(module: &'static Module, earlier: &[Hold]) -> Option<Rebuilt> {
     let with_helpers = starts.flat_map(|start| module.callees(start).chain([start]));
     Some(Rebuilt {
         module,
-        functions: with_helpers.map(|offset| Site { module, offset }).collect(),
+        functions: with_helpers
+            .map(|offset| Location { module, offset }.into())
+            .collect(),
         changed: changed.as_ref().map(Vec::len),
     })
 }

@@ -24,6 +24,10 @@ pub enum Reason {
     #[error("regtest's breakpoints bring it about, as in code that reads itself")]
     Breakpoints,
     #[error(
+        "regtest's trace function brings it about, as in code that looks for a debugger or times itself"
+    )]
+    FollowingPython,
+    #[error(
         "trials that ran in parallel collided, so the rest ran one at a time (as with --jobs 1)"
     )]
     Collision,

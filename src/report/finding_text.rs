@@ -76,6 +76,7 @@ fn rate(rate: Rate, noun: &str) -> String {
 fn stack(page: &mut Page, alike: &[Stack]) {
     const THREADS: usize = 4;
     const FRAMES: usize = 14;
+    const OWN_FRAMES: usize = 3;
     let Stack { state, frames, .. } = &alike[0];
     let mut names = alike
         .iter()
@@ -86,6 +87,7 @@ fn stack(page: &mut Page, alike: &[Stack]) {
         names += &format!(" and {} more", alike.len() - THREADS);
     }
     page.section(PLAIN, &format!("  {names}: {state}"));
+    // Each with its library, if that is the user's own.
     let mut lines = Vec::new();
     for run in frames.chunk_by(|inner, outer| inner.is_runtime && outer.is_runtime) {
         // A call of `dlopen` is a dozen frames deep, and only the first and last of them tell anything.
@@ -93,20 +95,36 @@ fn stack(page: &mut Page, alike: &[Stack]) {
             && folded.len() > 1
         {
             let gap = format!("({} frames of the loader and the C runtime)", folded.len());
-            lines.extend([frame(first), gap, frame(last)]);
+            lines.extend([frame(first), gap, frame(last)].map(|line| (line, None)));
         } else {
-            lines.extend(run.iter().map(frame));
+            lines.extend(
+                run.iter()
+                    .map(|one| (frame(one), one.is_own.then_some(&one.library))),
+            );
         }
     }
-    for line in lines.iter().take(FRAMES) {
-        page.line(PLAIN, &format!("    {line}"));
-    }
-    if lines.len() > FRAMES {
-        let more = lines.len() - FRAMES;
-        page.line(
-            PLAIN,
-            &format!("    and {more} more frames (--json has them)"),
-        );
+    // However deep a framework goes, the lines from which the user has called it stay.
+    let deep = lines.iter().enumerate().skip(FRAMES);
+    let by_library = deep
+        .filter_map(|(index, (_, own))| Some(((*own)?, index)))
+        .into_group_map();
+    let own = by_library
+        .into_values()
+        .flat_map(|indices| indices.into_iter().take(OWN_FRAMES))
+        .collect_vec();
+    let runs = lines
+        .iter()
+        .enumerate()
+        .chunk_by(|(index, _)| *index < FRAMES || own.contains(index));
+    for (is_shown, run) in &runs {
+        if is_shown {
+            run.for_each(|(_, (line, _))| page.line(PLAIN, &format!("    {line}")));
+        } else {
+            page.line(
+                PLAIN,
+                &format!("    and {} more frames (--json has them)", run.count()),
+            );
+        }
     }
 }
 

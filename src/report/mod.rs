@@ -9,6 +9,7 @@ mod installs;
 mod junit;
 mod markdown;
 mod page;
+mod part;
 mod progress;
 mod sink;
 mod text;
@@ -17,12 +18,13 @@ mod trace;
 
 use regtest_fwd::Role;
 use regtest_fwd::gpu::Cupti;
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 pub use details::*;
 pub use excused::{Excused, Reason};
 pub use markdown::{BugReport, Machine};
 pub use page::printable;
+pub use part::{JobPart, PartFile, PartKind};
 pub use progress::Bar;
 pub use sink::{Output, Sink, print, save_junit_error};
 
@@ -36,14 +38,14 @@ use crate::scenario::{Returns, Scenario, Subject};
 use crate::startup::{History, What};
 use installs::InstallRow;
 
-#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Verdict {
     #[default]
     Clean,
     Fault,
     Skipped,
-    /// Of `hunt --complete`, a hunt that was interrupted, or `doctor`: no fault was found, but not all was seen.
+    /// Of `hunt --complete`, a hunt that was interrupted, `doctor` or `merge`: no fault was found, but not all was seen.
     Inconclusive,
     /// Of a phase: it ran, and nothing was expected of it.
     Observed,
@@ -61,6 +63,7 @@ pub enum CommandName {
     Doctor,
     Audit,
     Export,
+    Merge,
 }
 
 impl std::fmt::Display for CommandName {
@@ -100,6 +103,9 @@ pub struct Report {
     pub findings: Vec<Finding>,
     pub excused: Vec<Excused>,
     pub notes: Vec<Note>,
+    /// Of one rank of a job, or one shard of a hunt.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub part: Option<JobPart>,
     #[serde(flatten)]
     pub details: Details,
     /// Whether a program ran in place of a race, so that there is no stack to name.
@@ -109,9 +115,9 @@ pub struct Report {
     pub must_be_complete: bool,
     #[serde(skip)]
     pub is_interrupted: bool,
-    /// `doctor` could not see all that it is for.
+    /// `doctor` or `merge` could not see all that it is for.
     #[serde(skip)]
-    pub has_missed_start_up: bool,
+    pub is_incomplete: bool,
     /// What ran, for the first line: "8 threads in lockstep".
     #[serde(skip)]
     pub headline: String,
@@ -327,7 +333,7 @@ impl Report {
     pub fn verdict(&self) -> Verdict {
         if self.findings.iter().any(|finding| finding.excuse.is_none()) {
             Verdict::Fault
-        } else if self.has_missed_start_up
+        } else if self.is_incomplete
             || (self.must_be_complete || self.is_interrupted) && self.partial_search().is_some()
         {
             Verdict::Inconclusive

@@ -3,8 +3,10 @@
 //! These types are also the file format, which must open in every later release: add keys with a
 //! default, and never rename, remove or redefine one.
 
+mod actor;
 mod file;
 mod paths;
+mod place;
 mod plan;
 mod schedule;
 pub mod stacks;
@@ -19,9 +21,11 @@ use anyhow::{Context, Result, ensure};
 use regtest_fwd::{OpenMode, Role};
 use serde::{Deserialize, Serialize};
 
+pub use actor::{Actor, Ancestor, Crowd};
 pub use file::locate;
+pub use place::{Address, Anchor, Line, Place};
 pub use plan::{Call, Plan};
-pub use schedule::{Actor, Anchor, Crowd, Hold, Place, Release, Schedule, Turns};
+pub use schedule::{Hold, Layer, Release, Schedule, Turns};
 pub use step::{Argument, Expect, Range, Returns, Rule, Step, ThreadFact};
 pub use validate::{MAX_CALLS, MAX_CHECKS, MAX_LIBRARIES, MAX_RACES, MAX_THREADS};
 
@@ -52,6 +56,9 @@ pub struct Scenario {
     pub command: Vec<String>,
     /// Where the command runs.
     pub directory: Option<String>,
+    /// Each trial of the command has empty caches for the kernels that it compiles.
+    #[serde(skip_serializing_if = "is_default")]
+    pub empty_caches: bool,
     /// A shell command that runs after each trial, and fails it with any status but 0.
     pub check_command: Option<String>,
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
@@ -92,6 +99,7 @@ impl Default for Scenario {
             reload: None,
             command: Vec::new(),
             directory: None,
+            empty_caches: false,
             check_command: None,
             env: BTreeMap::new(),
             libraries: Vec::new(),

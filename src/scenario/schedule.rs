@@ -1,11 +1,11 @@
 //! A schedule says how one trial arranges the threads. It is part of the replay file format.
 
-use std::fmt;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Scenario, Subject, is_default};
+use super::{Actor, Address, Anchor, Crowd, Line, Place, Scenario, Subject, is_default};
+use crate::file_call::FileCall;
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -36,6 +36,8 @@ pub struct Lane {
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Turns {
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub layer: Layer,
     /// The thread that starts; the rest follow in rising order, wrapping round.
     pub first: usize,
     /// How long a thread may spin or sleep before the next has its turn, or a held one goes on.
@@ -62,6 +64,7 @@ impl Turns {
     /// Threads go in the default order, and none is held.
     pub fn new(first: usize, patience: Duration) -> Self {
         Self {
+            layer: Layer::Native,
             first,
             patience,
             release: Release::Oldest,
@@ -70,6 +73,13 @@ impl Turns {
             entrances: Vec::new(),
             holds: Vec::new(),
         }
+    }
+
+    /// Every place that it names, as often as it does.
+    pub fn addresses(&self) -> impl Iterator<Item = Address<'_>> {
+        let sides = self.holds.iter().flat_map(|hold| &hold.until);
+        let places = self.entrances.iter().chain(sides).map(Place::address);
+        places.chain(self.holds.iter().map(Hold::address))
     }
 
     /// The list of who goes after this many holds have caught their threads.
@@ -88,6 +98,19 @@ impl Turns {
     }
 }
 
+/// What the threads of a schedule meet through, and so what has to be watched.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Layer {
+    /// The memory of a process, which machine code uses.
+    #[default]
+    Native,
+    /// Files, and memory that processes share.
+    Processes,
+    /// The variables that lines of Python use.
+    Python,
+}
+
 /// Which of several held threads goes on first.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -97,16 +120,17 @@ pub enum Release {
     Newest,
 }
 
-/// Parks a thread just before an instruction.
+/// Parks a thread just before a [`Place`], whose fields it has.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Hold {
     pub thread: Actor,
-    /// For people; the build id decides which library is meant.
     pub file: String,
+    #[serde(default, skip_serializing_if = "is_default")]
     pub build_id: String,
-    /// The instruction's address in the file, as `objdump -d` shows it.
+    #[serde(default, skip_serializing_if = "is_default")]
     pub offset: u64,
+    pub call: Option<FileCall>,
     /// Which of the thread's visits to stop, counted from 1 since the hold was set.
     pub occurrence: u32,
     /// It is set from the start, and catches only while no other hold has a thread.
@@ -125,183 +149,24 @@ pub struct Hold {
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub until: Vec<Place>,
     pub anchor: Option<Anchor>,
+    pub line: Option<Line>,
 }
 
-/// What an instruction is, so that it can be found again in another build.
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct Anchor {
-    /// `None` where the library has no name for these.
-    pub function: Option<String>,
-    pub line: Option<String>,
-    /// The variable that it uses, with `*` if through that pointer, or the function that it calls.
-    pub data: Option<String>,
-    /// It stores or calls, and does not only load.
-    pub changes: bool,
-    /// It is the `nth` of `of` sites in the function that do the same, counted from 1.
-    pub nth: usize,
-    pub of: usize,
-    /// A hash of the function's instructions, without the addresses in them.
-    pub shape: String,
-}
+impl Hold {
+    pub fn address(&self) -> Address<'_> {
+        let instruction = Address::Instruction(self.offset, &self.build_id);
+        Address::named(&self.file, self.call, self.line.as_ref()).unwrap_or(instruction)
+    }
 
-/// An instruction, named as a hold names its own.
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct Place {
-    pub file: String,
-    pub build_id: String,
-    pub offset: u64,
-    pub anchor: Option<Anchor>,
-}
-
-impl Place {
-    pub fn hold(self, thread: Actor, occurrence: u32) -> Hold {
-        Hold {
-            thread,
-            file: self.file,
-            build_id: self.build_id,
+    pub fn place(&self) -> Place {
+        Place {
+            file: self.file.clone(),
+            build_id: self.build_id.clone(),
             offset: self.offset,
-            occurrence,
-            independent: false,
-            split: false,
-            then: Vec::new(),
-            until: Vec::new(),
-            anchor: self.anchor,
+            call: self.call,
+            anchor: self.anchor.clone(),
+            line: self.line.clone(),
         }
-    }
-}
-
-/// Threads, of which a hold takes whichever gets there first.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
-pub enum Crowd {
-    Everybody,
-    /// The first thread of each process.
-    Mains,
-    Workers,
-}
-
-impl Crowd {
-    const ALL: [Self; 3] = [Self::Everybody, Self::Mains, Self::Workers];
-
-    fn name(self) -> &'static str {
-        match self {
-            Self::Everybody => "any",
-            Self::Mains => "any-main",
-            Self::Workers => "any-worker",
-        }
-    }
-}
-
-/// A thread, named so that the name means the same in the next trial.
-#[derive(Debug, Clone, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
-#[serde(into = "String", try_from = "String")]
-pub enum Actor {
-    Racer(usize),
-    /// Named by its path of births, from a racer or else from the main thread: `thread-0.2.1` is
-    /// the first child of thread-0's second.
-    Descendant {
-        of: Option<usize>,
-        births: Vec<usize>,
-    },
-    /// Started by the libraries, and numbered in order of birth. Only older files have these.
-    Helper(usize),
-    /// Only a schedule names a thread so.
-    AnyOf(Crowd),
-}
-
-impl Actor {
-    /// The racer that it is, or descends from.
-    pub fn racer(&self) -> Option<usize> {
-        match *self {
-            Actor::Racer(index) => Some(index),
-            Actor::Descendant { of, .. } => of,
-            Actor::Helper(_) | Actor::AnyOf(_) => None,
-        }
-    }
-
-    /// Whether a hold for this actor takes `thread`, which may be the first of its process.
-    pub fn includes(&self, thread: &Actor, is_first: bool) -> bool {
-        match self {
-            Actor::AnyOf(Crowd::Everybody) => true,
-            Actor::AnyOf(Crowd::Mains) => is_first,
-            Actor::AnyOf(Crowd::Workers) => !is_first,
-            named => named == thread,
-        }
-    }
-
-    /// Whether this thread starts `other`, or one of its ancestors.
-    pub fn is_ancestor_of(&self, other: &Actor) -> bool {
-        let Actor::Descendant { of, births } = other else {
-            return false;
-        };
-        let own: &[usize] = match self {
-            Actor::Racer(_) => &[],
-            Actor::Descendant { births, .. } => births,
-            Actor::Helper(_) | Actor::AnyOf(_) => return false,
-        };
-        self.racer() == *of && own.len() < births.len() && births.starts_with(own)
-    }
-
-    pub fn is_main(&self) -> bool {
-        matches!(self, Actor::Descendant { of: None, births } if births.is_empty())
-    }
-
-    fn parse(name: &str) -> Option<Self> {
-        if let Some(crowd) = Crowd::ALL.into_iter().find(|crowd| crowd.name() == name) {
-            return Some(Actor::AnyOf(crowd));
-        }
-        let mut parts = name.split('.');
-        let ancestor = parts.next()?;
-        let births: Vec<usize> = parts.map(str::parse).collect::<Result<_, _>>().ok()?;
-        let of = match ancestor.split_once('-') {
-            None if ancestor == "main" => None,
-            Some(("thread", index)) => Some(index.parse().ok()?),
-            Some(("helper", index)) if births.is_empty() => {
-                return index.parse().ok().map(Actor::Helper);
-            }
-            _ => return None,
-        };
-        Some(match of {
-            Some(index) if births.is_empty() => Actor::Racer(index),
-            _ => Actor::Descendant { of, births },
-        })
-    }
-}
-
-impl fmt::Display for Actor {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        match self {
-            Actor::Racer(index) => write!(f, "thread-{index}"),
-            Actor::Helper(index) => write!(f, "helper-{index}"),
-            Actor::AnyOf(crowd) => f.write_str(crowd.name()),
-            Actor::Descendant { of, births } => {
-                match of {
-                    Some(index) => write!(f, "thread-{index}")?,
-                    None => write!(f, "main")?,
-                }
-                births.iter().try_for_each(|birth| write!(f, ".{birth}"))
-            }
-        }
-    }
-}
-
-impl From<Actor> for String {
-    fn from(actor: Actor) -> String {
-        actor.to_string()
-    }
-}
-
-impl TryFrom<String> for Actor {
-    type Error = String;
-
-    fn try_from(name: String) -> Result<Self, String> {
-        Self::parse(&name).ok_or_else(|| {
-            format!(
-                "`{name}` is no thread; write thread-N or main, then .K for its Kth child, \
-                 or any, any-main or any-worker"
-            )
-        })
     }
 }
 
@@ -406,6 +271,12 @@ impl Schedule {
             turns: turns.map(|turns| Turns::new(turns.first, turns.patience)),
             ..self.clone()
         }
+    }
+
+    pub fn layer(&self) -> Layer {
+        self.turns
+            .as_ref()
+            .map_or(Layer::Native, |turns| turns.layer)
     }
 
     pub fn moves_variables(&self) -> bool {

@@ -68,6 +68,8 @@ fn replay() -> impl Strategy<Value = Replay> {
     let hold = (actor, text(), text(), 0..1u64 << 40, 1..9u32).prop_map(
         |(thread, file, build_id, offset, occurrence)| Hold {
             anchor: None,
+            call: None,
+            line: None,
             split: occurrence == 2,
             then: vec![thread.clone(); occurrence as usize % 3],
             thread,
@@ -80,6 +82,7 @@ fn replay() -> impl Strategy<Value = Replay> {
         },
     );
     let turns = (time(), collection::vec(hold, 0..3)).prop_map(|(patience, holds)| Turns {
+        layer: Layer::Native,
         first: 0,
         release: Release::Newest,
         moves_variables: true,

@@ -6,8 +6,8 @@ use itertools::Itertools;
 use regtest_fwd::{MAX_ARGUMENTS, Role};
 
 use super::{
-    Actor, Argument, During, Expect, Returns, Rule, Scenario, Schedule, Step, Subject, ThreadFact,
-    Turns,
+    Actor, Address, Ancestor, Argument, During, Expect, Layer, Returns, Rule, Scenario, Schedule,
+    Step, Subject, ThreadFact, Turns,
 };
 use crate::embedded::Embedded;
 
@@ -97,6 +97,11 @@ impl Scenario {
                 self.directory.is_none(),
                 "directory",
                 "`directory` needs a `command`"
+            );
+            require!(
+                !self.empty_caches,
+                "empty_caches",
+                "only a command can be given empty caches"
             );
             self.validate_groups()?;
             self.validate_checks()?;
@@ -437,7 +442,7 @@ impl Scenario {
             let exists = actor.racer().is_none_or(|racer| racer < threads);
             require!(exists, "{at}.turns", "there is no {actor}");
         }
-        validate_occurrences(schedule)
+        validate_places(schedule)
     }
 }
 
@@ -451,7 +456,11 @@ fn validate_holds_in_command(schedule: &Schedule) -> Result<(), Mistake> {
         require!(
             matches!(
                 hold.thread,
-                Actor::AnyOf(_) | Actor::Descendant { of: None, .. }
+                Actor::AnyOf(_)
+                    | Actor::Descendant {
+                        of: Ancestor::Main | Ancestor::Rank(_),
+                        ..
+                    }
             ),
             "replay.schedule.turns.hold.{index}.thread",
             "a command has no {}",
@@ -465,10 +474,27 @@ fn validate_holds_in_command(schedule: &Schedule) -> Result<(), Mistake> {
             "a command has no {actor}"
         );
     }
-    validate_occurrences(schedule)
+    validate_places(schedule)
 }
 
-fn validate_occurrences(schedule: &Schedule) -> Result<(), Mistake> {
+fn validate_places(schedule: &Schedule) -> Result<(), Mistake> {
+    for address in schedule.turns.iter().flat_map(Turns::addresses) {
+        let (fits, need) = match address {
+            Address::Instruction(offset, build_id) => (
+                offset > 0 && !build_id.is_empty(),
+                "a place needs `build_id` and `offset`, or else `call` or `line`",
+            ),
+            Address::Call(..) => (
+                schedule.layer() == Layer::Processes,
+                "a `call` needs layer = \"processes\"",
+            ),
+            Address::Line { .. } => (
+                schedule.layer() == Layer::Python,
+                "a `line` needs layer = \"python\"",
+            ),
+        };
+        require!(fits, "replay.schedule.turns", "{need}");
+    }
     for (index, hold) in schedule.holds().iter().enumerate() {
         require!(
             hold.occurrence > 0,

@@ -30,6 +30,10 @@ pub enum Owner {
     ForkPoint,
     /// Where a file may be created.
     Creation,
+    /// Where a call of MPI returns to.
+    MpiReturn,
+    /// Where a thread that Python did not start asks for the GIL.
+    PythonCallback,
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq)]

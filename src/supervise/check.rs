@@ -4,6 +4,7 @@ use std::os::fd::AsFd;
 
 use anyhow::{Result, bail};
 
+use super::calls::Folders;
 use super::family::Family;
 use super::lineage::Lineage;
 use super::output::Capture;
@@ -47,6 +48,7 @@ impl Runner {
                 ..Job::new(&schedule)
             },
             race: None,
+            folders: &Folders::default(),
             timeout: self.scenario.timeout,
             traced: false,
             tracer: &mut self.tracer,

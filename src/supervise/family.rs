@@ -14,6 +14,8 @@ use crate::tracee::{Birth, Running, Stopped};
 pub struct Thread {
     pub id: ThreadId,
     pub process: Pid,
+    /// What `pthread_self` gives it; `None` for the first thread of a process.
+    pub handle: Option<u64>,
     control: Control,
     /// Its signal mask, if that blocks SIGTRAP.
     pub trap_mask: Option<u64>,
@@ -25,6 +27,10 @@ pub struct Thread {
     pub stops_at_syscalls: bool,
     /// It is recorded, which takes stops at system calls as well.
     pub is_recorded: bool,
+    /// It is parked as it enters a system call that is a site.
+    pub is_before_call: bool,
+    /// Where the call of MPI will return to that it has been seen in.
+    pub mpi_return: Option<u64>,
     /// It was told to step, and the trap that follows has yet to be seen.
     owes_step_trap: bool,
 }
@@ -78,12 +84,15 @@ impl Thread {
         Self {
             id,
             process,
+            handle: None,
             control,
             trap_mask: None,
             may_be_in_handler: false,
             changing: None,
             stops_at_syscalls: false,
             is_recorded: false,
+            is_before_call: false,
+            mpi_return: None,
             owes_step_trap: false,
         }
     }
@@ -216,8 +225,19 @@ impl Family {
     }
 
     /// A stop has come for the thread, and its handler has the [`Stopped`]. Says whether it is its first.
-    pub fn note_stop(&mut self, tid: Pid) -> bool {
+    pub fn note_stop(&mut self, thread: &Stopped) -> bool {
+        let tid = thread.tid();
         let is_first = matches!(self.threads[&tid].control, Control::Newborn);
+        if is_first
+            && let Some(known) = self
+                .threads
+                .get_mut(&tid)
+                .filter(|known| known.process != tid)
+        {
+            known.handle = thread
+                .registers()
+                .map(|registers| registers.thread_pointer());
+        }
         self.set_control(tid, Control::Elsewhere);
         is_first
     }
@@ -281,6 +301,17 @@ impl Family {
 
     pub fn park(&mut self, thread: Stopped) {
         self.set_control(thread.tid(), Control::Parked(thread));
+    }
+
+    pub fn park_before_call(&mut self, thread: Stopped) {
+        (self.threads.entry(thread.tid())).and_modify(|known| known.is_before_call = true);
+        self.park(thread);
+    }
+
+    pub fn take_parked_before_call(&mut self, id: ThreadId) -> Option<Stopped> {
+        let tid = self.tid_of(id)?;
+        std::mem::take(&mut self.threads.get_mut(&tid)?.is_before_call).then_some(())?;
+        self.take_parked(tid)
     }
 
     pub fn take_parked(&mut self, tid: Pid) -> Option<Stopped> {

@@ -10,6 +10,7 @@ use std::process::{Command, Stdio};
 use anyhow::{Context, Result};
 use tempfile::TempDir;
 
+use crate::caches;
 use crate::environment::TRIAL_FOLDER;
 
 pub struct TrialFolder {
@@ -53,6 +54,18 @@ impl TrialFolder {
     pub fn announce(&self, variables: &mut BTreeMap<String, String>) {
         let path = self.folder.path().display().to_string();
         variables.insert(TRIAL_FOLDER.into(), path);
+    }
+
+    /// Each cache makes its folder as it needs it.
+    pub fn take_in_caches(&self, variables: &mut BTreeMap<String, String>) {
+        for variable in caches::variables() {
+            let path = self.path().join("caches").join(variable.to_lowercase());
+            variables.insert(variable.into(), path.display().to_string());
+        }
+    }
+
+    pub fn path(&self) -> &Path {
+        self.folder.path()
     }
 
     pub fn empty(&self) -> Result<()> {

@@ -87,6 +87,6 @@ impl<'a> Job<'a> {
         let turns = self.schedule.turns.as_ref();
         self.recording.is_some()
             || self.fork_goal.is_some()
-            || turns.is_some_and(|turns| !turns.holds.is_empty() || !turns.entrances.is_empty())
+            || turns.is_some_and(|turns| turns.addresses().next().is_some())
     }
 }

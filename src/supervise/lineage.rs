@@ -1,6 +1,6 @@
 //! Who started whom, which gives each thread a name that means the same in the next trial.
 
-use crate::scenario::Actor;
+use crate::scenario::{Actor, Ancestor};
 
 /// A thread's place in the lineage. It outlasts the thread.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -16,6 +16,8 @@ struct Entry {
     children: Vec<ThreadId>,
     /// As it has said itself.
     racer: Option<usize>,
+    /// As its launcher has told it.
+    rank: Option<usize>,
     is_in_first_process: bool,
     /// It is the first thread of its process.
     is_main: bool,
@@ -65,13 +67,31 @@ impl Lineage {
         self.0[id.0].racer
     }
 
-    /// Racers do not count among their parent's children, so their number changes no other name.
-    pub fn actor(&self, mut id: ThreadId) -> Actor {
+    /// What a rank starts inherits its variables, and a second job has the same numbers again. So
+    /// only the first process with a number is called by it.
+    pub fn note_rank(&mut self, id: ThreadId, rank: usize) {
+        if self.0.iter().all(|entry| entry.rank != Some(rank)) {
+            self.0[id.0].rank = Some(rank);
+        }
+    }
+
+    pub fn actor(&self, id: ThreadId) -> Actor {
+        self.path_from(id, |entry| entry.rank.map(Ancestor::Rank))
+    }
+
+    /// Goes back to a racer, the main thread, or whatever else `is_named`. Racers do not count among
+    /// their parent's children, so their number changes no other name.
+    fn path_from(&self, mut id: ThreadId, is_named: fn(&Entry) -> Option<Ancestor>) -> Actor {
         if let Some(racer) = self.racer(id) {
             return Actor::Racer(racer);
         }
+        let named = |id: ThreadId| {
+            self.racer(id)
+                .map(Ancestor::Racer)
+                .or(is_named(&self.0[id.0]))
+        };
         let mut births = Vec::new();
-        while let (None, Some(parent)) = (self.racer(id), self.0[id.0].parent) {
+        while let (None, Some(parent)) = (named(id), self.0[id.0].parent) {
             let elder = self.0[parent.0]
                 .children
                 .iter()
@@ -81,14 +101,19 @@ impl Lineage {
         }
         births.reverse();
         Actor::Descendant {
-            of: self.racer(id),
+            of: named(id).unwrap_or(Ancestor::Main),
             births,
         }
     }
 
     pub fn answers_to(&self, id: ThreadId, actor: &Actor) -> bool {
         let Actor::Helper(number) = *actor else {
-            return actor.includes(&self.actor(id), self.0[id.0].is_main);
+            // A file may call a rank's threads by their births from the launcher.
+            let name = match actor.is_in_rank() {
+                true => self.actor(id),
+                false => self.path_from(id, |_| None),
+            };
+            return actor.includes(&name, self.0[id.0].is_main);
         };
         let is_helper =
             |(_, entry): &(usize, &Entry)| entry.is_in_first_process && entry.racer.is_none();
@@ -119,5 +144,19 @@ mod tests {
         assert!(lineage.answers_to(sampler, &Actor::Helper(0)));
         assert!(lineage.answers_to(worker, &Actor::Helper(1)));
         assert!(!lineage.answers_to(first, &Actor::Helper(0)));
+    }
+
+    #[test]
+    fn a_rank_goes_by_its_number_and_still_answers_to_its_births() {
+        let mut lineage = Lineage::new();
+        let rank = lineage.add(ThreadId::MAIN, false, true);
+        let child = lineage.add(rank, false, true);
+        lineage.note_rank(rank, 3);
+        lineage.note_rank(child, 3);
+
+        assert_eq!(lineage.actor(child).to_string(), "rank 3.1");
+        for name in ["rank 3.1", "rank-3.1", "main.1.1"] {
+            assert!(lineage.answers_to(child, &name.to_owned().try_into().unwrap()));
+        }
     }
 }

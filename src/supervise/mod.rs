@@ -4,6 +4,7 @@
 //! the observers. A fault in the target is an [`Outcome`]; `Err` means that regtest itself failed.
 
 mod calibrate;
+mod calls;
 mod check;
 mod family;
 mod folder;
@@ -38,7 +39,8 @@ pub use loader_log::LoaderLog;
 pub use observers::{ForkPoint, Waits};
 pub use outcome::Outcome;
 pub use record::{
-    BlindSpot, Choice, Deed, Home, Libraries, Recording, Scope, Site, Touch, Trace, Visit, What,
+    BlindSpot, Choice, Deed, Home, Libraries, Location, Recording, Scope, Site, Touch, Trace,
+    Visit, What, is_script_meant_by,
 };
 #[cfg(test)]
 pub use record::{Event, TracedThread};

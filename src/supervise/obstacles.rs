@@ -4,8 +4,8 @@ use nix::unistd::Pid;
 
 use super::python;
 use super::stacks::RawStack;
-use crate::elf::{Mapped, Module, demangle};
-use crate::inspect::Wait;
+use crate::elf::{Mapped, Module, demangle, file_name};
+use crate::inspect::{self, Wait};
 use crate::space::AddressSpace;
 
 const GUARD_CALL: &str = "__cxa_guard_acquire";
@@ -20,6 +20,8 @@ pub struct Waiter<'a> {
     pub gil_holder: Option<Pid>,
     /// What `pthread_self` gives each thread of its process.
     pub handles: &'a [(Pid, u64)],
+    /// All those of the trial.
+    pub processes: &'a [Pid],
 }
 
 pub struct Obstacle {
@@ -53,7 +55,10 @@ impl Waiter<'_> {
     }
 
     pub fn is_blocked(&self) -> bool {
-        self.wait.is_endless() || self.waits_for_gil()
+        self.wait.is_endless()
+            || self.waits_for_gil()
+            || matches!(self.wait, Wait::FileLock(_))
+            || self.stack.mpi_call().is_some()
     }
 
     /// `others` are the stacks of its process, and `name` gives a thread's name if it is in the trial.
@@ -80,6 +85,27 @@ impl Waiter<'_> {
                 None => "waits for the GIL".into(),
             };
             return named(text, self.gil_holder);
+        }
+        if let Wait::FileLock(descriptor) = self.wait {
+            let file = inspect::target_of(self.tid, descriptor).map(file_name);
+            let holder = inspect::lock_holder(self.tid, descriptor, self.processes.iter().copied());
+            let owner = holder
+                .and_then(name)
+                .unwrap_or_else(|| "a process outside the command".into());
+            return named(
+                format!(
+                    "waits for the lock on `{}`, held by {owner}",
+                    file.unwrap_or_default()
+                ),
+                holder,
+            );
+        }
+        let is_at_mutex = self
+            .wait
+            .mutex_owner(self.tid, &self.space.memory)
+            .is_some();
+        if let Some((function, ..)) = self.stack.mpi_call().filter(|_| !is_at_mutex) {
+            return named(format!("waits in {function}"), None);
         }
         let Wait::Futex { address, .. } = self.wait else {
             return plain(self.wait);
@@ -168,6 +194,8 @@ fn plain(wait: Wait) -> Obstacle {
         Wait::Input(_) => "waits for input",
         Wait::Child => "waits for a child",
         Wait::Pause | Wait::Signal => "waits for a signal",
+        Wait::FileLock(_) => "waits for the lock on a file",
+        Wait::Gil => "waits for the GIL",
         Wait::Other => "in a system call",
         Wait::Gone => "has ended",
     };

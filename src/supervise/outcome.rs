@@ -11,7 +11,7 @@ use super::force::Forcing;
 use super::job::StallRules;
 use super::observers::{ForkPoint, Waits};
 use super::output::Output;
-use super::record::{Site, Trace};
+use super::record::{Location, Site, Trace};
 use super::stacks::ThreadStack;
 use crate::checks::{self, Evidence, Fate, ToolNeverLoaded};
 use crate::elf::file_name;
@@ -19,6 +19,7 @@ use crate::finding::{Activity, Finding, Frame, Kind, Span, Stack};
 use crate::journal::{Failure, Manifest, Record, Stage};
 use crate::lapses::Lapse;
 use crate::note::Note;
+use crate::ranks;
 use crate::scenario::{Actor, During, Scenario, Schedule, Subject};
 use crate::startup::{History, What};
 
@@ -28,6 +29,8 @@ pub struct Victim {
     /// Of a memory fault, and whether nothing at all was there.
     pub address: Option<u64>,
     pub is_unmapped: bool,
+    /// What its stack and those of the others show.
+    pub cause: Option<String>,
 }
 
 /// What the supervisor saw from outside.
@@ -203,6 +206,16 @@ impl Outcome {
         unseen.chain(self.probes.clone())
     }
 
+    /// Whether it took part in the MPI or PyTorch job that regtest itself is a rank of.
+    pub(super) fn has_joined_outer_job(&self) -> bool {
+        let mut processes = self.record.history.processes.iter();
+        let (in_mpi, in_torch) = (ranks::is_in_mpi_job(), ranks::is_in_torch_job());
+        processes.any(|process| {
+            in_mpi && process.loads().any(|load| load.module.is_mpi())
+                || in_torch && process.has_connected && process.has_loaded("libtorch_cpu.so")
+        })
+    }
+
     pub fn has_passed(&self) -> bool {
         self.fate == Fate::Exited(0) && self.findings.is_empty() && self.failure.is_none()
     }
@@ -261,8 +274,8 @@ impl Outcome {
                     event
                         .caller
                         .code
-                        .and_then(Site::of_call)
-                        .is_some_and(|site| site.is_held_by(hold))
+                        .and_then(Location::of_call)
+                        .is_some_and(|call| Site::from(call).is_held_by(hold))
                 })
             })
     }
@@ -272,7 +285,7 @@ impl Outcome {
         let stacks = self.stacks.iter().filter(|_| self.victim.is_some());
         let frames = stacks.flat_map(|stack| stack.stack.tested_frames());
         frames
-            .map(|(module, offset)| Site { module, offset }.function())
+            .map(|(module, offset)| Location { module, offset }.function().into())
             .collect()
     }
 
@@ -314,7 +327,10 @@ impl Outcome {
             spans.push(Span {
                 thread: catch.thread.to_string(),
                 activity: Activity::Hold,
-                name: format!("held at {}", site.module.place(site.offset)),
+                name: match site {
+                    Site::Instruction(at) => format!("held at {}", at.module.place(at.offset)),
+                    Site::Named(_) => format!("held {}", site.position()),
+                },
                 started: catch.at,
                 ended: catch.released(),
                 result: None,
@@ -377,6 +393,7 @@ impl Outcome {
                 library: file_name(&step.file),
                 source: None,
                 is_runtime: false,
+                is_own: false,
             });
         }
         stack
@@ -387,7 +404,9 @@ impl Outcome {
         if finding.kind == Kind::Hang {
             return self.hang_cause.clone();
         }
-        self.finding(&finding.id).unwrap_or(finding).cause.clone()
+        let victim = self.victim.as_ref().filter(|_| finding.kind == Kind::Crash);
+        let own = self.finding(&finding.id).unwrap_or(finding).cause.clone();
+        own.or_else(|| victim?.cause.clone())
     }
 
     /// One of this trial's findings, with the evidence that a report shows.

@@ -1,5 +1,6 @@
 //! Starts each trial, in a new process or as a fork of one that has loaded the libraries.
 
+use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::os::fd::{AsFd, AsRawFd};
 use std::path::Path;
@@ -10,6 +11,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
 
+use super::calls::{Folders, PythonHooks};
 use super::family::Family;
 use super::folder::TrialFolder;
 use super::lineage::Lineage;
@@ -24,7 +26,7 @@ use crate::checks::{self, Evidence, Fate};
 use crate::cores::{Cores, THIS_THREAD};
 use crate::environment::Environment;
 use crate::journal::{Failure, Manifest, SharedJournal};
-use crate::scenario::{Plan, Scenario, Schedule, Subject};
+use crate::scenario::{Layer, Plan, Scenario, Schedule, Subject};
 use crate::tracee::{Child, Event, Launch, Stop, Stopped, Tracer, tracing_refused};
 use crate::{elf, inspect, trial};
 
@@ -41,6 +43,8 @@ pub struct Runner {
     journal: Rc<SharedJournal>,
     pub(super) tracer: Tracer,
     pub(super) folder: Option<TrialFolder>,
+    folders: Folders,
+    python_hooks: Option<PythonHooks>,
     /// The core that this thread and its server keep to, if any.
     home: Option<(Cores, usize)>,
     server: Option<Server>,
@@ -79,6 +83,8 @@ impl Runner {
             journal: Rc::new(SharedJournal::create()?),
             tracer: Tracer::new()?,
             folder: None,
+            folders: Folders::default(),
+            python_hooks: None,
             home: None,
             server: None,
             serial: SerialResults::default(),
@@ -99,6 +105,11 @@ impl Runner {
         if scenario.subject() != Subject::Race || scenario.check_command.is_some() {
             let folder = self.folder.take().map_or_else(TrialFolder::new, Ok)?;
             folder.announce(&mut self.environment.variables);
+            if scenario.empty_caches {
+                folder.take_in_caches(&mut self.environment.variables);
+            }
+            let own = Path::new(scenario.directory.as_deref().unwrap_or("."));
+            self.folders = Folders::new(own, folder.path());
             self.folder = Some(folder);
         }
         self.scenario = scenario.clone();
@@ -109,6 +120,12 @@ impl Runner {
     /// Fails with a [`Failure`] if the trial could not load what it needs.
     pub fn run(&mut self, job: Job) -> Result<Outcome> {
         let outcome = self.run_despite_failure(job)?;
+        ensure!(
+            !outcome.has_joined_outer_job(),
+            "regtest runs inside one rank of a job, and the command joins that job, which it can do only once. \
+             Put the launcher inside, as in `regtest hunt -- mpirun -n 2 PROGRAM`. To watch a single run of \
+             each rank, use `regtest doctor --reports DIR`"
+        );
         match outcome.failure.clone() {
             Some(failure) => Err(failure.into()),
             None => Ok(outcome),
@@ -241,7 +258,24 @@ impl Runner {
         Ok(self.judge(plan, manifest, output, *observed))
     }
 
+    fn variables_for(&mut self, job: &Job) -> Result<BTreeMap<String, String>> {
+        let mut variables = self.environment.variables.clone();
+        if let Some(turns) =
+            (job.schedule.turns.as_ref()).filter(|turns| turns.layer == Layer::Python)
+        {
+            let hooks = self.python_hooks.take().map_or_else(PythonHooks::new, Ok)?;
+            variables.extend(hooks.variables(
+                turns,
+                job.recording,
+                self.environment.get("PYTHONPATH"),
+            ));
+            self.python_hooks = Some(hooks);
+        }
+        Ok(variables)
+    }
+
     fn start(&mut self, job: &Job) -> Result<Started> {
+        let variables = self.variables_for(job)?;
         let (words, inherited) = match self.scenario.subject() {
             Subject::Command(words) => (words.iter().map(OsString::from).collect(), None),
             Subject::Race => {
@@ -266,7 +300,7 @@ impl Runner {
         }
         let child = Child::start(&Launch {
             words,
-            variables: &self.environment.variables,
+            variables: &variables,
             unset: job.unset,
             directory,
             output: pipe.as_fd(),
@@ -378,6 +412,7 @@ impl Runner {
             job,
             detail: detail.filter(|_| self.traced),
             race: (scenario.subject() == Subject::Race).then_some(Race { journal, plan }),
+            folders: &self.folders,
             timeout: scenario.timeout,
             traced: self.traced,
             tracer: &mut self.tracer,

@@ -1,5 +1,7 @@
 //! Takes the stacks of stopped threads. Naming the frames is slow, and waits until one is reported.
 
+use fnv::FnvHashMap;
+
 use super::python::{self, PythonThread};
 use crate::arch::{self, Registers};
 use crate::elf::{Mapped, Module, Purpose};
@@ -21,7 +23,8 @@ pub struct RawStack {
     interrupted: usize,
     /// The function whose first call has led into the loader, to be bound.
     pub lazy_call: Option<&'static str>,
-    python: Vec<Frame>,
+    /// By call of the interpreter's loop.
+    python: Vec<Vec<Frame>>,
     python_line: Option<String>,
 }
 
@@ -170,6 +173,64 @@ impl RawStack {
             .filter(|(module, _)| !module.is_cxx_library())
     }
 
+    /// The outermost function of MPI that the thread is in, and the frame that has called it.
+    pub fn mpi_call(&self) -> Option<(&'static str, &'static Module, u64)> {
+        self.frames.iter().skip(1).rev().find_map(|frame| {
+            let (module, offset) = frame.if_tested()?;
+            let name = module.import_called_at(offset)?;
+            let is_mpi = ["MPI_", "PMPI_", "mpi_"]
+                .iter()
+                .any(|start| name.starts_with(start));
+            is_mpi.then_some((name, module, offset))
+        })
+    }
+
+    /// The native code that has asked for the GIL, if the thread is in such a call.
+    pub fn gil_request(&self) -> Option<(&'static Module, u64)> {
+        self.tested_frames().find(|(module, offset)| {
+            module
+                .import_called_at(*offset)
+                .is_some_and(|name| python::GIL_REQUESTS.contains(&name))
+        })
+    }
+
+    /// Whether the thread is shutting Python down, or its process after that.
+    pub fn is_exiting(&self) -> bool {
+        const EXITS: [&str; 6] = [
+            "Py_FinalizeEx",
+            "_Py_Finalize",
+            "Py_Exit",
+            "exit",
+            "_exit",
+            "_Exit",
+        ];
+        self.frames.iter().any(|&RawFrame { module, offset }| {
+            module.is_some_and(|module| {
+                let function = module
+                    .function_at(offset)
+                    .map(|function| function.extent.start);
+                let is_exported = EXITS
+                    .iter()
+                    .any(|name| function.is_some() && module.export(name) == function);
+                is_exported
+                    || module.is_python() && EXITS.contains(&module.function_name(offset).as_str())
+            })
+        })
+    }
+
+    /// Without the frames inside MPI, among which a thread that waits there moves all the time.
+    pub fn outside_mpi(&self) -> Self {
+        let mut outside = self.clone();
+        if let Some((_, module, offset)) = self.mpi_call() {
+            let is_inside = |frame: &&RawFrame| frame.if_tested() != Some((module, offset));
+            outside
+                .frames
+                .drain(..self.frames.iter().take_while(is_inside).count());
+            outside.interrupted = 0;
+        }
+        outside
+    }
+
     /// Where the thread was stopped or interrupted, if no library is there.
     pub fn stray_address(&self) -> Option<u64> {
         let frame = self.frames.get(self.interrupted)?;
@@ -210,6 +271,7 @@ impl ThreadStack {
     pub fn symbolise(&self) -> Stack {
         let mut frames = Vec::new();
         let mut python = self.stack.python.iter().cloned();
+        let mut loops = FnvHashMap::default();
         for &RawFrame { module, offset } in &self.stack.frames {
             match module {
                 // Python's frames say more than those of the interpreter that runs them.
@@ -217,7 +279,10 @@ impl ThreadStack {
                     if !self.stack.python.is_empty()
                         && module.purpose() == Purpose::Interpreter =>
                 {
-                    frames.extend(&mut python);
+                    let is_loop = loops.entry((module, offset));
+                    if *is_loop.or_insert_with(|| python::is_interpreter_loop(module, offset)) {
+                        frames.extend(python.next().into_iter().flatten());
+                    }
                 }
                 Some(module) => frames.extend(module.frames(offset)),
                 None => frames.push(Frame {
@@ -225,10 +290,11 @@ impl ThreadStack {
                     library: "no library".into(),
                     source: None,
                     is_runtime: false,
+                    is_own: false,
                 }),
             }
         }
-        frames.extend(python);
+        frames.extend(python.flatten());
         Stack {
             thread: self.thread.clone(),
             state: self.state.clone(),

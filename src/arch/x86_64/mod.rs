@@ -4,6 +4,7 @@ mod calling;
 mod decode;
 mod detour;
 mod explore;
+mod file_calls;
 mod foresight;
 pub mod forward;
 pub mod nvtx;

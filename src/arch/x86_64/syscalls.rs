@@ -14,9 +14,8 @@ const LOCKS: [i32; 4] = [
     libc::F_OFD_SETLK,
     libc::F_OFD_SETLKW,
 ];
-const CLAIMS: [i64; 15] = [
+const CLAIMS: [i64; 14] = [
     libc::SYS_creat,
-    libc::SYS_flock,
     libc::SYS_bind,
     libc::SYS_listen,
     libc::SYS_mkdir,
@@ -63,8 +62,8 @@ impl Syscall {
             }
             libc::SYS_open => Self::open(second),
             libc::SYS_openat => Self::open(third),
-            libc::SYS_access | libc::SYS_faccessat | libc::SYS_stat => Self::LookAtFile,
-            libc::SYS_fcntl if LOCKS.contains(&(second as i32)) => Self::Claim,
+            libc::SYS_flock => Self::LockFile(first as i32),
+            libc::SYS_fcntl if LOCKS.contains(&(second as i32)) => Self::LockFile(first as i32),
             _ if CLAIMS.contains(&number) => Self::Claim,
             _ => Self::Other,
         }
@@ -86,7 +85,7 @@ impl Syscall {
 
     fn open(flags: u64) -> Self {
         match flags as i32 & (libc::O_ACCMODE | libc::O_CREAT) {
-            libc::O_RDONLY => Self::LookAtFile,
+            libc::O_RDONLY => Self::Other,
             _ => Self::Claim,
         }
     }

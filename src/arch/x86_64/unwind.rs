@@ -5,7 +5,7 @@ use framehop::{FrameAddress, MayAllocateDuringUnwind, Unwinder as _};
 
 use super::Registers;
 
-const DEEPEST: usize = 96;
+const DEEPEST: usize = 512;
 
 /// `mov rax, 15; sys...`: the start of the code to which a signal handler returns.
 const SIGNAL_RETURN: u64 = u64::from_le_bytes([0x48, 0xc7, 0xc0, 0x0f, 0, 0, 0, 0x0f]);

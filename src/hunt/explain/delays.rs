@@ -121,13 +121,12 @@ fn of_entrance(
         Some((length_of(first, failure), &first.thread))
     });
     let (least, thread) = waits.min()?;
-    let module = crate::elf::module_with_build_id(&place.build_id)?;
     Some((
         thread.clone(),
         format!(
             "about {} ({})",
             time_in_words(least),
-            module.origin(place.offset)
+            Site::at(place)?.origin()
         ),
     ))
 }

@@ -4,8 +4,9 @@ use itertools::Itertools;
 
 use super::Window;
 use crate::elf::Module;
+use crate::file_call::FileCall;
 use crate::hunt::model::Primitive;
-use crate::supervise::{Deed, Home, Site, ThreadId, Touch, Trace, Visit, What};
+use crate::supervise::{Deed, Home, Location, Site, ThreadId, Touch, Trace, Visit, What};
 
 /// A visit, by its position.
 type Placed<'a> = (usize, &'a Visit);
@@ -22,13 +23,15 @@ pub struct Edges<'a> {
     held: Placed<'a>,
     opening: Option<Meeting<'a>>,
     closing: Option<Meeting<'a>>,
+    /// The position at which another thread forked meanwhile.
+    fork: Option<usize>,
 }
 
 /// A read of a variable that the held thread had yet to set.
 pub struct EarlyRead<'a> {
     pub position: usize,
     pub visit: &'a Visit,
-    pub variable: Site,
+    pub variable: Location,
     pub writer: ThreadId,
     pub store: Site,
 }
@@ -38,7 +41,7 @@ impl EarlyRead<'_> {
         format!(
             "{} read {} ({}) before {} wrote it ({}).",
             trace.actor_at(self.position),
-            self.variable.module.variable_name(self.variable.offset),
+            self.variable.variable_name(),
             place(trace, (self.position, self.visit)),
             trace.actor(self.writer),
             self.store.origin()
@@ -48,16 +51,20 @@ impl EarlyRead<'_> {
 
 pub fn find<'a>(trace: &'a Trace, windows: &[Window]) -> Vec<Edges<'a>> {
     let edges = |((position, thread, visit), window): (_, &Window)| {
-        let process = trace.threads[&thread].process;
         let later = trace.visits().skip_while(|&(at, ..)| at < position);
         let meanwhile = later.take_while(|&(_, other, _)| other != thread);
-        let near = meanwhile.filter(|(_, other, _)| trace.threads[other].process == process);
+        let near = meanwhile.filter(|(_, other, _)| trace.share_addresses(thread, *other));
         let meanwhile = near.map(|(at, _, visit)| (at, visit)).collect_vec();
         let opener = trace.visits().rfind(|&(at, other, visit)| {
             at < position && other == thread && Some(visit.site) == window.opening
         });
         let (opener, held) = (opener.map(|(at, _, visit)| (at, visit)), (position, visit));
+        let others =
+            (position + 1..trace.events.len()).take_while(|&at| trace.events[at].thread != thread);
+        let mut others =
+            others.filter(|&at| trace.share_addresses(thread, trace.events[at].thread));
         Edges {
+            fork: others.find(|&at| matches!(trace.events[at].what, What::Forked)),
             trace,
             opener,
             held,
@@ -109,7 +116,14 @@ impl Edges<'_> {
         let (trace, thread) = (self.trace, self.trace.actor_at(self.held.0));
         let who = |meeting: &Meeting| trace.actor_at(meeting.other.0.0).clone();
         let theirs = |meeting: &Meeting| act(trace, meeting.other, &data(trace, meeting));
-        let ours = |meeting: &Meeting| act(trace, meeting.own, "it");
+        let ours = |meeting: &Meeting| {
+            let (own, other) = (meeting.own.1, meeting.other.1);
+            // A listing meets a file in its folder.
+            match own.home == Home::File && own_name(trace, own) != own_name(trace, other) {
+                true => act(trace, meeting.own, &format!("`{}`", own_name(trace, own))),
+                false => act(trace, meeting.own, "it"),
+            }
+        };
         Some(match (&self.opening, &self.closing) {
             (Some(opening), Some(closing)) => {
                 let again = if opening.other.0.0 == closing.other.0.0 {
@@ -146,13 +160,51 @@ impl Edges<'_> {
                 ours(opening),
                 place(trace, self.held)
             ),
-            (None, None) => return None,
+            (None, None) => {
+                let forker = trace.actor_at(self.fork.filter(|_| has_hung)?);
+                let since = self
+                    .opener
+                    .map(|opener| format!(", having passed {}", place(trace, opener)));
+                format!(
+                    "{forker} forked while {thread} was at {}{}.",
+                    place(trace, self.held),
+                    since.unwrap_or_default()
+                )
+            }
         })
     }
 }
 
 /// "wrote `ready` (start, hip.c:12)"
 fn act(trace: &Trace, (placed, touch): (Placed, &Touch), object: &str) -> String {
+    if let Home::Python(line) = touch.home {
+        let verb = if touch.deed == Deed::Read {
+            "read"
+        } else {
+            "wrote"
+        };
+        return format!("{verb} {object} ({})", line.origin());
+    }
+    if let Some(call) = placed.1.site.file_call() {
+        let verb = match call {
+            FileCall::Create | FileCall::Write | FileCall::Rename | FileCall::Remove
+                if !placed.1.does(Deed::Write) =>
+            {
+                format!("tried to {}", call.verb())
+            }
+            _ => call.in_the_past().into(),
+        };
+        let caller = trace
+            .stacks
+            .get(&placed.0)
+            .and_then(|stack| stack.whereabouts());
+        return format!(
+            "{verb} {object}{}",
+            caller
+                .map(|caller| format!(" ({caller})"))
+                .unwrap_or_default()
+        );
+    }
     let verb = match (placed.1.call, touch.deed) {
         (Some("munmap"), _) => "unmapped".into(),
         (Some(_), Deed::Release) if touch.home != Home::Environment => "freed".into(),
@@ -185,13 +237,13 @@ fn place(trace: &Trace, (position, visit): Placed) -> String {
         What::Visit(other) | What::Held(other) => other.site.function() == visit.site.function(),
         _ => false,
     };
-    if !is_in_helper(trace, visit) {
+    if visit.site.instruction().is_none() || !is_in_helper(trace, visit) {
         return visit.site.origin();
     }
     // libc's own frame is not among those under test.
     let (own, first) = (
         callers(&position),
-        usize::from(!visit.site.module.is_infrastructure()),
+        usize::from(!visit.site.module().is_some_and(Module::is_infrastructure)),
     );
     let others = trace.stacks.keys().filter(is_same_function).map(callers);
     let forks = others.filter_map(|other| {
@@ -207,6 +259,11 @@ fn place(trace: &Trace, (position, visit): Placed) -> String {
     }
 }
 
+fn own_name<'a>(trace: &'a Trace, touch: &Touch) -> &'a str {
+    let (_, name) = trace.name_at(touch.addresses.start).unwrap_or_default();
+    name.strip_prefix("./").unwrap_or(name)
+}
+
 fn data(trace: &Trace, meeting: &Meeting) -> String {
     let ((position, _), touch) = match meeting.other.1.home {
         Home::Elsewhere => meeting.own,
@@ -214,9 +271,14 @@ fn data(trace: &Trace, meeting: &Meeting) -> String {
     };
     let address = touch.addresses.start;
     match touch.home {
-        Home::Global(Site { module, offset }) => module.variable_name(offset),
+        Home::Global(variable) => variable.variable_name(),
         Home::Environment => "the environment".into(),
         Home::Loader => "the loader's list of libraries".into(),
+        Home::Python(_) | Home::File => format!("`{}`", own_name(trace, touch)),
+        Home::Shared => {
+            let (offset, name) = trace.name_at(address).unwrap_or_default();
+            format!("byte {offset} of {name}")
+        }
         Home::Elsewhere => {
             let block = trace.events[..position]
                 .iter()

@@ -99,7 +99,7 @@ impl Release<'_> {
 
     /// One writer of the environment has many victims, which are all one fault.
     pub fn signature(&self) -> Option<String> {
-        let site = self.visit.site;
+        let site = self.visit.site.instruction()?;
         (self.touch.home == Home::Environment)
             .then(|| format!("environment {}", site.module.lasting_name(site.offset)))
     }

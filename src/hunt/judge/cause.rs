@@ -10,7 +10,7 @@ use super::experiment::{Margin, RECORDINGS};
 use crate::finding::Kind;
 use crate::hunt::example::{Cause, Example};
 use crate::hunt::explain::{self, Window};
-use crate::scenario::{Actor, Crowd, Hold, Schedule, Turns};
+use crate::scenario::{Actor, Crowd, Hold, Layer, Schedule, Turns};
 use crate::supervise::{Catch, Outcome, Scope, Site};
 
 const MOST_WAITS_AS_HOLDS: usize = 3;
@@ -72,6 +72,9 @@ impl Judge<'_> {
 
     /// Gives the example with what its threads did to each other, as far as either search can tell.
     pub(super) fn find_accesses(&self, known: &Example) -> Result<Example> {
+        if known.schedule.layer() != Layer::Native {
+            return self.find_meetings(known);
+        }
         let mut searches: [fn(&Judge, &Example) -> _; 2] = [
             |judge, known| judge.find_meetings(known),
             |judge, known| judge.find_early_read(known),

@@ -16,7 +16,7 @@ use super::experiment::{Answer, Margin};
 use crate::hunt::example::{Cause, Example};
 use crate::hunt::explain::EarlyRead;
 use crate::scenario::Hold;
-use crate::supervise::{Deed, Outcome, Site, ThreadId, Trace, Visit};
+use crate::supervise::{Deed, Location, Outcome, Site, ThreadId, Trace, Visit};
 
 /// Each costs several rounds of trials.
 const MOST_READERS: usize = 2;
@@ -78,9 +78,9 @@ impl Judge<'_> {
             return Ok(None);
         };
         log::debug!(
-            "of {} reads, the one at {:#x} may come too early",
+            "of {} reads, the one at {:x?} may come too early",
             suspects.len(),
-            suspect.read.visit.site.offset
+            suspect.read.visit.site.address()
         );
         let answers = self.each(&[suspect.read.visit, suspect.next], |visit| {
             wait_at(suspect, visit, Margin::Usual)
@@ -110,7 +110,7 @@ impl Judge<'_> {
 }
 
 /// For each variable that the hold's thread sets once it has passed there, the first store to it.
-fn later_stores(passing: &Trace, hold: &Hold) -> FnvHashMap<Site, Site> {
+fn later_stores(passing: &Trace, hold: &Hold) -> FnvHashMap<Location, Site> {
     let mut stores = FnvHashMap::default();
     let Some(start) = passing.position_of(hold) else {
         return stores;
@@ -128,7 +128,7 @@ fn later_stores(passing: &Trace, hold: &Hold) -> FnvHashMap<Site, Site> {
 
 /// Each other thread's reads of those variables while nobody has set them, in their order. A thread
 /// that reads many of them does the same work as the held one, and comes first.
-fn suspects<'a>(failing: &'a Trace, stores: &FnvHashMap<Site, Site>) -> Vec<Vec<Suspect<'a>>> {
+fn suspects<'a>(failing: &'a Trace, stores: &FnvHashMap<Location, Site>) -> Vec<Vec<Suspect<'a>>> {
     let Some((caught, writer, _)) = failing.catches().next() else {
         return Vec::new();
     };

@@ -12,7 +12,7 @@ use crate::hunt::model::Model;
 use crate::hunt::plan::LeadUps;
 use crate::hunt::trial::{Company, Trial, Watch};
 use crate::report::{Excused, Reason, time_in_words};
-use crate::scenario::{Actor, Schedule};
+use crate::scenario::{Actor, Layer, Schedule};
 use crate::supervise::{Manner, Outcome, WATCHDOG_STALL, Waits};
 
 /// A pause that no time limit is meant to notice.
@@ -34,6 +34,9 @@ impl Judge<'_> {
             return Ok(None);
         }
         let mut experiments = vec![Self::breakpoints as fn(&Self, &Example) -> _];
+        if known.schedule.layer() == Layer::Python {
+            experiments.push(Self::following_python);
+        }
         if self.may_be_time_limit(known) {
             experiments.extend([Self::wait_ran_out, Self::watchdog, Self::hold_alone]);
         }
@@ -116,6 +119,20 @@ impl Judge<'_> {
         let evidence =
             "it fails when the breakpoints are set and hold nobody, and passes without them";
         Ok(is_theirs.then(|| excused(known, Reason::Breakpoints, evidence.into())))
+    }
+
+    fn following_python(&self, known: &Example) -> Result<Option<Excused>> {
+        let mut followed = known.schedule.with_holds(Vec::new());
+        if let Some(turns) = &mut followed.turns {
+            turns.order.clear();
+            turns.entrances.clear();
+        }
+        let test =
+            |schedule: &Schedule| self.test(known, &self.trial(known, schedule), Margin::Sure);
+        let is_ours =
+            test(&followed)?.failure().is_some() && test(&followed.without_holds())?.is_needed();
+        let evidence = "it fails when its lines are followed and no thread is held, and passes when they are not";
+        Ok(is_ours.then(|| excused(known, Reason::FollowingPython, evidence.into())))
     }
 
     /// A wait that always runs out is only a sleep, so it must have succeeded in runs that pass.

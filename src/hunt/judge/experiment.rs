@@ -11,7 +11,7 @@ use crate::checks::Fate;
 use crate::hunt::example::Example;
 use crate::hunt::trial::{Trial, Watch};
 use crate::interrupt::{self, Interrupted};
-use crate::scenario::Schedule;
+use crate::scenario::{Layer, Schedule};
 use crate::supervise::{Outcome, Recording, Scope, Site};
 
 /// How often a recording is tried. It slows the threads down, so a turn can end too soon, and they
@@ -114,7 +114,9 @@ impl Judge<'_> {
     /// What a recording of it should see. The first is the quickest, and mostly enough.
     pub(super) fn scopes_for(&self, known: &Example) -> Vec<Scope> {
         let (all, holds) = (self.background().scope, known.schedule.holds());
-        let has_shortcut = self.baseline.profile.is_slow_command() && !holds.is_empty();
+        let has_shortcut = self.baseline.profile.is_slow_command()
+            && !holds.is_empty()
+            && known.schedule.layer() == Layer::Native;
         let near = has_shortcut.then(|| all.near(holds));
         near.into_iter().chain([all.around(holds)]).collect()
     }

@@ -79,7 +79,9 @@ impl Judge<'_> {
         let holds = example.schedule.holds();
         let comes_there = |outcome: &Outcome| outcome.trace.position_of(&holds[index]).is_some();
         let known = self.background().large_recording;
-        if let Some(known) = known.filter(|known| index == 0 && comes_there(known)) {
+        if let Some(known) = known.filter(|known| {
+            index == 0 && known.trace.layer == example.schedule.layer() && comes_there(known)
+        }) {
             return Ok(Some(known));
         }
         let earlier_holds = example.schedule.with_holds(holds[..index].into());
@@ -220,9 +222,7 @@ fn path_through<'a>(model: &Model<'a>, hold: &Hold) -> Option<(Vec<Stop<'a>>, us
 /// The first of these visits, which go back in time. If that is in a `getenv` that libc called for
 /// itself, as `gmtime` does, it is the library's own call that opens the window.
 fn opener(earlier: &[Stop]) -> Option<Site> {
-    let caller = earlier
-        .iter()
-        .find(|stop| !stop.visit.site.module.is_libc());
+    let caller = earlier.iter().find(|stop| !stop.visit.site.is_in_libc());
     let calls_other = |stop: &&Stop| {
         stop.visit
             .call

@@ -3,6 +3,7 @@
 mod conflicts;
 mod locks;
 mod order;
+mod pipes;
 mod primitive;
 
 pub use conflicts::Conflict;
@@ -88,7 +89,7 @@ impl<'a> Model<'a> {
         let (earlier, later) = (one.min(other), one.max(other));
         let [first, second] = [earlier, later].map(|position| self.trace.events[position].thread);
         first != second
-            && self.trace.threads[&first].process == self.trace.threads[&second].process
+            && self.trace.share_addresses(first, second)
             && !self.order.precedes(first, earlier, later)
     }
 }

@@ -1,4 +1,4 @@
-//! Vector clocks: what births, joins, gates and hand-overs put before what.
+//! Vector clocks: what births, joins, waits, pipes, gates and hand-overs put before what.
 //!
 //! A lock orders nothing here, since the other thread could have taken it first.
 
@@ -7,16 +7,17 @@ use std::collections::VecDeque;
 use fnv::FnvHashMap;
 use nix::unistd::Pid;
 
+use super::pipes::Pipes;
 use super::primitive::Primitive;
 use crate::scenario::Actor;
-use crate::supervise::{Deed, ThreadId, Trace, Visit, What};
+use crate::supervise::{Deed, Home, ThreadId, Touch, Trace, Visit, What};
 
 /// For each thread, the position up to which its events have come before.
 #[derive(Clone, Default)]
 struct Clock(Vec<usize>);
 
-/// A semaphore, a condition or the like, by its process and address.
-type Object = (Pid, u64);
+/// A semaphore, a condition or the like, by its process and address. One in shared memory has no process.
+type Object = (Option<Pid>, u64);
 
 pub struct Order {
     clocks: Vec<Clock>,
@@ -49,6 +50,7 @@ struct Builder<'a> {
     /// How often each thread has come to a barrier, and all that came before each such meeting.
     arrivals: FnvHashMap<(Object, ThreadId), usize>,
     meetings: FnvHashMap<(Object, usize), Clock>,
+    pipes: Pipes,
 }
 
 impl Clock {
@@ -77,6 +79,7 @@ impl Order {
             finished: FnvHashMap::default(),
             arrivals: FnvHashMap::default(),
             meetings: FnvHashMap::default(),
+            pipes: Pipes::of(trace),
         };
         for (position, event) in trace.events.iter().enumerate() {
             builder.add(position, event.thread, &event.what);
@@ -104,8 +107,26 @@ impl Builder<'_> {
                     self.follow(thread, end);
                 }
             }
+            What::Reaped(process) => {
+                let threads = self
+                    .trace
+                    .threads
+                    .iter()
+                    .filter(|(_, own)| own.process == *process);
+                for end in
+                    Vec::from_iter(threads.filter_map(|(id, _)| self.latest.get(id).copied()))
+                {
+                    self.follow(thread, end);
+                }
+            }
+            What::Sent { pipe, bytes } => self.pipes.send(*pipe, position, *bytes),
+            What::Received { pipe, bytes } => {
+                if let Some(sent) = self.pipes.receive(*pipe, *bytes) {
+                    self.follow(thread, sent);
+                }
+            }
             What::Returned(guard) => {
-                let object = (self.trace.threads[&thread].process, guard.addresses.start);
+                let object = self.object(thread, guard);
                 let first = *self.finished.entry(object).or_insert(position);
                 if first < position {
                     self.follow(thread, first);
@@ -128,6 +149,14 @@ impl Builder<'_> {
             What::Visit(visit) => _ = self.begin_call(position, thread, visit),
             _ => {}
         }
+    }
+
+    fn object(&self, thread: ThreadId, touch: &Touch) -> Object {
+        let process = self.trace.threads[&thread].process;
+        (
+            (touch.home != Home::Shared).then_some(process),
+            touch.addresses.start,
+        )
     }
 
     /// The clock of the event at this position, with that event itself.
@@ -169,7 +198,7 @@ impl Builder<'_> {
 
     fn begin_call(&mut self, position: usize, thread: ThreadId, visit: &Visit) -> Option<()> {
         let touch = visit.touches.first().filter(|_| visit.call.is_some())?;
-        let object = (self.trace.threads[&thread].process, touch.addresses.start);
+        let object = self.object(thread, touch);
         let awaited = match Primitive::of(visit) {
             _ if touch.deed == Deed::Join => Awaited::End {
                 handle: object.1,

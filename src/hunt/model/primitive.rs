@@ -1,5 +1,6 @@
-//! What the C runtime's locks and waits do, by their names.
+//! What the C runtime's locks and waits do, by their names, and what a file's lock does.
 
+use crate::file_call::FileCall;
 use crate::supervise::{Deed, Visit};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
@@ -25,7 +26,15 @@ pub enum Primitive {
 
 impl Primitive {
     pub fn of(visit: &Visit) -> Option<Self> {
-        let name = visit.call.filter(|_| visit.does(Deed::Synchronise))?;
+        visit.does(Deed::Synchronise).then_some(())?;
+        let name = match visit.site.file_call() {
+            None => visit.call?,
+            Some(FileCall::Lock) => return Some(Self::Lock { is_shared: false }),
+            Some(FileCall::LockShared) => return Some(Self::Lock { is_shared: true }),
+            // It may be for either kind, and a shared lock hides no conflict.
+            Some(FileCall::TryLock) => return Some(Self::TryLock { is_shared: true }),
+            Some(_) => return Some(Self::Unlock),
+        };
         let (family, action) = name.rsplit_once('_')?;
         let is_shared = action.ends_with("rdlock");
         Some(match (family, action) {

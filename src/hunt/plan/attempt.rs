@@ -6,10 +6,11 @@ use std::time::Duration;
 use fnv::FnvHashSet;
 
 use super::obligations::{Doubt, Obligation, Obstacle, Standing};
-use crate::elf::Module;
 use crate::hunt::budget::Budget;
 use crate::scenario::{Actor, Crowd, Hold, Schedule};
-use crate::supervise::{Catch, HoldEnding, HoldOutcome, Outcome, Site, Visit, WATCHDOG_STALL};
+use crate::supervise::{
+    Catch, HoldEnding, HoldOutcome, Location, Outcome, Site, Visit, WATCHDOG_STALL,
+};
 
 /// A thread may take another path than in the recording, or come later.
 const TRIES: u32 = 4;
@@ -23,7 +24,7 @@ const CONFIRMATIONS_LATER: f64 = 100_000.0;
 const SLOW_HOLD: Duration = Duration::from_secs(3);
 
 /// A hold's library, and the thread that is to overtake it.
-pub type Kind = (&'static Module, Option<Actor>);
+pub type Kind = (&'static str, Option<Actor>);
 
 #[derive(Clone)]
 pub struct Attempt {
@@ -44,7 +45,7 @@ pub struct Attempt {
     /// It settles nothing, and is likely enough to go among those that do.
     pub is_guess: bool,
     /// The variable that the held store sets up, if only the first caller was seen to run it.
-    pub initialises: Option<Site>,
+    pub initialises: Option<Location>,
     /// A store that two threads have been seen to run under the holds before this one.
     pub repeated_store: Option<Site>,
     /// One thread may set that lock up while another uses it.
@@ -185,7 +186,7 @@ impl Attempt {
                 && !one.until.is_empty()
                 && one.lead_up.holds().is_empty()
         };
-        self.site.module == other.site.module
+        self.site.file() == other.site.file()
             && (&self.thread, &self.partner, self.misses)
                 == (&other.thread, &other.partner, other.misses)
             && self.may_time_out == other.may_time_out
@@ -205,7 +206,7 @@ impl Attempt {
 
     /// Holds of one kind tend to end alike.
     pub fn kind(&self) -> Kind {
-        (self.site.module, self.partner.clone())
+        (self.site.file(), self.partner.clone())
     }
 
     /// How many holds its run may have in functions of their own, and how many more besides.
@@ -326,7 +327,10 @@ impl Attempt {
             _ if !outcome.findings.is_empty() => return Standing::Unknown(Doubt::Failed),
             // It was only to let the others run until they wait, which they have.
             Some(HoldEnding::TimedOut)
-                if self.is_blind() && outcome.forcing.has_outwaited_idlers =>
+                if self.until.is_empty()
+                    && self.partner.is_none()
+                    && !self.is_overlap()
+                    && outcome.forcing.has_outwaited_idlers =>
             {
                 return Standing::Forced;
             }

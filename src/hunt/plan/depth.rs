@@ -23,7 +23,10 @@ impl Planner {
 
     /// The shapes with the fewest threads, of those that are this shard's.
     fn deep_shapes(&self) -> Vec<usize> {
-        let shapes = (0..self.shapes.len()).filter(|&shape| self.settings.shard.owns(shape as u64));
+        let shapes = self
+            .native_shapes()
+            .into_iter()
+            .filter(|&shape| self.settings.shard.owns(shape as u64));
         shapes
             .filter(|&shape| self.has_fewest_threads(shape))
             .collect()
@@ -91,7 +94,8 @@ impl Planner {
 
     pub(super) fn next_shuffle(&mut self) -> Option<(Work, Schedule)> {
         let mut random = randomness(self.settings.seed, self.settings.shard.nth(self.issued));
-        let count = self.shapes.len();
+        // They come first.
+        let count = self.native_shapes().len();
         let first = rand::RngExt::random_range(&mut random, 0..count);
         let shard = self.settings.shard;
         let mut own = (first..first + count).filter(|shape| shard.owns((shape % count) as u64));

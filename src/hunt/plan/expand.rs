@@ -13,13 +13,13 @@ use super::obligations::{Doubt, Obligation, OrderKey, Standing};
 use super::pairs::{self, Circumstances};
 use super::queue::Work;
 use super::{Planner, Size};
-use crate::elf::{Module, Purpose};
+use crate::elf::Purpose;
 use crate::finding::stable_hash;
 use crate::hunt::model::Model;
 use crate::hunt::settings::randomness;
 use crate::nearby::NearbySet;
-use crate::scenario::{Hold, Schedule};
-use crate::supervise::{Deed, Site, Visit, What};
+use crate::scenario::{Actor, Hold, Layer, Schedule};
+use crate::supervise::{Deed, Location, Site, Visit, What};
 use crate::workers::Shard;
 
 /// A failure that needs more holds in a row than this is not looked for by its conflicts.
@@ -29,6 +29,9 @@ const MOST_SPARE_HOLDS: usize = 1024;
 
 /// One hold finds most faults, so this many are tried before a further one is added to any.
 const SINGLES_FIRST: f64 = 24.0;
+
+/// A conflict of a job's launcher waits for about this many of its ranks'.
+const RANKS_FIRST: f64 = 500.0;
 
 /// A hold at no known conflict is owed only after this many that are.
 const CONFLICTS_FIRST: f64 = 1000.0;
@@ -50,22 +53,22 @@ fn may_meet_unseen(model: &Model) -> bool {
 }
 
 fn is_share_of(shard: Shard, site: Site) -> bool {
-    let name = || format!("{} {}", site.module.build_id(), site.offset);
+    let name = || format!("{:?}", site.address());
     shard == Shard::WHOLE || shard.owns(stable_hash(name().as_bytes()) >> 16)
 }
 
-/// How far a library is from what the user cares about most.
-fn distance(module: &Module) -> u32 {
-    match module.purpose() {
-        _ if module.is_users_own() => 1,
-        Purpose::GpuStack => 4,
+/// How far a site is from what the user cares about most.
+fn distance(site: Site) -> u32 {
+    match site.module() {
+        _ if site.is_users_own() => 1,
+        Some(module) if module.purpose() == Purpose::GpuStack => 4,
         _ => 8,
     }
 }
 
 /// The first of `stores` that the last hold's thread ran although another had meanwhile, and where
 /// that hold caught it.
-fn repeated_store(stores: &FnvHashMap<Site, Site>, model: &Model) -> Option<(Site, usize)> {
+fn repeated_store(stores: &FnvHashMap<Site, Location>, model: &Model) -> Option<(Site, usize)> {
     let (position, held, _) = model.trace.catches().last()?;
     let sets_up = |visit: &Visit| {
         let variable = stores.get(&visit.site);
@@ -114,8 +117,11 @@ impl Planner {
         self.plan_crossings(shape, cost, model, &mut lead_ups);
         self.plan_overlaps_on_the_way_in(shape, model, &mut lead_ups);
         self.plan_forks(shape, cost, model, &mut lead_ups);
+        if parent.is_none() {
+            self.plan_late_callbacks(shape, cost, model);
+        }
         self.plan_pairs(shape, parent, cost, model, &mut lead_ups);
-        if is_first {
+        if is_first && model.trace.layer != Layer::Processes {
             self.plan_spare_holds(shape, cost, model, &mut lead_ups);
         }
     }
@@ -172,14 +178,17 @@ impl Planner {
         let is_large_program = self.shapes[shape].schedule.is_of_command()
             && (self.shares_runs || !model.trace.is_small());
 
+        let has_ranks = model
+            .trace
+            .threads
+            .values()
+            .any(|thread| thread.actor.is_in_rank());
+
         let mut ranks = FnvHashMap::default();
         for pair in found {
             // Each library has its first turns before any has its hundredth.
-            let module = model.visit(pair.position).map(|visit| visit.site.module);
-            let rank = *ranks
-                .entry(module)
-                .and_modify(|rank| *rank += 1)
-                .or_insert(1);
+            let file = model.visit(pair.position).map(|visit| visit.site.file());
+            let rank = *ranks.entry(file).and_modify(|rank| *rank += 1).or_insert(1);
             self.tally.note_unlocked(&pair.unlocked);
             let settles = pair.keys.into_iter().map(Obligation::Order);
             let (Some(visit), ..MOST_HOLDS) = (
@@ -190,11 +199,16 @@ impl Planner {
                 continue;
             };
             let thread = model.trace.actor_at(pair.position).clone();
-            let mut attempt = Attempt::at(shape, lead_ups.to(pair.position), thread, visit);
+            let mut attempt = Attempt::at(
+                shape,
+                lead_ups.to_meeting(pair.position, &pair.until),
+                thread,
+                visit,
+            );
             attempt.partner = Some(model.trace.actor(pair.partner).clone());
             (attempt.position, attempt.until) = (Some(pair.position), pair.until);
             attempt.settles = settles.collect();
-            if parent.is_none() && !model.trace.is_small() && self.shares_runs {
+            if parent.is_none() && !model.trace.is_small() && self.is_sharing(shape) {
                 attempt.begins_freely = Some(
                     model
                         .trace
@@ -211,9 +225,16 @@ impl Planner {
             let lead = if pair.is_at_unsteady_lock { 0.0 } else { lead };
             // In a large program, what is unlikely in one library waits for all the others.
             let delay = if is_large_program && store.is_none() {
-                (1 + pair.rank * u32::from(pair.unlocked.is_empty())) * distance(visit.site.module)
+                (1 + pair.rank * u32::from(pair.unlocked.is_empty())) * distance(visit.site)
             } else {
                 1
+            };
+            let is_launchers = has_ranks
+                && !(attempt.thread.is_in_rank() && attempt.partner.iter().all(Actor::is_in_rank));
+            let lead = if is_launchers {
+                lead + RANKS_FIRST
+            } else {
+                lead
             };
             attempt.cost =
                 cost + (lead + pace * f64::from(rank * delay)) / self.shapes[shape].weight;
@@ -303,7 +324,8 @@ impl Planner {
     }
 
     /// Threads may meet where no recording shows it, as inside the C runtime or in the kernel. A
-    /// small subject that goes there beside another thread is owed all these holds.
+    /// small subject that goes there beside another thread is owed all these holds. So is the user's own
+    /// Python, where a local variable may lead to anything.
     fn plan_spare_holds(&mut self, shape: usize, cost: f64, model: &Model, lead_ups: &mut LeadUps) {
         if model.trace.threads.len() < 2 {
             return;
@@ -316,9 +338,11 @@ impl Planner {
         let chosen = visits
             .iter()
             .step_by(visits.len().div_ceil(MOST_SPARE_HOLDS).max(1));
-        let is_owed = self.shapes[shape].size == Some(Size::Small)
-            && self.has_fewest_threads(shape)
-            && may_meet_unseen(model);
+        let is_python = model.trace.layer == Layer::Python;
+        let is_owed = is_python
+            || self.shapes[shape].size == Some(Size::Small)
+                && self.has_fewest_threads(shape)
+                && may_meet_unseen(model);
         let mut random = randomness(self.settings.seed, shape as u64);
         for (&(position, visit), rank) in pairs::spread(chosen.collect(), &mut random)
             .into_iter()
@@ -330,7 +354,11 @@ impl Planner {
             let obligation = Obligation::BlindHold(shape, visit.site);
             if is_owed && has_company(model, position) && self.obligations.add(obligation.clone()) {
                 attempt.settles.push(obligation);
-                attempt.cost += CONFLICTS_FIRST;
+                attempt.cost += if is_python {
+                    SINGLES_FIRST
+                } else {
+                    CONFLICTS_FIRST
+                };
             }
             self.queue.push(Work::Holds(vec![attempt]));
         }

@@ -16,14 +16,14 @@ use super::queue::Work;
 use crate::hunt::model::Model;
 use crate::scenario::{Actor, Crowd, Hold};
 use crate::startup::{Event, History, Process, What};
-use crate::supervise::{Deed, Site, Visit};
+use crate::supervise::{Deed, Location, Site, Visit};
 
 /// Each hand-over that a process made, with the site at which rocprofiler-register called the profiler.
 fn deliveries(process: &Process) -> Vec<(&Event, Site)> {
     let events = process.own_events().iter();
     let deliveries = events.filter(|event| matches!(event.what, What::Deliver { .. }));
     deliveries
-        .filter_map(|event| Some((event, Site::of_call(event.caller.code?)?)))
+        .filter_map(|event| Some((event, Location::of_call(event.caller.code?)?.into())))
         .collect()
 }
 
@@ -121,7 +121,7 @@ impl Planner {
             for (position, store, variable) in stores_on_the_way(model, first_inside, second_inside)
             {
                 let obligation = Obligation::WayIn(store.site, variable);
-                if variable.module != call.site.module
+                if Some(variable.module) != call.site.module()
                     || lead_ups.holds_before(position) > 0
                     || !self.is_share(store.site)
                     || !self.obligations.add(obligation.clone())
@@ -149,7 +149,7 @@ fn stores_on_the_way<'a>(
     model: &Model<'a>,
     own: usize,
     other: usize,
-) -> Vec<(usize, &'a Visit, Site)> {
+) -> Vec<(usize, &'a Visit, Location)> {
     let way_to = |end: usize| {
         let visits = model.visits().take_while(move |&(at, _)| at < end);
         let own = visits.filter(move |&(at, _)| {
@@ -161,7 +161,7 @@ fn stores_on_the_way<'a>(
                 .map(move |(variable, deed)| (at, visit, variable, deed))
         })
     };
-    let used: FnvHashSet<Site> = way_to(other).map(|(.., variable, _)| variable).collect();
+    let used: FnvHashSet<Location> = way_to(other).map(|(.., variable, _)| variable).collect();
     let stores = way_to(own).filter(|&(at, _, variable, deed)| {
         matches!(deed, Deed::Write | Deed::Update)
             && used.contains(&variable)

@@ -7,7 +7,7 @@ use fnv::FnvHashMap;
 use itertools::Itertools;
 
 use crate::hunt::model::{Model, Primitive};
-use crate::scenario::{Actor, Schedule};
+use crate::scenario::{Actor, Layer, Schedule};
 use crate::supervise::{Site, ThreadId, What};
 
 /// Each is a breakpoint that every thread stops at.
@@ -105,12 +105,31 @@ impl<'a> LeadUps<'a> {
         catches.min(self.schedule.holds().len())
     }
 
+    /// For a thread that is to overtake the one at `position`, and meets it at these sites.
+    pub fn to_meeting(&mut self, position: usize, sites: &[Site]) -> Arc<Schedule> {
+        let known = self.to(position);
+        if self.model.trace.layer == Layer::Native {
+            return known;
+        }
+        // Threads that had no turns in the recording need none now. Only the other side must wait.
+        let mut schedule = Schedule::clone(&known);
+        if let Some((turns, recorded)) = schedule.turns.as_mut().zip(self.schedule.turns.as_ref()) {
+            let places = recorded
+                .entrances
+                .iter()
+                .cloned()
+                .chain(sites.iter().map(|site| site.place()));
+            turns.entrances = places.unique().collect();
+        }
+        Arc::new(schedule)
+    }
+
     /// Ends with the turn of the thread whose event is at `position`.
     pub fn to(&mut self, position: usize) -> Arc<Schedule> {
         let (holds, trace) = (self.holds_before(position), self.model.trace);
         let thread = trace.events[position].thread;
         // The turns of a large program do not come in the same order again.
-        let has_list = trace.is_small() || !self.schedule.is_of_command();
+        let has_list = trace.has_repeatable_turns() || !self.schedule.is_of_command();
         let finished = self
             .turns
             .partition_point(|turn| has_list && turn.ends < position);

@@ -37,12 +37,12 @@ fn name(obligation: &Obligation) -> Option<u64> {
     else {
         return None;
     };
-    let lasting = |site: &Site| (site.module.build_id(), site.offset);
+    let variable = variable.map(|variable| Site::from(variable).address());
     let parts = (
-        lasting(own),
-        lasting(other),
+        own.address(),
+        other.address(),
         side,
-        variable.as_ref().map(lasting),
+        variable,
         circumstances,
     );
     Some(stable_hash(format!("{parts:?}").as_bytes()))

@@ -1,6 +1,6 @@
 //! Decides which trials a search needs, and runs none.
 //!
-//! For each *shape* (who calls what, and who starts; a command has one) the planner records what the
+//! For each *shape* (who calls what, and who starts; a command has one for each layer) the planner records what the
 //! threads touch, and forces each conflict both ways. It records again under each of those holds,
 //! because only then do the other threads take the paths on which they wait, or fail to. New
 //! conflicts get a further hold. In a small program it also tries every order with few preemptions.
@@ -10,7 +10,9 @@ mod attempt;
 mod depth;
 mod environment;
 mod expand;
+mod gil;
 mod hand_overs;
+mod layers;
 mod lead_up;
 mod memory;
 mod obligations;
@@ -37,9 +39,11 @@ use super::settings::Settings;
 use super::trial::{Trial, Watch};
 use crate::checks::Fate;
 
-use crate::scenario::{Hold, Schedule};
+use crate::scenario::{Hold, Layer, Schedule};
 use crate::startup::History;
-use crate::supervise::{Catch, HoldEnding, HoldOutcome, Outcome, Recording, Scope, Site, Trace};
+use crate::supervise::{
+    Catch, HoldEnding, HoldOutcome, Location, Outcome, Recording, Scope, Site, Trace,
+};
 use attempt::{Attempt, Kind};
 use obligations::{Obligations, Standing};
 use pairs::Roles;
@@ -66,7 +70,7 @@ impl Size {
         const FEW_SITES: usize = 256;
         let sites = trace.visits().map(|(.., visit)| visit.site).unique();
         match trace.is_small() {
-            true if sites.count() <= FEW_SITES => Self::Small,
+            true if trace.layer == Layer::Native && sites.count() <= FEW_SITES => Self::Small,
             true => Self::Medium,
             false => Self::Large,
         }
@@ -83,7 +87,7 @@ struct Shape {
     has_spare_holds: bool,
     entrances: Vec<Site>,
     /// The stores that only one thread was seen to run, with the variable that each sets up.
-    first_time_stores: FnvHashMap<Site, Site>,
+    first_time_stores: FnvHashMap<Site, Location>,
     roles: Roles,
     tree: Tree,
 }
@@ -97,6 +101,20 @@ struct Issued {
 }
 
 impl Shape {
+    fn new(schedule: Schedule, weight: f64) -> Self {
+        Self {
+            schedule,
+            weight,
+            size: None,
+            events: 0,
+            has_spare_holds: false,
+            entrances: Vec::new(),
+            first_time_stores: FnvHashMap::default(),
+            roles: Roles::default(),
+            tree: Tree::default(),
+        }
+    }
+
     /// Whether its tree learns from trials with holds. Those must see all that the first run saw.
     fn teaches_tree(&self) -> bool {
         self.size == Some(Size::Small) && self.tree.has_begun()
@@ -129,6 +147,8 @@ pub struct Planner {
     blocked: FnvHashMap<Kind, usize>,
     /// Where rocprofiler-register calls the profiler.
     hand_over_sites: Vec<Site>,
+    /// Where a thread of Python asks for the GIL again.
+    gil_request: Option<Site>,
     tally: Tally,
     pub memory: memory::Memory,
 }
@@ -136,18 +156,8 @@ pub struct Planner {
 impl Planner {
     /// `history` is that of a first run.
     pub fn new(profile: &Profile, scope: Scope, history: &History, settings: &Settings) -> Self {
-        let shape = |(schedule, weight)| Shape {
-            schedule,
-            weight,
-            size: None,
-            events: 0,
-            has_spare_holds: false,
-            entrances: Vec::new(),
-            first_time_stores: FnvHashMap::default(),
-            roles: Roles::default(),
-            tree: Tree::default(),
-        };
-        let shapes: Vec<Shape> = shapes::all(profile).into_iter().map(shape).collect();
+        let shapes = shapes::all(profile).into_iter();
+        let shapes = Vec::from_iter(shapes.map(|(schedule, weight)| Shape::new(schedule, weight)));
         let racers = shapes.iter().map(|shape| shape.schedule.lanes.len());
         let mut planner = Self {
             fewest_racers: racers.min().unwrap_or_default(),
@@ -166,6 +176,7 @@ impl Planner {
             scouted_in_crowds: FnvHashSet::default(),
             blocked: FnvHashMap::default(),
             hand_over_sites: Vec::new(),
+            gil_request: gil::request_in(history),
             tally: Tally::default(),
             memory: Default::default(),
         };
@@ -181,6 +192,10 @@ impl Planner {
                 (1.0 + shape as f64) / planner.shapes[shape].weight,
             );
         }
+        if profile.is_slow_command() {
+            // Its time may go into filling a cache.
+            planner.add_layer(Layer::Processes);
+        }
         planner
     }
 
@@ -190,7 +205,7 @@ impl Planner {
         let is_promising =
             has_met && (attempt.initialises.is_some() || attempt.is_at_unsteady_lock);
         // How many holds could be tried in the time that it takes.
-        let lead = match (is_promising, self.is_sharing()) {
+        let lead = match (is_promising, self.is_sharing(attempt.shape)) {
             (true, _) => 0.0,
             (false, true) => MOST_HOLDS_IN_A_RUN as f64,
             (false, false) => (self.shapes[attempt.shape].events / EVENTS_IN_A_RUNS_TIME) as f64,
@@ -202,7 +217,9 @@ impl Planner {
     /// Whether a recording under this hold could show what none that is planned will.
     fn may_show_more(&mut self, attempt: &Attempt, schedule: &Schedule, has_met: bool) -> bool {
         if !has_met {
-            return self.scouted.insert(attempt.site.function());
+            // At a lock it shows how the other thread waits. A file or a line is no lock.
+            return schedule.layer() == Layer::Native
+                && self.scouted.insert(attempt.site.function());
         }
         // One more thread shows what a bystander does meanwhile. Further ones only do that again.
         let places = schedule.holds().iter().map(Site::of).collect();
@@ -267,7 +284,8 @@ impl Planner {
                     _ if is_for_tree => self.scope.clone(),
                     _ => self.scope.around(schedule.holds()),
                 },
-                orders_everything: is_small || schedule.holds().is_empty(),
+                orders_everything: schedule.layer() == Layer::Native
+                    && (is_small || schedule.holds().is_empty()),
                 // A large recording would otherwise leave out a call that touches nothing.
                 stacks_at: self.hand_over_sites.clone(),
             });
@@ -307,7 +325,7 @@ impl Planner {
     fn next_unlocked(&mut self) -> Option<Work> {
         let running = self.running.values();
         let others = running.filter(|issued| issued.work.on_unlocked().is_none());
-        if !self.is_sharing() || 4 * others.count() < self.settings.jobs {
+        if !self.is_sharing(0) || 4 * others.count() < self.settings.jobs {
             return None;
         }
         let is_untried = |attempt: &Attempt| self.tally.is_any_untried(&attempt.settles);
@@ -343,8 +361,10 @@ impl Planner {
         (first..first + sources.len()).find_map(|turn| sources[turn % sources.len()](self))
     }
 
-    fn is_sharing(&self) -> bool {
-        self.shares_runs && self.shapes[0].size > Some(Size::Small)
+    /// Whether several of the shape's holds are tried in one run.
+    fn is_sharing(&self, shape: usize) -> bool {
+        let Shape { schedule, size, .. } = &self.shapes[shape];
+        self.shares_runs && schedule.layer() == Layer::Native && *size > Some(Size::Small)
     }
 
     fn with_schedule(&mut self, mut work: Work) -> (Work, Schedule) {
@@ -354,7 +374,7 @@ impl Planner {
                 ..
             }) => attempt.schedule(),
             Work::Holds(attempts) => {
-                if self.is_sharing() {
+                if self.is_sharing(attempts[0].shape) {
                     let blocked = self
                         .blocked
                         .get(&attempts[0].kind())
@@ -388,17 +408,10 @@ impl Planner {
         if !matches!(work, Work::Preview) {
             self.note_blind_spots(outcome);
         }
-        if self.scope.widen(&outcome.trace) {
-            self.widened_after = self.issued;
-            for shape in 0..self.shapes.len() {
-                self.shapes[shape].tree.forget();
-                // The first holds in the small libraries need not wait for it.
-                self.plan_recording(shape, None, if self.shares_runs { 12.0 } else { 0.0 });
-            }
-        }
+        let is_outdated = self.widen(work.shape(), outcome);
         let model = Model::of(&outcome.trace);
         let shape = &mut self.shapes[work.shape()];
-        let is_current = number > self.widened_after;
+        let is_current = number > self.widened_after && schedule.layer() == Layer::Native;
         let is_plain = matches!(work, Work::Record(Scout { under: None, .. }));
         if is_plain && outcome.fate != Fate::CutOff {
             shape.size = Some(Size::of(&outcome.trace));
@@ -417,6 +430,9 @@ impl Planner {
             Work::Preview => self.after_preview(&model),
             Work::Holds(attempts) if outcome.fate == Fate::CutOff => self.queue.push_each(attempts),
             work if outcome.fate == Fate::CutOff => self.queue.push(work),
+            Work::Record(scout) if is_outdated => {
+                (self.obligations).set(Obligation::Recording(scout.number), Standing::Forced);
+            }
             Work::Record(scout) => self.after_recording(scout, &schedule, outcome, &model),
             Work::Holds(attempts) => self.after_holds(attempts, &schedule, outcome, &model),
         }
@@ -465,7 +481,9 @@ impl Planner {
                 model,
             );
         }
-        if scout.under.is_none() && self.shapes.len() == 1 && !outcome.trace.is_small() {
+        let is_only_shape = schedule.layer() == Layer::Native
+            && (schedule.is_of_command() || self.shapes.len() == 1);
+        if scout.under.is_none() && is_only_shape && !outcome.trace.is_small() {
             self.large_recording = Some(outcome.clone());
         }
         scout.misses += 1;
@@ -519,6 +537,11 @@ impl Planner {
             let has_kept_all_out = holds.get(index).is_some_and(HoldOutcome::has_kept_all_out);
             if standing.is_settled() || has_kept_all_out && !is_too_late {
                 self.tally.note_tried(&attempt.settles);
+            }
+            if let Some(catch) =
+                catch.filter(|catch| catch.is_blocked() && outcome.forcing.was_gil_in_the_way)
+            {
+                self.plan_without_gil(&attempt, catch);
             }
             if attempt.settles.is_empty() {
                 continue;

@@ -4,10 +4,11 @@ use std::collections::BTreeMap;
 
 use fnv::FnvHashMap;
 
+use crate::elf::file_name;
 use crate::lapses::Lapse;
 use crate::report::{Unsettled, UnsettledState};
 use crate::scenario::Crowd;
-use crate::supervise::{BlindSpot, Site};
+use crate::supervise::{BlindSpot, Location, Site};
 
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub enum Obligation {
@@ -20,6 +21,10 @@ pub enum Obligation {
     Fork(Site),
     /// To hold a thread at this site in the shape with this number, in case it meets another unseen.
     BlindHold(usize, Site),
+    /// To hold a thread where it first lets the GIL go after it has been in this function.
+    WithoutGil(Site),
+    /// To let Python exit while a thread is about to ask for the GIL at this site.
+    LateCallback(Site),
     /// To let the other threads register while one of `crowd` is handing its table to the profiler.
     HandOver {
         shape: usize,
@@ -28,7 +33,7 @@ pub enum Obligation {
         occurrence: u32,
     },
     /// To let another thread into its hand-over while one is at this store to this variable.
-    WayIn(Site, Site),
+    WayIn(Site, Location),
     /// To try every order of the conflicts with few preemptions, in the shape with this number.
     Depth(usize),
     /// To force the conflicts that there were too many of to plan for.
@@ -52,7 +57,7 @@ pub struct OrderKey {
     pub own: Site,
     pub other: Site,
     pub side: Side,
-    pub variable: Option<Site>,
+    pub variable: Option<Location>,
     /// Stands for whatever else tells it from others: the threads' number and roles, and the round.
     pub circumstances: u64,
 }
@@ -181,11 +186,19 @@ impl Obligation {
     fn in_words(&self) -> String {
         match self {
             Obligation::Recording(_) => "a recording of what the threads touch".into(),
+            Obligation::Order(key) if key.own.file_call().is_some() => {
+                "an order of two processes' calls on a file".into()
+            }
             Obligation::Order(key) => {
-                format!("an order of a conflict in {}", key.own.module.name())
+                format!("an order of a conflict in {}", file_name(key.own.file()))
             }
             Obligation::Crossing(..) => "a change of the environment under its reader".into(),
             Obligation::Fork(_) => "a fork in the middle of another thread's work".into(),
+            Obligation::WithoutGil(_) => "a hold where a thread has let the GIL go".into(),
+            Obligation::LateCallback(_) => "a request for the GIL while Python exits".into(),
+            Obligation::BlindHold(_, site) if site.is_line() => {
+                "a hold between two lines of Python".into()
+            }
             Obligation::BlindHold(..) => {
                 "a hold beside a call into code that is not recorded".into()
             }
@@ -195,7 +208,21 @@ impl Obligation {
             Obligation::Depth(_) => "every order with few preemptions".into(),
             Obligation::Sight(BlindSpot::Code(module, why)) => format!("{} ({why})", module.name()),
             Obligation::Sight(BlindSpot::Closed(program)) => format!("the inside of {program}"),
-            Obligation::Sight(BlindSpot::Interpreter(_)) => "races between lines of Python".into(),
+            Obligation::Sight(BlindSpot::Interpreter(core)) => {
+                format!("races between the lines that {} runs", core.name())
+            }
+            Obligation::Sight(BlindSpot::TracedPython) => {
+                "Python code that a debugger or a coverage tool traces".into()
+            }
+            Obligation::Sight(BlindSpot::PythonCallback) => {
+                "Python code on a thread that Python did not start".into()
+            }
+            Obligation::Sight(BlindSpot::BusyPython(file)) => {
+                format!("the rest of a long-running function in {}", file_name(file))
+            }
+            Obligation::Sight(BlindSpot::TooManyCalls) => {
+                "the last of a great many calls on files or lines of Python".into()
+            }
             Obligation::Sight(BlindSpot::Writer(module)) => format!(
                 "code that is not recorded, and changes a variable of {}",
                 module.name()
@@ -203,7 +230,12 @@ impl Obligation {
             Obligation::Sight(BlindSpot::Leftover) => {
                 "the rest of a process that outlived the command, and was killed".into()
             }
-            Obligation::Sight(BlindSpot::Processes) => "races between processes".into(),
+            Obligation::Sight(BlindSpot::SharedMemory(module)) => {
+                format!("the memory that processes share through {}", module.name())
+            }
+            Obligation::Sight(BlindSpot::FilledCache(_)) => {
+                "the first use of a cache that was full already".into()
+            }
             Obligation::Lapse(lapse) => lapse.to_string(),
             Obligation::FurtherConflicts => "the least likely of a great many conflicts".into(),
             Obligation::Sleepers => "a thread that slept until its process ended".into(),

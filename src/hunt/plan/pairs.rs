@@ -10,11 +10,11 @@ use rand::Rng;
 use rand::seq::SliceRandom;
 
 use super::obligations::{Doubt, Obligation, Obligations, OrderKey, Side, Standing};
-use crate::elf::Purpose;
+use crate::elf::{Module, Purpose};
 use crate::hunt::model::{Conflict, Model, Primitive};
 use crate::nearby::{NearbyMap, NearbySet};
 use crate::scenario::Actor;
-use crate::supervise::{Deed, Home, Site, ThreadId, Visit};
+use crate::supervise::{Deed, Home, Location, Site, ThreadId, Visit};
 
 /// The other side of a conflict is named by this many sites at most.
 const MOST_PARTNERS: usize = 4;
@@ -30,7 +30,7 @@ pub struct Pair {
     /// Those of them that are on a global which is set up, and which one side uses without a lock.
     pub unlocked: Vec<OrderKey>,
     /// The variable that the visit sets up, if no other thread was seen to run that store.
-    pub initialises: Option<Site>,
+    pub initialises: Option<Location>,
     /// One thread may set that lock up while another uses it, which is never harmless.
     pub is_at_unsteady_lock: bool,
     /// The lowest is the likeliest to be a fault.
@@ -76,9 +76,9 @@ enum Promise {
 #[derive(Default)]
 struct Usage {
     is_large: bool,
-    lazy: FnvHashSet<Site>,
+    lazy: FnvHashSet<Location>,
     /// How often each variable is changed.
-    changes: NearbyMap<Site, u32>,
+    changes: NearbyMap<Location, u32>,
     /// The one thread that visits each site; `None` if several do.
     visitors: NearbyMap<Site, Option<ThreadId>>,
     /// By position, how often the thread had come to that site before.
@@ -100,7 +100,7 @@ impl Roles {
             .visits()
             .map(|(_, thread, visit)| (thread, visit.site));
         for (thread, site) in NearbySet::from_iter(visits) {
-            *roles.entry(thread).or_default() ^= FnvBuildHasher::default().hash_one(site.offset);
+            *roles.entry(thread).or_default() ^= FnvBuildHasher::default().hash_one(site.address());
         }
         let lasts: FnvHashMap<u64, ThreadId> = roles
             .iter()
@@ -144,14 +144,14 @@ impl Usage {
         usage
     }
 
-    fn initialises(&self, visit: &Visit) -> Option<Site> {
+    fn initialises(&self, visit: &Visit) -> Option<Location> {
         self.visitors[&visit.site]?;
         let (variable, _) = visit.variables().find(|&(_, deed)| deed == Deed::Write)?;
         // The C++ library fills its caches without a lock on purpose, with the same values each time.
         Some(variable).filter(|variable| !variable.module.is_cxx_library())
     }
 
-    fn is_busy(&self, variable: Site) -> bool {
+    fn is_busy(&self, variable: Location) -> bool {
         /// Setting something up takes a few stores, and so does taking it down.
         const MOST_CHANGES: u32 = 8;
         self.is_large && self.changes[&variable] > MOST_CHANGES
@@ -185,7 +185,7 @@ impl Usage {
         }
         let rated = model.conflicts.iter().filter_map(|&conflict| {
             let (own, other) = model.sides(conflict)?;
-            Some((self.promise(own, other) as u32, own.site.module, conflict))
+            Some((self.promise(own, other) as u32, own.site.file(), conflict))
         });
         let mut counts = FnvHashMap::default();
         let placed = rated
@@ -208,14 +208,14 @@ impl Usage {
 
     /// The lowest goes first.
     fn rank(&self, own: &Visit, promise: Promise, side: Side, round: u32) -> u32 {
-        let module = own.site.module;
+        let module = own.site.module();
         let flaws = [
             (2, side == Side::JustAfter),
             (3, round > 0),
             (3, round > 2),
             (2, self.visitors[&own.site].is_none()),
-            (1, module.purpose() != Purpose::GpuStack),
-            (2, module.is_cxx_library()),
+            (1, module.map(Module::purpose) != Some(Purpose::GpuStack)),
+            (2, module.is_some_and(Module::is_cxx_library)),
         ];
         let flaws = flaws.into_iter().filter(|&(_, applies)| applies);
         promise as u32 + flaws.map(|(cost, _)| cost).sum::<u32>()
@@ -235,10 +235,10 @@ impl Circumstances<'_> {
             .filter(|&(_, since)| since < conflict.earlier);
         FnvBuildHasher::default().hash_one((
             self.racers,
-            store.map(|(store, _)| store.offset),
+            store.map(|(store, _)| store.address()),
             self.held_at_lock
                 .filter(|_| is_at_unsteady_lock)
-                .map(|site| site.offset),
+                .map(Site::address),
             self.is_small.then_some(detail),
         ))
     }
@@ -273,10 +273,7 @@ pub fn find(
                 next_visits[at]
             })
             .find(|&at| {
-                own.call.is_none()
-                    || model
-                        .visit(at)
-                        .is_some_and(|next| !next.site.module.is_libc())
+                own.call.is_none() || model.visit(at).is_some_and(|next| !next.site.is_in_libc())
             }),
         };
         // Otherwise the trace has the other thread come just after.
@@ -348,7 +345,7 @@ fn end_of(model: &Model, position: usize, other: &Visit) -> usize {
         .unwrap_or(position)
 }
 
-fn shared_variable(own: &Visit, other: &Visit) -> Option<Site> {
+fn shared_variable(own: &Visit, other: &Visit) -> Option<Location> {
     match own.conflict_with(other)?.0.home {
         Home::Global(variable) => Some(variable),
         _ => None,

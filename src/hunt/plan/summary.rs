@@ -6,7 +6,7 @@ use super::Planner;
 use super::obligations::Obligation;
 use crate::note::Note;
 use crate::report::Coverage;
-use crate::supervise::{BlindSpot, Choice};
+use crate::supervise::{BlindSpot, Choice, is_script_meant_by};
 
 impl Planner {
     /// Fills in all that depends on holds.
@@ -28,6 +28,11 @@ impl Planner {
                 .loaded
                 .iter()
                 .any(|module| module.is_meant_by(name))
+                || self
+                    .tally
+                    .scripts
+                    .iter()
+                    .any(|file| is_script_meant_by(file, name))
         };
         names
             .iter()
@@ -62,10 +67,15 @@ impl Planner {
             );
         }
         let (mut notes, mut programs) = (self.tally.notes(), Vec::new());
+        let mut caches = Vec::new();
         notes.extend(self.tally.survival.clone());
         for (obligation, _) in self.obligations.iter() {
             match obligation {
                 Obligation::Sight(BlindSpot::Closed(program)) => programs.push(program.clone()),
+                Obligation::Sight(BlindSpot::FilledCache(file)) => caches.push(file.clone()),
+                Obligation::Sight(BlindSpot::Interpreter(core)) if core.is_python() => {
+                    notes.push(Note::PythonNotFollowed)
+                }
                 Obligation::Sight(BlindSpot::Interpreter(core)) => {
                     notes.push(Note::InterpreterLeftOut { core: core.name() });
                 }
@@ -73,6 +83,12 @@ impl Planner {
                 _ => {}
             }
         }
+        notes.extend(
+            caches
+                .into_iter()
+                .min()
+                .map(|file| Note::FilledCache { file }),
+        );
         programs.sort();
         if !programs.is_empty() {
             notes.push(Note::ProgramsClosed { programs });

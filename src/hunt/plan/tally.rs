@@ -10,8 +10,8 @@ use crate::elf::Module;
 use crate::nearby::NearbySet;
 use crate::note::Note;
 use crate::report::{HoldCoverage, LibraryCoverage};
-use crate::scenario::Schedule;
-use crate::supervise::{BlindSpot, Outcome, Site};
+use crate::scenario::{Layer, Schedule};
+use crate::supervise::{BlindSpot, Location, Outcome, Site};
 
 #[derive(Default)]
 pub struct Tally {
@@ -21,12 +21,14 @@ pub struct Tally {
     singles: u64,
     pairs: u64,
     /// Each variable that two threads both set up, and the store.
-    double_inits: Vec<(Site, Site)>,
+    double_inits: Vec<(Location, Site)>,
     /// The conflicts on unlocked globals.
     unlocked: FnvHashSet<[Site; 2]>,
     /// The conflicts of which one side has been held until the other had come, or could not.
     tried: FnvHashSet<[Site; 2]>,
     pub loaded: FnvHashSet<&'static Module>,
+    pub scripts: FnvHashSet<String>,
+    /// Or a second process that uses the same data.
     pub has_second_thread: bool,
     pub survival: Option<Note>,
 }
@@ -35,13 +37,17 @@ pub struct Tally {
 fn sites_of(key: &OrderKey) -> [Site; 2] {
     let mut sites = [key.own, key.other];
     sites.sort_by_key(|site| {
-        (
-            site.module.is_infrastructure(),
-            &site.module.label,
-            site.offset,
-        )
+        let is_infrastructure = site.module().is_some_and(Module::is_infrastructure);
+        (is_infrastructure, site.file(), site.address())
     });
     sites
+}
+
+fn row_of(site: Site) -> &'static str {
+    match site.file_call() {
+        Some(_) => LibraryCoverage::FILES,
+        None => site.file(),
+    }
 }
 
 fn conflicts_of(obligations: &[Obligation]) -> impl Iterator<Item = [Site; 2]> {
@@ -62,10 +68,11 @@ impl Tally {
         self.reached
             .extend(trace.visits().map(|(.., visit)| visit.site));
         self.loaded.extend(&trace.loaded);
+        self.scripts.extend(trace.scripts.iter().cloned());
         self.has_second_thread = self.has_second_thread
-            || trace
-                .visits()
-                .any(|(_, thread, _)| !trace.is_first_of_process(thread));
+            || trace.visits().any(|(_, thread, _)| {
+                trace.layer == Layer::Processes || !trace.is_first_of_process(thread)
+            });
 
         let holds = schedule.holds().iter().zip(&outcome.forcing.holds);
         let caught = holds
@@ -95,7 +102,7 @@ impl Tally {
             .any(|sites| self.unlocked.contains(&sites) && !self.tried.contains(&sites))
     }
 
-    pub fn note_double_init(&mut self, variable: Site, store: Site) {
+    pub fn note_double_init(&mut self, variable: Location, store: Site) {
         if self
             .double_inits
             .iter()
@@ -107,8 +114,8 @@ impl Tally {
 
     pub fn notes(&self) -> Vec<Note> {
         const MOST: usize = 4;
-        let note = |(variable, store): &(Site, Site)| Note::DoubleInit {
-            variable: variable.module.variable_name(variable.offset),
+        let note = |(variable, store): &(Location, Site)| Note::DoubleInit {
+            variable: variable.variable_name(),
             place: store.origin(),
         };
         self.double_inits.iter().take(MOST).map(note).collect()
@@ -128,7 +135,7 @@ impl Tally {
     pub fn libraries(&self, obligations: &Obligations) -> Vec<LibraryCoverage> {
         let mut rows: BTreeMap<&str, LibraryCoverage> = BTreeMap::new();
         for site in &self.reached {
-            rows.entry(&site.module.label).or_default().sites += 1;
+            rows.entry(row_of(*site)).or_default().sites += 1;
         }
         // Whether all its orders are settled.
         let mut conflicts: FnvHashMap<[Site; 2], bool> = FnvHashMap::default();
@@ -144,7 +151,7 @@ impl Tally {
             }
         }
         for (sites, is_forced) in conflicts {
-            let row = rows.entry(&sites[0].module.label).or_default();
+            let row = rows.entry(row_of(sites[0])).or_default();
             row.conflicts += 1;
             row.forced += usize::from(is_forced);
             if self.unlocked.contains(&sites) {

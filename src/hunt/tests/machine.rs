@@ -215,7 +215,7 @@ impl<'a> Machine<'a> {
 
     fn passes_site(&mut self, thread: usize, instruction: Instruction) -> bool {
         let site = site((1000 * (thread + 1) + self.world.state.next[thread]) as u64);
-        let here = (site.offset, site.module.build_id());
+        let here = site.address();
         let arrival = match &mut self.scheduler {
             Some(scheduler) if self.is_recorded || scheduler.watched().contains(&here) => {
                 scheduler.arrive(id(thread), here, &mut self.world)
@@ -261,7 +261,7 @@ pub fn visit(site: Site, occurrence: u32, instruction: Instruction) -> Visit {
             Some("pthread_mutex_unlock"),
         ),
     };
-    let variable = super::site(8 * cell as u64);
+    let variable = super::location(8 * cell as u64);
     Visit {
         site,
         occurrence,

@@ -21,20 +21,25 @@ use super::settings::{Settings, Strategy};
 use super::trial::{Lab, Trial};
 use crate::checks::Fate;
 use crate::scenario::{Scenario, Schedule};
+use crate::supervise::Location;
 use crate::supervise::{Outcome, Site};
 use crate::workers::Shard;
 
 /// Sites need a library to be in, and any will do.
-fn site(offset: u64) -> Site {
+fn location(offset: u64) -> Location {
     static LIBRARY: std::sync::LazyLock<&crate::elf::Module> = std::sync::LazyLock::new(|| {
         let loaded = crate::elf::own_modules().into_iter();
         let mut modules = loaded.map(|mapped| mapped.module);
         modules.find(|module| module.is_loader()).unwrap()
     });
-    Site {
+    Location {
         module: *LIBRARY,
         offset: (1 << 30) + offset,
     }
+}
+
+fn site(offset: u64) -> Site {
+    location(offset).into()
 }
 
 fn settings(seed: u64) -> Settings {

@@ -32,7 +32,7 @@ fn conflicts<const N: usize>(events: [(usize, What); N]) -> Vec<(usize, usize)> 
         }
         let traced = TracedThread {
             actor: Actor::Descendant {
-                of: None,
+                of: crate::scenario::Ancestor::Main,
                 births: vec![1; thread],
             },
             process: nix::unistd::Pid::from_raw(1),

@@ -19,8 +19,9 @@ pub struct Diagnosis {
     /// Those that really attached.
     pub profilers: Vec<String>,
     /// Whether any of them can have heard of a runtime's calls.
-    #[serde(skip)]
     pub has_listener: bool,
+    /// What the warnings say is missing from the trace.
+    pub losses: Vec<String>,
     #[serde(skip)]
     pub unknown_preloads: Vec<String>,
     pub warnings: Vec<Warning>,
@@ -122,7 +123,7 @@ impl Diagnosis {
                 parts.push("but no runtime's table reached a tool, so there is no trace".into());
             }
         }
-        parts.extend(self.warnings.iter().filter_map(Warning::loss).unique());
+        parts.extend(self.losses.iter().cloned());
         parts.join("; ")
     }
 

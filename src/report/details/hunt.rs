@@ -82,6 +82,11 @@ fn short_name(path: &str) -> String {
     name.split(".cpython-").next().unwrap_or_default().into()
 }
 
+impl LibraryCoverage {
+    /// The `path` of the one row that all calls on files have.
+    pub const FILES: &str = "calls on files";
+}
+
 impl HoldCoverage {
     fn in_words(&self) -> String {
         let mut words = format!(
@@ -141,10 +146,9 @@ impl Coverage {
 
     /// What to run after a search that more time would take further.
     fn next_step(&self) -> Option<String> {
-        let unfinished = self
-            .libraries
-            .iter()
-            .filter(|library| library.forced < library.conflicts);
+        let unfinished = self.libraries.iter().filter(|library| {
+            library.forced < library.conflicts && library.path != LibraryCoverage::FILES
+        });
         let most_left = unfinished.max_by_key(|library| library.conflicts - library.forced);
         let searched = self
             .libraries

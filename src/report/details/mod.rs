@@ -4,6 +4,7 @@ mod audit;
 mod doctor;
 mod export;
 mod hunt;
+mod merge;
 mod orders;
 
 use serde::Serialize;
@@ -12,6 +13,7 @@ pub use audit::{Audit, FaultRow, Part, PartRow, Status};
 pub use doctor::{Diagnosis, EventKind, EventRow, LoadRow, ProcessRow, StoryRow};
 pub use export::Export;
 pub use hunt::{Coverage, DroppedOrder, HoldCoverage, LibraryCoverage, Unsettled, UnsettledState};
+pub use merge::{GroupRow, Merged, in_ranges};
 pub use orders::{Cause, OrderRow, Orders, RuleRow, Via, ViaRow};
 
 use super::page::Page;
@@ -36,6 +38,7 @@ pub enum Details {
     Doctor(Diagnosis),
     Audit(Audit),
     Export(Export),
+    Merge(Merged),
 }
 
 impl Details {
@@ -47,6 +50,7 @@ impl Details {
             Details::Doctor(diagnosis) => diagnosis.render(page),
             Details::Audit(audit) => audit.render(page),
             Details::Export(export) => export.render(page),
+            Details::Merge(merged) => merged.render(page),
         }
     }
 }

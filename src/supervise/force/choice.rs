@@ -140,7 +140,10 @@ impl Scheduler<'_> {
                 return Some(Decision::Wait);
             }
             self.give_up_on(&coming);
-            self.give_up_on_entry();
+            // A call of MPI that outlasts the patience waits for a rank that is kept back.
+            if coming.iter().any(|&(_, doing)| doing != Doing::InMpi) {
+                self.give_up_on_entry();
+            }
         } else if !self.is_quiet(scene) {
             return Some(Decision::Wait);
         } else if !named.is_empty() {
@@ -184,7 +187,7 @@ impl Scheduler<'_> {
             let comes = match doing {
                 Doing::Running => true,
                 Doing::Asleep => !has_entered || self.manner != Manner::Brisk,
-                Doing::Waiting => is_named && !has_entered,
+                Doing::Waiting | Doing::InMpi => is_named && !has_entered,
                 Doing::Behind | Doing::Blocked | Doing::Ended => false,
             };
             coming.extend(comes.then_some((thread, doing)));
@@ -306,7 +309,7 @@ impl Scheduler<'_> {
         let is_skipped = self.manner == Manner::Brisk && self.has_entered(thread);
         let goes_on = match doing {
             Doing::Running => true,
-            Doing::Asleep | Doing::Waiting => !is_skipped,
+            Doing::Asleep | Doing::Waiting | Doing::InMpi => !is_skipped,
             Doing::Behind | Doing::Blocked | Doing::Ended => false,
         };
         goes_on && !self.member(thread).is_given_up
@@ -323,7 +326,8 @@ impl Scheduler<'_> {
         if self.reach == Reach::Everywhere {
             let mut unseen = self.look(scene);
             unseen.retain(|&(thread, doing)| {
-                matches!(doing, Doing::Running | Doing::Asleep) && !self.has_entered(thread)
+                matches!(doing, Doing::Running | Doing::Asleep | Doing::InMpi)
+                    && !self.has_entered(thread)
             });
             if !unseen.is_empty() && self.has_patience(Clock::Schedule, Doing::Running, scene) {
                 return Decision::Wait;

@@ -6,17 +6,19 @@ use fnv::FnvHashMap;
 use nix::unistd::Pid;
 
 use super::gates::Gates;
-use super::holds::{Address, address_of};
-use super::live::{Clocks, LiveScene};
+use super::live::{LiveScene, Observations};
+use super::mpi::{self, MpiCalls};
 use super::outcome::{Forcing, HoldEnding, HoldOutcome};
 use super::scheduler::{Arrival, Decision, Manner, Reach, Scheduler};
 use super::spin::{SpinCheck, Stepping};
 use crate::arch::{Split, Syscall};
 use crate::elf::Mapped;
+use crate::file_call::FileCall;
 use crate::inspect::Wait;
 use crate::journal::{self, Gate};
-use crate::scenario::{Actor, Plan, Turns};
+use crate::scenario::{Actor, Address, Plan, Turns};
 use crate::space::{Change, Owner};
+use crate::supervise::calls::Call;
 use crate::supervise::family::Family;
 use crate::supervise::lineage::{Lineage, ThreadId};
 use crate::supervise::observer::{Hit, Observer, Reaction};
@@ -38,7 +40,7 @@ struct Watch<'a> {
 
 pub struct Driver<'a> {
     scheduler: Scheduler<'a>,
-    clocks: Clocks,
+    seen: Observations,
     /// Where a race's threads wait. A command has none.
     shared_gates: Option<&'a journal::Gates>,
     at_gates: FnvHashMap<ThreadId, Gate>,
@@ -50,6 +52,7 @@ pub struct Driver<'a> {
     /// The threads that were asleep when all were paused, and when they may go on sleeping.
     paused_sleepers: Option<(Vec<Pid>, Instant)>,
     spin_check: SpinCheck,
+    mpi_calls: MpiCalls,
     last_change: Instant,
 }
 
@@ -70,14 +73,17 @@ impl<'a> Driver<'a> {
         }
         Self {
             scheduler,
-            clocks: Clocks::new(),
+            seen: Observations::new(),
             shared_gates: race.map(|(_, shared_gates)| shared_gates),
             at_gates: FnvHashMap::default(),
             watches: FnvHashMap::default(),
-            are_located: vec![false; turns.holds.len()],
+            are_located: (turns.holds.iter())
+                .map(|hold| !matches!(hold.address(), Address::Instruction(..)))
+                .collect(),
             old_values: FnvHashMap::default(),
             paused_sleepers: None,
             spin_check: SpinCheck::new(),
+            mpi_calls: MpiCalls::new(),
             last_change: Instant::now(),
         }
     }
@@ -85,6 +91,7 @@ impl<'a> Driver<'a> {
     pub fn finish(self, lineage: &Lineage) -> Forcing {
         let holds = &self.scheduler.turns.holds;
         let mut forcing = self.scheduler.finish();
+        forcing.was_gil_in_the_way = self.seen.was_gil_in_the_way;
         let was_started = |actor: &Actor| {
             lineage
                 .threads()
@@ -138,7 +145,7 @@ impl<'a> Driver<'a> {
     ) -> T {
         let mut scene = LiveScene {
             family,
-            clocks: &mut self.clocks,
+            seen: &mut self.seen,
             is_stepping: self.spin_check.is_stepping(),
         };
         work(&mut self.scheduler, &mut scene)
@@ -152,7 +159,10 @@ impl<'a> Driver<'a> {
         due.into_iter()
             .flat_map(|(sleepers, _)| sleepers)
             .for_each(|tid| family.unpark(tid));
-        self.clocks.forget_looks();
+        self.seen.forget_looks();
+        if self.scheduler.keeps_anybody() {
+            self.mpi_calls.look(family);
+        }
         match self.with_scene(family, |scheduler, scene| scheduler.decide(scene)) {
             Decision::Resume(thread) => return Some(thread),
             Decision::Interrupt(thread) => {
@@ -238,11 +248,53 @@ impl<'a> Driver<'a> {
             self.spin_check.note_work();
         }
         self.last_change = Instant::now();
-        self.is_paused(tid) || self.scheduler.parks_without_turn(thread)
+        // It only polls there, and is parked when that call returns.
+        let is_in_mpi = family.threads[&tid].mpi_return.is_some();
+        self.is_paused(tid) || !is_in_mpi && self.scheduler.parks_without_turn(thread)
+    }
+
+    /// Whether any place that matters now is such a call.
+    pub fn watches(&self, call: FileCall) -> bool {
+        let mut watched = self.scheduler.watched().into_iter();
+        watched.any(|address| matches!(address, Address::Call(own, _) if own == call))
+    }
+
+    /// A thread is entering a system call at which it can be held.
+    pub fn on_call(&mut self, family: &mut Family, hit: &Hit, call: &Call) -> Reaction {
+        let mut watched = self.scheduler.watched().into_iter();
+        match watched.find(|&address| call.is_at(address)) {
+            Some(here) => self.on_arrival(family, hit, here),
+            None if self.scheduler.parks_without_turn(hit.id) => Reaction::Park,
+            None => Reaction::Pass,
+        }
+    }
+
+    fn on_arrival(&mut self, family: &mut Family, hit: &Hit, here: Address) -> Reaction {
+        let (is_counted, arrival) = self.with_scene(family, |scheduler, scene| {
+            (
+                scheduler.holds.counts(hit.id, here, scene),
+                scheduler.arrive(hit.id, here, scene),
+            )
+        });
+        if arrival != Arrival::Passes || is_counted {
+            self.note_change();
+        }
+        match arrival {
+            Arrival::Held(index) => self.on_catch(family, hit, index),
+            Arrival::Parks => Reaction::Park,
+            Arrival::Passes if is_counted => Reaction::News,
+            Arrival::Passes => {
+                if hit.owners.has(Owner::Schedule) {
+                    self.note_idle_stop(family, hit, here);
+                }
+                Reaction::Pass
+            }
+        }
     }
 
     /// A thread has stopped between two instructions.
     pub fn on_step(&mut self, family: &mut Family, stopped: &Stopped) -> Stepping {
+        self.mpi_calls.on_stop(family, stopped);
         let thread = family.threads[&stopped.tid()].id;
         if self.is_paused(stopped.tid())
             || self.scheduler.is_cut(thread) && self.scheduler.parks_without_turn(thread)
@@ -285,7 +337,10 @@ impl<'a> Driver<'a> {
         let space = family.space(tid);
         let locate = |place: Address<'a>| {
             let address = watch.addresses.entry(place);
-            *address.or_insert_with(|| space.site(place.1, place.0))
+            *address.or_insert_with(|| match place {
+                Address::Instruction(offset, build_id) => space.site(build_id, offset),
+                Address::Call(..) | Address::Line { .. } => None,
+            })
         };
         let addresses = Vec::from_iter(self.scheduler.watched().into_iter().filter_map(locate));
         space.set(Owner::Schedule, addresses);
@@ -303,7 +358,7 @@ impl<'a> Driver<'a> {
     fn on_catch(&mut self, family: &mut Family, hit: &Hit, index: usize) -> Reaction {
         let holds = &self.scheduler.turns.holds;
         let (space, hold) = (family.space(hit.tid), &holds[index]);
-        log::trace!("hold {index} catches a thread at {:x?}", address_of(hold));
+        log::trace!("hold {index} catches a thread at {:x?}", hold.address());
         let code = space.code(hit.registers.pc()).filter(|_| hold.split);
         let split = code.and_then(|code| Split::of(&code, &hit.registers));
         let old_value = split.and_then(|split| space.memory.read(split.address, split.length));
@@ -405,6 +460,8 @@ impl Observer for Driver<'_> {
         if change.added.is_empty() && change.removed.is_empty() {
             return;
         }
+        self.mpi_calls
+            .on_libraries(family.threads[&thread.tid()].process, change);
         self.locate_holds(family, thread.tid());
         if let Some(watch) = self.watches.get_mut(&family.threads[&thread.tid()].process) {
             (watch.addresses).retain(|_, address| address.is_some() && change.removed.is_empty());
@@ -419,6 +476,12 @@ impl Observer for Driver<'_> {
         if hit.owners.has(Owner::Exit) {
             return self.on_process_exit(family, hit);
         }
+        if hit.owners.has(Owner::MpiReturn) {
+            mpi::on_return(family, hit);
+            if self.scheduler.parks_without_turn(hit.id) {
+                return Reaction::Park;
+            }
+        }
         let (space, address) = (family.space(hit.tid), hit.registers.pc());
         if !self.watches.contains_key(&hit.process) {
             // A forked child has copies of the breakpoints, and no thread to race with yet.
@@ -429,27 +492,7 @@ impl Observer for Driver<'_> {
         let Some(library) = space.module_at(address).filter(|_| is_site) else {
             return Reaction::Pass;
         };
-        let here = (address - library.bias, library.module.build_id());
-
-        let (is_counted, arrival) = self.with_scene(family, |scheduler, scene| {
-            (
-                scheduler.holds.counts(hit.id, here, scene),
-                scheduler.arrive(hit.id, here, scene),
-            )
-        });
-        if arrival != Arrival::Passes || is_counted {
-            self.note_change();
-        }
-        match arrival {
-            Arrival::Held(index) => self.on_catch(family, hit, index),
-            Arrival::Parks => Reaction::Park,
-            Arrival::Passes if is_counted => Reaction::News,
-            Arrival::Passes => {
-                if hit.owners.has(Owner::Schedule) {
-                    self.note_idle_stop(family, hit, here);
-                }
-                Reaction::Pass
-            }
-        }
+        let here = Address::Instruction(address - library.bias, library.module.build_id());
+        self.on_arrival(family, hit, here)
     }
 }

@@ -5,11 +5,8 @@ use fnv::FnvHashMap;
 use super::outcome::{Catch, HoldEnding, HoldOutcome, Partner};
 use super::passers::Passers;
 use super::scene::Scene;
-use crate::scenario::{Actor, Hold, Place, Release};
+use crate::scenario::{Actor, Address, Hold, Place, Release};
 use crate::supervise::lineage::ThreadId;
-
-/// An instruction, by its offset and its library's build id.
-pub type Address<'a> = (u64, &'a str);
 
 /// A hold that has a thread.
 struct Holding {
@@ -20,8 +17,8 @@ struct Holding {
     /// A later hold has caught a thread meanwhile.
     is_followed: bool,
     has_timed_out: bool,
-    /// The offsets of the other sides that the partner has passed.
-    passed: Vec<u64>,
+    /// The indices of the other sides that the partner has passed.
+    passed: Vec<usize>,
 }
 
 pub struct Holds<'a> {
@@ -34,16 +31,8 @@ pub struct Holds<'a> {
     pub outcomes: Vec<HoldOutcome>,
 }
 
-pub fn address_of(hold: &Hold) -> Address<'_> {
-    (hold.offset, &hold.build_id)
-}
-
-pub fn address_at(place: &Place) -> Address<'_> {
-    (place.offset, &place.build_id)
-}
-
 fn other_sides(hold: &Hold) -> impl Iterator<Item = Address<'_>> {
-    hold.until.iter().map(address_at)
+    hold.until.iter().map(Place::address)
 }
 
 /// It takes whichever thread comes, and names none that is to overtake.
@@ -83,8 +72,7 @@ impl<'a> Holds<'a> {
     /// Where it matters now that a thread passes.
     pub fn watched(&self) -> Vec<Address<'a>> {
         let holds = self.holds;
-        let mut watched =
-            Vec::from_iter(self.set.iter().map(|(index, _)| address_of(&holds[*index])));
+        let mut watched = Vec::from_iter(self.set.iter().map(|(index, _)| holds[*index].address()));
         watched.extend(
             self.free_sides()
                 .filter(|&side| self.passers.is_worth_watching(side)),
@@ -93,7 +81,7 @@ impl<'a> Holds<'a> {
             watched.extend(self.later_sides());
         }
         for holding in &self.holding {
-            watched.push(address_of(&holds[holding.index]));
+            watched.push(holds[holding.index].address());
             watched.extend(other_sides(&holds[holding.index]));
         }
         watched
@@ -128,7 +116,7 @@ impl<'a> Holds<'a> {
     pub fn counts(&self, thread: ThreadId, here: Address, scene: &impl Scene) -> bool {
         self.set.iter().any(|(index, _)| {
             let hold = &self.holds[*index];
-            address_of(hold) == here && scene.answers_to(thread, &hold.thread)
+            hold.address() == here && scene.answers_to(thread, &hold.thread)
         })
     }
 
@@ -137,7 +125,7 @@ impl<'a> Holds<'a> {
         let holds = self.holds;
         let is_due = |(index, visits): &mut (usize, FnvHashMap<ThreadId, u32>)| {
             let hold = &holds[*index];
-            address_of(hold) == here && scene.answers_to(thread, &hold.thread) && {
+            hold.address() == here && scene.answers_to(thread, &hold.thread) && {
                 let count = visits.entry(thread).or_default();
                 *count += 1;
                 *count >= hold.occurrence
@@ -198,7 +186,8 @@ impl<'a> Holds<'a> {
         }
         for holding in &mut self.holding {
             if let HoldOutcome::Caught(catch) = &mut self.outcomes[holding.index]
-                && other_sides(&self.holds[holding.index]).any(|other| other == here)
+                && let Some(side) =
+                    other_sides(&self.holds[holding.index]).position(|other| other == here)
             {
                 let passer = scene.actor(thread);
                 let partner = catch.partner.get_or_insert_with(|| Partner {
@@ -209,11 +198,10 @@ impl<'a> Holds<'a> {
                 if partner.thread != passer {
                     continue;
                 }
-                let (offset, _) = here;
-                if holding.passed.contains(&offset) {
+                if holding.passed.contains(&side) {
                     partner.came_again = true;
                 } else {
-                    holding.passed.push(offset);
+                    holding.passed.push(side);
                 }
             }
         }

@@ -11,33 +11,36 @@ use crate::supervise::family::Family;
 use crate::supervise::lineage::{Lineage, ThreadId};
 use crate::supervise::python;
 
-pub struct Clocks {
+/// What is kept from one look at the trial to the next.
+pub struct Observations {
     turn: Patience,
     schedule: Patience,
     /// The threads that wanted a core when they were last looked at.
     running: Vec<Pid>,
     /// The trial's CPU time at the last look.
     cpu: Duration,
+    pub was_gil_in_the_way: bool,
 }
 
 pub struct LiveScene<'a> {
     pub family: &'a mut Family,
-    pub clocks: &'a mut Clocks,
+    pub seen: &'a mut Observations,
     /// A thread is being single-stepped, which makes it thousands of times slower.
     pub is_stepping: bool,
 }
 
-impl Clocks {
+impl Observations {
     pub fn new() -> Self {
         Self {
             turn: Patience::new(),
             schedule: Patience::new(),
             running: Vec::new(),
             cpu: Duration::ZERO,
+            was_gil_in_the_way: false,
         }
     }
 
-    fn get(&mut self, clock: Clock) -> &mut Patience {
+    fn clock(&mut self, clock: Clock) -> &mut Patience {
         match clock {
             Clock::Turn => &mut self.turn,
             Clock::Schedule => &mut self.schedule,
@@ -56,19 +59,27 @@ pub fn outside_of(family: &Family, tid: Pid) -> Outside {
 }
 
 impl LiveScene<'_> {
+    fn has_other_threads(&self, process: Pid) -> bool {
+        let mut threads = self.family.threads.iter();
+        threads.any(|(&tid, thread)| thread.process == process && tid != process)
+    }
+
     fn is_behind_parked(&mut self, tid: Pid, wait: Wait) -> bool {
         let process = self.family.threads[&tid].process;
-        let mut near = self
-            .family
-            .threads
-            .values()
-            .filter(|other| other.process == process);
-        if !near.any(|other| other.is_parked()) {
+        let threads = self.family.threads.values();
+        let mut parked = threads
+            .filter(|other| other.process == process && other.is_parked())
+            .peekable();
+        if parked.peek().is_none() {
             return false;
         }
+        // Python lets the GIL go for the calls that are sites.
+        let may_have_gil = parked.any(|other| !other.is_before_call);
         let space = self.family.space(tid);
         let Wait::Futex { address, .. } = wait else {
-            return python::waits_for_gil(tid, wait, space);
+            let is_behind = may_have_gil && python::waits_for_gil(tid, wait, space);
+            self.seen.was_gil_in_the_way |= is_behind;
+            return is_behind;
         };
         let is_at_guard = wait.looks_like_guard() && space.module_at(address).is_some();
         match wait.mutex_owner(tid, &space.memory) {
@@ -96,10 +107,23 @@ impl Scene for LiveScene<'_> {
             return Doing::Ended;
         };
         match self.family.wait_of(tid) {
-            // Only a leader stays gone without an event to say so.
-            Wait::Gone if self.family.processes.contains_key(&tid) => Doing::Ended,
+            // Only a leader stays gone without an event to say so, while its other threads go on. The
+            // event of a whole process's end is on its way, and wakes the parent.
+            Wait::Gone if self.has_other_threads(tid) => Doing::Ended,
+            Wait::Running | Wait::Sleep | Wait::Timed
+                if self.family.threads[&tid].mpi_return.is_some() =>
+            {
+                Doing::InMpi
+            }
+            Wait::FileLock(descriptor) => {
+                let processes = self.family.processes.keys().copied();
+                match inspect::lock_holder(tid, descriptor, processes) {
+                    Some(_) => Doing::Blocked,
+                    None => Doing::Waiting,
+                }
+            }
             Wait::Running | Wait::Gone => {
-                self.clocks.running.push(tid);
+                self.seen.running.push(tid);
                 Doing::Running
             }
             Wait::Sleep | Wait::Other => Doing::Asleep,
@@ -126,16 +150,16 @@ impl Scene for LiveScene<'_> {
     fn has_lasted(&mut self, clock: Clock, limit: Duration) -> bool {
         let processes = self.family.processes.keys().copied();
         let cpu: Duration = processes.map(inspect::cpu_time).sum();
-        let since_last_look = cpu.saturating_sub(std::mem::replace(&mut self.clocks.cpu, cpu));
+        let since_last_look = cpu.saturating_sub(std::mem::replace(&mut self.seen.cpu, cpu));
         if self.is_stepping {
-            self.clocks.turn.overlook(since_last_look);
-            self.clocks.schedule.overlook(since_last_look);
+            self.seen.turn.overlook(since_last_look);
+            self.seen.schedule.overlook(since_last_look);
         }
-        let running = self.clocks.running.clone();
-        self.clocks.get(clock).is_used_up(limit, cpu, &running)
+        let running = self.seen.running.clone();
+        self.seen.clock(clock).is_used_up(limit, cpu, &running)
     }
 
     fn restart(&mut self, clock: Clock) {
-        *self.clocks.get(clock) = Patience::new();
+        *self.seen.clock(clock) = Patience::new();
     }
 }

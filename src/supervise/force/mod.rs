@@ -8,6 +8,7 @@ mod driver;
 mod gates;
 mod holds;
 mod live;
+mod mpi;
 mod outcome;
 mod passers;
 mod patience;

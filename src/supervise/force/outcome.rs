@@ -16,6 +16,8 @@ pub struct Forcing {
     pub has_outwaited_idlers: bool,
     /// The thread that was to overtake a held one was never started.
     pub lacks_partner: bool,
+    /// A thread waited for the GIL while a parked one may have had it.
+    pub was_gil_in_the_way: bool,
     pub entrance_waits: Vec<EntranceWait>,
     /// The longest that threads were kept waiting for one that slept.
     pub longest_idling: Duration,

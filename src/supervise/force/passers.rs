@@ -4,7 +4,7 @@
 
 use fnv::FnvHashMap;
 
-use super::holds::Address;
+use crate::scenario::Address;
 use crate::supervise::lineage::ThreadId;
 
 /// Each visit costs a stop. The driver takes a breakpoint away after a few more than this.
@@ -55,7 +55,11 @@ mod tests {
 
     #[test]
     fn only_the_held_threads_own_few_visits_leave_it_first() {
-        let (side, held, mut passers) = ((8, "build"), ThreadId(1), Passers::default());
+        let (side, held, mut passers) = (
+            Address::Instruction(8, "build"),
+            ThreadId(1),
+            Passers::default(),
+        );
         passers.note(side, held);
         assert!(!passers.may_include_others(side, held));
         assert!(passers.may_include_others(side, ThreadId(2)));

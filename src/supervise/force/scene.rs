@@ -13,6 +13,8 @@ pub enum Doing {
     Asleep,
     /// For a time limit, or for the world outside. That is how a runtime's helpers idle.
     Waiting,
+    /// In a call of MPI. That may take a while by itself, or last until another rank comes.
+    InMpi,
     /// For a lock that a parked thread has.
     Behind,
     /// Only another thread can wake it.

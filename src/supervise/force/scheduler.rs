@@ -7,10 +7,10 @@ use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
 
 use super::gates::Gates;
-use super::holds::{Address, Holds, address_at, address_of};
+use super::holds::Holds;
 use super::outcome::{EntranceWait, Forcing, HoldEnding};
 use super::scene::{Clock, Doing, Scene};
-use crate::scenario::{Actor, Crowd, Turns};
+use crate::scenario::{Actor, Address, Crowd, Hold, Place, Turns};
 use crate::supervise::lineage::ThreadId;
 use crate::supervise::record::{Recording, What};
 
@@ -222,10 +222,10 @@ impl<'a> Scheduler<'a> {
     pub fn watched(&self) -> Vec<Address<'a>> {
         let mut watched = self.holds.watched();
         if self.manner == Manner::Sham {
-            watched.extend(self.turns.holds.iter().map(address_of));
+            watched.extend(self.turns.holds.iter().map(Hold::address));
         }
         if !self.is_free {
-            watched.extend(self.turns.entrances.iter().map(address_at));
+            watched.extend(self.turns.entrances.iter().map(Place::address));
         }
         watched
     }
@@ -254,7 +254,7 @@ impl<'a> Scheduler<'a> {
             return Arrival::Parks;
         }
         let is_in_window =
-            (self.holds.awaiting_partner()).is_some_and(|hold| address_of(hold) == here);
+            (self.holds.awaiting_partner()).is_some_and(|hold| hold.address() == here);
         if is_in_window && self.is_filling_in(thread) && !self.member(thread).was_sibling {
             self.member(thread).was_sibling = true;
             self.notices.push((thread, What::Cut));
@@ -275,7 +275,7 @@ impl<'a> Scheduler<'a> {
             return false;
         }
         let mut entrances = self.turns.entrances.iter();
-        let entrance = entrances.position(|place| address_at(place) == here);
+        let entrance = entrances.position(|place| place.address() == here);
         if entrance.is_none() && self.reach != Reach::Everywhere {
             return false;
         }

@@ -96,8 +96,19 @@ impl Stall {
 
 impl Sleepers {
     /// `None` if one of them is awake.
-    fn of(suspects: Suspects) -> Option<Self> {
-        let wake_ups = suspects.threads.iter().copied().map(inspect::wake_ups);
+    fn of(suspects: Suspects, samples: &[Sample]) -> Option<Self> {
+        // Those wake only to find that the GIL is still taken.
+        let wants_gil = |tid: &Pid| {
+            samples
+                .iter()
+                .any(|sample| (sample.tid, sample.wait) == (*tid, Wait::Gil))
+        };
+        let sleepers = suspects
+            .threads
+            .iter()
+            .copied()
+            .filter(|tid| !wants_gil(tid));
+        let wake_ups = sleepers.map(inspect::wake_ups);
         Some(Self {
             wake_ups: wake_ups.collect::<Option<_>>()?,
             suspects,
@@ -193,7 +204,8 @@ impl HangDetector {
             let needs_others = matches!(sample.wait, Wait::Input(_) | Wait::Child);
             needs_others && !self.sees_everybody || outside.get(sample.process).can_end(sample.wait)
         };
-        let now = proof::suspects(samples, forked_child, is_reachable).and_then(Sleepers::of);
+        let now = proof::suspects(samples, forked_child, is_reachable)
+            .and_then(|suspects| Sleepers::of(suspects, samples));
         let earlier = std::mem::replace(&mut self.stall.suspicion, now);
         if let Some(earlier) = earlier
             && self.stall.suspicion.as_ref() == Some(&earlier)

@@ -11,7 +11,7 @@ pub struct Claims<'a>(pub &'a dyn Fn());
 
 impl Observer for Claims<'_> {
     fn on_syscall(&mut self, _: &mut Family, _: Pid, call: Syscall, result: i64) {
-        if call == Syscall::Claim && result >= 0 {
+        if matches!(call, Syscall::Claim | Syscall::LockFile(_)) && result >= 0 {
             self.0();
         }
     }

@@ -10,7 +10,7 @@ use nix::unistd::Pid;
 use super::{Hit, Observer, Reaction};
 use crate::elf::{Module, Purpose};
 use crate::inspect::Outside;
-use crate::scenario::Schedule;
+use crate::scenario::{Layer, Schedule};
 use crate::space::{Change, Owner};
 use crate::supervise::family::Family;
 use crate::supervise::stacks::RawStack;
@@ -31,7 +31,9 @@ pub struct ForkPoint {
 impl ForkPoint {
     /// Whether the schedule means the same in a copy as in a new process.
     pub fn serves(self, schedule: &Schedule) -> bool {
+        // The other layers watch the start-up too.
         schedule.turns.is_some()
+            && schedule.layer() == Layer::Native
             && !schedule.moves_variables()
             && (!self.has_pool || schedule.needs_only_workers())
     }

@@ -5,20 +5,23 @@
 //! thread has passed often enough is left alone until another thread has the turn. In a large
 //! trace, one stop serves for all the sites that the thread can be seen to come to next.
 
+mod files;
 mod hidden;
 mod lending;
-mod processes;
 mod recorder;
 mod repeats;
 mod scope;
+mod sharing;
+mod site;
 mod sites;
 mod tally;
 mod touches;
 mod trace;
 
 pub use recorder::{Recorder, Recording};
-pub use scope::{Choice, Libraries, Scope};
+pub use scope::{Choice, Libraries, Scope, is_script_meant_by};
+pub use site::{Location, Site};
 pub use touches::variable_list;
-pub use trace::{BlindSpot, Deed, Home, Site, Touch, Trace, Visit, What};
+pub use trace::{BlindSpot, Deed, Home, Touch, Trace, Visit, What};
 #[cfg(test)]
 pub use trace::{Event, TracedThread};

@@ -2,13 +2,16 @@
 //!
 //! A program has far more code than could be recorded, and little of it runs on two threads.
 
-use std::sync::{LazyLock, Mutex};
+use std::path::Path;
+use std::sync::{Arc, LazyLock, Mutex};
 
 use fnv::FnvHashMap;
 
+use super::site::Site;
 use super::trace::Trace;
-use crate::elf::{Module, Purpose};
-use crate::scenario::Hold;
+use crate::elf::{Mapped, Module, Purpose};
+use crate::scenario::{Hold, Layer};
+use crate::supervise::calls::KnownWords;
 use crate::workers::lock;
 
 /// A library with more code than this has a start-up that is too long to record for nothing.
@@ -31,6 +34,12 @@ pub struct Scope {
     pub has_own_data: bool,
     /// If set, only the user's own code and the libraries with these build ids are recorded.
     pub only_near: Option<Vec<String>>,
+    /// Whether the Python code of installed packages is recorded, and not only the user's.
+    pub has_packages: bool,
+    /// `None` until a first recording of the files has been made. Without them no name can be trusted.
+    pub known_words: Option<Arc<KnownWords>>,
+    /// If processes share memory, the libraries that are recorded for that beside the user's own code.
+    pub sharers: Option<Vec<&'static Module>>,
 }
 
 /// What regtest chooses.
@@ -52,7 +61,65 @@ pub enum Attention {
     Ignored,
 }
 
+impl Choice {
+    fn includes(&self, is_meant: impl Fn(&String) -> bool) -> bool {
+        !self.skipped.iter().any(&is_meant)
+            && (self.only.is_empty() || self.only.iter().any(is_meant))
+    }
+
+    pub fn includes_script(&self, file: &str) -> bool {
+        self.includes(|name| is_script_meant_by(file, name))
+    }
+
+    /// Whether the calls on files count that a process with these libraries makes.
+    pub fn includes_process(&self, libraries: &[Mapped]) -> bool {
+        let mut modules = libraries.iter().map(|library| library.module);
+        let is_among =
+            |names: &[String], module: &Module| names.iter().any(|name| module.is_meant_by(name));
+        !modules
+            .clone()
+            .any(|module| module.is_program() && is_among(&self.skipped, module))
+            && (self.only.is_empty() || modules.any(|module| is_among(&self.only, module)))
+    }
+}
+
+/// A Python file goes by its path, its name, or the name of a package or folder that it is in.
+pub fn is_script_meant_by(file: &str, name: &str) -> bool {
+    let (file, name) = (Path::new(file), Path::new(name.trim_start_matches("./")));
+    file.ancestors().any(|path| path.ends_with(name))
+}
+
 impl Scope {
+    pub fn new(choice: Choice, libraries: Libraries) -> Self {
+        Self {
+            choice,
+            libraries,
+            has_own_data: false,
+            only_near: None,
+            has_packages: false,
+            known_words: None,
+            sharers: None,
+        }
+    }
+
+    /// In a recording of what processes share.
+    pub fn attention_for_sharing(&self, module: &'static Module) -> Attention {
+        let may_share = module.is_users_own()
+            || self
+                .sharers
+                .iter()
+                .flatten()
+                .any(|&sharer| sharer == module);
+        let is_runtime = matches!(
+            module.purpose(),
+            Purpose::Interpreter | Purpose::Infrastructure
+        );
+        match may_share && !is_runtime && self.choice.includes(|name| module.is_meant_by(name)) {
+            true => Attention::Recorded,
+            false => Attention::Ignored,
+        }
+    }
+
     /// `births` is how many threads the library's process has started.
     pub fn attention(&self, module: &Module, births: usize) -> Attention {
         let is_among = |names: &[String]| names.iter().any(|name| module.is_meant_by(name));
@@ -82,8 +149,24 @@ impl Scope {
         }
     }
 
-    /// Takes in what a recording has found. Says whether the next one will see more.
+    /// Takes in what a recording has found. Says whether the next one of its layer will see more.
     pub fn widen(&mut self, trace: &Trace) -> bool {
+        match trace.layer {
+            Layer::Native => self.widen_to_more_code(trace),
+            Layer::Python => {
+                trace.has_unfollowed_packages && !std::mem::replace(&mut self.has_packages, true)
+            }
+            Layer::Processes => {
+                let is_first = self.known_words.is_none();
+                self.known_words = self.known_words.take().or(trace.words.clone());
+                let has_new_sharers = self.sharers.is_none() && trace.sharers.is_some();
+                self.sharers = self.sharers.take().or(trace.sharers.clone());
+                has_new_sharers || is_first && trace.visits().next().is_some()
+            }
+        }
+    }
+
+    fn widen_to_more_code(&mut self, trace: &Trace) -> bool {
         let has_more_data = trace.has_lending && !std::mem::replace(&mut self.has_own_data, true);
         let Libraries::OfProgram(large) = &mut self.libraries else {
             return has_more_data;
@@ -102,6 +185,11 @@ impl Scope {
     /// Without the large libraries that none of these holds is in or waits for.
     pub fn around(&self, holds: &[Hold]) -> Self {
         let mut narrow = self.clone();
+        let places = holds
+            .iter()
+            .flat_map(|hold| hold.until.iter().cloned().chain([hold.place()]));
+        let mut sites = places.filter_map(|place| Site::at(&place));
+        narrow.has_packages &= holds.is_empty() || sites.any(|site| !site.is_users_own());
         if let Libraries::OfProgram(Some(large)) = &mut narrow.libraries
             && !holds.is_empty()
         {

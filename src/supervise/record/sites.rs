@@ -5,7 +5,7 @@ use std::sync::{Arc, LazyLock, Mutex};
 use fnv::{FnvHashMap, FnvHashSet};
 
 use super::scope::Attention;
-use super::trace::Site;
+use super::site::Location;
 use crate::arch::Access;
 use crate::elf::Mapped;
 use crate::nearby::NearbyMap;
@@ -29,7 +29,7 @@ pub struct Marked {
     pub access: Access,
 }
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Sites {
     with_own_data: bool,
     libraries: Vec<(Mapped, Attention)>,
@@ -44,8 +44,8 @@ pub struct Sites {
 }
 
 impl Marked {
-    pub fn site(self) -> Site {
-        Site {
+    pub fn site(self) -> Location {
+        Location {
             module: self.library.module,
             offset: self.access.address,
         }
@@ -53,8 +53,8 @@ impl Marked {
 }
 
 /// Every recording of a hunt enters much the same functions, so each is decoded once.
-fn accesses_of(function: Site, with_own_data: bool) -> Arc<[Access]> {
-    type Decoded = FnvHashMap<(Site, bool), Arc<[Access]>>;
+fn accesses_of(function: Location, with_own_data: bool) -> Arc<[Access]> {
+    type Decoded = FnvHashMap<(Location, bool), Arc<[Access]>>;
     static DECODED: LazyLock<Mutex<Decoded>> = LazyLock::new(Mutex::default);
     if let Some(known) = lock(&DECODED).get(&(function, with_own_data)) {
         return known.clone();
@@ -141,7 +141,7 @@ impl Sites {
 
     /// Sets the sites of the function around `address`, unless that has been done.
     pub fn mark_function(&mut self, space: &mut AddressSpace, library: Mapped, address: u64) {
-        let inside = Site {
+        let inside = Location {
             module: library.module,
             offset: address - library.bias,
         };
@@ -192,7 +192,7 @@ impl Sites {
         &mut self,
         space: &mut AddressSpace,
         is_thorough: bool,
-        is_wanted: impl Fn(Site) -> bool,
+        is_wanted: impl Fn(Location) -> bool,
     ) {
         if is_thorough {
             self.resting.append(&mut self.hot);

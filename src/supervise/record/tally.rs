@@ -1,6 +1,7 @@
 //! How many of a thread's visits to one site are recorded.
 
-use super::trace::{Deed, Site, Visit};
+use super::site::Location;
+use super::trace::{Deed, Visit};
 use crate::arch::Access;
 
 /// While a trace is small, it has this many of a thread's visits to a site. Later it has the first.
@@ -17,7 +18,7 @@ pub struct Tally {
     pub visits: u32,
     /// The visit at which it last touched a variable that it had not before.
     last_news: u32,
-    variables: Vec<Site>,
+    variables: Vec<Location>,
     pub is_closed: bool,
 }
 
@@ -40,7 +41,7 @@ impl Tally {
         }
         let wanted = if is_small && !is_plain_call {
             LOOP_VISITS
-        } else if visit.is_at_lock() || visit.does(Deed::Join) {
+        } else if visit.is_at_lock() || visit.does(Deed::Join) || visit.asks_for_gil() {
             LOCK_VISITS
         } else if self.last_news > 0 {
             self.last_news + ACCESSOR_VISITS

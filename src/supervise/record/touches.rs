@@ -3,10 +3,12 @@
 
 use std::ops::Range;
 
-use super::trace::{Deed, Home, Omission, Site, Touch};
+use super::site::Location;
+use super::trace::{Deed, Home, Omission, Touch};
 use crate::arch::{self, Reference, Registers, Split};
 use crate::elf::{Mapped, Purpose};
 use crate::space::AddressSpace;
+use crate::supervise::python::GIL_REQUESTS;
 
 /// No pointer is this small, so such an argument is a number.
 const LOWEST_ADDRESS: u64 = 1 << 16;
@@ -282,7 +284,7 @@ impl Look<'_> {
             None => Home::Elsewhere,
             Some(mapped) if is_environment(mapped, address) => Home::Environment,
             Some(Mapped { module, bias }) if module.is_writable(address - bias) => {
-                Home::Global(Site {
+                Home::Global(Location {
                     module,
                     offset: address - bias,
                 })
@@ -346,7 +348,10 @@ impl Look<'_> {
         let effect = match effect_of(name) {
             Some(effect) => effect,
             None if self.space.c_functions(name).next().is_some() => Effect::Unknown,
-            None => return,
+            None => {
+                self.sighting.call = GIL_REQUESTS.contains(&name).then_some(name);
+                return;
+            }
         };
         self.sighting.call = Some(name);
         self.sighting.callee.take_if(|_| effect.is_known_in_full());

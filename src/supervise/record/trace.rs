@@ -2,67 +2,20 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
+use std::sync::Arc;
 
 use nix::unistd::Pid;
 
+use super::site::{Location, Site};
 use super::touches;
-use crate::elf::{self, Module};
-use crate::scenario::{Actor, Crowd, Hold, Place};
+use crate::elf::Module;
+use crate::scenario::{Actor, Crowd, Hold, Layer};
+use crate::supervise::calls::KnownWords;
 use crate::supervise::lineage::ThreadId;
+use crate::supervise::python::GIL_REQUESTS;
 use crate::supervise::stacks::RawStack;
 
-const SMALL_TRACE: usize = 3000;
-
-/// An instruction or a variable of a library.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-pub struct Site {
-    pub module: &'static Module,
-    pub offset: u64,
-}
-
-impl Site {
-    /// `None` if no trial has had the hold's library.
-    pub fn of(hold: &Hold) -> Option<Self> {
-        Some(Self {
-            module: elf::module_with_build_id(&hold.build_id)?,
-            offset: hold.offset,
-        })
-    }
-
-    /// The call that a frame at this offset is in.
-    pub fn of_call((module, offset): (&'static Module, u64)) -> Option<Self> {
-        let sites = module.sites_around(offset);
-        let offset = sites.iter().rfind(|site| site.address <= offset)?.address;
-        Some(Self { module, offset })
-    }
-
-    pub fn place(self) -> Place {
-        Place {
-            file: self.module.name(),
-            build_id: self.module.build_id().into(),
-            offset: self.offset,
-            anchor: None,
-        }
-    }
-
-    pub fn is_held_by(self, hold: &Hold) -> bool {
-        self.offset == hold.offset && self.module.build_id() == hold.build_id
-    }
-
-    /// The start of the function around it.
-    pub fn function(self) -> Self {
-        let function = self.module.function_at(self.offset);
-        Self {
-            offset: function.map_or(self.offset, |found| found.extent.start),
-            ..self
-        }
-    }
-
-    /// `start_runtime, hip.c:12`
-    pub fn origin(self) -> String {
-        self.module.origin(self.offset)
-    }
-}
+pub(super) const SMALL_TRACE: usize = 3000;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub enum Deed {
@@ -85,10 +38,16 @@ pub enum Deed {
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub enum Home {
     /// A variable of a library, at this offset.
-    Global(Site),
+    Global(Location),
     Environment,
     /// The lock under which libraries are opened and searched.
     Loader,
+    /// A variable that this line of Python uses. Its addresses are made up, one for each name.
+    Python(Site),
+    /// A file's name, contents or lock. Its addresses are made up too.
+    File,
+    /// Memory that several processes have. Its addresses are made up, so that they are the same in each.
+    Shared,
     Elsewhere,
 }
 
@@ -124,6 +83,18 @@ pub struct Visit {
 }
 
 impl Visit {
+    /// It touches nothing so far.
+    pub fn at(site: Site, occurrence: u32) -> Self {
+        Self {
+            site,
+            occurrence,
+            call: None,
+            touches: Vec::new(),
+            is_second_half: false,
+            is_last_seen: false,
+        }
+    }
+
     pub fn hold(&self, thread: Actor) -> Hold {
         Hold {
             split: self.is_second_half,
@@ -139,6 +110,10 @@ impl Visit {
         self.call.is_some_and(touches::starts_or_joins)
     }
 
+    pub fn asks_for_gil(&self) -> bool {
+        self.call.is_some_and(|name| GIL_REQUESTS.contains(&name))
+    }
+
     pub fn sets_up_lock(&self) -> bool {
         self.call.is_some_and(|name| name.ends_with("_init")) && self.does(Deed::Write)
     }
@@ -150,7 +125,10 @@ impl Visit {
 
     /// The child of a fork keeps every lock and global as it was at that moment.
     pub fn matters_to_fork(&self) -> bool {
-        self.is_at_lock() || self.variables().any(|(_, deed)| deed == Deed::Write)
+        // Any line of Python may be under a lock.
+        self.site.is_line()
+            || self.is_at_lock()
+            || self.variables().any(|(_, deed)| deed == Deed::Write)
     }
 
     pub fn does_to_environment(&self, deed: Deed) -> bool {
@@ -159,7 +137,7 @@ impl Visit {
     }
 
     /// The global variables that it touches, which are the same in the next trial.
-    pub fn variables(&self) -> impl Iterator<Item = (Site, Deed)> {
+    pub fn variables(&self) -> impl Iterator<Item = (Location, Deed)> {
         self.touches.iter().filter_map(|touch| match touch.home {
             Home::Global(variable) => Some((variable, touch.deed)),
             _ => None,
@@ -193,11 +171,22 @@ pub enum What {
     Returned(Touch),
     Allocated {
         addresses: Range<u64>,
-        site: Site,
+        site: Location,
     },
     Started(ThreadId),
     /// It has made a copy of its process.
     Forked,
+    /// It has waited for this process to end, and would have for no other.
+    Reaped(Pid),
+    /// It is about to write this many bytes to the pipe with this number.
+    Sent {
+        pipe: usize,
+        bytes: u64,
+    },
+    Received {
+        pipe: usize,
+        bytes: u64,
+    },
     Ended,
     /// A racer begins this round.
     Gate(usize),
@@ -239,12 +228,22 @@ pub enum BlindSpot {
     Writer(&'static Module),
     /// A program that is 32-bit, runs with other privileges, or shows no function.
     Closed(String),
-    /// The core of an interpreter that started a thread.
+    /// The core of an interpreter that started a thread whose lines cannot be followed.
     Interpreter(&'static Module),
+    /// Python code that a debugger or a coverage tool traces.
+    TracedPython,
+    /// Python code that a thread runs which Python did not start.
+    PythonCallback,
+    /// The rest of a function in this Python file, which runs for too long.
+    BusyPython(String),
+    /// The calls on files, or the lines of Python, that the recording had no room for.
+    TooManyCalls,
     /// A process that still ran when the command ended.
     Leftover,
-    /// Two processes ran at once that may share files or memory.
-    Processes,
+    /// What an interpreter writes to memory that another process has too.
+    SharedMemory(&'static Module),
+    /// The work that made this file, which an earlier run has left for this one.
+    FilledCache(String),
 }
 
 #[derive(Clone)]
@@ -257,6 +256,19 @@ pub struct TracedThread {
 
 #[derive(Default)]
 pub struct Trace {
+    pub layer: Layer,
+    /// The other layers in which its threads may meet.
+    pub further_layers: Vec<Layer>,
+    /// What the made-up addresses stand for, each by the first that it has.
+    pub names: BTreeMap<u64, String>,
+    /// Of all paths that it had.
+    pub words: Option<Arc<KnownWords>>,
+    /// The libraries that mapped memory which several processes had.
+    pub sharers: Option<Vec<&'static Module>>,
+    /// The Python files that threads ran, those that were left out too.
+    pub scripts: BTreeSet<String>,
+    /// A thread entered Python code of an installed package, which was not followed.
+    pub has_unfollowed_packages: bool,
     /// In the order in which they happened. An event's *position* is its index here.
     pub events: Vec<Event>,
     pub threads: BTreeMap<ThreadId, TracedThread>,
@@ -283,6 +295,22 @@ impl Trace {
     /// Whether loops were followed throughout.
     pub fn is_small(&self) -> bool {
         self.events.len() < SMALL_TRACE
+    }
+
+    /// Whether its threads took so few turns that a schedule can give them again.
+    pub fn has_repeatable_turns(&self) -> bool {
+        self.is_small() && self.layer == Layer::Native
+    }
+
+    /// Whether the same address means the same data to both threads.
+    pub fn share_addresses(&self, one: ThreadId, other: ThreadId) -> bool {
+        self.layer == Layer::Processes || self.threads[&one].process == self.threads[&other].process
+    }
+
+    /// What a made-up address stands for.
+    pub fn name_at(&self, address: u64) -> Option<(u64, &str)> {
+        let (start, name) = self.names.range(..=address).next_back()?;
+        Some((address - start, name))
     }
 
     /// Each with its position and thread.

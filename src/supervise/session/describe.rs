@@ -39,7 +39,7 @@ fn waits_for_itself(stuck: &Stuck, all: &[Stuck]) -> bool {
 }
 
 fn places_of<'a>(threads: impl Iterator<Item = &'a Stuck>) -> Vec<String> {
-    let places = threads.filter_map(|stuck| stuck.stack.culprit_id());
+    let places = threads.filter_map(|stuck| stuck.stack.outside_mpi().culprit_id());
     places.sorted().dedup().collect()
 }
 
@@ -167,7 +167,7 @@ impl Session<'_> {
         let mut links = Vec::new();
         while let Some(&stuck) = chain.get(links.len()).filter(|_| links.len() < MOST_LINKS) {
             let mut link = self.name_of(stuck.tid);
-            if let Some(place) = stuck.stack.whereabouts() {
+            if let Some(place) = stuck.stack.outside_mpi().whereabouts() {
                 link += &format!(" ({place})");
             }
             let obstacle = stuck.obstacle.as_ref();
@@ -210,7 +210,10 @@ impl Session<'_> {
             let is_known = self.family.threads.contains_key(&tid) || self.racer(tid).is_some();
             is_known.then(|| self.name_of(tid))
         };
-        let mut found = Vec::new();
+        let (mut found, processes) = (
+            Vec::new(),
+            self.family.processes.keys().copied().collect_vec(),
+        );
         by_process.retain(|_, threads| !threads.is_empty());
         for (&process, threads) in &by_process {
             let space = self.family.snapshot(threads[0].tid());
@@ -244,6 +247,7 @@ impl Session<'_> {
                     stack,
                     gil_holder,
                     handles: &handles,
+                    processes: &processes,
                 });
                 found.push(Stuck {
                     tid,

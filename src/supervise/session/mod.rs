@@ -1,5 +1,6 @@
 //! Follows one trial from its start to its fate: the loop over stops and clock ticks.
 
+mod calls;
 mod describe;
 mod ending;
 mod observers;
@@ -15,6 +16,7 @@ use anyhow::{Context, Result};
 use nix::unistd::Pid;
 
 use super::Job;
+use super::calls::Folders;
 use super::family::Family;
 use super::force::Driver;
 use super::hang::HangDetector;
@@ -30,7 +32,7 @@ use crate::elf::Module;
 use crate::inspect::Image;
 use crate::journal::{Journal, now};
 use crate::lapses;
-use crate::scenario::Plan;
+use crate::scenario::{Layer, Plan};
 use crate::tracee::{Event, Stop, Stopped, Tracer};
 use observers::Observers;
 
@@ -53,6 +55,7 @@ pub struct Race<'a> {
 pub struct Setting<'a> {
     pub job: &'a Job<'a>,
     pub race: Option<Race<'a>>,
+    pub folders: &'a Folders,
     pub timeout: Duration,
     pub traced: bool,
     /// How much of the start-up is recorded, if any.
@@ -100,8 +103,12 @@ pub struct Session<'a> {
 impl<'a> Session<'a> {
     pub fn new(setting: Setting<'a>, mut family: Family) -> Self {
         let job = setting.job;
-        family.stops_at_syscalls = job.counts_waits || job.on_claim.is_some();
-        family.shared_core = job.recording.and_then(|_| SharedCore::new());
+        family.stops_at_syscalls =
+            job.counts_waits || job.on_claim.is_some() || job.schedule.layer() != Layer::Native;
+        family.shared_core = (job
+            .recording
+            .filter(|_| job.schedule.layer() == Layer::Native))
+        .and_then(|_| SharedCore::new());
         let takes_turns = setting.traced && setting.race.is_some();
         let turns = job.schedule.turns.as_ref().filter(|_| takes_turns);
         let usual = match turns {

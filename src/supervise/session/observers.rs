@@ -28,7 +28,8 @@ impl<'a> Observers<'a> {
         let race = setting.race.map(|race| (race.plan, &race.journal.gates));
         Self {
             driver: turns.map(|turns| Driver::new(turns, job.manner, reach, race)),
-            recorder: job.recording.map(Recorder::new),
+            recorder: (job.recording)
+                .map(|recording| Recorder::new(recording, job.schedule.layer())),
             start_ups: setting.detail.map(StartUps::new),
             variables: job.watch_variables.then(Variables::default),
             // Threads that take turns stop at their system calls anyway.

@@ -127,14 +127,34 @@ impl Session<'_> {
                 .get_or_insert((signal.number, scene, stack));
             return None;
         }
+        let cause = self.late_request_for_gil(tid, &stack.stack);
         let is_unmapped = |address| self.family.space(tid).memory.read(address, 1).is_none();
         self.incidents.victim = Some(Victim {
             is_unmapped: signal.address.is_some_and(is_unmapped),
             thread: self.family.lineage.actor(self.family.threads[&tid].id),
             address: signal.address,
+            cause,
         });
         self.stacks = vec![stack];
         Some(Fate::Killed(signal.number, scene))
+    }
+
+    /// Python ends a thread that asks for the GIL while it exits, and once it has, there is no GIL to ask for.
+    fn late_request_for_gil(&mut self, tid: Pid, stack: &RawStack) -> Option<String> {
+        let (process, (library, offset)) =
+            (self.family.threads[&tid].process, stack.gil_request()?);
+        (tid != process).then_some(())?;
+        self.stop_threads(&[process]);
+        let main = self.family.threads.get(&process)?.parked()?;
+        RawStack::take(main, &self.family.snapshot(tid)).is_exiting().then(|| {
+            format!(
+                "{} asked for the GIL ({}) while {} was shutting Python down at exit, which a thread in {} does not survive.",
+                self.name_of(tid),
+                library.origin(offset),
+                self.name_of(process),
+                library.name()
+            )
+        })
     }
 
     pub(super) fn note_exit(&mut self, thread: &Stopped, status: i32) {

@@ -13,6 +13,7 @@ use crate::inspect::{self, Memory, Wait};
 use crate::supervise::force::{Driver, Scheduler, Stepping};
 use crate::supervise::hang::{Advice, Sample, Suspects};
 use crate::supervise::observer::Observer;
+use crate::supervise::python;
 use crate::tracee::{Stopped, signal_bit};
 
 /// Untraced, we cannot ask a process whether it has set an alarm, and give one this long to ring.
@@ -52,7 +53,8 @@ impl Session<'_> {
             self.detector.note_progress();
             return None;
         }
-        let samples = self.sample();
+        let mut samples = self.sample();
+        self.note_waits_for_gil(&mut samples);
         if self.has_unseen_exec(&samples) {
             self.detector.note_progress();
             return None;
@@ -183,6 +185,41 @@ impl Session<'_> {
             .collect()
     }
 
+    /// A wait for the GIL is endless if the thread that has it is blocked. That is only worth finding
+    /// out when no other thread can go on.
+    fn note_waits_for_gil(&mut self, samples: &mut [Sample]) -> Option<()> {
+        let mut restless = samples
+            .iter_mut()
+            .filter(|sample| !sample.wait.is_endless())
+            .collect_vec();
+        let (tid, process) = restless
+            .first()
+            .map(|sample| (sample.tid, sample.process))?;
+        let are_timed = restless
+            .iter()
+            .all(|sample| (sample.process, sample.wait) == (process, Wait::Timed));
+        (self.setting.traced && are_timed && self.detector.quiet() > UNHURRIED).then_some(())?;
+        let space = self.family.snapshot(tid);
+        restless
+            .iter()
+            .all(|sample| python::waits_for_gil(sample.tid, sample.wait, &space))
+            .then_some(())?;
+
+        let holder = python::threads(process, &space)
+            .into_iter()
+            .find(|thread| thread.has_gil)?;
+        let mut threads = self.family.threads.iter();
+        let worker = threads
+            .find(|(_, thread)| (thread.process, thread.handle) == (process, Some(holder.pointer)));
+        let holder = worker.map_or(process, |(&tid, _)| tid);
+        if restless.iter().all(|sample| sample.tid != holder) {
+            restless
+                .iter_mut()
+                .for_each(|sample| sample.wait = Wait::Gil);
+        }
+        Some(())
+    }
+
     /// Looking for children means reading all of `/proc`, which a short stall is not worth.
     fn untraced_processes(&self) -> Vec<Pid> {
         if self.detector.quiet() < UNHURRIED {
@@ -257,7 +294,7 @@ impl Session<'_> {
             .is_some_and(|status| (status.shdpnd | status.sigpnd) & signal_bit(libc::SIGALRM) != 0);
         let was_blocked = |tid: Pid| {
             samples.iter().any(|sample| {
-                sample.tid == tid && !matches!(sample.wait, Wait::Running | Wait::Sleep)
+                sample.tid == tid && !matches!(sample.wait, Wait::Running | Wait::Sleep | Wait::Gil)
             })
         };
         let is_at_gate =

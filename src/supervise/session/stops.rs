@@ -6,12 +6,13 @@ use super::{End, Session};
 use crate::arch::{Registers, Request, Split};
 use crate::checks::Fate;
 use crate::journal::Gate;
-use crate::lapses;
+use crate::ranks::Rank;
 use crate::space::{Owner, Owners};
 use crate::supervise::observer::{Hit, Reaction};
 use crate::supervise::observers::Segments;
 use crate::supervise::trap_guard;
 use crate::tracee::{Birth, Event, SignalInfo, Stop, Stopped};
+use crate::{inspect, lapses};
 
 impl Session<'_> {
     pub(super) fn on_event(&mut self, event: Event) -> Option<End> {
@@ -28,7 +29,7 @@ impl Session<'_> {
     fn on_stop(&mut self, thread: Stopped, stop: Stop) -> Option<End> {
         let tid = thread.tid();
         log::trace!("stop: {} ({tid}) {stop:x?}", self.name_of(tid));
-        if self.family.note_stop(tid) {
+        if self.family.note_stop(&thread) {
             for observer in self.observers.each() {
                 observer.on_first_stop(&mut self.family, &thread);
             }
@@ -94,6 +95,9 @@ impl Session<'_> {
                 observer.on_fork(&mut self.family, &parent, child);
             }
         }
+        if !is_thread && self.family.has_own_space(child) {
+            self.begin_if_sharing(child);
+        }
         self.detector.stop_stepping();
         self.family.resume(parent, 0);
         match self.early.remove(&child)? {
@@ -108,6 +112,7 @@ impl Session<'_> {
     fn on_exec(&mut self, thread: &Stopped, former: Pid) {
         self.family.note_exec(thread, former);
         self.begun.remove(&thread.tid());
+        self.note_rank(thread.tid());
         for observer in self.observers.each() {
             observer.on_exec(&mut self.family, thread.tid());
         }
@@ -116,10 +121,20 @@ impl Session<'_> {
         if watches_loading || self.setting.race.is_none() && self.command_needs_breakpoints() {
             self.watch_libraries(thread);
         }
+        self.begin_if_sharing(thread.tid());
         // A race's helper that runs programs again and again does not get the race anywhere.
         if self.setting.race.is_none() {
             self.detector.note_progress();
         }
+    }
+
+    fn note_rank(&mut self, process: Pid) -> Option<()> {
+        (process != self.family.root).then_some(())?;
+        let variables = inspect::variables(process)?;
+        let rank = Rank::of(|name| variables.get(name).cloned())?;
+        let thread = self.family.threads.get(&process)?.id;
+        self.family.lineage.note_rank(thread, rank.index);
+        Some(())
     }
 
     pub(super) fn command_needs_breakpoints(&self) -> bool {
@@ -196,7 +211,11 @@ impl Session<'_> {
             if registers.is_some_and(|all| all.may_show_cores()) {
                 self.family.stop_sharing_core();
             }
-            self.family.resume(thread, 0);
+            if registers.is_some_and(|all| self.on_call(&thread, all)) {
+                self.family.park_before_call(thread);
+            } else {
+                self.family.resume(thread, 0);
+            }
             return None;
         };
         let will_restart = registers.is_some_and(|all| all.interrupted_call().is_some());
@@ -287,16 +306,7 @@ impl Session<'_> {
                 self.note_news();
             }
         }
-        let (id, driver) = (self.family.threads[&tid].id, self.observers.driver.as_ref());
-        let hit = Hit {
-            tid,
-            id,
-            process: self.family.threads[&tid].process,
-            registers,
-            owners,
-            has_turn: driver.is_some_and(|driver| driver.scheduler().has_turn(id)),
-            is_second_half: driver.is_some_and(|driver| driver.is_in_mid_instruction(id)),
-        };
+        let hit = self.hit(tid, registers, owners);
         let reaction = self.show(&hit);
         match (reaction, &mut self.observers.driver) {
             (Reaction::Hold { is_split }, _) => {
@@ -309,7 +319,7 @@ impl Session<'_> {
                     observer.on_parked(&mut self.family, &hit);
                 }
             }
-            (Reaction::Spin(fingerprint), Some(driver)) => driver.on_spin(id, fingerprint),
+            (Reaction::Spin(fingerprint), Some(driver)) => driver.on_spin(hit.id, fingerprint),
             (Reaction::Repeat, Some(driver)) => driver.note_news(&mut self.family),
             _ => {}
         }
@@ -329,6 +339,19 @@ impl Session<'_> {
         thread.set_registers(registers);
         trap_guard::repair(&mut self.family, self.setting.tracer, thread);
         reaction.parks()
+    }
+
+    pub(super) fn hit(&self, tid: Pid, registers: Registers, owners: Owners) -> Hit {
+        let (id, driver) = (self.family.threads[&tid].id, self.observers.driver.as_ref());
+        Hit {
+            tid,
+            id,
+            process: self.family.threads[&tid].process,
+            registers,
+            owners,
+            has_turn: driver.is_some_and(|driver| driver.scheduler().has_turn(id)),
+            is_second_half: driver.is_some_and(|driver| driver.is_in_mid_instruction(id)),
+        }
     }
 
     /// Gives the registers with which the thread goes on past the breakpoint.

@@ -4,9 +4,10 @@ use nix::unistd::Pid;
 
 use super::Session;
 use crate::journal::Gate;
+use crate::scenario::Layer;
 use crate::supervise::force::Driver;
 use crate::supervise::trap_guard;
-use crate::tracee::Stopped;
+use crate::tracee::{Event, Stop, Stopped};
 
 impl Session<'_> {
     /// Threads can meet in the process from here on.
@@ -15,6 +16,13 @@ impl Session<'_> {
             for observer in self.observers.each() {
                 observer.on_begin(&mut self.family, process, starter);
             }
+        }
+    }
+
+    /// Through shared memory, even a process with one thread meets others.
+    pub(super) fn begin_if_sharing(&mut self, process: Pid) {
+        if self.setting.job.schedule.layer() == Layer::Processes {
+            self.begin(process, None);
         }
     }
 
@@ -35,6 +43,8 @@ impl Session<'_> {
         self.pass_notices_on();
         let next = next?;
         log::trace!("turn: {}", self.family.lineage.actor(next));
+        let before_call = self.family.take_parked_before_call(next);
+        (self.postponed).extend(before_call.map(|thread| Event::Stopped(thread, Stop::Syscall)));
         self.observers
             .driver
             .as_mut()?

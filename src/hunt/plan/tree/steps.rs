@@ -8,7 +8,7 @@ use itertools::Itertools;
 
 use crate::hunt::model::{Model, Primitive};
 use crate::scenario::Actor;
-use crate::supervise::{Deed, Home, Site, ThreadId, Touch, Visit, What};
+use crate::supervise::{Deed, Home, Location, Site, ThreadId, Touch, Visit, What};
 
 /// A thread's index among a [`Cast`]'s actors.
 pub type Thread = usize;
@@ -27,7 +27,7 @@ pub struct Cast {
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum Cell {
     /// With its length.
-    Global(Site, u64),
+    Global(Location, u64),
     /// Any lock or the like outside the libraries, the loader's lock, or the environment.
     Other,
 }
@@ -188,7 +188,7 @@ fn use_of(touch: &Touch, primitive: Option<Primitive>) -> Option<Use> {
             Cell::Global(variable, touch.addresses.end - touch.addresses.start)
         }
         Home::Elsewhere if touch.deed != Deed::Synchronise => return None,
-        Home::Elsewhere | Home::Environment | Home::Loader => Cell::Other,
+        _ => Cell::Other,
     };
     Some(Use {
         cell,

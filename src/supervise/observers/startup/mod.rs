@@ -6,11 +6,8 @@ mod read;
 mod scribe;
 mod watch;
 
-use std::collections::BTreeMap;
-
 use fnv::FnvHashMap;
 use nix::unistd::Pid;
-use procfs::ProcResult;
 
 pub use hooks::Detail;
 
@@ -67,21 +64,10 @@ fn siblings(family: &Family, watch: &Watch, tid: Pid) -> Vec<Sibling> {
 
 impl Observer for StartUps {
     fn on_exec(&mut self, family: &mut Family, pid: Pid) {
-        let read = || {
-            let process = procfs::process::Process::new(pid.as_raw())?;
-            ProcResult::Ok((process.exe()?, process.environ()?))
-        };
-        let (program, environment) = inspect::reading(pid, Part::Variables, || {
-            read().map_err(std::io::Error::other)
-        })
-        .unwrap_or_default();
-        let mut variables = BTreeMap::new();
-        for (name, value) in environment {
-            let name = name.to_string_lossy().into_owned();
-            if matters(&name) {
-                variables.insert(name, value.to_string_lossy().into_owned());
-            }
-        }
+        let read = || std::fs::read_link(format!("/proc/{pid}/exe"));
+        let program = inspect::reading(pid, Part::Variables, read).unwrap_or_default();
+        let mut variables = inspect::variables(pid).unwrap_or_default();
+        variables.retain(|name, _| matters(name));
         let former = self
             .watches
             .insert(pid, Watch::new(self.history.processes.len()));

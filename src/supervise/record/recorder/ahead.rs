@@ -140,7 +140,7 @@ impl Recorder<'_> {
         if tally.is_closed {
             return Some(());
         }
-        (self.has_room() && !self.recording.stacks_at.contains(&site)).then_some(())?;
+        (self.has_room() && !self.recording.stacks_at.contains(&site.into())).then_some(())?;
         let registers = foresight.registers_at(site.module.code_at(site.offset))?;
         if marked.access.via_frame && registers.has_frame_pointer() {
             return Some(());

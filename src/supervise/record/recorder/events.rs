@@ -4,9 +4,10 @@ use std::os::unix::fs::MetadataExt;
 
 use nix::unistd::Pid;
 
-use super::{Recorder, Watch, half};
+use super::{Recorder, Watch, half, lines};
 use crate::arch::Syscall;
 use crate::elf::file_name;
+use crate::scenario::Layer;
 use crate::space::{Change, Owner};
 use crate::supervise::family::Family;
 use crate::supervise::lineage::ThreadId;
@@ -21,7 +22,18 @@ const MOST_NEWCOMERS: usize = 64;
 
 impl Observer for Recorder<'_> {
     fn on_begin(&mut self, family: &mut Family, process: Pid, starter: Option<&Stopped>) {
-        let sites = Sites::new(self.recording.scope.has_own_data);
+        let has_sites = match self.trace.layer {
+            Layer::Native => true,
+            Layer::Processes => {
+                self.recording.scope.sharers.is_some() && !self.watches.contains_key(&process)
+            }
+            Layer::Python => false,
+        };
+        if !has_sites {
+            return;
+        }
+        let sites =
+            Sites::new(self.recording.scope.has_own_data && self.trace.layer == Layer::Native);
         let (space, mut hidden_writes) = (family.space(process), HiddenWrites::default());
         for &library in space.modules() {
             hidden_writes.copy(space, library);
@@ -53,6 +65,7 @@ impl Observer for Recorder<'_> {
 
     fn on_exec(&mut self, family: &mut Family, process: Pid) {
         self.watches.remove(&process);
+        self.processes.forget(process);
         let program = format!("/proc/{process}/exe");
         let is_privileged = std::fs::metadata(&program).map_or(true, |file| {
             file.mode() & (libc::S_ISUID | libc::S_ISGID) != 0
@@ -69,6 +82,14 @@ impl Observer for Recorder<'_> {
 
     fn on_thread(&mut self, family: &mut Family, parent: &Stopped, child: Pid) {
         let (id, process) = (family.threads[&child].id, family.threads[&child].process);
+        if self.trace.layer != Layer::Native {
+            self.introduce(family, child);
+            self.push(family.threads[&parent.tid()].id, What::Started(id));
+            if self.trace.layer == Layer::Python {
+                self.note_interpreter(family, parent);
+            }
+            return;
+        }
         let Some(watch) = self.watches.get_mut(&process) else {
             return;
         };
@@ -94,13 +115,13 @@ impl Observer for Recorder<'_> {
     }
 
     fn on_fork(&mut self, family: &mut Family, parent: &Stopped, child: Pid) {
-        let is_copy = family.has_own_space(child);
-        if is_copy {
+        if self.trace.layer == Layer::Processes {
+            return self.on_new_process(family, parent.tid(), child);
+        }
+        if family.has_own_space(child) {
             self.push(family.threads[&parent.tid()].id, What::Forked);
         }
-        if matches!(self.recording.scope.libraries, Libraries::OfProgram(_)) {
-            self.overlap.on_fork(family, parent.tid(), is_copy);
-        }
+        self.note_layer(Layer::Processes);
     }
 
     fn on_syscall(&mut self, family: &mut Family, tid: Pid, call: Syscall, result: i64) {
@@ -108,8 +129,10 @@ impl Observer for Recorder<'_> {
         if !matches!(call, Syscall::Sleep | Syscall::Yield) {
             self.followers.entry(thread.id).or_default().repeats.clear();
         }
-        self.overlap.on_syscall(thread.process, call, result);
-        family.stops_at_syscalls = self.overlap.is_watching();
+        if self.trace.layer != Layer::Native {
+            let is_wait = call == Syscall::WaitForChild;
+            return self.on_process_result(tid, thread.id, thread.process, result, is_wait);
+        }
         let takes_turns = self
             .followers
             .get(&thread.id)
@@ -125,6 +148,7 @@ impl Observer for Recorder<'_> {
             self.note(BlindSpot::Leftover);
         }
         self.watches.remove(&tid);
+        self.processes.forget(tid);
         self.followers.remove(&thread);
         self.lending.forget(thread);
         self.push(thread, What::Ended);
@@ -135,6 +159,9 @@ impl Observer for Recorder<'_> {
             if !self.trace.loaded.contains(&library.module) {
                 self.trace.loaded.push(library.module);
             }
+        }
+        if self.trace.layer == Layer::Python {
+            lines::watch_callbacks(family, thread.tid(), change);
         }
         if let Some(watch) = self.watches.get_mut(&family.threads[&thread.tid()].process) {
             for &gone in &change.removed {
@@ -152,7 +179,7 @@ impl Observer for Recorder<'_> {
             self.trace
                 .first_waits
                 .entry(hit.id)
-                .or_insert(marked.site());
+                .or_insert(marked.site().into());
         }
     }
 
@@ -166,8 +193,11 @@ impl Observer for Recorder<'_> {
         });
         if let Some(marked) = marked {
             let (mut visit, sighting) = self.look(family.space(hit.tid), &hit.registers, marked);
-            let earlier = self.tallies.get(&(hit.id, visit.site));
+            let earlier = self.tallies.get(&(hit.id, marked.site()));
             visit.occurrence = earlier.map_or(0, |tally| tally.visits) + 1;
+            if self.trace.layer == Layer::Processes {
+                self.processes.sift(hit, &mut visit);
+            }
             if is_split {
                 self.push(hit.id, What::Visit(half(&visit, Deed::Read)));
             }
@@ -179,10 +209,7 @@ impl Observer for Recorder<'_> {
             }
             self.push(hit.id, What::Held(visit));
         }
-        self.tallies.clear();
-        for follower in self.followers.values_mut() {
-            follower.starts = 0;
-        }
+        self.restart_counts();
     }
 
     fn on_breakpoint(&mut self, family: &mut Family, hit: &Hit) -> Reaction {
@@ -192,6 +219,9 @@ impl Observer for Recorder<'_> {
         self.lending.note(hit.id, &hit.registers);
         if hit.owners.has(Owner::Exit) {
             self.review_variables(family, hit.tid);
+        }
+        if hit.owners.has(Owner::PythonCallback) {
+            self.on_callback(family, hit);
         }
         if hit.owners.has(Owner::Return) {
             self.on_return(
@@ -209,7 +239,7 @@ impl Observer for Recorder<'_> {
         });
         // A thread that has yet to enter must come to its first site.
         let may_go_on = reaction.map_or(hit.has_turn, |reaction| !reaction.parks());
-        if may_go_on && !self.trace.is_small() && !hit.is_second_half {
+        if may_go_on && self.is_large() && !hit.is_second_half {
             self.look_ahead(family, hit);
         }
         reaction.unwrap_or(Reaction::Pass)

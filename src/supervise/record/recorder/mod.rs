@@ -2,6 +2,8 @@
 
 mod ahead;
 mod events;
+mod lines;
+mod processes;
 mod unseen;
 
 use fnv::{FnvHashMap, FnvHashSet};
@@ -9,25 +11,31 @@ use nix::unistd::Pid;
 
 use super::hidden::HiddenWrites;
 use super::lending::Lending;
-use super::processes::Overlap;
 use super::repeats::{self, Repeats};
-use super::scope::{Attention, Scope, changes_environment};
+use super::scope::{Attention, Libraries, Scope, changes_environment};
+use super::site::{Location, Site};
 use super::sites::{Marked, Sites};
 use super::tally::{LOCK_VISITS, Tally};
 use super::touches::{self, Sequel, Sighting};
-use super::trace::{BlindSpot, Deed, Event, Omission, Site, Trace, TracedThread, Visit, What};
+use super::trace::{
+    BlindSpot, Deed, Event, Omission, SMALL_TRACE, Trace, TracedThread, Visit, What,
+};
 use crate::arch::Registers;
 use crate::elf::Purpose;
 use crate::inspect::Outside;
 use crate::lapses::{self, Lapse};
 use crate::nearby::NearbyMap;
+use crate::scenario::Layer;
 use crate::space::{AddressSpace, Owner};
+use crate::supervise::calls::Call;
 use crate::supervise::family::Family;
 use crate::supervise::lineage::{Lineage, ThreadId};
 use crate::supervise::observer::{Hit, Reaction};
 use crate::supervise::python;
 use crate::supervise::stacks::RawStack;
 use crate::tracee::Stopped;
+use lines::Lines;
+use processes::Processes;
 
 /// Keeps memory within bounds.
 const MOST_EVENTS: usize = 8_000_000;
@@ -51,7 +59,7 @@ struct Follower {
     takes_turns: bool,
     repeats: Repeats,
     /// The calls that it is in, and where each will return to.
-    calls: Vec<(u64, Site, Sequel)>,
+    calls: Vec<(u64, Location, Sequel)>,
 }
 
 /// A process that has started a thread.
@@ -65,19 +73,20 @@ pub struct Recorder<'a> {
     recording: &'a Recording,
     watches: FnvHashMap<Pid, Watch>,
     followers: FnvHashMap<ThreadId, Follower>,
-    tallies: NearbyMap<(ThreadId, Site), Tally>,
+    tallies: NearbyMap<(ThreadId, Location), Tally>,
     /// The functions that each thread has entered.
-    entered: FnvHashSet<(ThreadId, Site)>,
+    entered: FnvHashSet<(ThreadId, Location)>,
     last_runner: Option<ThreadId>,
     /// Every visit that touches anything is in the trace so far.
     is_whole: bool,
-    overlap: Overlap,
+    processes: Processes,
+    lines: Lines,
     lending: Lending,
     trace: Trace,
 }
 
 impl<'a> Recorder<'a> {
-    pub fn new(recording: &'a Recording) -> Self {
+    pub fn new(recording: &'a Recording, layer: Layer) -> Self {
         Self {
             recording,
             watches: FnvHashMap::default(),
@@ -86,9 +95,13 @@ impl<'a> Recorder<'a> {
             entered: FnvHashSet::default(),
             last_runner: None,
             is_whole: true,
-            overlap: Overlap::default(),
+            processes: Processes::default(),
+            lines: Lines::default(),
             lending: Lending::default(),
-            trace: Trace::default(),
+            trace: Trace {
+                layer,
+                ..Trace::default()
+            },
         }
     }
 
@@ -98,19 +111,79 @@ impl<'a> Recorder<'a> {
             thread.actor = lineage.actor(id);
         }
         self.note_unseen_writers();
-        if self.overlap.is_seen {
-            self.note(BlindSpot::Processes);
+        if self.trace.layer == Layer::Processes {
+            self.finish_processes();
         }
         self.trace
     }
 
     pub fn is_large(&self) -> bool {
-        !self.trace.is_small()
+        !self.trace.is_small() && self.trace.layer == Layer::Native
     }
 
     fn note(&mut self, blind_spot: BlindSpot) {
         if !self.trace.blind_spots.contains(&blind_spot) {
             self.trace.blind_spots.push(blind_spot);
+        }
+    }
+
+    fn note_layer(&mut self, layer: Layer) {
+        let is_command = matches!(self.recording.scope.libraries, Libraries::OfProgram(_));
+        if is_command && !self.trace.further_layers.contains(&layer) {
+            self.trace.further_layers.push(layer);
+        }
+    }
+
+    /// A thread is entering a system call, and the driver has had its say. Says whether it has got somewhere new.
+    pub fn on_call(
+        &mut self,
+        family: &mut Family,
+        hit: &Hit,
+        call: Option<Call>,
+        reaction: Reaction,
+    ) -> bool {
+        self.introduce(family, hit.tid);
+        match call {
+            Some(Call::Python(message)) => self.on_message(family, hit, message, reaction),
+            call if self.trace.layer == Layer::Processes => {
+                self.on_process_call(family, hit, call, reaction)
+            }
+            _ => false,
+        }
+    }
+
+    /// Gives its position, unless it has yet to happen or there is no room for it.
+    fn add_named_visit(
+        &mut self,
+        family: &mut Family,
+        hit: &Hit,
+        visit: Visit,
+        is_held: bool,
+    ) -> Option<usize> {
+        let stacks_at = &self.recording.stacks_at;
+        if stacks_at.contains(&visit.site) || is_held && !stacks_at.is_empty() {
+            self.take_stack(family, hit);
+        }
+        if is_held {
+            self.push(hit.id, What::Held(visit));
+            self.restart_counts();
+            return None;
+        }
+        if !self.has_room() {
+            self.note(BlindSpot::TooManyCalls);
+            return None;
+        }
+        self.push(hit.id, What::Visit(visit));
+        Some(self.trace.events.len() - 1)
+    }
+
+    /// A hold has caught its thread, and the next counts visits from here.
+    fn restart_counts(&mut self) {
+        self.tallies.clear();
+        self.processes.restart_counts();
+        self.lines.restart_counts();
+        for follower in self.followers.values_mut() {
+            follower.starts = 0;
         }
     }
 
@@ -141,7 +214,10 @@ impl<'a> Recorder<'a> {
         let (space, mut has_more, mut closed) = (family.space(tid), false, None);
         for library in space.modules().to_vec() {
             let module = library.module;
-            let attention = self.recording.scope.attention(module, watch.births);
+            let attention = match self.trace.layer {
+                Layer::Processes => self.recording.scope.attention_for_sharing(module),
+                _ => self.recording.scope.attention(module, watch.births),
+            };
             has_more |= watch.sites.attend(space, library, attention);
             if attention == Attention::Recorded && module.links().is_unreadable {
                 lapses::note(Lapse::Library(module.label.clone()));
@@ -179,8 +255,14 @@ impl<'a> Recorder<'a> {
         let core = modules
             .find(|module| module.purpose() == Purpose::Interpreter && !module.is_extension())?;
         let (starter, _) = RawStack::take(parent, space).tested_frames().next()?;
-        if starter.purpose() == Purpose::Interpreter && self.recording.scope.choice.only.is_empty()
-        {
+        (starter.purpose() == Purpose::Interpreter).then_some(())?;
+        let is_followed = self
+            .lines
+            .followed
+            .contains(&family.threads[&parent.tid()].id);
+        if core.is_python() && self.trace.layer == Layer::Native {
+            self.note_layer(Layer::Python);
+        } else if !is_followed && self.recording.scope.choice.only.is_empty() {
             self.note(BlindSpot::Interpreter(core));
         }
         Some(())
@@ -209,7 +291,7 @@ impl<'a> Recorder<'a> {
         }
         // Only now, or another thread could run through the function before its sites are there.
         space.clear(Owner::FunctionEntry, entry);
-        let function = Site {
+        let function = Location {
             module: library.module,
             offset: entry - library.bias,
         };
@@ -236,7 +318,7 @@ impl<'a> Recorder<'a> {
         }
         follower.starts += 1;
         let is_thorough = self.trace.is_small() || follower.starts.is_power_of_two();
-        let is_wanted = |site: Site| {
+        let is_wanted = |site: Location| {
             self.tallies
                 .get(&(thread, site))
                 .is_none_or(|tally| !tally.is_closed)
@@ -261,12 +343,9 @@ impl<'a> Recorder<'a> {
             self.note(BlindSpot::Code(library.module, why));
         }
         let visit = Visit {
-            site: at.site(),
-            occurrence: 0,
             call: sighting.call,
             touches: std::mem::take(&mut sighting.touches),
-            is_second_half: false,
-            is_last_seen: false,
+            ..Visit::at(at.site().into(), 0)
         };
         (visit, sighting)
     }
@@ -327,13 +406,21 @@ impl<'a> Recorder<'a> {
             return Reaction::Spin(spin.fingerprint);
         }
         let is_plain_call = sighting.is_plain_call;
-        visit.is_last_seen =
-            tally.close_after(&visit, marked.access, self.trace.is_small(), is_plain_call);
+        let is_needed = self.trace.layer == Layer::Native || self.processes.sift(hit, &mut visit);
+        // The visits that are left out cost as much as those in the trace.
+        let follows_loops =
+            self.trace.is_small() && (is_needed || self.tallies.len() < SMALL_TRACE);
+        visit.is_last_seen = tally.close_after(&visit, marked.access, follows_loops, is_plain_call);
         self.is_whole &= !visit.is_last_seen || is_plain_call;
-        if self.recording.stacks_at.contains(&visit.site) && visit.occurrence <= LOCK_VISITS {
+        if is_needed
+            && self.recording.stacks_at.contains(&visit.site)
+            && visit.occurrence <= LOCK_VISITS
+        {
             self.take_stack(family, hit);
         }
-        self.add_visit(family.space(hit.tid), hit, visit, sighting);
+        if is_needed {
+            self.add_visit(family.space(hit.tid), hit, visit, sighting);
+        }
         if tally.visits == 1 {
             Reaction::News
         } else {
@@ -342,11 +429,14 @@ impl<'a> Recorder<'a> {
     }
 
     fn add_visit(&mut self, space: &mut AddressSpace, hit: &Hit, visit: Visit, sighting: Sighting) {
-        self.trace.has_lending = self.trace.has_lending || self.lending.shows_in(hit.id, &visit);
-        self.check_variables(space, hit, &visit, sighting.callee);
-        if let Some((returns_to, sequel)) = sighting.sequel {
+        if self.trace.layer == Layer::Native {
+            self.trace.has_lending =
+                self.trace.has_lending || self.lending.shows_in(hit.id, &visit);
+            self.check_variables(space, hit, &visit, sighting.callee);
+        }
+        if let Some(((returns_to, sequel), site)) = sighting.sequel.zip(visit.site.instruction()) {
             let follower = self.followers.entry(hit.id).or_default();
-            follower.calls.push((returns_to, visit.site, sequel));
+            follower.calls.push((returns_to, site, sequel));
             space.set(Owner::Return, [returns_to]);
         }
         if !sighting.can_be_split {

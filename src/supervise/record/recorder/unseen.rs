@@ -38,7 +38,7 @@ impl Recorder<'_> {
         let watch = self
             .watches
             .get_mut(&process)
-            .filter(|_| self.trace.is_small())?;
+            .filter(|_| self.trace.has_repeatable_turns())?;
         let space = family.space(tid);
         let is_recorded = |library| watch.sites.attention(library) == Some(Attention::Recorded);
         self.trace

@@ -1,5 +1,7 @@
 //! Reads what a Python process's threads are doing, from outside.
 
+mod free_threaded;
+
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use anyhow::{Result, anyhow};
@@ -8,7 +10,7 @@ use py_spy::config::LockingStrategy;
 use py_spy::{Config, PythonSpy};
 
 use crate::arch::Registers;
-use crate::elf::{Mapped, Purpose, file_name};
+use crate::elf::{Module, file_name};
 use crate::finding::Frame;
 use crate::inspect::Wait;
 use crate::space::AddressSpace;
@@ -16,24 +18,51 @@ use crate::space::AddressSpace;
 /// The interpreter's one global, which has the GIL in it.
 const RUNTIME: &str = "_PyRuntime";
 
+/// The functions by which native code asks for the GIL.
+pub const GIL_REQUESTS: [&str; 3] = [
+    "PyGILState_Ensure",
+    "PyEval_RestoreThread",
+    "PyEval_AcquireThread",
+];
+
 pub struct PythonThread {
     /// What `pthread_self` gives it.
-    pointer: u64,
+    pub pointer: u64,
     pub has_gil: bool,
-    /// Innermost first.
-    pub frames: Vec<Frame>,
-    /// The first of them that is in no installed package.
-    own: Option<usize>,
+    /// Innermost first. Each list has the frames that one call of the interpreter's loop runs.
+    pub frames: Vec<Vec<Frame>>,
 }
 
-fn is_python(library: &Mapped) -> bool {
-    library.module.purpose() == Purpose::Interpreter && library.export(RUNTIME).is_some()
+fn frame(function: String, path: &str, line: i32) -> Frame {
+    let is_installed = ["/lib/python", "-packages/", "<frozen "]
+        .iter()
+        .any(|part| path.contains(part));
+    Frame {
+        function,
+        library: "Python".into(),
+        source: Some(format!("{}:{line}", file_name(path))),
+        is_runtime: false,
+        is_own: !is_installed,
+    }
+}
+
+/// Whether the frame at this offset is that of the loop in which Python runs its own frames.
+pub fn is_interpreter_loop(module: &Module, offset: u64) -> bool {
+    let start = module.export("_PyEval_EvalFrameDefault");
+    start.is_some_and(|start| module.is_part_of(start, offset))
 }
 
 /// None unless the process is Python. Only a thread that is stopped has frames that stand still.
 pub fn threads(process: Pid, space: &AddressSpace) -> Vec<PythonThread> {
-    if !space.modules().iter().any(is_python) {
+    let mut cores = space
+        .modules()
+        .iter()
+        .filter(|library| library.module.is_python());
+    let Some(runtime) = cores.find_map(|core| core.export(RUNTIME)) else {
         return Vec::new();
+    };
+    if let Some(threads) = free_threaded::threads(&space.memory, runtime) {
+        return threads;
     }
     let config = Config {
         // It would otherwise use ptrace, which is ours.
@@ -65,26 +94,24 @@ pub fn waits_for_gil(tid: Pid, wait: Wait, space: &AddressSpace) -> bool {
     let is_gil = |address: u64| {
         space.module_at(address).is_some_and(|library| {
             let offset = address - library.bias;
-            is_python(&library) && library.module.is_in_variable(offset, RUNTIME)
+            library.module.is_python() && library.module.is_in_variable(offset, RUNTIME)
         })
     };
-    wait == Wait::Timed && Wait::object_of(tid).is_some_and(is_gil)
+    wait == Wait::Gil || wait == Wait::Timed && Wait::object_of(tid).is_some_and(is_gil)
 }
 
 impl From<py_spy::StackTrace> for PythonThread {
     fn from(trace: py_spy::StackTrace) -> Self {
-        let is_own = |frame: &py_spy::Frame| !frame.filename.contains("/lib/python");
-        let convert = |frame: &py_spy::Frame| Frame {
-            function: frame.name.clone(),
-            library: "Python".into(),
-            source: Some(format!("{}:{}", file_name(&frame.filename), frame.line)),
-            is_runtime: false,
-        };
+        let convert = |own: &py_spy::Frame| frame(own.name.clone(), &own.filename, own.line);
+        let calls = trace
+            .frames
+            .split_inclusive(|own| own.is_entry || own.is_shim_entry);
         Self {
             pointer: trace.thread_id,
             has_gil: trace.owns_gil,
-            frames: trace.frames.iter().map(convert).collect(),
-            own: trace.frames.iter().position(is_own),
+            frames: calls
+                .map(|call| call.iter().map(convert).collect())
+                .collect(),
         }
     }
 }
@@ -92,7 +119,11 @@ impl From<py_spy::StackTrace> for PythonThread {
 impl PythonThread {
     /// `work, app.py:3`: the program's own line if there is one, and not a package's.
     pub fn own_line(&self) -> Option<String> {
-        let frame = self.frames.get(self.own.unwrap_or(0))?;
+        let mut frames = self.frames.iter().flatten();
+        let frame = frames
+            .clone()
+            .find(|frame| frame.is_own)
+            .or(frames.next())?;
         Some(format!("{}, {}", frame.function, frame.source.as_ref()?))
     }
 }

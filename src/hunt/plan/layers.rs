@@ -1,0 +1,68 @@
+//! Adds to the search what a recording has come upon: more code, other processes, or Python.
+
+use super::{Planner, Shape};
+use crate::checks::Fate;
+use crate::scenario::Layer;
+use crate::supervise::Outcome;
+
+/// About this many holds in the user's own Python go before the recording of its packages.
+const OWN_CODE_FIRST: f64 = 64.0;
+/// In a slow program, the first holds in the small libraries need not wait for the large ones.
+const SMALL_LIBRARIES_FIRST: f64 = 12.0;
+
+impl Planner {
+    /// Gives a command a shape for the layer, unless it has one.
+    pub(super) fn add_layer(&mut self, layer: Layer) {
+        if self
+            .shapes
+            .iter()
+            .any(|shape| shape.schedule.layer() == layer)
+        {
+            return;
+        }
+        let mut schedule = self.shapes[0].schedule.clone();
+        if let Some(turns) = &mut schedule.turns {
+            turns.layer = layer;
+        }
+        self.shapes.push(Shape::new(schedule, 1.0));
+        self.plan_recording(self.shapes.len() - 1, None, 1.0);
+    }
+
+    /// Plans the recordings that will see more than this trial of the shape has. Says whether no hold
+    /// can be planned from this one, since the names of its files may be its own.
+    pub(super) fn widen(&mut self, shape: usize, outcome: &Outcome) -> bool {
+        let trace = &outcome.trace;
+        trace
+            .further_layers
+            .iter()
+            .for_each(|&layer| self.add_layer(layer));
+        let is_unfinished = trace.layer == Layer::Processes && outcome.fate == Fate::CutOff;
+        if is_unfinished || !self.scope.widen(trace) {
+            return false;
+        }
+        match trace.layer {
+            Layer::Processes => self.plan_recording(shape, None, 1.0),
+            Layer::Python => self.plan_recording(shape, None, OWN_CODE_FIRST),
+            Layer::Native => {
+                self.widened_after = self.issued;
+                let cost = if self.shares_runs {
+                    SMALL_LIBRARIES_FIRST
+                } else {
+                    0.0
+                };
+                for shape in self.native_shapes() {
+                    self.shapes[shape].tree.forget();
+                    self.plan_recording(shape, None, cost);
+                }
+            }
+        }
+        trace.layer == Layer::Processes
+    }
+
+    pub(super) fn native_shapes(&self) -> Vec<usize> {
+        let shapes = 0..self.shapes.len();
+        shapes
+            .filter(|&shape| self.shapes[shape].schedule.layer() == Layer::Native)
+            .collect()
+    }
+}

@@ -1,0 +1,251 @@
+//! Makes files data like any other, by giving each one's name, contents and locks addresses.
+//!
+//! The names in one folder lie side by side, so that listing it reads them all.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
+use std::path::{Path, PathBuf};
+
+use fnv::FnvHashMap;
+use nix::unistd::Pid;
+
+use super::trace::{BlindSpot, Deed, Event, Home, Touch, Trace, What};
+use crate::arch::Target;
+use crate::file_call::FileCall;
+use crate::supervise::calls::FileUse;
+use crate::{caches, elf, inspect};
+
+/// No real address is this high.
+const FIRST_ADDRESS: u64 = 1 << 62;
+const MOST_PARTS: u64 = 1 << 24;
+
+/// What of a file is touched, besides its name.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+enum Part {
+    Contents,
+    /// While it is open for writing, it cannot be run.
+    Writers,
+    /// Of the whole file, or from this byte on.
+    Lock(Option<u64>),
+}
+
+#[derive(Clone, PartialEq, Eq, Hash)]
+enum Group {
+    NamesIn(String),
+    PartsOf(String),
+}
+
+#[derive(Clone, PartialEq, Eq, Hash)]
+enum Member {
+    Name(String),
+    Part(Part),
+}
+
+#[derive(Default)]
+pub struct Files {
+    /// Each with its first address, and the addresses of its members.
+    groups: FnvHashMap<Group, (u64, FnvHashMap<Member, u64>)>,
+    /// What each address stands for.
+    pub names: BTreeMap<u64, String>,
+    /// The locks that processes have, each with the name of its file.
+    locks: Vec<(Pid, String, Touch)>,
+    /// By name, the path of each file, unless it has been changed.
+    unchanged: BTreeMap<String, Option<PathBuf>>,
+}
+
+fn touch(addresses: Range<u64>, deed: Deed) -> Touch {
+    Touch {
+        addresses,
+        deed,
+        home: Home::File,
+    }
+}
+
+impl Files {
+    fn group(&mut self, group: Group) -> &mut (u64, FnvHashMap<Member, u64>) {
+        let start = FIRST_ADDRESS + self.groups.len() as u64 * MOST_PARTS;
+        self.groups
+            .entry(group)
+            .or_insert_with(|| (start, FnvHashMap::default()))
+    }
+
+    fn member(&mut self, name: &str, group: Group, member: Member, deed: Deed) -> Touch {
+        let (start, members) = self.group(group);
+        let next = *start + 1 + members.len() as u64;
+        let address = *members.entry(member).or_insert(next);
+        self.names.entry(address).or_insert_with(|| name.into());
+        touch(address..address + 1, deed)
+    }
+
+    fn name(&mut self, name: &str, deed: Deed) -> Touch {
+        let folder = Path::new(name).parent().unwrap_or(Path::new(""));
+        let group = Group::NamesIn(folder.display().to_string());
+        self.member(name, group, Member::Name(name.into()), deed)
+    }
+
+    fn part(&mut self, name: &str, part: Part, deed: Deed) -> Touch {
+        self.member(name, Group::PartsOf(name.into()), Member::Part(part), deed)
+    }
+
+    fn listing(&mut self, folder: &str) -> Touch {
+        let start = self.group(Group::NamesIn(folder.into())).0;
+        self.names.entry(start).or_insert_with(|| folder.into());
+        touch(start..start + MOST_PARTS, Deed::Read)
+    }
+
+    /// What a call of the thread `tid` touches if it succeeds. The first is what matters most.
+    pub fn touches(&mut self, process: Pid, tid: Pid, file: &FileUse) -> Vec<Touch> {
+        use Deed::{Read, Synchronise, Write};
+        let (name, request) = (&file.name, file.request);
+        let is_kept = request.keeps_old_file && file.path.exists();
+        let mut touches = match request.call {
+            FileCall::Create if is_kept => vec![self.name(name, Read)],
+            FileCall::Open => vec![self.name(name, Read)],
+            FileCall::Create | FileCall::Rename => {
+                vec![
+                    self.name(name, Write),
+                    self.part(name, Part::Contents, Write),
+                ]
+            }
+            FileCall::Remove => vec![self.name(name, Write)],
+            FileCall::Look | FileCall::Read => vec![self.part(name, Part::Contents, Read)],
+            FileCall::Run => vec![
+                self.part(name, Part::Contents, Read),
+                self.part(name, Part::Writers, Read),
+            ],
+            FileCall::Write => vec![self.part(name, Part::Contents, Write)],
+            FileCall::List => vec![self.listing(name)],
+            FileCall::Close => self.closing(process, tid, file),
+            FileCall::Lock | FileCall::LockShared | FileCall::TryLock | FileCall::Unlock => {
+                vec![self.part(name, Part::Lock(request.locked_byte), Synchronise)]
+            }
+        };
+        if let Some(source) = &file.source {
+            touches.push(match request.call {
+                FileCall::Rename => self.name(source, Write),
+                _ => self.part(source, Part::Contents, Read),
+            });
+        }
+        if let Target::Path { .. } = request.target {
+            // The way to it must be there.
+            let folders = Path::new(name).ancestors().filter_map(Path::to_str);
+            touches.extend(folders.map(|folder| self.name(folder, Read)));
+        }
+        let is_change = touches.iter().any(|touch| touch.deed == Write);
+        let unchanged = self.unchanged.entry(name.clone());
+        unchanged
+            .or_insert_with(|| Some(file.path.clone()))
+            .take_if(|_| is_change);
+        touches
+    }
+
+    /// Closing a file gives its lock back.
+    fn closing(&mut self, process: Pid, tid: Pid, file: &FileUse) -> Vec<Touch> {
+        let is_own = |lock: &mut (Pid, String, Touch)| (lock.0, &lock.1) == (process, &file.name);
+        let lock = self.locks.extract_if(.., is_own).last();
+        match (lock, file.request.target) {
+            (Some((.., lock)), _) => vec![lock],
+            (None, Target::Descriptor(number)) if inspect::is_open_for_writing(tid, number) => {
+                vec![self.part(&file.name, Part::Writers, Deed::Write)]
+            }
+            _ => Vec::new(),
+        }
+    }
+
+    /// The call has returned. One that failed has only looked.
+    pub fn note_result(
+        &mut self,
+        process: Pid,
+        file: &FileUse,
+        touches: &mut [Touch],
+        has_failed: bool,
+    ) {
+        if has_failed {
+            let writes = touches.iter_mut().filter(|touch| touch.deed == Deed::Write);
+            return writes.for_each(|touch| touch.deed = Deed::Read);
+        }
+        let Some(lock) = touches
+            .first()
+            .filter(|touch| touch.deed == Deed::Synchronise)
+        else {
+            return;
+        };
+        self.locks
+            .retain(|(owner, _, other)| (*owner, other) != (process, lock));
+        if !matches!(file.request.call, FileCall::Unlock | FileCall::Close) {
+            self.locks.push((process, file.name.clone(), lock.clone()));
+        }
+    }
+
+    /// A file that this trial has only used, and that an earlier one has made or a known cache has.
+    pub fn filled_cache(&self) -> Option<BlindSpot> {
+        let is_cached = |path: &Path| {
+            // Python writes those under another name first, and they change nothing but its speed.
+            let is_bytecode = path.extension().is_some_and(|extension| extension == "pyc");
+            path.metadata().is_ok_and(|file| {
+                let is_left =
+                    elf::is_work_of_a_trial(&file) || caches::have(&path.to_string_lossy());
+                file.is_file() && is_left && !is_bytecode
+            })
+        };
+        let mut unchanged = self.unchanged.iter();
+        let (name, _) = unchanged.find(|(_, path)| path.as_deref().is_some_and(is_cached))?;
+        Some(BlindSpot::FilledCache(name.clone()))
+    }
+
+    pub fn paths(&self) -> impl Iterator<Item = &str> {
+        self.names.values().map(String::as_str)
+    }
+}
+
+/// Takes out the visits that touch nothing which one process changes and another uses. A thread's
+/// next visit after one that does stays, since it is held there for "just after".
+pub fn keep_what_processes_share(trace: &mut Trace) {
+    let touches = || {
+        trace
+            .visits()
+            .chain(trace.catches())
+            .flat_map(|(_, thread, visit)| {
+                let process = trace.threads[&thread].process;
+                visit.touches.iter().map(move |touch| (process, touch))
+            })
+    };
+    let changes = touches().filter(|(_, touch)| touch.deed != Deed::Read);
+    let changes: BTreeSet<(u64, Pid)> = changes
+        .map(|(process, touch)| (touch.addresses.start, process))
+        .collect();
+    let mut contested = BTreeSet::new();
+    for (process, Touch { addresses, .. }) in touches() {
+        let first = |address: u64| (address, Pid::from_raw(0));
+        let inside = changes.range(first(addresses.start)..first(addresses.end));
+        contested.extend(
+            inside
+                .filter(|(_, changer)| *changer != process)
+                .map(|(address, _)| *address),
+        );
+    }
+    // Memory is touched at any address and length, and has been sifted as it was recorded.
+    let is_wanted = |touch: &Touch| {
+        touch.home != Home::File || contested.range(touch.addresses.clone()).next().is_some()
+    };
+
+    let (mut stacks, mut follows_wanted) = (std::mem::take(&mut trace.stacks), BTreeSet::new());
+    for (position, mut event) in std::mem::take(&mut trace.events).into_iter().enumerate() {
+        let Event { thread, what } = &mut event;
+        if let What::Visit(visit) = what {
+            visit.touches.retain(is_wanted);
+            let is_next = follows_wanted.remove(thread);
+            if !visit.touches.is_empty() {
+                follows_wanted.insert(*thread);
+            } else if !is_next {
+                continue;
+            }
+        }
+        trace.stacks.extend(
+            stacks
+                .remove(&position)
+                .map(|stack| (trace.events.len(), stack)),
+        );
+        trace.events.push(event);
+    }
+}
