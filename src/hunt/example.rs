@@ -115,6 +115,12 @@ impl Example {
         self.schedule.is_of_command() && self.outcome.is_refused_overlap(&self.finding)
     }
 
+    /// Whether its trial shows the cause, so that no window of a hold need be found.
+    pub fn explains_itself(&self) -> bool {
+        let victim = self.outcome.victim.as_ref();
+        self.is_overlap_in_command() || victim.is_some_and(|victim| victim.cause.is_some())
+    }
+
     pub fn is_confirmed(&self) -> bool {
         self.rate.is_some_and(|rate| rate.failed > 0)
     }

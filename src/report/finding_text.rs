@@ -87,7 +87,7 @@ fn stack(page: &mut Page, alike: &[Stack]) {
         names += &format!(" and {} more", alike.len() - THREADS);
     }
     page.section(PLAIN, &format!("  {names}: {state}"));
-    // Each with its library, if that is the user's own.
+    // Each with its frame, unless it stands for several.
     let mut lines = Vec::new();
     for run in frames.chunk_by(|inner, outer| inner.is_runtime && outer.is_runtime) {
         // A call of `dlopen` is a dozen frames deep, and only the first and last of them tell anything.
@@ -95,27 +95,32 @@ fn stack(page: &mut Page, alike: &[Stack]) {
             && folded.len() > 1
         {
             let gap = format!("({} frames of the loader and the C runtime)", folded.len());
-            lines.extend([frame(first), gap, frame(last)].map(|line| (line, None)));
+            lines.extend([
+                (frame(first), Some(first)),
+                (gap, None),
+                (frame(last), Some(last)),
+            ]);
         } else {
-            lines.extend(
-                run.iter()
-                    .map(|one| (frame(one), one.is_own.then_some(&one.library))),
-            );
+            lines.extend(run.iter().map(|one| (frame(one), Some(one))));
         }
     }
-    // However deep a framework goes, the lines from which the user has called it stay.
-    let deep = lines.iter().enumerate().skip(FRAMES);
-    let by_library = deep
-        .filter_map(|(index, (_, own))| Some(((*own)?, index)))
-        .into_group_map();
-    let own = by_library
-        .into_values()
-        .flat_map(|indices| indices.into_iter().take(OWN_FRAMES))
-        .collect_vec();
+    // However deep a framework goes, each library's innermost frame stays, and a few of the user's own.
+    let single = lines
+        .iter()
+        .enumerate()
+        .filter_map(|(index, (_, one))| Some((index, (*one)?)));
+    let by_library = single.into_group_map_by(|(_, one)| (&one.library, one.is_own));
+    let telling = by_library.into_iter().flat_map(|((_, is_own), frames)| {
+        frames
+            .into_iter()
+            .take(if is_own { OWN_FRAMES } else { 1 })
+            .map(|(index, _)| index)
+    });
+    let telling = telling.collect_vec();
     let runs = lines
         .iter()
         .enumerate()
-        .chunk_by(|(index, _)| *index < FRAMES || own.contains(index));
+        .chunk_by(|(index, _)| *index < FRAMES || telling.contains(index));
     for (is_shown, run) in &runs {
         if is_shown {
             run.for_each(|(_, (line, _))| page.line(PLAIN, &format!("    {line}")));

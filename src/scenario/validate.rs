@@ -480,10 +480,7 @@ fn validate_holds_in_command(schedule: &Schedule) -> Result<(), Mistake> {
 fn validate_places(schedule: &Schedule) -> Result<(), Mistake> {
     for address in schedule.turns.iter().flat_map(Turns::addresses) {
         let (fits, need) = match address {
-            Address::Instruction(offset, build_id) => (
-                offset > 0 && !build_id.is_empty(),
-                "a place needs `build_id` and `offset`, or else `call` or `line`",
-            ),
+            Address::Instruction(..) => continue,
             Address::Call(..) => (
                 schedule.layer() == Layer::Processes,
                 "a `call` needs layer = \"processes\"",

@@ -15,6 +15,7 @@ mod export;
 mod hooks;
 mod hunt;
 mod installs;
+mod jobs;
 mod lasting;
 mod layers;
 mod lifecycle;

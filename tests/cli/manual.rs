@@ -14,7 +14,7 @@ fn blocks(page: &str) -> Vec<(String, String)> {
 
 /// Each `$` line of a `console` block runs, in order, and exits 0 unless it ends in `# exits N`.
 /// A `c` block is saved under the name in its first line. Gives the number of commands.
-fn follow(page: &str, bench: &Bench) -> usize {
+fn follow(page: &str, shell: impl Fn(&str) -> Run, bench: &Bench) -> usize {
     let mut commands = 0;
     for (language, contents) in blocks(page) {
         if language == "c" {
@@ -25,9 +25,7 @@ fn follow(page: &str, bench: &Bench) -> usize {
         for command in lines.filter_map(|line| line.strip_prefix("$ ")) {
             println!("{page}: {command}");
             let status = command.split_once("# exits ");
-            bench
-                .shell(command)
-                .exits(status.map_or(0, |(_, status)| status.parse().unwrap()));
+            shell(command).exits(status.map_or(0, |(_, status)| status.parse().unwrap()));
             commands += 1;
         }
     }
@@ -35,10 +33,42 @@ fn follow(page: &str, bench: &Bench) -> usize {
 }
 
 const WALK_THROUGH: &str = "docs/walk-through.md";
+const CLUSTERS: &str = "docs/clusters.md";
 
 #[test]
 fn the_walk_through_works_in_an_empty_folder() {
-    assert!(follow(WALK_THROUGH, &Bench::new()) > 5);
+    let bench = Bench::new();
+    assert!(follow(WALK_THROUGH, |command| bench.shell(command), &bench) > 5);
+}
+
+fn with_examples() -> Bench {
+    let bench = Bench::new();
+    std::os::unix::fs::symlink(format!("{ROOT}/examples"), bench.path("examples")).unwrap();
+    bench
+}
+
+#[test]
+#[ignore = "needs Debian's Slurm and Open MPI"]
+fn debian_the_commands_for_clusters_work_under_slurm() {
+    let bench = with_examples();
+    let shell = |command: &str| {
+        let mut slurm = bench.command(&format!("{ROOT}/scripts/with-slurm"));
+        // As any user, on any number of cores, and with no network.
+        for (name, value) in [
+            ("OMPI_ALLOW_RUN_AS_ROOT", "1"),
+            ("OMPI_ALLOW_RUN_AS_ROOT_CONFIRM", "1"),
+            ("OMPI_MCA_rmaps_base_oversubscribe", "1"),
+            ("OMPI_MCA_hwloc_base_binding_policy", "none"),
+            ("OMPI_MCA_mpi_yield_when_idle", "1"),
+            ("OMPI_MCA_plm", "isolated"),
+            ("OMPI_MCA_pml", "ob1"),
+            ("OMPI_MCA_btl", "self,vader"),
+        ] {
+            slurm.env(name, value);
+        }
+        Run::of(slurm.args(["bash", "-c", command]))
+    };
+    assert!(follow(CLUSTERS, shell, &bench) > 5);
 }
 
 #[test]
@@ -47,12 +77,11 @@ fn debian_the_manuals_commands_work() {
     let docs = std::fs::read_dir(format!("{ROOT}/docs"))
         .unwrap()
         .map(|entry| format!("docs/{}", entry.unwrap().file_name().display()))
-        .filter(|page| page != WALK_THROUGH);
+        .filter(|page| page != WALK_THROUGH && page != CLUSTERS);
     let mut commands = 0;
     for page in docs.chain(["README.md".into()]) {
-        let bench = Bench::new();
-        std::os::unix::fs::symlink(format!("{ROOT}/examples"), bench.path("examples")).unwrap();
-        commands += follow(&page, &bench);
+        let bench = with_examples();
+        commands += follow(&page, |command| bench.shell(command), &bench);
     }
     assert!(commands > 15);
 }
@@ -88,6 +117,7 @@ fn every_command_has_an_example_a_completion_and_a_manual_page() {
         "doctor",
         "audit",
         "export",
+        "merge",
         "completions",
         "man",
     ] {

@@ -28,7 +28,7 @@ impl Judge<'_> {
         }
         log::debug!("looking for the cause");
         let mut explained = head_start.map_or_else(|| self.find_accesses(smallest), Ok)?;
-        if smallest.schedule.holds().is_empty() {
+        if smallest.schedule.holds().is_empty() && !smallest.explains_itself() {
             explained = self.with_a_wait_as_hold(smallest)?.unwrap_or(explained);
         }
         if smallest.schedule.moves_variables() {
@@ -72,6 +72,9 @@ impl Judge<'_> {
 
     /// Gives the example with what its threads did to each other, as far as either search can tell.
     pub(super) fn find_accesses(&self, known: &Example) -> Result<Example> {
+        if known.explains_itself() {
+            return Ok(known.clone());
+        }
         if known.schedule.layer() != Layer::Native {
             return self.find_meetings(known);
         }

@@ -106,7 +106,7 @@ impl Judge<'_> {
             });
         };
         let smallest = self.shrink(recalled.clone())?;
-        let can_explain = smallest.is_forced() && !smallest.is_overlap_in_command();
+        let can_explain = smallest.is_forced() && !smallest.explains_itself();
         let (verdict, head_start) = self.with_head_start(
             || self.confirm(smallest.clone(), &recalled),
             |verdict| matches!(verdict, Verdict::Fault(example) if example.schedule == smallest.schedule),

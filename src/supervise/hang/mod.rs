@@ -250,10 +250,13 @@ impl HangDetector {
                 _ => return Advice::CarryOn,
             }
         }
-        let blocked = Sleepers::of(Suspects {
-            proof: Proof::Spinning,
-            threads: blocked,
-        });
+        let blocked = Sleepers::of(
+            Suspects {
+                proof: Proof::Spinning,
+                threads: blocked,
+            },
+            &[],
+        );
         match blocked {
             Some(blocked) if !looping.is_empty() => {
                 self.stall.spin_check = Some(SpinCheck {
@@ -284,7 +287,7 @@ impl HangDetector {
         }
         let suspects = check.blocked.suspects.clone();
         let is_hung = progress == Progress::Impossible
-            && Sleepers::of(suspects.clone()).as_ref() == Some(&check.blocked);
+            && Sleepers::of(suspects.clone(), &[]).as_ref() == Some(&check.blocked);
         self.stop_stepping();
         if is_hung {
             Advice::Hung(suspects)

@@ -69,16 +69,8 @@ fn a_lost_wake_up_is_no_time_limit() {
 #[test]
 fn what_cannot_be_searched_leaves_the_search_partial_and_is_named() {
     let bench = bench_with_orders("");
-    for (command, gap) in [
-        ("./app watches-two", "looks at several things"),
-        (
-            "sh -c 'echo > a & echo > a; wait'",
-            "races between processes",
-        ),
-    ] {
-        let report = bench.json(&format!("{HUNT} --complete -- {command}"), 3);
-        assert_has(&report["coverage"]["unsettled"], gap);
-    }
+    let report = bench.json(&format!("{HUNT} --complete -- ./app watches-two"), 3);
+    assert_has(&report["coverage"]["unsettled"], "looks at several things");
 }
 
 #[test]

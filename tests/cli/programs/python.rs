@@ -24,19 +24,19 @@ fn debian_python_lines_are_in_the_cause_and_the_stack() {
 fn debian_python_calls_that_keep_the_gil_do_not_race() {
     let script = fixture("threads.py");
     let line = format!("{HUNT} --complete -- {PYTHON} {script} keeping");
-    let report = bench_with_runtime("").json(&line, 3);
-    let gaps = column(&report["coverage"]["unsettled"], "what");
-    assert_eq!(gaps.as_array().unwrap().len(), 1, "{gaps}");
-    assert_has(&gaps, "lines of Python");
-    assert_has(&report["notes"], "interpreter's core was left out");
+    bench_with_runtime("").clean(&line);
 }
 
 #[test]
 #[ignore = "needs Debian's Python"]
 fn debian_python_a_wait_for_the_gil_names_its_holder() {
     let script = fixture("gil_deadlock.py");
-    let line = format!("hunt --timeout 2s -- {PYTHON} {script}");
+    let line = format!("hunt -- {PYTHON} {script}");
     let finding = bench_with_runtime("").finding(&line, "hang");
+    assert!(
+        !text(&finding["summary"]).contains("--timeout"),
+        "{finding:#}"
+    );
     for phrase in [
         "waits for the GIL, held by main",
         "waits for the mutex `starting`, held by main.1",

@@ -27,7 +27,7 @@ fn build(bench: &Bench, name: &str, source: &str, flags: &str) -> String {
 }
 
 /// A model of ROCm's stack whose register has these flags, a tool, and `script` to drive them.
-fn rocm(register: &str) -> Bench {
+pub fn rocm(register: &str) -> Bench {
     const LINKED: &str = "-l:librocprofiler-register.so.0";
     let bench = scripted();
     build(
