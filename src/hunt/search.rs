@@ -381,6 +381,11 @@ impl<'a> Search<'a> {
 
                     self.start_over();
                 }
+                if let (Reason::FollowingPython, Some(planner)) =
+                    (excused.reason, &mut self.strategies.planner)
+                {
+                    planner.abandon_python();
+                }
                 self.failures.excuse(&sighting, excused);
             }
             Word::Last(Err(error)) if error.is::<Interrupted>() => self.failures.put_back(sighting),

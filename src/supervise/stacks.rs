@@ -2,6 +2,7 @@
 
 use fnv::FnvHashMap;
 
+use super::calls::PYTHON_MODULE;
 use super::python::{self, PythonThread};
 use crate::arch::{self, Registers};
 use crate::elf::{Mapped, Module, Purpose};
@@ -295,6 +296,9 @@ impl ThreadStack {
             }
         }
         frames.extend(python.flatten());
+        frames.retain(|frame| {
+            !(frame.source.as_ref()).is_some_and(|source| source.starts_with(PYTHON_MODULE))
+        });
         Stack {
             thread: self.thread.clone(),
             state: self.state.clone(),

@@ -84,11 +84,12 @@ fn of_hold(
     };
     let mut trials = std::iter::once(told).chain(failures.iter().map(Arc::as_ref));
     let catch = trials.find_map(|trial| trial.forcing.holds.get(index)?.catch())?;
-    let mut words = format!("{length} ({}", Site::of(&schedule.holds()[index])?.origin());
+    let site = Site::of(&schedule.holds()[index])?;
+    let mut words = format!("{length} ({}", site.origin());
     let trace = &told.trace;
     let python_line = |position: usize| trace.stacks.get(&position)?.python_line();
     let caught = trace.catches().nth(index).map(|(position, ..)| position);
-    if let Some(line) = caught.and_then(python_line) {
+    if let Some(line) = caught.and_then(python_line).filter(|_| !site.is_line()) {
         words += &format!(", called from {line}");
     }
     words += ")";

@@ -119,6 +119,11 @@ impl Builder<'_> {
                     self.follow(thread, end);
                 }
             }
+            What::Joined(ended) => {
+                if let Some(&end) = self.latest.get(ended) {
+                    self.follow(thread, end);
+                }
+            }
             What::Sent { pipe, bytes } => self.pipes.send(*pipe, position, *bytes),
             What::Received { pipe, bytes } => {
                 if let Some(sent) = self.pipes.receive(*pipe, *bytes) {

@@ -10,7 +10,7 @@ use super::obligations::Obligation;
 use super::queue::Work;
 use crate::elf::Module;
 use crate::hunt::model::Model;
-use crate::scenario::Hold;
+use crate::scenario::{Hold, Layer};
 use crate::startup::History;
 use crate::supervise::{Catch, Location, Site};
 
@@ -31,9 +31,9 @@ impl Planner {
     /// The attempt has held a thread that had the GIL, so that nobody could overtake. That thread is now
     /// held where it has next let the GIL go. It keeps its other locks until then.
     pub(super) fn plan_without_gil(&mut self, blocked: &Attempt, catch: &Catch) -> Option<()> {
-        let request = self
-            .gil_request
-            .filter(|_| blocked.lead_up.holds().is_empty())?;
+        let request = self.gil_request.filter(|_| {
+            blocked.lead_up.holds().is_empty() && blocked.lead_up.layer() == Layer::Native
+        })?;
         // The sites of one function mostly lead to the same place.
         let obligation = Obligation::WithoutGil(blocked.site.function());
         self.obligations.add(obligation.clone()).then_some(())?;

@@ -1,5 +1,7 @@
 //! Adds to the search what a recording has come upon: more code, other processes, or Python.
 
+use super::obligations::{Doubt, Obligation};
+use super::queue::Work;
 use super::{Planner, Shape};
 use crate::checks::Fate;
 use crate::scenario::Layer;
@@ -57,6 +59,30 @@ impl Planner {
             }
         }
         trace.layer == Layer::Processes
+    }
+
+    /// Every further trial of Python's lines would fail for the same reason.
+    pub fn abandon_python(&mut self) {
+        let mut layers = self.shapes.iter().map(|shape| shape.schedule.layer());
+        self.abandoned = layers.position(|layer| layer == Layer::Python);
+        self.drop_abandoned_work();
+    }
+
+    pub(super) fn drop_abandoned_work(&mut self) -> Option<()> {
+        for work in self.queue.take_all_of(self.abandoned?) {
+            let obligations = match work {
+                Work::Record(scout) => vec![Obligation::Recording(scout.number)],
+                Work::Holds(attempts) => attempts
+                    .into_iter()
+                    .flat_map(|attempt| attempt.settles)
+                    .collect(),
+                Work::Preview | Work::Ask(..) | Work::Shuffle(_) => Vec::new(),
+            };
+            obligations
+                .into_iter()
+                .for_each(|obligation| self.note_gap(obligation, Doubt::Unseen));
+        }
+        Some(())
     }
 
     pub(super) fn native_shapes(&self) -> Vec<usize> {

@@ -147,6 +147,10 @@ pub struct Planner {
     blocked: FnvHashMap<Kind, usize>,
     /// Where rocprofiler-register calls the profiler.
     hand_over_sites: Vec<Site>,
+    /// Whether threads have met in files, in shared memory or between lines of Python.
+    has_other_conflicts: bool,
+    /// The shape of Python's lines, once following those has been shown to break the subject.
+    abandoned: Option<usize>,
     /// Where a thread of Python asks for the GIL again.
     gil_request: Option<Site>,
     tally: Tally,
@@ -176,6 +180,8 @@ impl Planner {
             scouted_in_crowds: FnvHashSet::default(),
             blocked: FnvHashMap::default(),
             hand_over_sites: Vec::new(),
+            has_other_conflicts: false,
+            abandoned: None,
             gil_request: gil::request_in(history),
             tally: Tally::default(),
             memory: Default::default(),
@@ -410,6 +416,8 @@ impl Planner {
         }
         let is_outdated = self.widen(work.shape(), outcome);
         let model = Model::of(&outcome.trace);
+        self.has_other_conflicts |=
+            schedule.layer() != Layer::Native && !model.conflicts.is_empty();
         let shape = &mut self.shapes[work.shape()];
         let is_current = number > self.widened_after && schedule.layer() == Layer::Native;
         let is_plain = matches!(work, Work::Record(Scout { under: None, .. }));
@@ -440,6 +448,7 @@ impl Planner {
         if !outcome.findings.is_empty() {
             self.memory.news.clear();
         }
+        self.drop_abandoned_work();
         self.review_depth();
     }
 

@@ -123,6 +123,15 @@ impl Queue {
         }
     }
 
+    pub fn take_all_of(&mut self, shape: usize) -> Vec<Work> {
+        let is_its = |_: &Rank, work: &mut Work| work.shape() == shape;
+        let all = self
+            .owed
+            .extract_if(.., is_its)
+            .chain(self.spare.extract_if(.., is_its));
+        all.map(|(_, work)| work).collect()
+    }
+
     pub fn pop_owed(&mut self) -> Option<Work> {
         Some(self.owed.pop_first()?.1)
     }

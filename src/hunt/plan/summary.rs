@@ -12,7 +12,8 @@ impl Planner {
     /// Fills in all that depends on holds.
     pub fn describe(&self, coverage: &mut Coverage) {
         coverage.complete = self.obligations.is_complete();
-        coverage.depth = self.covered_depth();
+        // Only the orders of machine code are walked through.
+        coverage.depth = self.covered_depth().filter(|_| !self.has_other_conflicts);
         coverage.unsettled = self.obligations.unsettled();
         coverage.libraries = self.tally.libraries(&self.obligations);
         coverage.holds = Some(

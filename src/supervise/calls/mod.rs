@@ -6,7 +6,7 @@ mod python;
 
 pub use files::{FileUse, Folders};
 pub use names::{KnownWords, matches};
-pub use python::{Message, PythonHooks};
+pub use python::{Message, PYTHON_MODULE, PythonHooks};
 
 use crate::scenario::Address;
 

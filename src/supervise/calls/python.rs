@@ -11,9 +11,10 @@ use crate::supervise::record::{Deed, Recording};
 
 /// No file can have such a path, so the call that carries a message changes nothing.
 const PREFIX: &str = "/dev/null/regtest\n";
+pub const PYTHON_MODULE: &str = "regtest_lines.py";
 const MODULES: [(&str, &str); 2] = [
     ("sitecustomize.py", include_str!("sitecustomize.py")),
-    ("regtest_lines.py", include_str!("regtest_lines.py")),
+    (PYTHON_MODULE, include_str!("regtest_lines.py")),
 ];
 
 pub enum Message {
@@ -24,6 +25,8 @@ pub enum Message {
         variable: String,
         place: Place,
     },
+    /// It has waited for the end of the thread with this handle.
+    Joined(u64),
     /// The thread is followed from now on.
     Followed,
     /// The program has put a trace function of its own in place.
@@ -40,6 +43,7 @@ impl Message {
         let kind = fields.next()?;
         let deed = match kind {
             "point" => return Some(Self::Point(place(fields)?)),
+            "joined" => return Some(Self::Joined(fields.next()?.parse().ok()?)),
             "followed" => return Some(Self::Followed),
             "replaced" => return Some(Self::Replaced),
             "busy" => return Some(Self::TooBusy(fields.next()?.into())),

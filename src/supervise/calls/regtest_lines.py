@@ -27,10 +27,10 @@ PREFIX = "/dev/null/regtest\n"
 MARK = 0x7E57 << 16
 IN_A_PACKAGE = "site-packages/"
 LONGEST_TEXT = 200
-# A recording has this many of a thread's visits to a point.
-MOST_VISITS = 8
+# regtest hears of this many of a thread's visits to a point: in a recording, and where the schedule names it.
+MOST_VISITS, MOST_WATCHED_VISITS = 4, 64
 # Tracing makes code a hundred times slower. A thread is followed for this many instructions in each function.
-BUDGET, BUDGET_IN_A_PACKAGE = 100_000, 10_000
+BUDGET, BUDGET_IN_A_PACKAGE = 30_000, 10_000
 # The interpreter could switch threads inside a trace function, where the program could not have been
 # interrupted. So it is told to wait for long, and threads let go by themselves at the usual interval.
 FORCED_INTERVAL, USUAL_INTERVAL = 0.1, 0.005
@@ -232,7 +232,7 @@ class Function:
         self.budget -= 1
         if step.point is not None and (thread.may_switch or step.is_always_point):
             visits = self.visits[offset] = self.visits.get(offset, 0) + 1
-            thread.is_recorded = step.is_watched or IS_RECORDING and visits <= MOST_VISITS
+            thread.is_recorded = visits <= (MOST_WATCHED_VISITS if step.is_watched else MOST_VISITS * IS_RECORDING)
             thread.pass_point(step.point if thread.is_recorded else None)
         if step.access is not None and thread.is_recorded:
             send_with_gil(step.access)
@@ -416,6 +416,21 @@ def follow_this_thread() -> None:
     send(message("followed" if hooks.follow(sys._getframe(1)) else "replaced"))
 
 
+def report_joins() -> None:
+    """What comes after a join is no conflict, and would otherwise take a run each to show that."""
+    kind = getattr(sys.modules.get("threading"), "Thread", None)
+    if kind is None or not IS_RECORDING or kind.join.__module__ == __name__:
+        return
+    plain_join = kind.join
+
+    def join(self: Any, timeout: float | None = None) -> None:
+        plain_join(self, timeout)
+        if timeout is None:
+            send_with_gil(message("joined", self.ident))
+
+    kind.join = join
+
+
 def starting_followed(start: Callable[..., Any]) -> Callable[..., Any]:
     def start_thread(function: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
         def run(*arguments: Any, **options: Any) -> Any:
@@ -423,6 +438,7 @@ def starting_followed(start: Callable[..., Any]) -> Callable[..., Any]:
             return function(*arguments, **options)
 
         follow_this_thread()
+        report_joins()
         return start(run, *arguments, **options)
 
     return start_thread

@@ -66,6 +66,11 @@ impl MpiCalls {
             .find(|mapped| mapped.module == caller)?;
         // A frame's offset is that of the call's last byte.
         let address = library.bias + offset + 1;
+        // Unwinding may go astray, and a breakpoint inside an instruction would crash the rank.
+        caller
+            .body_around(offset)?
+            .contains(offset + 1)
+            .then_some(())?;
         space.set(Owner::MpiReturn, [address]);
         family.threads.get_mut(&thread.tid())?.mpi_return = Some(address);
         Some(())

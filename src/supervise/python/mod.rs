@@ -9,6 +9,7 @@ use nix::unistd::Pid;
 use py_spy::config::LockingStrategy;
 use py_spy::{Config, PythonSpy};
 
+use super::calls::PYTHON_MODULE;
 use crate::arch::Registers;
 use crate::elf::{Module, file_name};
 use crate::finding::Frame;
@@ -34,7 +35,7 @@ pub struct PythonThread {
 }
 
 fn frame(function: String, path: &str, line: i32) -> Frame {
-    let is_installed = ["/lib/python", "-packages/", "<frozen "]
+    let is_installed = ["/lib/python", "-packages/", "<frozen ", PYTHON_MODULE]
         .iter()
         .any(|part| path.contains(part));
     Frame {

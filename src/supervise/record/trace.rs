@@ -176,6 +176,8 @@ pub enum What {
     Started(ThreadId),
     /// It has made a copy of its process.
     Forked,
+    /// Its Python code has waited for this thread to end.
+    Joined(ThreadId),
     /// It has waited for this process to end, and would have for no other.
     Reaped(Pid),
     /// It is about to write this many bytes to the pipe with this number.

@@ -104,7 +104,7 @@ impl<'a> Session<'a> {
     pub fn new(setting: Setting<'a>, mut family: Family) -> Self {
         let job = setting.job;
         family.stops_at_syscalls =
-            job.counts_waits || job.on_claim.is_some() || job.schedule.layer() != Layer::Native;
+            job.counts_waits || job.on_claim.is_some() || job.schedule.layer() == Layer::Processes;
         family.shared_core = (job
             .recording
             .filter(|_| job.schedule.layer() == Layer::Native))

@@ -7,6 +7,7 @@ use crate::arch::{Registers, Request, Split};
 use crate::checks::Fate;
 use crate::journal::Gate;
 use crate::ranks::Rank;
+use crate::scenario::Layer;
 use crate::space::{Owner, Owners};
 use crate::supervise::observer::{Hit, Reaction};
 use crate::supervise::observers::Segments;
@@ -84,6 +85,9 @@ impl Session<'_> {
     fn on_birth(&mut self, parent: Stopped, child: Pid, birth: Birth) -> Option<End> {
         let home = self.family.threads[&parent.tid()].process;
         let is_thread = self.family.add_child(parent.tid(), child, birth) == home;
+        // Python says nothing of its lines until it starts a thread.
+        self.family.stops_at_syscalls |=
+            is_thread && self.setting.job.schedule.layer() == Layer::Python;
         // A race begins at its gates.
         if is_thread && (self.setting.race.is_none() || home != self.family.root) {
             self.begin(home, Some(&parent));

@@ -95,8 +95,12 @@ fn conda_a_hold_does_not_undo_another_threads_write_to_a_closure() {
 fn debian_lines_that_cannot_be_followed_leave_the_search_partial() {
     let bench = Bench::new();
     let partial = |python: &str, mode: &str| bench.json(&hunt(python, mode), 3);
+    let busy = format!(
+        "hunt --trials 30 -- {PYTHON} {} adds_for_long",
+        fixture("lines.py")
+    );
     assert_has(
-        &gaps(&partial(PYTHON, "adds_for_long")),
+        &gaps(&bench.clean(&busy)),
         "long-running function in lines.py",
     );
     assert_has(

@@ -85,9 +85,7 @@ impl Observer for Recorder<'_> {
         if self.trace.layer != Layer::Native {
             self.introduce(family, child);
             self.push(family.threads[&parent.tid()].id, What::Started(id));
-            if self.trace.layer == Layer::Python {
-                self.note_interpreter(family, parent);
-            }
+            self.note_interpreter(family, parent, id);
             return;
         }
         let Some(watch) = self.watches.get_mut(&process) else {
@@ -101,7 +99,7 @@ impl Observer for Recorder<'_> {
             self.renew_for(family, child);
         }
         self.push(family.threads[&parent.tid()].id, What::Started(id));
-        self.note_interpreter(family, parent);
+        self.note_interpreter(family, parent, id);
         if self.attend(family, parent.tid()) == Some(true) {
             self.mark_stack(family, parent);
         }

@@ -4,9 +4,11 @@
 //! Variables go by their names alone. Two that share one only make a conflict that a hold settles.
 
 use fnv::{FnvHashMap, FnvHashSet};
+use itertools::Itertools;
 use nix::unistd::Pid;
 
 use super::Recorder;
+use crate::elf::Module;
 use crate::space::{Change, Owner};
 use crate::supervise::calls::Message;
 use crate::supervise::family::Family;
@@ -16,7 +18,9 @@ use crate::supervise::record::{BlindSpot, Home, Site, Touch, Visit, What};
 
 #[derive(Default)]
 pub struct Lines {
-    pub followed: FnvHashSet<ThreadId>,
+    /// The threads that Python has started, each with its core, and those that have said so.
+    pub started: Vec<(ThreadId, &'static Module)>,
+    followed: FnvHashSet<ThreadId>,
     addresses: FnvHashMap<String, u64>,
     /// Since the last hold caught its thread.
     counts: FnvHashMap<(ThreadId, Site), u32>,
@@ -82,6 +86,16 @@ impl Recorder<'_> {
                     }
                 }
             }
+            Message::Joined(handle) => {
+                // Python lets a handle be used again before the join, and then it means no one thread.
+                let threads = self.trace.threads.iter();
+                let ended = threads.filter(|(_, thread)| {
+                    (thread.process, thread.handle) == (hit.process, Some(handle))
+                });
+                if let Ok((&ended, _)) = ended.exactly_one() {
+                    self.push(hit.id, What::Joined(ended));
+                }
+            }
             Message::Followed => _ = self.lines.followed.insert(hit.id),
             Message::Replaced => {
                 self.lines.followed.insert(hit.id);
@@ -111,6 +125,18 @@ impl Recorder<'_> {
         }
         positions.extend((position < self.trace.events.len()).then_some(position));
         is_new
+    }
+
+    pub(super) fn finish_lines(&mut self) {
+        let Lines {
+            started, followed, ..
+        } = std::mem::take(&mut self.lines);
+        for (_, core) in started
+            .iter()
+            .filter(|(thread, _)| !followed.contains(thread))
+        {
+            self.note_unfollowed(core);
+        }
     }
 
     pub(super) fn on_callback(&mut self, family: &mut Family, hit: &Hit) {

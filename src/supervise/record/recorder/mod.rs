@@ -21,7 +21,7 @@ use super::trace::{
     BlindSpot, Deed, Event, Omission, SMALL_TRACE, Trace, TracedThread, Visit, What,
 };
 use crate::arch::Registers;
-use crate::elf::Purpose;
+use crate::elf::{Module, Purpose};
 use crate::inspect::Outside;
 use crate::lapses::{self, Lapse};
 use crate::nearby::NearbyMap;
@@ -111,8 +111,10 @@ impl<'a> Recorder<'a> {
             thread.actor = lineage.actor(id);
         }
         self.note_unseen_writers();
-        if self.trace.layer == Layer::Processes {
-            self.finish_processes();
+        match self.trace.layer {
+            Layer::Native => {}
+            Layer::Processes => self.finish_processes(),
+            Layer::Python => self.finish_lines(),
         }
         self.trace
     }
@@ -249,23 +251,36 @@ impl<'a> Recorder<'a> {
         Some(())
     }
 
-    fn note_interpreter(&mut self, family: &mut Family, parent: &Stopped) -> Option<()> {
+    /// The core of the interpreter that is starting a thread, if one is.
+    fn starting_interpreter(family: &mut Family, parent: &Stopped) -> Option<&'static Module> {
         let space = family.space(parent.tid());
         let mut modules = space.modules().iter().map(|mapped| mapped.module);
         let core = modules
             .find(|module| module.purpose() == Purpose::Interpreter && !module.is_extension())?;
         let (starter, _) = RawStack::take(parent, space).tested_frames().next()?;
-        (starter.purpose() == Purpose::Interpreter).then_some(())?;
-        let is_followed = self
-            .lines
-            .followed
-            .contains(&family.threads[&parent.tid()].id);
-        if core.is_python() && self.trace.layer == Layer::Native {
-            self.note_layer(Layer::Python);
-        } else if !is_followed && self.recording.scope.choice.only.is_empty() {
-            self.note(BlindSpot::Interpreter(core));
+        (starter.purpose() == Purpose::Interpreter).then_some(core)
+    }
+
+    fn note_interpreter(
+        &mut self,
+        family: &mut Family,
+        parent: &Stopped,
+        child: ThreadId,
+    ) -> Option<()> {
+        let core = Self::starting_interpreter(family, parent)?;
+        match (self.trace.layer, core.is_python()) {
+            (Layer::Native, true) => self.note_layer(Layer::Python),
+            (Layer::Native, false) => self.note_unfollowed(core),
+            (Layer::Python, true) => self.lines.started.push((child, core)),
+            _ => {}
         }
         Some(())
+    }
+
+    fn note_unfollowed(&mut self, core: &'static Module) {
+        if self.recording.scope.choice.only.is_empty() {
+            self.note(BlindSpot::Interpreter(core));
+        }
     }
 
     /// A thread is about to enter a function. Its first instruction may turn out to be a site.
