@@ -26,6 +26,22 @@ const GPU_STACK: [&str; 15] = [
     "libze_",
 ];
 
+/// How the names of MPI's libraries begin, and of those that only it uses.
+const MPI_STACK: [&str; 12] = [
+    "libmpi.",
+    "libmpi_",
+    "libmpich",
+    "libopen-",
+    "libpmix",
+    "libprrte",
+    "libmca_",
+    "mca_",
+    "libfabric",
+    "libucp",
+    "libucs",
+    "libuct",
+];
+
 /// What a profiler exports, whatever its name.
 const TOOL_ENTRIES: [&str; 3] = [
     "rocprofiler_configure",
@@ -76,6 +92,11 @@ impl Module {
     /// Whether it is the library that a program calls MPI in.
     pub fn is_mpi(&self) -> bool {
         self.name().starts_with("libmpi") && self.elf.exports("PMPI_Init")
+    }
+
+    pub fn is_part_of_mpi(&self) -> bool {
+        let name = self.name();
+        MPI_STACK.iter().any(|stem| name.starts_with(stem)) && !self.is_users_own()
     }
 
     /// Whether it is the core of CPython.

@@ -124,6 +124,7 @@ pub enum Note {
         core: String,
     },
     PythonNotFollowed,
+    MpiThreadsLeftOut,
     FilledCache {
         file: String,
     },
@@ -362,6 +363,10 @@ impl fmt::Display for Note {
             Note::InterpreterLeftOut { core } => write!(
                 f,
                 "the interpreter's core was left out; `--in {core}` searches it"
+            ),
+            Note::MpiThreadsLeftOut => write!(
+                f,
+                "the threads that MPI starts for itself were left out; --in with the names of its libraries searches them"
             ),
             Note::PythonNotFollowed => write!(
                 f,

@@ -30,6 +30,7 @@ pub struct Tally {
     pub scripts: FnvHashSet<String>,
     /// Or a second process that uses the same data.
     pub has_second_thread: bool,
+    has_mpi_threads: bool,
     pub survival: Option<Note>,
 }
 
@@ -67,6 +68,7 @@ impl Tally {
         }
         self.reached
             .extend(trace.visits().map(|(.., visit)| visit.site));
+        self.has_mpi_threads |= trace.has_mpi_threads;
         self.loaded.extend(&trace.loaded);
         self.scripts.extend(trace.scripts.iter().cloned());
         self.has_second_thread = self.has_second_thread
@@ -118,7 +120,10 @@ impl Tally {
             variable: variable.variable_name(),
             place: store.origin(),
         };
-        self.double_inits.iter().take(MOST).map(note).collect()
+        let double_inits = self.double_inits.iter().take(MOST).map(note);
+        double_inits
+            .chain(self.has_mpi_threads.then_some(Note::MpiThreadsLeftOut))
+            .collect()
     }
 
     pub fn holds(&self, exhausted: bool) -> HoldCoverage {

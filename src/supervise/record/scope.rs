@@ -219,12 +219,19 @@ fn builds_of(holds: &[Hold]) -> Vec<String> {
 
 /// These are recorded from the first run on, since races are likeliest there and cost little to see.
 fn always_matters(module: &Module) -> bool {
-    module.code_size() <= LARGE || module.is_program() || module.purpose() == Purpose::GpuStack
+    module.code_size() <= LARGE && !module.is_part_of_mpi()
+        || module.is_program()
+        || module.purpose() == Purpose::GpuStack
 }
 
 /// Such a library meets other threads even if only the main one enters it.
 pub fn changes_environment(module: &'static Module) -> bool {
     static KNOWN: LazyLock<Mutex<FnvHashMap<&Module, bool>>> = LazyLock::new(Mutex::default);
-    let look = || (ENVIRONMENT_WRITERS.iter()).any(|name| module.elf.links_to(name));
+    let look = || {
+        !module.is_part_of_mpi()
+            && ENVIRONMENT_WRITERS
+                .iter()
+                .any(|name| module.elf.links_to(name))
+    };
     *lock(&KNOWN).entry(module).or_insert_with(look)
 }

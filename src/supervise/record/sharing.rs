@@ -14,15 +14,6 @@ use crate::supervise::stacks::RawStack;
 /// Above all real addresses, and below those of files.
 const FIRST_ADDRESS: u64 = 1 << 60;
 const LARGEST_OBJECT: u64 = 1 << 44;
-/// How the libraries begin whose memory only carries messages, as a pipe does.
-const MESSENGERS: [&str; 6] = [
-    "libmpi",
-    "libopen-",
-    "libpmix",
-    "mca_",
-    "libuc",
-    "libfabric",
-];
 
 /// A file or an anonymous block that is mapped.
 struct Object {
@@ -128,14 +119,10 @@ impl Sharing {
             .flat_map(|object| object.mappers.iter().copied())
             .peekable();
         mappers.peek()?;
-        let is_messenger = |module: &Module| {
-            MESSENGERS
-                .iter()
-                .any(|start| module.name().starts_with(start))
-        };
+        // MPI's only carries messages, as a pipe does.
         Some(
             mappers
-                .filter(|module| !is_messenger(module))
+                .filter(|module| !module.is_part_of_mpi())
                 .unique()
                 .collect(),
         )

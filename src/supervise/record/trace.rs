@@ -284,6 +284,8 @@ pub struct Trace {
     /// The libraries of which a variable has changed, in a step that is not known.
     pub changed_unseen: Vec<&'static Module>,
     pub reads_own_code: bool,
+    /// MPI started threads of its own, which were left out.
+    pub has_mpi_threads: bool,
     /// A thread used another's stack or thread-local variables.
     pub has_lending: bool,
     /// Every library of every process.

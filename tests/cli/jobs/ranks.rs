@@ -54,7 +54,11 @@ fn debian_a_rank_that_spins_at_a_barrier_waits_for_the_held_one() {
 #[ignore = "needs Debian's Open MPI"]
 fn debian_a_ring_is_sound_and_ranks_that_wait_for_each_other_get_a_cause() {
     let (bench, launcher) = open_mpi("jobs/ring.c", "");
-    bench.clean(&format!("hunt --in app --trials 12 -- {launcher} ./app"));
+    let report = bench.clean(&format!("hunt --trials 12 -- {launcher} ./app"));
+    assert_has(
+        &report["notes"],
+        "threads that MPI starts for itself were left out",
+    );
     let finding = bench.finding(
         &format!("doctor --timeout 2s -- {launcher} ./app deadlock"),
         "hang",

@@ -94,6 +94,7 @@ impl Observer for Recorder<'_> {
         watch.births += 1;
         self.followers.entry(id).or_default().number = watch.births;
         let is_newcomer = watch.births <= MOST_NEWCOMERS;
+        self.note_mpi_thread(family, parent, id);
         self.introduce(family, child);
         if is_newcomer {
             self.renew_for(family, child);
@@ -173,6 +174,7 @@ impl Observer for Recorder<'_> {
     fn on_parked(&mut self, _: &mut Family, hit: &Hit) {
         if let Some(watch) = self.watches.get(&hit.process)
             && let Some(marked) = watch.sites.at(hit.registers.pc())
+            && !self.serves_mpi(hit.id)
         {
             self.trace
                 .first_waits

@@ -57,6 +57,8 @@ struct Follower {
     /// How often it has begun to run after another thread, and whether that was ever in a turn.
     starts: u32,
     takes_turns: bool,
+    /// MPI has started it for its own work, which is left out as the C runtime is.
+    serves_mpi: bool,
     repeats: Repeats,
     /// The calls that it is in, and where each will return to.
     calls: Vec<(u64, Location, Sequel)>,
@@ -277,6 +279,34 @@ impl<'a> Recorder<'a> {
         Some(())
     }
 
+    fn note_mpi_thread(
+        &mut self,
+        family: &mut Family,
+        parent: &Stopped,
+        child: ThreadId,
+    ) -> Option<()> {
+        let Scope {
+            choice, libraries, ..
+        } = &self.recording.scope;
+        let space = family.space(parent.tid());
+        let has_mpi = space
+            .modules()
+            .iter()
+            .any(|library| library.module.is_part_of_mpi());
+        (has_mpi && choice.only.is_empty() && matches!(libraries, Libraries::OfProgram(_)))
+            .then_some(())?;
+        let (starter, _) = RawStack::take(parent, space).own_frames().next()?;
+        self.followers.entry(child).or_default().serves_mpi = starter.is_part_of_mpi();
+        self.trace.has_mpi_threads |= starter.is_part_of_mpi();
+        Some(())
+    }
+
+    fn serves_mpi(&self, thread: ThreadId) -> bool {
+        self.followers
+            .get(&thread)
+            .is_some_and(|follower| follower.serves_mpi)
+    }
+
     fn note_unfollowed(&mut self, core: &'static Module) {
         if self.recording.scope.choice.only.is_empty() {
             self.note(BlindSpot::Interpreter(core));
@@ -295,7 +325,11 @@ impl<'a> Recorder<'a> {
             return None;
         };
         watch.hidden_writes.copy(space, library);
-        let number = self.followers.get(&thread).map_or(0, |known| known.number);
+        let follower = self
+            .followers
+            .get(&thread)
+            .filter(|known| !known.serves_mpi);
+        let number = follower.map_or(0, |known| known.number);
         if watch.sites.attention(library) != Some(Attention::Watched) {
             watch.sites.mark_function(space, library, entry);
         } else if number > 0 || changes_environment(library.module) {
@@ -444,6 +478,10 @@ impl<'a> Recorder<'a> {
     }
 
     fn add_visit(&mut self, space: &mut AddressSpace, hit: &Hit, visit: Visit, sighting: Sighting) {
+        // It may still call the user's code, or read a variable that the user's code sets.
+        if self.serves_mpi(hit.id) && !visit.site.is_in_libc() && !visit.site.is_users_own() {
+            return;
+        }
         if self.trace.layer == Layer::Native {
             self.trace.has_lending =
                 self.trace.has_lending || self.lending.shows_in(hit.id, &visit);
