@@ -11,8 +11,10 @@ pub enum FileCall {
     /// Opens it so that it is made or emptied, or makes a folder or a link.
     Create,
     Read,
-    /// Changes its contents, its size or its mode.
+    /// Changes its contents or its size.
     Write,
+    /// Changes its mode, its owner or its times.
+    Change,
     /// Closes it, having opened it for writing.
     Close,
     Run,
@@ -36,6 +38,7 @@ impl FileCall {
             Self::Create => "create",
             Self::Read => "read",
             Self::Write => "write",
+            Self::Change => "change",
             Self::Close => "close",
             Self::Run => "run",
             Self::Rename => "rename a file to",
@@ -53,9 +56,10 @@ impl FileCall {
             Self::Create => "created",
             Self::Read => "read",
             Self::Write => "wrote",
+            Self::Change => "changed",
             Self::Close => "closed",
             Self::Run => "ran",
-            Self::Rename => "renamed",
+            Self::Rename => "renamed a file to",
             Self::Remove => "removed",
             Self::List => "listed",
             Self::Lock | Self::LockShared => "locked",

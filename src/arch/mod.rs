@@ -183,6 +183,8 @@ pub struct FileRequest {
     pub keeps_old_file: bool,
     /// Where a lock on a part of the file begins.
     pub locked_byte: Option<u64>,
+    /// The lock belongs to the open file, and so to all processes that have inherited that.
+    pub locks_open_file: bool,
 }
 
 impl FileRequest {
@@ -193,6 +195,7 @@ impl FileRequest {
             source: None,
             keeps_old_file: false,
             locked_byte: None,
+            locks_open_file: false,
         }
     }
 }

@@ -20,7 +20,7 @@ use crate::tracee::tracing_refused;
 pub fn claim_file(folder: &Path) -> Result<PartFile> {
     let part = JobPart::of_rank().context(
         "--reports is for one rank of a job, and no launcher has given regtest a rank; \
-         start it with srun, mpirun or torchrun, or set RANK and WORLD_SIZE",
+         start it with srun, mpirun or torchrun, or set WORLD_SIZE and a RANK below it",
     )?;
     PartFile::claim(folder, &part)
 }

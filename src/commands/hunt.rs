@@ -65,6 +65,9 @@ pub fn run(scenario: &Scenario, options: &cli::Hunt) -> Result<Report> {
         mut report, builds, ..
     } = search(scenario, &settings, &options.out)?;
     report.must_be_complete = options.complete;
+    if options.work.shard != Shard::WHOLE {
+        report.conclusion += &format!("; this is the share of shard {} alone", options.work.shard);
+    }
     if options.work.shard != Shard::WHOLE || options.reports.is_some() {
         let whole = format!(
             "{}{} {:?}",
@@ -75,10 +78,26 @@ pub fn run(scenario: &Scenario, options: &cli::Hunt) -> Result<Report> {
         report.part = Some(JobPart {
             whole: Some(format!("{:016x}", stable_hash(whole.as_bytes()))),
             builds,
+            scripts: hash_of_scripts(scenario, &report),
             ..JobPart::of_shard(options.work.shard)
         });
     }
     Ok(report)
+}
+
+/// `None` for a partial search, which may not have come to all of them.
+fn hash_of_scripts(scenario: &Scenario, report: &Report) -> Option<String> {
+    let Details::Hunt { coverage } = &report.details else {
+        return None;
+    };
+    let folder = Path::new(scenario.directory.as_deref()?);
+    let paths = coverage.libraries.iter().map(|library| &library.path);
+    let scripts = paths.filter(|path| path.ends_with(".py")).sorted();
+    // A package's files have names that lead nowhere.
+    let texts = scripts.filter_map(|path| std::fs::read(folder.join(path)).ok());
+    coverage
+        .complete
+        .then(|| format!("{:016x}", stable_hash(&texts.concat())))
 }
 
 /// Those of the replay file that was given as the scenario, and of the newest ones in `--out`.

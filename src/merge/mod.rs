@@ -126,7 +126,9 @@ pub fn merge(paths: &[PathBuf]) -> Result<Report> {
     let missing = (0..count)
         .filter(|index| !present.contains(index))
         .collect_vec();
-    let has_one_build = reports.iter().map(|report| &report.part.builds).all_equal();
+    let parts = || reports.iter().map(|report| &report.part);
+    let has_one_build = parts().map(|part| &part.builds).all_equal()
+        && parts().filter_map(|part| part.scripts.as_ref()).all_equal();
     let doubtful = reports
         .iter()
         .filter(|report| report.verdict == Verdict::Inconclusive)

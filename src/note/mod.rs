@@ -125,6 +125,9 @@ pub enum Note {
     },
     PythonNotFollowed,
     MpiThreadsLeftOut,
+    LaterRoundsLeftOut {
+        place: String,
+    },
     FilledCache {
         file: String,
     },
@@ -372,6 +375,10 @@ impl fmt::Display for Note {
                 f,
                 "Python's lines were not searched. That takes CPython 3.8 or later, and the PYTHONPATH that regtest \
                  gives it: leave out -I, -E and -S, and set PYTHONPATH outside the command or with --env"
+            ),
+            Note::LaterRoundsLeftOut { place } => write!(
+                f,
+                "only the first rounds of a loop were searched ({place}), so a race that needs a later round would go unseen"
             ),
             Note::FilledCache { file } => write!(
                 f,

@@ -28,6 +28,8 @@ pub struct JobPart {
     pub whole: Option<String>,
     /// Of a shard: a hash of the builds that it ran.
     pub builds: Option<String>,
+    /// Of a complete shard: a hash of the user's Python files that it searched.
+    pub scripts: Option<String>,
 }
 
 impl fmt::Display for PartKind {
@@ -47,6 +49,7 @@ impl JobPart {
                 .into(),
             whole: None,
             builds: None,
+            scripts: None,
         }
     }
 

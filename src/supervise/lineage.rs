@@ -63,6 +63,14 @@ impl Lineage {
         (0..self.0.len()).map(ThreadId)
     }
 
+    /// The first thread of its process.
+    pub fn main_of(&self, mut id: ThreadId) -> ThreadId {
+        while let (false, Some(parent)) = (self.0[id.0].is_main, self.0[id.0].parent) {
+            id = parent;
+        }
+        id
+    }
+
     pub fn racer(&self, id: ThreadId) -> Option<usize> {
         self.0[id.0].racer
     }

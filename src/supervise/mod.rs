@@ -28,6 +28,7 @@ mod snapshot;
 mod stacks;
 mod trap_guard;
 
+pub use calls::is_name_of;
 #[cfg(test)]
 pub use force::{Arrival, Clock, Decision, Doing, Forcing, Partner, Reach, Scene, Scheduler};
 pub use force::{Catch, EntranceWait, HoldEnding, HoldOutcome, Manner, WATCHDOG_STALL};

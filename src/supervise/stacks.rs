@@ -296,9 +296,15 @@ impl ThreadStack {
             }
         }
         frames.extend(python.flatten());
-        frames.retain(|frame| {
-            !(frame.source.as_ref()).is_some_and(|source| source.starts_with(PYTHON_MODULE))
-        });
+        let is_ours = |frame: &Frame| {
+            (frame.source.as_ref()).is_some_and(|source| source.starts_with(PYTHON_MODULE))
+        };
+        // Above the function that sends regtest a message, there is only that call.
+        let sender = frames
+            .iter()
+            .position(|frame| is_ours(frame) && frame.function.starts_with("send"));
+        frames.drain(..sender.unwrap_or(0));
+        frames.retain(|frame| !is_ours(frame));
         Stack {
             thread: self.thread.clone(),
             state: self.state.clone(),

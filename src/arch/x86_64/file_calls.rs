@@ -43,7 +43,17 @@ fn flock(target: Target, operation: i32) -> FileRequest {
         _ if operation & libc::LOCK_UN != 0 => FileCall::Unlock,
         _ => FileCall::TryLock,
     };
-    FileRequest::new(call, target)
+    FileRequest {
+        locks_open_file: true,
+        ..FileRequest::new(call, target)
+    }
+}
+
+/// The path in a socket's address, if it has one.
+fn socket_path(address: u64, read: impl Fn(u64) -> Option<u64>) -> Option<Target> {
+    let [low, high, first, ..] = read(address)?.to_le_bytes();
+    let is_path = i32::from(u16::from_le_bytes([low, high])) == libc::AF_UNIX && first != 0;
+    is_path.then(|| path(address.wrapping_add(2)))
 }
 
 /// `lock` is the address of a `struct flock`.
@@ -66,6 +76,7 @@ fn fcntl(
     };
     Some(FileRequest {
         locked_byte: Some(read(lock.wrapping_add(8))?),
+        locks_open_file: [libc::F_OFD_SETLK, libc::F_OFD_SETLKW].contains(&command),
         ..FileRequest::new(call, target)
     })
 }
@@ -109,6 +120,9 @@ impl Registers {
             | libc::SYS_statx
             | libc::SYS_readlinkat => (Look, path_at(first, second)),
             libc::SYS_fstat => (Look, descriptor(first)),
+            libc::SYS_lseek if third as i32 == libc::SEEK_END => (Look, descriptor(first)),
+            libc::SYS_bind => (Create, socket_path(second, read)?),
+            libc::SYS_connect => (Open, socket_path(second, read)?),
             libc::SYS_creat | libc::SYS_mkdir | libc::SYS_mknod => (Create, path(first)),
             libc::SYS_mkdirat | libc::SYS_mknodat => (Create, path_at(first, second)),
             libc::SYS_link | libc::SYS_symlink => (Create, path(second)),
@@ -126,10 +140,16 @@ impl Registers {
             | libc::SYS_pwritev
             | libc::SYS_pwritev2
             | libc::SYS_ftruncate
-            | libc::SYS_fallocate
-            | libc::SYS_fchmod => (Write, descriptor(first)),
-            libc::SYS_truncate | libc::SYS_chmod => (Write, path(first)),
-            libc::SYS_fchmodat => (Write, path_at(first, second)),
+            | libc::SYS_fallocate => (Write, descriptor(first)),
+            libc::SYS_truncate => (Write, path(first)),
+            libc::SYS_fchmod | libc::SYS_fchown => (Change, descriptor(first)),
+            libc::SYS_utimensat if second == 0 => (Change, descriptor(first)),
+            libc::SYS_chmod | libc::SYS_chown | libc::SYS_utime | libc::SYS_utimes => {
+                (Change, path(first))
+            }
+            libc::SYS_fchmodat | libc::SYS_fchownat | libc::SYS_utimensat => {
+                (Change, path_at(first, second))
+            }
             libc::SYS_close => (Close, descriptor(first)),
             libc::SYS_execve => (Run, path(first)),
             libc::SYS_unlink | libc::SYS_rmdir => (Remove, path(first)),

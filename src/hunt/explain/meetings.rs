@@ -6,7 +6,9 @@ use super::Window;
 use crate::elf::Module;
 use crate::file_call::FileCall;
 use crate::hunt::model::Primitive;
-use crate::supervise::{Deed, Home, Location, Site, ThreadId, Touch, Trace, Visit, What};
+use crate::supervise::{
+    Deed, Home, Location, Site, ThreadId, Touch, Trace, Visit, What, is_name_of,
+};
 
 /// A visit, by its position.
 type Placed<'a> = (usize, &'a Visit);
@@ -186,20 +188,13 @@ fn act(trace: &Trace, (placed, touch): (Placed, &Touch), object: &str) -> String
         return format!("{verb} {object} ({})", line.origin());
     }
     if let Some(call) = placed.1.site.file_call() {
-        let verb = match call {
-            FileCall::Create | FileCall::Write | FileCall::Rename | FileCall::Remove
-                if !placed.1.does(Deed::Write) =>
-            {
-                format!("tried to {}", call.verb())
-            }
-            _ => call.in_the_past().into(),
-        };
+        let deed = file_deed(trace, placed.1, call, touch, object);
         let caller = trace
             .stacks
             .get(&placed.0)
             .and_then(|stack| stack.whereabouts());
         return format!(
-            "{verb} {object}{}",
+            "{deed}{}",
             caller
                 .map(|caller| format!(" ({caller})"))
                 .unwrap_or_default()
@@ -214,6 +209,25 @@ fn act(trace: &Trace, (placed, touch): (Placed, &Touch), object: &str) -> String
         (None, _) => "updated".into(),
     };
     format!("{verb} {object} ({})", place(trace, placed))
+}
+
+/// "created `a`". The touch may be of another name than the call's own, which `object` then stands for.
+fn file_deed(trace: &Trace, visit: &Visit, call: FileCall, touch: &Touch, object: &str) -> String {
+    use FileCall::{Change, Create, Remove, Rename, Write};
+    let has_failed =
+        matches!(call, Create | Write | Change | Rename | Remove) && !visit.does(Deed::Write);
+    let verb = match has_failed {
+        true => format!("tried to {}", call.verb()),
+        false => call.in_the_past().into(),
+    };
+    let (_, touched) = trace.name_at(touch.addresses.start).unwrap_or_default();
+    let own = visit.site.file();
+    let in_short = own.strip_prefix("./").unwrap_or(own);
+    match (call, touch.deed) {
+        _ if is_name_of(own, touched) => format!("{verb} {object}"),
+        (Rename, Deed::Write) => format!("renamed {object} to `{in_short}`"),
+        _ => format!("{verb} `{in_short}` by way of {object}"),
+    }
 }
 
 /// Whether the function does next to nothing but this access, so that its line says little.

@@ -212,12 +212,32 @@ impl Judge<'_> {
         let Some(turns) = turns_of_command(known) else {
             return Ok(needed);
         };
+        // One at which nobody has waited would only stand in for the one that is taken away.
+        let waits = &known.outcome.forcing.entrance_waits;
+        let mut kept = waits
+            .iter()
+            .map(|wait| wait.entrance)
+            .sorted()
+            .dedup()
+            .collect_vec();
         for entrance in explain::long_waits(&known.outcome) {
-            let mut without = turns.clone();
-            without.entrances.remove(entrance);
+            let others = kept
+                .iter()
+                .copied()
+                .filter(|&other| other != entrance)
+                .collect_vec();
+            let without = Turns {
+                entrances: others
+                    .iter()
+                    .filter_map(|&other| turns.entrances.get(other).cloned())
+                    .collect(),
+                ..turns.clone()
+            };
             let trial = self.optional_trial(known, &known.schedule.with_turns(without));
             if self.test(known, &trial, Margin::Sure)?.is_needed() {
                 needed.push(entrance);
+            } else {
+                kept = others;
             }
         }
         Ok(needed)

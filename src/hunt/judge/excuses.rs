@@ -140,14 +140,17 @@ impl Judge<'_> {
         if known.outcome.forcing.longest_idling.is_zero() {
             return Ok(None);
         }
-        let counting = |manner: Manner| Trial {
+        let counting = |schedule: &Schedule, manner: Manner| Trial {
             watch: Watch::Waits,
-            ..self.in_manner(known, &known.schedule, manner)
+            ..self.in_manner(known, schedule, manner)
         };
-        let Some(failed) = self
-            .test(known, &counting(Manner::AsScheduled), Margin::Hint)?
-            .failure()
-        else {
+        // A hold that gives up just as the wait does fails only now and then.
+        let schedules = [known.schedule.clone(), known.schedule.with_more_patience()];
+        let failure = |schedule: &Schedule| {
+            let trial = counting(schedule, Manner::AsScheduled);
+            Ok(self.test(known, &trial, Margin::Hint)?.failure())
+        };
+        let Some((_, failed)) = self.first_of(&schedules, failure)? else {
             return Ok(None);
         };
         let Some(what) = self.overrun(&failed)? else {
@@ -157,7 +160,11 @@ impl Judge<'_> {
             "{what}; the same schedule passes when no thread is kept back while another waits"
         );
         let is_needed = self
-            .test(known, &counting(Manner::Brisk), Margin::Sure)?
+            .test(
+                known,
+                &counting(&failed.schedule, Manner::Brisk),
+                Margin::Sure,
+            )?
             .is_needed();
         Ok(is_needed.then(|| excused(known, Reason::TimeLimit, evidence)))
     }

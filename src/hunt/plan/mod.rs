@@ -416,6 +416,7 @@ impl Planner {
         }
         let is_outdated = self.widen(work.shape(), outcome);
         let model = Model::of(&outcome.trace);
+        self.tally.note_loops(&model);
         self.has_other_conflicts |=
             schedule.layer() != Layer::Native && !model.conflicts.is_empty();
         let shape = &mut self.shapes[work.shape()];

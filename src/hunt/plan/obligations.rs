@@ -93,7 +93,7 @@ pub enum Doubt {
     TimedOut,
     #[error("no thread came to the hold again")]
     NotReached,
-    #[error("the trial failed before it got that far")]
+    #[error("a failure ended its trial first")]
     Failed,
     #[error("the threads did different things in runs with the same order")]
     Diverged,
@@ -235,6 +235,11 @@ impl Obligation {
             }
             Obligation::Sight(BlindSpot::FilledCache(_)) => {
                 "the first use of a cache that was full already".into()
+            }
+            Obligation::Sight(BlindSpot::MappedFile(file)) => {
+                format!(
+                    "the stores into a mapping of {file}, which another process reads as a file"
+                )
             }
             Obligation::Lapse(lapse) => lapse.to_string(),
             Obligation::FurtherConflicts => "the least likely of a great many conflicts".into(),

@@ -7,6 +7,7 @@ use itertools::Itertools;
 
 use super::obligations::{Obligation, Obligations, OrderKey};
 use crate::elf::Module;
+use crate::hunt::model::Model;
 use crate::nearby::NearbySet;
 use crate::note::Note;
 use crate::report::{HoldCoverage, LibraryCoverage};
@@ -32,6 +33,8 @@ pub struct Tally {
     pub has_second_thread: bool,
     has_mpi_threads: bool,
     pub survival: Option<Note>,
+    /// A line or a call in a conflict, which its thread comes to more often than is recorded.
+    loop_site: Option<Site>,
 }
 
 /// The same for all orders of a conflict.
@@ -90,6 +93,19 @@ impl Tally {
         }
     }
 
+    pub fn note_loops(&mut self, model: &Model) {
+        if self.loop_site.is_none() && model.trace.layer != Layer::Native {
+            let sides = model
+                .conflicts
+                .iter()
+                .filter_map(|&conflict| model.sides(conflict));
+            let mut visits = sides.flat_map(|(own, other)| [own, other]);
+            self.loop_site = visits
+                .find(|visit| visit.is_last_seen)
+                .map(|visit| visit.site);
+        }
+    }
+
     pub fn note_unlocked(&mut self, orders: &[OrderKey]) {
         self.unlocked.extend(orders.iter().map(sites_of));
     }
@@ -122,6 +138,9 @@ impl Tally {
         };
         let double_inits = self.double_inits.iter().take(MOST).map(note);
         double_inits
+            .chain(self.loop_site.map(|site| Note::LaterRoundsLeftOut {
+                place: site.origin(),
+            }))
             .chain(self.has_mpi_threads.then_some(Note::MpiThreadsLeftOut))
             .collect()
     }

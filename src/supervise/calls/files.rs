@@ -1,6 +1,7 @@
 //! Finds out which file a system call means.
 
-use std::path::{Component, Path, PathBuf};
+use std::ffi::OsString;
+use std::path::{Path, PathBuf};
 
 use nix::unistd::Pid;
 
@@ -17,6 +18,8 @@ pub struct FileUse {
     pub name: String,
     /// The name of what it renames or copies.
     pub source: Option<String>,
+    /// The names of the symbolic links that lead to it.
+    pub links: Vec<String>,
 }
 
 /// Those whose paths are not the same for each trial or each user.
@@ -35,46 +38,66 @@ fn is_kernels(path: &Path) -> bool {
     is_special && !path.starts_with("/dev/shm")
 }
 
-/// Links are followed as far as the folders exist, and with `follows_last` the last part too.
-fn real_path(path: &Path, follows_last: bool) -> PathBuf {
-    let mut ancestors = path.ancestors().skip(usize::from(!follows_last));
-    let found = ancestors
-        .find_map(|above| Some((above.canonicalize().ok()?, path.strip_prefix(above).ok()?)));
-    let (mut real, rest) = found.unwrap_or((PathBuf::new(), path));
-    for part in rest.components() {
-        match part {
-            Component::ParentDir => _ = real.pop(),
-            part => real.push(part),
-        }
-    }
-    real
+/// Where a path leads, whether or not anything is there.
+#[derive(Default)]
+struct Way {
+    end: PathBuf,
+    links: Vec<PathBuf>,
 }
 
-fn path_of(tid: Pid, memory: &Memory, target: Target, call: FileCall) -> Option<PathBuf> {
-    let (folder, name) = match target {
-        Target::Descriptor(descriptor) => return inspect::target_of(tid, descriptor),
-        Target::Path { folder, name } => (folder, PathBuf::from(memory.text(name)?)),
-    };
-    if name.as_os_str().is_empty() {
-        return inspect::target_of(tid, folder);
+impl Way {
+    fn to(path: &Path, follows_last: bool) -> Self {
+        /// The kernel gives up after as many.
+        const MOST_LINKS: usize = 40;
+        let backwards = |path: &Path| Vec::from_iter(path.iter().rev().map(OsString::from));
+        let (mut way, mut rest) = (Self::default(), backwards(path));
+        while let Some(part) = rest.pop() {
+            match part.to_str() {
+                Some(".") => continue,
+                Some("..") => _ = way.end.pop(),
+                _ => way.end.push(part),
+            }
+            let may_follow = (follows_last || !rest.is_empty()) && way.links.len() < MOST_LINKS;
+            // The kernel's links would lead to what is regtest's own.
+            if may_follow
+                && !is_kernels(&way.end)
+                && let Ok(target) = way.end.read_link()
+            {
+                way.links.push(way.end.clone());
+                way.end.pop();
+                rest.extend(backwards(&target));
+            }
+        }
+        way
     }
-    let path = match name.is_absolute() {
-        true => name,
-        false => inspect::target_of(tid, folder)?.join(name),
-    };
-    // Their links would lead to what is regtest's own.
-    (!is_kernels(&path)).then_some(())?;
-    Some(real_path(
-        &path,
-        !matches!(call, FileCall::Rename | FileCall::Remove),
-    ))
+
+    fn of(tid: Pid, memory: &Memory, target: Target, call: FileCall) -> Option<Self> {
+        let (descriptor, name) = match target {
+            Target::Descriptor(descriptor) => (descriptor, PathBuf::new()),
+            Target::Path { folder, name } => (folder, PathBuf::from(memory.text(name)?)),
+        };
+        if name.as_os_str().is_empty() {
+            return Some(Self {
+                end: inspect::target_of(tid, descriptor)?,
+                links: Vec::new(),
+            });
+        }
+        let path = match name.is_absolute() {
+            true => name,
+            false => inspect::target_of(tid, descriptor)?.join(name),
+        };
+        Some(Self::to(
+            &path,
+            !matches!(call, FileCall::Rename | FileCall::Remove),
+        ))
+    }
 }
 
 impl Folders {
     pub fn new(own: &Path, trial: &Path) -> Self {
         Self {
-            own: real_path(own, true),
-            trial: real_path(trial, true),
+            own: Way::to(own, true).end,
+            trial: Way::to(trial, true).end,
         }
     }
 
@@ -88,7 +111,7 @@ impl Folders {
     }
 
     pub fn resolve(&self, tid: Pid, memory: &Memory, request: FileRequest) -> Option<Call> {
-        let path = path_of(tid, memory, request.target, request.call)?;
+        let Way { end: path, links } = Way::of(tid, memory, request.target, request.call)?;
         if !path.is_absolute() {
             let name = path.display().to_string();
             let is_flow = matches!(request.call, FileCall::Read | FileCall::Write);
@@ -100,13 +123,14 @@ impl Folders {
         (!is_kernels(&path)).then_some(())?;
         let source = request
             .source
-            .and_then(|source| path_of(tid, memory, source, request.call));
+            .and_then(|source| Some(Way::of(tid, memory, source, request.call)?.end));
         Some(Call::File(FileUse {
             request,
             name: self.name_of(&path),
             source: source
                 .filter(|path| path.is_absolute())
                 .map(|path| self.name_of(&path)),
+            links: links.iter().map(|link| self.name_of(link)).collect(),
             path,
         }))
     }

@@ -5,7 +5,7 @@ mod names;
 mod python;
 
 pub use files::{FileUse, Folders};
-pub use names::{KnownWords, matches};
+pub use names::{KnownWords, is_name_of};
 pub use python::{Message, PYTHON_MODULE, PythonHooks};
 
 use crate::scenario::Address;
@@ -29,7 +29,7 @@ impl Call {
     pub fn is_at(&self, address: Address) -> bool {
         match (self, address) {
             (Self::File(file), Address::Call(call, pattern)) => {
-                file.request.call == call && matches(pattern, &file.name)
+                file.request.call == call && is_name_of(pattern, &file.name)
             }
             (Self::Python(Message::Point(place)), _) => place.address() == address,
             _ => false,

@@ -25,7 +25,8 @@ fn is_word(part: &str) -> bool {
     part.bytes().all(is_in_word)
 }
 
-pub fn matches(pattern: &str, name: &str) -> bool {
+/// Whether the name fits the pattern.
+pub fn is_name_of(pattern: &str, name: &str) -> bool {
     let mut own = parts(name);
     let fits = |wanted: &str| {
         own.next()
@@ -58,13 +59,13 @@ mod tests {
         known.learn("/tmp/tmpx_1/größe.17.so");
         let pattern = known.pattern_of("/tmp/tmpab3/größe.23.so");
         assert_eq!(pattern, "/tmp/*/größe.*.so");
-        assert!(matches(&pattern, "/tmp/other/größe.5.so"));
+        assert!(is_name_of(&pattern, "/tmp/other/größe.5.so"));
         for other in [
             "/tmp/a/b/größe.5.so",
             "/tmp/a/größe.5.so.1",
             "/tmp/a/größe.5",
         ] {
-            assert!(!matches(&pattern, other), "{other}");
+            assert!(!is_name_of(&pattern, other), "{other}");
         }
     }
 }

@@ -104,11 +104,12 @@ class Source:
 
     @classmethod
     def of(cls, frame: FrameType) -> Source | None:
-        """None for the standard library, and for generated code."""
+        """None for the standard library, and for the code that it generates."""
         file = frame.f_code.co_filename
         if file.startswith("<"):
-            is_command = file in ("<string>", "<stdin>") and frame.f_globals is sys.modules["__main__"].__dict__
-            return cls(file) if is_command else None
+            home, module = (str(frame.f_globals.get(name)) for name in ("__file__", "__name__"))
+            is_standard = home.startswith(STANDARD_LIBRARY) and "-packages/" not in home
+            return None if is_standard or file.startswith("<frozen ") or module.startswith("namedtuple_") else cls(file)
         if file not in cls.known:
             source = cls(os.path.normpath(os.path.join(START_FOLDER, file)))
             is_left_out = file == __file__ or file.startswith(STANDARD_LIBRARY) and not source.is_package

@@ -5,7 +5,7 @@ use fnv::FnvHashMap;
 use super::outcome::{Catch, HoldEnding, HoldOutcome, Partner};
 use super::passers::Passers;
 use super::scene::Scene;
-use crate::scenario::{Actor, Address, Hold, Place, Release};
+use crate::scenario::{Actor, Address, Hold, Layer, Place, Release};
 use crate::supervise::lineage::ThreadId;
 
 /// A hold that has a thread.
@@ -23,6 +23,7 @@ struct Holding {
 
 pub struct Holds<'a> {
     holds: &'a [Hold],
+    layer: Layer,
     /// The holds that are set, each with how often each thread has come to it.
     set: Vec<(usize, FnvHashMap<ThreadId, u32>)>,
     /// The oldest first.
@@ -41,9 +42,10 @@ fn is_free(hold: &Hold) -> bool {
 }
 
 impl<'a> Holds<'a> {
-    pub fn new(holds: &'a [Hold]) -> Self {
+    pub fn new(holds: &'a [Hold], layer: Layer) -> Self {
         let mut this = Self {
             holds,
+            layer,
             set: Vec::new(),
             holding: Vec::new(),
             passers: Passers::default(),
@@ -184,8 +186,13 @@ impl<'a> Holds<'a> {
         if let Some(side) = side {
             self.passers.note(side, thread);
         }
+        let lineage = scene.lineage();
         for holding in &mut self.holding {
-            if let HoldOutcome::Caught(catch) = &mut self.outcomes[holding.index]
+            // Another process runs the same code on data of its own.
+            let shares_data = self.layer == Layer::Processes
+                || lineage.main_of(thread) == lineage.main_of(holding.thread);
+            if shares_data
+                && let HoldOutcome::Caught(catch) = &mut self.outcomes[holding.index]
                 && let Some(side) =
                     other_sides(&self.holds[holding.index]).position(|other| other == here)
             {

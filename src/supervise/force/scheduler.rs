@@ -145,7 +145,7 @@ impl<'a> Scheduler<'a> {
         let needs_leader = turns.order.is_empty() && !turns.entrances.is_empty();
         let leader = (turns.holds.first())
             .map_or(Actor::AnyOf(Crowd::Everybody), |hold| hold.thread.clone());
-        let mut holds = Holds::new(&turns.holds);
+        let mut holds = Holds::new(&turns.holds, turns.layer);
         if manner == Manner::Sham {
             holds.unset_all();
         }

@@ -4,16 +4,17 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
-use std::path::{Path, PathBuf};
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
 
 use fnv::FnvHashMap;
 use nix::unistd::Pid;
 
-use super::trace::{BlindSpot, Deed, Event, Home, Touch, Trace, What};
+use super::trace::{Deed, Event, Home, Touch, Trace, What};
 use crate::arch::Target;
 use crate::file_call::FileCall;
+use crate::inspect;
 use crate::supervise::calls::FileUse;
-use crate::{caches, elf, inspect};
 
 /// No real address is this high.
 const FIRST_ADDRESS: u64 = 1 << 62;
@@ -49,8 +50,10 @@ pub struct Files {
     pub names: BTreeMap<u64, String>,
     /// The locks that processes have, each with the name of its file.
     locks: Vec<(Pid, String, Touch)>,
-    /// By name, the path of each file, unless it has been changed.
-    unchanged: BTreeMap<String, Option<PathBuf>>,
+    /// The name of what each descriptor stands for that a process has opened itself.
+    opened: FnvHashMap<(Pid, i32), String>,
+    /// By device and inode, the first of each file's names.
+    first_names: FnvHashMap<(u64, u64), String>,
 }
 
 fn touch(addresses: Range<u64>, deed: Deed) -> Touch {
@@ -93,10 +96,32 @@ impl Files {
         touch(start..start + MOST_PARTS, Deed::Read)
     }
 
+    /// The name under which all hard links to the file have their contents.
+    fn first_name(&mut self, file: &FileUse) -> String {
+        let Some(found) = file.path.metadata().ok().filter(|found| found.is_file()) else {
+            return file.name.clone();
+        };
+        let first = self
+            .first_names
+            .entry((found.dev(), found.ino()))
+            .or_default();
+        if found.nlink() == 1 || first.is_empty() {
+            first.clone_from(&file.name);
+        }
+        first.clone()
+    }
+
+    /// Such a lock does not keep out the other processes that have the same open file.
+    fn is_lock_inherited(&self, process: Pid, file: &FileUse) -> bool {
+        let is_own = |number: i32| self.opened.get(&(process, number)) == Some(&file.name);
+        file.request.locks_open_file
+            && !matches!(file.request.target, Target::Descriptor(number) if is_own(number))
+    }
+
     /// What a call of the thread `tid` touches if it succeeds. The first is what matters most.
     pub fn touches(&mut self, process: Pid, tid: Pid, file: &FileUse) -> Vec<Touch> {
         use Deed::{Read, Synchronise, Write};
-        let (name, request) = (&file.name, file.request);
+        let (name, request, whole) = (&file.name, file.request, &self.first_name(file));
         let is_kept = request.keeps_old_file && file.path.exists();
         let mut touches = match request.call {
             FileCall::Create if is_kept => vec![self.name(name, Read)],
@@ -104,20 +129,25 @@ impl Files {
             FileCall::Create | FileCall::Rename => {
                 vec![
                     self.name(name, Write),
-                    self.part(name, Part::Contents, Write),
+                    self.part(whole, Part::Contents, Write),
                 ]
             }
             FileCall::Remove => vec![self.name(name, Write)],
-            FileCall::Look | FileCall::Read => vec![self.part(name, Part::Contents, Read)],
+            FileCall::Look | FileCall::Read => vec![self.part(whole, Part::Contents, Read)],
             FileCall::Run => vec![
-                self.part(name, Part::Contents, Read),
+                self.part(whole, Part::Contents, Read),
                 self.part(name, Part::Writers, Read),
             ],
-            FileCall::Write => vec![self.part(name, Part::Contents, Write)],
+            FileCall::Write | FileCall::Change => vec![self.part(whole, Part::Contents, Write)],
             FileCall::List => vec![self.listing(name)],
             FileCall::Close => self.closing(process, tid, file),
             FileCall::Lock | FileCall::LockShared | FileCall::TryLock | FileCall::Unlock => {
-                vec![self.part(name, Part::Lock(request.locked_byte), Synchronise)]
+                let deed = if self.is_lock_inherited(process, file) {
+                    Write
+                } else {
+                    Synchronise
+                };
+                vec![self.part(whole, Part::Lock(request.locked_byte), deed)]
             }
         };
         if let Some(source) = &file.source {
@@ -128,14 +158,12 @@ impl Files {
         }
         if let Target::Path { .. } = request.target {
             // The way to it must be there.
-            let folders = Path::new(name).ancestors().filter_map(Path::to_str);
+            let stops = std::iter::once(name).chain(&file.links);
+            let folders = stops
+                .flat_map(|stop| Path::new(stop).ancestors())
+                .filter_map(Path::to_str);
             touches.extend(folders.map(|folder| self.name(folder, Read)));
         }
-        let is_change = touches.iter().any(|touch| touch.deed == Write);
-        let unchanged = self.unchanged.entry(name.clone());
-        unchanged
-            .or_insert_with(|| Some(file.path.clone()))
-            .take_if(|_| is_change);
         touches
     }
 
@@ -158,11 +186,15 @@ impl Files {
         process: Pid,
         file: &FileUse,
         touches: &mut [Touch],
-        has_failed: bool,
+        result: i64,
     ) {
-        if has_failed {
+        if result < 0 {
             let writes = touches.iter_mut().filter(|touch| touch.deed == Deed::Write);
             return writes.for_each(|touch| touch.deed = Deed::Read);
+        }
+        if matches!(file.request.call, FileCall::Open | FileCall::Create) {
+            self.opened
+                .insert((process, result as i32), file.name.clone());
         }
         let Some(lock) = touches
             .first()
@@ -175,22 +207,6 @@ impl Files {
         if !matches!(file.request.call, FileCall::Unlock | FileCall::Close) {
             self.locks.push((process, file.name.clone(), lock.clone()));
         }
-    }
-
-    /// A file that this trial has only used, and that an earlier one has made or a known cache has.
-    pub fn filled_cache(&self) -> Option<BlindSpot> {
-        let is_cached = |path: &Path| {
-            // Python writes those under another name first, and they change nothing but its speed.
-            let is_bytecode = path.extension().is_some_and(|extension| extension == "pyc");
-            path.metadata().is_ok_and(|file| {
-                let is_left =
-                    elf::is_work_of_a_trial(&file) || caches::have(&path.to_string_lossy());
-                file.is_file() && is_left && !is_bytecode
-            })
-        };
-        let mut unchanged = self.unchanged.iter();
-        let (name, _) = unchanged.find(|(_, path)| path.as_deref().is_some_and(is_cached))?;
-        Some(BlindSpot::FilledCache(name.clone()))
     }
 
     pub fn paths(&self) -> impl Iterator<Item = &str> {

@@ -5,6 +5,7 @@
 //! thread has passed often enough is left alone until another thread has the turn. In a large
 //! trace, one stop serves for all the sites that the thread can be seen to come to next.
 
+mod file_gaps;
 mod files;
 mod hidden;
 mod lending;

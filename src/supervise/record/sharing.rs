@@ -1,6 +1,7 @@
 //! Follows which memory processes have in common, and gives it the same addresses in each.
 
 use std::collections::BTreeMap;
+use std::path::PathBuf;
 
 use fnv::{FnvHashMap, FnvHashSet};
 use itertools::Itertools;
@@ -19,6 +20,7 @@ const LARGEST_OBJECT: u64 = 1 << 44;
 struct Object {
     start: u64,
     name: String,
+    path: Option<PathBuf>,
     processes: FnvHashSet<Pid>,
     /// The libraries that have mapped it for writing.
     mappers: Vec<&'static Module>,
@@ -60,6 +62,7 @@ impl Sharing {
                         ),
                         None => "the shared memory".into(),
                     },
+                    path: mapping.path.clone(),
                     processes: FnvHashSet::default(),
                     mappers: Vec::new(),
                 });
@@ -126,6 +129,14 @@ impl Sharing {
                 .unique()
                 .collect(),
         )
+    }
+
+    /// The files that a process could write through a mapping, each with all processes that mapped it.
+    pub fn written_files(&self) -> impl Iterator<Item = (&PathBuf, &FnvHashSet<Pid>)> {
+        let is_written =
+            |object: &&Object| object.mappers.iter().any(|module| !module.is_part_of_mpi());
+        let written = self.objects.values().filter(is_written);
+        written.filter_map(|object| Some((object.path.as_ref()?, &object.processes)))
     }
 
     pub fn names(&self) -> BTreeMap<u64, String> {

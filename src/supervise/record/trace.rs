@@ -246,6 +246,8 @@ pub enum BlindSpot {
     SharedMemory(&'static Module),
     /// The work that made this file, which an earlier run has left for this one.
     FilledCache(String),
+    /// The stores into a mapping of this file, which another process reads by calls.
+    MappedFile(String),
 }
 
 #[derive(Clone)]

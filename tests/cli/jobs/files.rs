@@ -74,6 +74,60 @@ fn a_wait_for_whichever_child_ends_orders_nothing() {
 }
 
 #[test]
+fn a_lock_on_an_inherited_file_keeps_nobody_out() {
+    let finding = workers().finding(&format!("{HUNT} -- ./workers inherited-lock"), "exit");
+    assert_has(&finding["cause"], "/cached`");
+}
+
+#[test]
+fn links_times_folders_and_sockets_are_data_too() {
+    for (before, early, late, phrase) in [
+        ("echo > a", "ln -s a b", "cat b", "/b`"),
+        (": > a; ln a b", "echo 1 >> a", "grep 1 b", "wrote it"),
+        (
+            "touch -t 200001010000 a; touch -t 200101010000 b",
+            "touch -c a",
+            "test a -nt b",
+            "changed it",
+        ),
+        (
+            "mkdir a; echo > a/f",
+            "mv a b",
+            "cat b/f",
+            "opened `$REGTEST_TRIAL_DIR/b/f` by way of `$REGTEST_TRIAL_DIR/b`",
+        ),
+    ] {
+        let script =
+            format!("cd $REGTEST_TRIAL_DIR; {before}; {early} & sleep 0.05; {late} && wait");
+        let finding = Bench::new().finding(&format!("{HUNT} -- sh -c '{script}'"), "exit");
+        assert_has(&finding["cause"], phrase);
+    }
+    let finding = workers().finding(&format!("{HUNT} -- ./workers socket"), "exit");
+    assert_has(&finding["cause"], "/socket`");
+}
+
+#[test]
+fn stores_into_a_file_that_another_process_reads_leave_the_search_partial() {
+    let report = workers().json(&format!("{HUNT} --complete -- ./workers mapped"), 3);
+    assert_has(&gaps(&report), "the stores into a mapping of mapped");
+}
+
+#[test]
+fn a_cache_that_an_earlier_hunt_has_filled_is_no_pass() {
+    let bench = workers();
+    bench.write("cache/cached", "data");
+    let line = |start: &str| {
+        format!("{HUNT} --complete -- sh -c '{start} cd cache && exec ../workers kept'")
+    };
+    assert_has(
+        &bench.json(&line("mkdir -p cache;"), 3)["notes"],
+        "./cache/cached",
+    );
+    // With nothing that would make its folder, it is an input like any other.
+    bench.clean(&line(""));
+}
+
+#[test]
 fn a_listing_meets_each_name_in_its_folder() {
     let finding = workers().finding(&format!("{HUNT} -- ./workers listed"), "exit");
     assert_has(&finding["cause"], "main.2 listed `$REGTEST_TRIAL_DIR`");

@@ -119,6 +119,29 @@ fn debian_lines_that_cannot_be_followed_leave_the_search_partial() {
 
 #[test]
 #[ignore = "needs Debian's Python"]
+fn debian_generated_code_is_searched() {
+    let bench = with_example();
+    let script = "exec(compile(open(\"app.py\").read(), \"<generated>\", \"exec\"), {})";
+    let finding = bench.finding(&format!("{HUNT} -- {PYTHON} -c '{script}'"), "exit");
+    assert_has(&finding["cause"], "`settings` (setting, <generated>:16)");
+}
+
+#[test]
+#[ignore = "needs Debian's Python"]
+fn debian_the_later_rounds_of_a_loop_are_said_to_be_left_out() {
+    let notes = |mode: &str| {
+        let line = format!(
+            "hunt --strategy hold --trials 12 -- {PYTHON} {} {mode}",
+            fixture("lines.py")
+        );
+        Bench::new().clean(&line)["notes"].to_string()
+    };
+    assert!(notes("adds_for_long").contains("only the first rounds of a loop"));
+    assert!(!notes("adds").contains("rounds"));
+}
+
+#[test]
+#[ignore = "needs Debian's Python"]
 fn debian_packages_are_searched_too_and_can_be_left_out() {
     let bench = with_example();
     let source = bench.read("app.py").replace(

@@ -89,6 +89,28 @@ fn shards_come_to_one_verdict_only_if_all_are_there_and_ran_the_same_build() {
 }
 
 #[test]
+#[ignore = "needs Debian's Python"]
+fn debian_shards_of_two_versions_of_a_python_file_do_not_add_up() {
+    let bench = Bench::new();
+    let shard = |index: u32, value: u32| {
+        bench.write(
+            "app.py",
+            format!("import threading\nthreading.Thread(target=lambda: abs({value})).start()\n"),
+        );
+        let line = format!("{HUNT} --complete --shard {index}/2 --reports all -- {PYTHON} app.py");
+        bench
+            .run(&line)
+            .exits(0)
+            .prints(&format!("the share of shard {index}/2"));
+    };
+    shard(0, 1);
+    shard(1, 1);
+    bench.clean("merge all");
+    shard(1, 2);
+    bench.run("merge all").exits(3).prints("different builds");
+}
+
+#[test]
 fn what_is_no_report_of_a_part_is_refused() {
     let bench = Bench::new();
     bench

@@ -34,9 +34,10 @@ fn starts_in_hunt(bench: &Bench) -> (usize, Value) {
 #[test]
 fn a_slow_start_up_is_made_once_for_all_holds() {
     let (starts, report) = starts_in_hunt(&bench_with_app("-DFIXED"));
+    // A traced run, an untraced one, one that shows its files, and the one that is copied.
     assert_eq!(
         (starts, &report["trials"]),
-        (3, &TRIALS.into()),
+        (4, &TRIALS.into()),
         "{report:#}"
     );
 }

@@ -16,6 +16,9 @@ use crate::supervise::lineage::ThreadId;
 use crate::supervise::observer::{Hit, Reaction};
 use crate::supervise::record::{BlindSpot, Home, Site, Touch, Visit, What};
 
+/// `regtest_lines.py` reports this many of a thread's visits to a point.
+const MOST_VISITS: u32 = 4;
+
 #[derive(Default)]
 pub struct Lines {
     /// The threads that Python has started, each with its core, and those that have said so.
@@ -113,7 +116,11 @@ impl Recorder<'_> {
     fn on_point(&mut self, family: &mut Family, hit: &Hit, site: Site, is_held: bool) -> bool {
         let count = self.lines.counts.entry((hit.id, site)).or_default();
         *count += 1;
-        let (visit, position) = (Visit::at(site, *count), self.trace.events.len());
+        let visit = Visit {
+            is_last_seen: *count == MOST_VISITS,
+            ..Visit::at(site, *count)
+        };
+        let position = self.trace.events.len();
         let is_new = visit.occurrence == 1;
         self.add_named_visit(family, hit, visit, is_held);
         let positions = self.lines.latest.entry(hit.id).or_default();

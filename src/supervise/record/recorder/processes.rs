@@ -14,10 +14,11 @@ use crate::supervise::calls::{self, Call, FileUse, KnownWords};
 use crate::supervise::family::Family;
 use crate::supervise::lineage::ThreadId;
 use crate::supervise::observer::{Hit, Reaction};
+use crate::supervise::record::file_gaps::FileGaps;
 use crate::supervise::record::files::{self, Files};
 use crate::supervise::record::hidden::HiddenWrites;
 use crate::supervise::record::sharing::Sharing;
-use crate::supervise::record::{BlindSpot, Site, Visit, What};
+use crate::supervise::record::{BlindSpot, Deed, Site, Visit, What};
 use crate::supervise::stacks::RawStack;
 
 /// A trace has this many of a thread's calls of one kind on one file.
@@ -36,6 +37,7 @@ enum Pending {
 #[derive(Default)]
 pub struct Processes {
     files: Files,
+    gaps: FileGaps,
     sharing: Sharing,
     /// How often each thread has made a call on each file, since the last hold caught its thread.
     calls: FnvHashMap<(ThreadId, FileCall), FnvHashMap<String, u32>>,
@@ -84,7 +86,7 @@ impl Processes {
         }
         let alike = counts
             .iter()
-            .filter(|(name, _)| calls::matches(pattern, name));
+            .filter(|(name, _)| calls::is_name_of(pattern, name));
         (alike.map(|(_, count)| count).sum(), own)
     }
 }
@@ -161,6 +163,9 @@ impl Recorder<'_> {
             is_last_seen: own == MOST_CALLS,
             ..Visit::at(Site::named(place), occurrence)
         };
+        self.processes
+            .gaps
+            .note(hit.process, &file, visit.does(Deed::Write));
         if let Some(position) = self.add_named_visit(family, hit, visit, is_held) {
             self.processes
                 .pending
@@ -202,7 +207,7 @@ impl Recorder<'_> {
                 if let What::Visit(visit) = &mut self.trace.events[position].what {
                     processes
                         .files
-                        .note_result(process, &file, &mut visit.touches, result < 0);
+                        .note_result(process, &file, &mut visit.touches, result);
                 }
             }
             Some(Pending::Receive(pipe)) if result > 0 => {
@@ -248,7 +253,12 @@ impl Recorder<'_> {
     }
 
     pub(super) fn finish_processes(&mut self) {
-        let Processes { files, sharing, .. } = std::mem::take(&mut self.processes);
+        let Processes {
+            files,
+            gaps,
+            sharing,
+            ..
+        } = std::mem::take(&mut self.processes);
         let mut words = KnownWords::default();
         files.paths().for_each(|path| words.learn(path));
         self.trace.words = Some(Arc::new(words));
@@ -257,7 +267,7 @@ impl Recorder<'_> {
         let interpreters = sharers.filter(|module| module.purpose() == Purpose::Interpreter);
         let unseen = interpreters
             .map(|module| BlindSpot::SharedMemory(module))
-            .chain(files.filled_cache());
+            .chain(gaps.blind_spots(&sharing));
         unseen
             .collect_vec()
             .into_iter()
