@@ -41,6 +41,8 @@ pub struct Finding {
     pub summary: String,
     /// Which data or lock, who touched it where, and in what order. `None` if that is not known.
     pub cause: Option<String>,
+    /// What the cause says that the threads met in, by names that outlast a rebuild.
+    pub data: Vec<String>,
     /// What to do about it, where that follows from the cause.
     pub advice: Option<String>,
     /// False if it fails on one thread too.
@@ -90,6 +92,7 @@ impl Finding {
             kind,
             summary,
             cause: None,
+            data: Vec::new(),
             advice: None,
             race: true,
             replay: None,

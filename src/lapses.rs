@@ -29,6 +29,8 @@ pub enum Lapse {
     HandedOff(String),
     #[error("{0}, which the command names and did not run itself")]
     NeverRan(String),
+    #[error("the server at work, since the client ended before it had taken a connection")]
+    NoConnection,
 }
 
 /// What `/proc` tells of a process.
@@ -66,6 +68,9 @@ impl Lapse {
                 "if a daemon runs it, {}",
                 inside("LAUNCHER", program)
             )),
+            Self::NoConnection => {
+                Some("let the client wait until the server answers, however long that takes".into())
+            }
             _ => None,
         }
     }

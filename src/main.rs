@@ -27,6 +27,7 @@ mod hunt;
 mod inspect;
 mod interrupt;
 mod journal;
+mod known;
 mod lapses;
 mod merge;
 mod nearby;

@@ -154,6 +154,8 @@ pub enum Syscall {
     /// Makes, changes or removes something that another process could want too: a file, a
     /// folder or a socket's address.
     Claim,
+    /// Takes a connection.
+    Accept,
     /// Starts or ends a thread, which takes only a moment.
     Lifecycle,
     /// The kernel is resuming a call with a time limit, and does not say which.

@@ -1,11 +1,9 @@
-//! What an audit runs, and how it tells a baseline's faults from new ones.
+//! What an audit runs, and how it learns that a known fault is gone.
 
-mod baseline;
 mod recheck;
 
 use anyhow::{Result, bail};
 
-pub use baseline::{Baseline, is_same_fault};
 pub use recheck::{Recheck, recheck};
 
 use crate::report::Part;
@@ -44,23 +42,4 @@ pub fn scenario_for(part: Part, given: &Scenario, is_stack: bool) -> Result<Scen
     }
     scenario.validate()?;
     Ok(scenario)
-}
-
-pub fn may_be_callers_fault(part: Part) -> bool {
-    matches!(part, Part::DuringFork | Part::DuringExit)
-}
-
-/// The calls of each group. A schedule means the same in any scenario that agrees in these.
-pub fn groups_of(scenario: &Scenario) -> Vec<Vec<String>> {
-    let groups = scenario.groups.iter();
-    groups
-        .map(|group| group.steps.iter().map(|step| step.call.clone()).collect())
-        .collect()
-}
-
-/// Each call and check with what it is to give, and the check command.
-pub fn demands_of(scenario: &Scenario) -> Vec<String> {
-    let steps = scenario.steps().chain(&scenario.checks);
-    let demands = steps.map(|step| format!("{}={}", step.call, step.expected()));
-    demands.chain(scenario.check_command.clone()).collect()
 }

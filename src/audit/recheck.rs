@@ -2,8 +2,8 @@
 
 use anyhow::Result;
 
-use super::{demands_of, groups_of};
 use crate::finding::Finding;
+use crate::known::{demands_of, groups_of};
 use crate::replay::{self, Fit};
 use crate::report::FaultRow;
 use crate::scenario::{Replay, Scenario, Schedule};

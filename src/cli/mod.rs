@@ -1,5 +1,6 @@
 //! The command line.
 
+mod aim;
 mod call;
 mod installs;
 mod stack;
@@ -14,7 +15,8 @@ use crate::supervise::Choice;
 use clap::builder::NonEmptyStringValueParser;
 use clap::{Args, Parser, Subcommand, value_parser};
 
-pub use target::{Target, check_files, redirect};
+pub use aim::Aim;
+pub use target::{Target, check_files};
 
 use crate::hunt::Strategy;
 use crate::report::Output;
@@ -50,12 +52,14 @@ pub enum Command {
   regtest hunt --fault early-publish
   regtest hunt --call ./libfoo.so:foo_init --time 1min
   regtest hunt --time 5min -- python train.py
+  regtest hunt --time 5min --client ./requests.sh -- ./server
   regtest hunt --check-command 'test -s $REGTEST_TRIAL_DIR/trace' -- ./run.sh")]
     Hunt(Hunt),
     /// Run the schedule that a hunt saved; exits 1 if the fault comes back
     #[command(after_help = "Examples:
   regtest replay regtest-findings/crash-1f0c22aa-90b1.toml --trials 20
-  regtest replay regtest-findings/crash-1f0c22aa-90b1.toml --stop")]
+  regtest replay regtest-findings/crash-1f0c22aa-90b1.toml --stop
+  regtest replay races/first-call.toml -- build/app")]
     Replay(Replay),
     /// Try the --preload libraries in each order, and find the rule that tells which orders fail
     #[command(after_help = "Examples:
@@ -113,6 +117,9 @@ pub struct Hunt {
     /// Count a failure as a fault even where a time limit or a watchdog excuses it
     #[arg(long)]
     pub strict: bool,
+    /// The --json report of an earlier hunt or audit. Go past its faults, and fail only on new ones
+    #[arg(long, value_name = "FILE")]
+    pub baseline: Option<PathBuf>,
     /// Go on from where an earlier hunt with this --out got to
     #[arg(long)]
     pub resume: bool,
@@ -156,9 +163,8 @@ pub struct Replay {
     /// How many times to run it [default: until it fails, at most as often as the recorded rate calls for]
     #[arg(long, value_name = "K", value_parser = value_parser!(u64).range(1..))]
     pub trials: Option<u64>,
-    /// Take the library with this name or role from another path
-    #[arg(long, value_name = "NAME=PATH", value_parser = target::pair)]
-    pub lib: Vec<(String, String)>,
+    #[command(flatten)]
+    pub aim: Aim,
     /// Leave the failing process stopped for a debugger, until regtest ends
     #[arg(long)]
     pub stop: bool,
@@ -213,9 +219,8 @@ pub struct Export {
     /// How many times to run the replay, and the C file
     #[arg(long, value_name = "K", default_value_t = 20, value_parser = value_parser!(u64).range(1..))]
     pub trials: u64,
-    /// Take the library with this name or role from another path
-    #[arg(long, value_name = "NAME=PATH", value_parser = target::pair)]
-    pub lib: Vec<(String, String)>,
+    #[command(flatten)]
+    pub aim: Aim,
     #[command(flatten)]
     pub output: Output,
 }

@@ -105,6 +105,10 @@ pub struct Target {
     /// to themselves in $REGTEST_TRIAL_DIR
     #[arg(long, value_name = "SHELL", help_heading = "Process")]
     check_command: Vec<String>,
+    /// The command is a server: run this shell command beside it, and when that ends, send the server
+    /// SIGTERM. A trial fails unless both end well
+    #[arg(long, value_name = "SHELL", help_heading = "Process")]
+    client: Vec<String>,
     /// Give each trial of a command empty caches for compiled kernels, as of Triton, CuPy and MIOpen
     #[arg(long, help_heading = "Process")]
     empty_caches: bool,
@@ -143,6 +147,10 @@ impl Target {
             self.check_command.iter().all_equal(),
             "a run takes one --check-command; join several with &&"
         );
+        ensure!(
+            self.client.iter().all_equal(),
+            "a run takes one --client; start several from one script"
+        );
         let mut scenario = match &self.scenario {
             _ if !command.is_empty() => self.command_scenario(command)?,
             Some(file) => self.file_scenario(file)?,
@@ -168,6 +176,9 @@ impl Target {
         }
         if let Some(check) = self.check_command.first() {
             scenario.check_command = Some(check.clone());
+        }
+        if let Some(client) = self.client.first() {
+            scenario.client = Some(client.clone());
         }
         scenario.env.extend(self.env.clone());
         for library in self.preloads() {
@@ -290,7 +301,7 @@ fn with_library(scenario: &mut Scenario, step: &Step) -> Result<Step> {
 }
 
 /// Makes the library called `name` come from `path`.
-pub fn redirect(scenario: &mut Scenario, name: &str, path: &str) -> Result<()> {
+pub(super) fn redirect(scenario: &mut Scenario, name: &str, path: &str) -> Result<()> {
     let names = scenario
         .libraries
         .iter()

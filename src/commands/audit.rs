@@ -8,9 +8,10 @@ use itertools::Itertools;
 
 use super::hunt::{self, Searched};
 use super::single;
-use crate::audit::{self, Baseline, PARTS, Recheck};
+use crate::audit::{self, PARTS, Recheck};
 use crate::finding::{Excuse, Finding};
 use crate::hunt::{Settings, Strategy};
+use crate::known::{self, KnownFaults};
 use crate::report::{
     Audit, CommandName, Details, FaultRow, Part, PartRow, Report, Status, Verdict, counted,
 };
@@ -22,7 +23,7 @@ const SHORTEST_PART: Duration = Duration::from_millis(500);
 
 struct Auditor<'a> {
     options: &'a cli::Audit,
-    baseline: Option<Baseline>,
+    baseline: Option<KnownFaults>,
     deadline: Instant,
     /// That of the first part, with the findings and notes of all.
     report: Option<Report>,
@@ -42,7 +43,7 @@ pub fn run(scenario: &Scenario, options: &cli::Audit) -> Result<Report> {
         baseline: options
             .baseline
             .as_deref()
-            .map(Baseline::read)
+            .map(KnownFaults::read)
             .transpose()?,
         deadline: Instant::now() + options.time,
         report: None,
@@ -86,7 +87,7 @@ pub fn run(scenario: &Scenario, options: &cli::Audit) -> Result<Report> {
 impl Auditor<'_> {
     /// `share` is of the time that is left.
     fn run_part(&mut self, part: Part, scenario: &Scenario, share: f64) -> Result<()> {
-        let (started, known) = (Instant::now(), self.faults.len());
+        let (started, earlier) = (Instant::now(), self.faults.len());
         let Searched {
             builds: _,
             mut report,
@@ -103,7 +104,7 @@ impl Auditor<'_> {
         }
         self.recheck(part, scenario)?;
 
-        let kinds = self.faults[known..].iter().map(|(fault, _)| fault.kind);
+        let kinds = self.faults[earlier..].iter().map(|(fault, _)| fault.kind);
         let kinds = kinds.unique().join(", ");
         let (verdict, summary) = match report.partial_search() {
             _ if !kinds.is_empty() => (Verdict::Fault, kinds),
@@ -143,6 +144,7 @@ impl Auditor<'_> {
             until_complete: true,
             shard: self.options.work.shard,
             choice: self.options.libraries.choice(),
+            known: KnownFaults::default(),
             earlier_holds: Vec::new(),
             state: None,
         }
@@ -155,17 +157,7 @@ impl Auditor<'_> {
         finding: Finding,
         schedule: Option<Schedule>,
     ) {
-        let fault = FaultRow {
-            id: finding.id.clone(),
-            kind: finding.kind,
-            summary: finding.summary.clone(),
-            part,
-            race: finding.race,
-            status: None,
-            groups: audit::groups_of(scenario),
-            demands: audit::demands_of(scenario),
-            schedule,
-        };
+        let fault = known::row(part, scenario, &finding, schedule);
         self.faults.push((fault, finding));
     }
 
@@ -176,7 +168,7 @@ impl Auditor<'_> {
             if self
                 .faults
                 .iter()
-                .any(|(new, _)| audit::is_same_fault(&old, new))
+                .any(|(new, _)| known::is_same_fault(&old, new))
             {
                 continue;
             }
@@ -196,12 +188,12 @@ impl Auditor<'_> {
     fn distinct_faults(&mut self) -> Vec<(FaultRow, Finding)> {
         let mut faults = std::mem::take(&mut self.faults);
         faults.sort_by_key(|(fault, finding)| {
-            let mut known = self.baseline.iter().flat_map(|baseline| &baseline.faults);
+            let mut old_ones = self.baseline.iter().flat_map(|baseline| &baseline.faults);
             (
-                audit::may_be_callers_fault(fault.part),
+                known::may_be_callers_fault(fault.part),
                 fault.schedule.is_none(),
                 fault.race,
-                !known.any(|old| audit::is_same_fault(old, fault)),
+                !old_ones.any(|old| known::is_same_fault(old, fault)),
                 finding.replay.is_none(),
             )
         });
@@ -267,13 +259,13 @@ fn excuse(fault: &FaultRow, all: &[FaultRow], is_strict: bool) -> Option<Excuse>
     let is_known_race = |other: &FaultRow| {
         other.status == Some(Status::Unchanged)
             && other.race
-            && !audit::may_be_callers_fault(other.part)
+            && !known::may_be_callers_fault(other.part)
     };
     if fault.status == Some(Status::Unchanged) {
         Some(Excuse::InBaseline)
     } else if is_strict {
         None
-    } else if audit::may_be_callers_fault(fault.part) {
+    } else if known::may_be_callers_fault(fault.part) {
         Some(Excuse::CallerMayBeAtFault)
     } else if fault.race && fault.schedule.is_none() && all.iter().any(is_known_race) {
         Some(Excuse::MayBeKnownRace)

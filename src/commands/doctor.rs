@@ -37,6 +37,7 @@ pub fn run(scenario: &Scenario, shows_output: bool) -> Result<Report> {
         ..Job::new(&schedule)
     };
     let mut outcome = watch(scenario, job, &mut notes)?;
+    outcome.require_use_of_server(scenario)?;
     let missing_tool = outcome.missing_tool.clone().map(Failure::from);
     if let Some(failure) = outcome.failure.clone().or(missing_tool) {
         // The loads are worth seeing most when they fail.

@@ -27,7 +27,7 @@ pub fn run(options: &cli::Export) -> Result<Report> {
         outcome,
     } = replay::run(&replay::Options {
         file: &options.file,
-        libraries: &options.lib,
+        aim: &options.aim,
         trials: Some(options.trials),
         stop: false,
         watches_loads: true,

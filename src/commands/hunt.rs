@@ -14,8 +14,9 @@ use crate::hunt::{
     self, Baseline, Cause, Example, Fault, News, Settings, StateFile, Strategy, schedule_in_words,
 };
 use crate::journal::Manifest;
+use crate::known::KnownFaults;
 use crate::note::Note;
-use crate::report::{Bar, CommandName, Coverage, Details, JobPart, Report, counted};
+use crate::report::{Bar, CommandName, Coverage, Details, JobPart, Report, Status, counted};
 use crate::scenario::{Hold, Replay, Scenario, Schedule, Subject};
 use crate::tracee::tracing_refused;
 use crate::workers::Shard;
@@ -55,6 +56,12 @@ pub fn run(scenario: &Scenario, options: &cli::Hunt) -> Result<Report> {
         until_complete: options.complete,
         shard: options.work.shard,
         choice: options.libraries.choice(),
+        known: options
+            .baseline
+            .as_deref()
+            .map(KnownFaults::read)
+            .transpose()?
+            .unwrap_or_default(),
         earlier_holds: earlier_holds(options),
         state: Some(StateFile {
             path: state_path(scenario, options)?,
@@ -87,7 +94,7 @@ pub fn run(scenario: &Scenario, options: &cli::Hunt) -> Result<Report> {
 
 /// `None` for a partial search, which may not have come to all of them.
 fn hash_of_scripts(scenario: &Scenario, report: &Report) -> Option<String> {
-    let Details::Hunt { coverage } = &report.details else {
+    let Details::Hunt { coverage, .. } = &report.details else {
         return None;
     };
     let folder = Path::new(scenario.directory.as_deref()?);
@@ -204,6 +211,9 @@ pub fn search(scenario: &Scenario, settings: &Settings, out: &Path) -> Result<Se
     );
     let mut report = Report::new(CommandName::Hunt, scenario, &baseline.manifest);
     report.observe(scenario, &baseline.manifest, &baseline.record);
+    let has_passed = hunted.sample.is_some()
+        || first_runs.trials.iter().any(|(_, run)| run.has_passed())
+        || baseline.has_passed();
     report.timeline = hunted
         .sample
         .unwrap_or_else(|| baseline.timeline(&first_runs.schedule));
@@ -211,6 +221,17 @@ pub fn search(scenario: &Scenario, settings: &Settings, out: &Path) -> Result<Se
     report.headline = headline(scenario);
     let trials = counted(trials, "trial");
     report.conclusion = hunted.coverage.conclusion(&trials);
+    if !hunted.known.is_empty() {
+        report.conclusion = format!(
+            "apart from {}, {}",
+            counted(hunted.known.len(), "known fault"),
+            report.conclusion
+        );
+    }
+    if !has_passed && !settings.known.faults.is_empty() {
+        report.conclusion = "no trial got past the known faults, so nothing else was tested".into();
+        report.is_incomplete = true;
+    }
     report.excused = hunted.excused;
 
     for note in hunted.notes {
@@ -260,13 +281,24 @@ pub fn search(scenario: &Scenario, settings: &Settings, out: &Path) -> Result<Se
     early_files
         .iter()
         .for_each(|path| _ = std::fs::remove_file(path));
+    let mut faults = hunted
+        .faults
+        .iter()
+        .map(|fault| fault.example.row(scenario))
+        .collect_vec();
+    let schedules = faults.iter().map(|fault| fault.schedule.clone()).collect();
+    if !settings.known.faults.is_empty() {
+        let new = faults.len();
+        faults.extend(hunted.known);
+        settings.known.compare(&mut faults, &[]);
+        faults[..new]
+            .iter_mut()
+            .for_each(|fault| fault.status = Some(Status::New));
+    }
     report.details = Details::Hunt {
         coverage: hunted.coverage,
+        faults,
     };
-    let schedules = hunted.faults.iter().map(|Fault { example, .. }| {
-        let is_forced = example.is_steady() && (example.is_forced() || !is_race(example));
-        is_forced.then(|| replay::anchored(&example.schedule))
-    });
     let modules = baseline
         .record
         .history
@@ -280,7 +312,7 @@ pub fn search(scenario: &Scenario, settings: &Settings, out: &Path) -> Result<Se
     Ok(Searched {
         report,
         builds: Some(format!("{:016x}", stable_hash(builds.as_bytes()))),
-        schedules: schedules.collect(),
+        schedules,
     })
 }
 
@@ -306,24 +338,16 @@ fn interrupted_at_once(scenario: &Scenario, settings: &Settings) -> Searched {
             "nothing was forced, since the hunt was interrupted before its first trial ended".into(),
         notes: vec![Note::Interrupted],
         is_interrupted: true,
-        details: Details::Hunt { coverage },
+        details: Details::Hunt {
+            coverage,
+            faults: Vec::new(),
+        },
         ..Report::new(CommandName::Hunt, scenario, &Manifest::default())
     };
     Searched {
         report,
         schedules: Vec::new(),
         builds: None,
-    }
-}
-
-fn is_race(example: &Example) -> bool {
-    match example.schedule.lanes.len() {
-        _ if example.outcome.is_refused_overlap(&example.finding) => true,
-        // Of a command with no hold, all that we know is whether it always fails.
-        _ if example.schedule.is_free_command() => {
-            example.rate.is_none_or(|rate| rate.failed < rate.trials)
-        }
-        threads => threads != 1 || !example.schedule.holds().is_empty(),
     }
 }
 
@@ -353,15 +377,13 @@ fn finding(fault: &Fault, replay: Option<PathBuf>) -> Finding {
         }
     }
     Finding {
-        id: example.id(),
         cause: cause(example),
-        race: is_race(example),
         replay_command: replay.as_ref().map(command),
         replay,
         replay_rate: example.rate,
         rates: fault.rates.clone(),
         schedule: schedule_in_words(&example.schedule, example.shown()),
-        ..shown
+        ..example.identified(shown)
     }
 }
 
@@ -400,7 +422,7 @@ fn replay_file(
         kind: example.finding.kind,
         summary: example.finding.summary.clone(),
         cause: cause(example),
-        race: is_race(example),
+        race: example.is_race(),
         reproduced: rate.failed,
         trials: rate.trials,
         withheld,

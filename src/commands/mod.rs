@@ -94,7 +94,7 @@ pub fn run() -> Result<i32> {
             report_on(&options.output, || {
                 let options = replay::Options {
                     file: &options.file,
-                    libraries: &options.lib,
+                    aim: &options.aim,
                     trials: options.trials,
                     stop: options.stop,
                     watches_loads: false,

@@ -24,7 +24,7 @@ use crate::{cli, explain, interrupt};
 /// How to run a replay file.
 pub struct Options<'a> {
     pub file: &'a Path,
-    pub libraries: &'a [(String, String)],
+    pub aim: &'a cli::Aim,
     pub trials: Option<u64>,
     pub stop: bool,
     /// Record which libraries load, even where the fault does not call for it.
@@ -45,9 +45,7 @@ pub fn run(options: &Options) -> Result<Replayed> {
     let mut replay = scenario.replay.take().with_context(|| {
         format!("{name} is a scenario with no schedule; run it with --scenario, or hunt in it")
     })?;
-    for (library, path) in options.libraries {
-        cli::redirect(&mut scenario, library, path)?;
-    }
+    let aimed = options.aim.apply(&mut scenario, replay.schedule.holds())?;
     scenario.validate()?;
     cli::check_files(&scenario).context(
         "a file of the replay is not usable here (--lib NAME=PATH points a library elsewhere)",
@@ -61,7 +59,7 @@ pub fn run(options: &Options) -> Result<Replayed> {
     let is_traced_to_stop = options.stop && std::mem::take(&mut replay.schedule.untraced);
     let mut runner = Runner::new(&scenario)?;
     runner.traced &= !replay.schedule.untraced;
-    let mut notes = Vec::new();
+    let mut notes = aimed.notes.clone();
     let mut first = None;
     if crate::replay::has_anchors(&replay.schedule) {
         first = fit_to_build(&mut replay, &mut runner, options, &mut notes)?;
@@ -81,7 +79,7 @@ pub fn run(options: &Options) -> Result<Replayed> {
         tally.add(outcome)?;
     }
     let wanted = options.trials.unwrap_or_else(|| trials_needed(&replay));
-    let unset = |name: &&String| variable(name).is_none();
+    let unset = |name: &&String| variable(name).is_none() && !scenario.env.contains_key(*name);
     let names: Vec<String> = replay.withheld.iter().filter(unset).cloned().collect();
     if !names.is_empty() {
         notes.push(Note::SecretsUnset {
@@ -110,6 +108,19 @@ pub fn run(options: &Options) -> Result<Replayed> {
     );
     tally.run(&mut runner, wanted, options)?;
     let (mut report, outcome) = tally.report(&scenario, options)?;
+    aimed.check_loads(&Vec::from_iter(outcome.record.history.modules()))?;
+    if !report.findings.is_empty()
+        && !replay.schedule.holds().is_empty()
+        && outcome.forcing.catches().next().is_none()
+    {
+        if let Some(note) = aimed.callers_variable() {
+            bail!(
+                "the run failed before any thread came to a hold ({}), perhaps because {note}",
+                report.findings[0].summary
+            );
+        }
+        notes.push(Note::FailedBeforeHolds);
+    }
     ensure!(
         !report.findings.is_empty() || names.is_empty(),
         "the fault did not come back, but that says nothing: {}",
@@ -215,6 +226,7 @@ fn schedule_for_our_stand_ins(
             until_complete: true,
             shard: Shard::WHOLE,
             choice: Default::default(),
+            known: Default::default(),
             earlier_holds: Vec::new(),
             state: None,
         };
@@ -236,7 +248,17 @@ fn trials_needed(replay: &Replay) -> u64 {
     if replay.reproduced >= replay.trials && replay.trials >= 20 {
         return 1;
     }
-    let rate = Rate::new(replay.reproduced.min(replay.trials), replay.trials).low;
+    let Rate {
+        failed,
+        trials,
+        low,
+        ..
+    } = Rate::new(replay.reproduced.min(replay.trials), replay.trials);
+    // Luck may be far worse on this machine. Holds work as well as they did, however few runs have shown that.
+    let rate = match replay.schedule.turns {
+        Some(_) => (failed + 1) as f64 / (trials + 2) as f64,
+        None => low,
+    };
     ((0.01f64.ln() / (-rate).ln_1p()).ceil() as u64).clamp(1, MOST)
 }
 

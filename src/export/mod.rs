@@ -75,6 +75,8 @@ fn obstacle(scenario: &Scenario, replay: &Replay, outcome: &Outcome) -> Option<&
         Some(
             "it cannot hold a process at a file or in shared memory, or a thread between lines of Python",
         )
+    } else if scenario.client.is_some() {
+        Some("it cannot run a client beside a server")
     } else if scenario.empty_caches {
         Some("it cannot give a program empty caches")
     } else if !is_race && replay.schedule.moves_variables() {

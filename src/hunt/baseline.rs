@@ -153,6 +153,10 @@ impl Baseline {
             }
             runs.push(again);
         }
+        // A program that listens may also hang by a race, and then some run passes.
+        if !runs[0].was_idle_server || runs.iter().all(|run| run.was_idle_server) {
+            runs[0].require_use_of_server(&scenario)?;
+        }
         let runs: Vec<Arc<Outcome>> = runs.into_iter().map(Arc::new).collect();
         let mut baseline = Self::new(scenario, Schedule::default(), runs[0].clone())?;
         baseline.trials = runs

@@ -15,7 +15,7 @@ use super::trial::Lab;
 use crate::finding::{Kind, Rate, Seen, Span};
 use crate::interrupt::{self, Interrupted};
 use crate::note::{Note, TrialNote};
-use crate::report::{Coverage, Excused};
+use crate::report::{Coverage, Excused, FaultRow};
 
 pub struct Fault {
     pub example: Example,
@@ -25,6 +25,8 @@ pub struct Fault {
 pub struct Conclusion {
     /// Those that replay best come first.
     pub faults: Vec<Fault>,
+    /// Those of the baseline that have shown again.
+    pub known: Vec<FaultRow>,
     pub excused: Vec<Excused>,
     pub coverage: Coverage,
     pub notes: Vec<Note>,
@@ -34,10 +36,14 @@ pub struct Conclusion {
 
 pub fn conclude(mut search: Search, lab: &dyn Lab) -> Result<Conclusion> {
     let (baseline, mut notes) = (search.baseline, search.baseline.notes.clone());
-    if search.failures.has_unjudged_lookalike()
-        && let Some(planner) = &mut search.strategies.planner
-    {
-        planner.note_gap(Obligation::Judgement, Doubt::NoTime);
+    if let Some(planner) = &mut search.strategies.planner {
+        let is_known =
+            |failure: &Failure| failure.standing == Standing::Known && failure.excuses.is_empty();
+        if search.has_doubtful_failure || search.failures.has_unjudged_lookalike() {
+            planner.note_gap(Obligation::Judgement, Doubt::NoTime);
+        } else if !search.known.is_empty() && search.failures.all.iter().all(is_known) {
+            planner.accept_failures();
+        }
     }
     let all = std::mem::take(&mut search.failures.all);
     let mut excused = all
@@ -108,6 +114,9 @@ pub fn conclude(mut search: Search, lab: &dyn Lab) -> Result<Conclusion> {
         notes.extend(state.note());
         state.close(faults.is_empty() && search.strategies.has_open_obligations());
     }
+    if search.has_doubtful_failure {
+        notes.push(Note::MayBeKnown);
+    }
     if search.strategies.forking == Forking::Harmful {
         notes.push(Note::ForkBreaksLibraries);
     }
@@ -115,6 +124,7 @@ pub fn conclude(mut search: Search, lab: &dyn Lab) -> Result<Conclusion> {
         faults,
         excused,
         coverage: coverage(&search),
+        known: search.known,
         notes: notes.into_iter().unique().collect(),
         sample: search.sample,
     })
@@ -122,7 +132,7 @@ pub fn conclude(mut search: Search, lab: &dyn Lab) -> Result<Conclusion> {
 
 /// What was seen and not excused is a fault, whether or not there was time to judge it.
 fn choose(mut all: Vec<Failure>, keep_going: bool) -> Vec<Failure> {
-    all.retain(|failure| failure.standing != Standing::Excused);
+    all.retain(|failure| !failure.is_set_aside());
     if keep_going {
         return all;
     }

@@ -3,8 +3,10 @@
 use std::sync::Arc;
 
 use crate::finding::{Finding, Kind, Rate};
-use crate::scenario::Schedule;
+use crate::report::{FaultRow, Part};
+use crate::scenario::{Scenario, Schedule};
 use crate::supervise::Outcome;
+use crate::{known, replay};
 
 #[derive(Clone)]
 pub struct Example {
@@ -24,6 +26,8 @@ pub struct Cause {
     pub delays: Option<String>,
     /// Where one writer has many victims, what tells that fault from others.
     pub signature: Option<String>,
+    /// What they met in, by names that outlast a rebuild.
+    pub data: Vec<String>,
     /// The failing trial that the words tell of. Others may cast their threads otherwise.
     pub trial: Arc<Outcome>,
 }
@@ -34,6 +38,7 @@ impl Cause {
             accesses: None,
             delays: None,
             signature: None,
+            data: Vec::new(),
             trial,
         }
     }
@@ -65,6 +70,43 @@ impl Example {
             Some(signature) => Finding::new(self.finding.kind, signature, String::new()).id,
             None => self.finding.id.clone(),
         }
+    }
+
+    pub fn is_race(&self) -> bool {
+        match self.schedule.lanes.len() {
+            _ if self.outcome.is_refused_overlap(&self.finding) => true,
+            // Of a command with no hold, all that we know is whether it always fails.
+            _ if self.schedule.is_free_command() => {
+                self.rate.is_none_or(|rate| rate.failed < rate.trials)
+            }
+            threads => threads != 1 || !self.schedule.holds().is_empty(),
+        }
+    }
+
+    /// Its finding, with all that tells it from other faults.
+    pub fn identified(&self, finding: Finding) -> Finding {
+        Finding {
+            id: self.id(),
+            race: self.is_race(),
+            data: self
+                .cause
+                .iter()
+                .flat_map(|cause| cause.data.clone())
+                .collect(),
+            ..finding
+        }
+    }
+
+    /// As a baseline has it.
+    pub fn row(&self, scenario: &Scenario) -> FaultRow {
+        let is_forced = self.is_steady() && (self.is_forced() || !self.is_race());
+        let schedule = is_forced.then(|| replay::anchored(&self.schedule));
+        known::row(
+            Part::Hunt,
+            scenario,
+            &self.identified(self.finding.clone()),
+            schedule,
+        )
     }
 
     /// The trial to show: the latest, unless the cause tells of one whose threads had other parts.

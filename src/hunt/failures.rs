@@ -10,7 +10,9 @@ use super::example::Example;
 use super::judge::Sighting;
 use super::settings::Strategy;
 use super::trial::Trial;
+use crate::known::KnownFaults;
 use crate::report::{Excused, Reason};
+use crate::scenario::Actor;
 use crate::supervise::{Outcome, Site, Trace};
 
 /// A library whose faults never look alike must not fill the memory.
@@ -31,23 +33,35 @@ pub struct Failure {
     pub seen: BTreeMap<Option<Strategy>, u64>,
     /// The functions in which a hold has brought it about, and has been judged.
     tried: Vec<Option<Site>>,
+    /// The ways that have been judged to lead to a known fault.
+    known_ways: Vec<Way>,
 }
+
+/// The last hold that caught a thread, or else the order of the turns.
+type Way = Result<Site, Vec<Actor>>;
 
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum Standing {
     Unjudged,
     Excused,
+    /// The baseline has a fault that ends so. Another race may end alike, so each way to it is judged.
+    Known,
     Fault,
 }
 
 #[derive(Default)]
 pub struct Failures {
     keep_going: bool,
+    known: KnownFaults,
     pub all: Vec<Failure>,
     waiting: VecDeque<Sighting>,
 }
 
 impl Failure {
+    pub fn is_set_aside(&self) -> bool {
+        matches!(self.standing, Standing::Excused | Standing::Known)
+    }
+
     /// Whether no better example is to be looked for.
     fn is_settled(&self) -> bool {
         self.standing == Standing::Fault && self.best.is_reliable() && self.best.is_explained()
@@ -62,6 +76,7 @@ impl Failure {
         match self.standing {
             Standing::Unjudged => true,
             Standing::Excused => sighting.was_alone || !has_collided,
+            Standing::Known => !self.known_ways.contains(&way(sighting)),
             Standing::Fault if self.best.is_reliable() => {
                 !self.is_settled()
                     && sighting.example.is_forced()
@@ -72,7 +87,16 @@ impl Failure {
     }
 }
 
+fn way(sighting: &Sighting) -> Way {
+    let turns = sighting.example.schedule.turns.iter();
+    last_site(sighting).ok_or_else(|| turns.flat_map(|turns| turns.order.clone()).collect())
+}
+
 fn last_function(sighting: &Sighting) -> Option<Site> {
+    last_site(sighting).map(Site::function)
+}
+
+fn last_site(sighting: &Sighting) -> Option<Site> {
     let (holds, outcomes) = (
         sighting.example.schedule.holds(),
         &sighting.example.outcome.forcing.holds,
@@ -81,7 +105,7 @@ fn last_function(sighting: &Sighting) -> Option<Site> {
         .iter()
         .zip(outcomes)
         .filter_map(|(hold, outcome)| Some((hold, outcome.catch()?.at)));
-    Some(Site::of(caught.max_by_key(|&(_, at)| at)?.0)?.function())
+    Site::of(caught.max_by_key(|&(_, at)| at)?.0)
 }
 
 /// A hold that only keeps the other thread out of a lock brings the two together, and they race
@@ -102,9 +126,10 @@ fn nearness(sighting: &Sighting, recording: Option<&Trace>) -> Option<usize> {
 }
 
 impl Failures {
-    pub fn new(keep_going: bool) -> Self {
+    pub fn new(keep_going: bool, known: KnownFaults) -> Self {
         Self {
             keep_going,
+            known,
             ..Self::default()
         }
     }
@@ -153,20 +178,26 @@ impl Failures {
     ) {
         let is_fault = |id: &str| {
             self.position(id)
-                .is_some_and(|index| self.all[index].standing != Standing::Excused)
+                .is_some_and(|index| !self.all[index].is_set_aside())
         };
         let mut is_news = !outcome.findings.iter().any(|finding| is_fault(&finding.id));
         for finding in &outcome.findings {
             let example = Example::new(finding.clone(), trial.schedule.clone(), outcome.clone());
             if !self.knows(&finding.id) && (is_news || self.keep_going) && self.has_room(&example) {
-                is_news = false;
+                let is_known = self.known.has_id(&finding.id);
+                is_news &= is_known;
                 self.all.push(Failure {
                     ids: vec![finding.id.clone()],
                     best: example.clone(),
-                    standing: Standing::Unjudged,
+                    standing: if is_known {
+                        Standing::Known
+                    } else {
+                        Standing::Unjudged
+                    },
                     excuses: Vec::new(),
                     seen: BTreeMap::new(),
                     tried: Vec::new(),
+                    known_ways: Vec::new(),
                 });
             }
             if let Some(index) = self.position(&finding.id) {
@@ -230,13 +261,13 @@ impl Failures {
         next
     }
 
-    /// Whether a trial has gone unjudged that failed as an excused one did.
+    /// Whether a trial has gone unjudged that failed as an excused or a known one did.
     pub fn has_unjudged_lookalike(&self) -> bool {
         let mut failures = self
             .waiting
             .iter()
             .filter_map(|sighting| self.position(&sighting.example.finding.id));
-        failures.any(|index| self.all[index].standing == Standing::Excused)
+        failures.any(|index| self.all[index].is_set_aside())
     }
 
     /// The judge has found the sighting to be a fault. Says whether the example is now its best.
@@ -258,6 +289,22 @@ impl Failures {
         is_best
     }
 
+    /// The judge has found the sighting to be a fault that the baseline has, or may have.
+    pub fn set_aside(&mut self, sighting: &Sighting) {
+        if let Some(index) = self.position(&sighting.example.finding.id) {
+            let failure = &mut self.all[index];
+            failure.known_ways.push(way(sighting));
+            if failure.standing != Standing::Fault {
+                failure.standing = Standing::Known;
+            }
+        }
+    }
+
+    pub fn is_like_known(&self, sighting: &Sighting) -> bool {
+        let index = self.position(&sighting.example.finding.id);
+        index.is_some_and(|index| self.all[index].standing == Standing::Known)
+    }
+
     /// The judge has a schedule for it, and is still at work. An interrupt would leave it at that.
     pub fn keep_for_now(&mut self, sighting: &Sighting, example: Example) -> bool {
         let failure = self
@@ -266,6 +313,7 @@ impl Failures {
         let Some(failure) = failure.filter(|failure| match failure.standing {
             Standing::Unjudged => example.quality() >= failure.best.quality(),
             Standing::Excused => true,
+            Standing::Known => false,
             Standing::Fault => !failure.best.is_confirmed(),
         }) else {
             return false;
@@ -279,6 +327,9 @@ impl Failures {
             let failure = &mut self.all[index];
             if failure.standing == Standing::Unjudged {
                 failure.standing = Standing::Excused;
+            }
+            if failure.standing == Standing::Known {
+                failure.known_ways.push(way(sighting));
             }
             if failure
                 .excuses

@@ -43,7 +43,7 @@ fn is_personal(name: &str) -> bool {
 
 /// Whether a word of the command, which is saved as it is, gives away a secret.
 pub fn has_secret_word(scenario: &Scenario) -> bool {
-    let texts = scenario.command.iter().chain(&scenario.check_command);
+    let texts = scenario.command.iter().chain(scenario.shell_commands());
     let mut words = texts.flat_map(|text| text.split_whitespace());
     words.any(|word| {
         let (name, value) = word.split_once('=').unwrap_or(("", word));
@@ -97,7 +97,7 @@ fn absolute(entry: &str) -> String {
 fn words_of_command(scenario: &Scenario) -> BTreeSet<String> {
     let folder = Path::new(scenario.directory.as_deref().unwrap_or("."));
     let mut texts = Vec::new();
-    for text in scenario.command.iter().chain(&scenario.check_command) {
+    for text in scenario.command.iter().chain(scenario.shell_commands()) {
         texts.push(text.clone());
         for word in std::iter::once(text.as_str()).chain(text.split_whitespace()) {
             let path = folder.join(word);

@@ -24,7 +24,8 @@ use crate::checks::{self, Fate};
 use crate::finding::Span;
 use crate::interrupt::{self, Interrupted};
 use crate::journal::now;
-use crate::report::Reason;
+use crate::known::{Likeness, is_same_fault};
+use crate::report::{FaultRow, Reason};
 use crate::supervise::Outcome;
 use crate::workers::lock;
 
@@ -94,6 +95,10 @@ pub struct Search<'a> {
     last_time_out: Instant,
     pub background: &'a Mutex<Background>,
     pub state: Option<State>,
+    /// The faults of the baseline that have shown again.
+    pub known: Vec<FaultRow>,
+    /// Whether a failure may or may not have been one of those.
+    pub has_doubtful_failure: bool,
     /// The timeline of one trial that passed.
     pub sample: Option<Vec<Span>>,
     /// Whether any trial handed the profiler two tables at once.
@@ -107,7 +112,7 @@ impl<'a> Search<'a> {
         pool: &'a Pool<'a>,
         background: &'a Mutex<Background>,
     ) -> Result<Self> {
-        let mut failures = Failures::new(settings.keep_going);
+        let mut failures = Failures::new(settings.keep_going, settings.known.clone());
         if !baseline.schedule.is_of_command() {
             failures.record(
                 &Trial::new(baseline.schedule.clone()),
@@ -148,6 +153,8 @@ impl<'a> Search<'a> {
                 baseline.budget.started
             },
             background,
+            known: Vec::new(),
+            has_doubtful_failure: false,
             sample: None,
             has_overlapped: false,
         })
@@ -356,6 +363,9 @@ impl<'a> Search<'a> {
             self.judged = Some(sighting.clone());
         }
         match word {
+            Word::Last(Ok(Verdict::OutOfTime(_))) if self.failures.is_like_known(&sighting) => {
+                self.has_doubtful_failure = true;
+            }
             Word::SoFar(example) | Word::Last(Ok(Verdict::OutOfTime(example))) => {
                 if self
                     .failures
@@ -365,7 +375,9 @@ impl<'a> Search<'a> {
                 }
             }
             Word::Last(Ok(Verdict::Fault(example))) => {
-                if self.failures.uphold(&sighting, Example::clone(&example)) {
+                if !self.sets_aside(&sighting, &example)
+                    && self.failures.uphold(&sighting, Example::clone(&example))
+                {
                     on_news(News::Replayable(self.baseline, &example));
                 }
             }
@@ -392,6 +404,23 @@ impl<'a> Search<'a> {
             Word::Last(Err(error)) => return Err(error),
         }
         Ok(())
+    }
+
+    /// Whether the baseline has this fault, or may have.
+    fn sets_aside(&mut self, sighting: &Sighting, example: &Example) -> bool {
+        if self.settings.known.faults.is_empty() {
+            return false;
+        }
+        let row = example.row(&self.baseline.profile.scenario);
+        match self.settings.known.likeness(&row) {
+            Likeness::New => return false,
+            Likeness::Unsure if self.settings.is_strict => return false,
+            Likeness::Unsure => self.has_doubtful_failure = true,
+            Likeness::Known if self.known.iter().any(|seen| is_same_fault(seen, &row)) => {}
+            Likeness::Known => self.known.push(row),
+        }
+        self.failures.set_aside(sighting);
+        true
     }
 
     fn start_over(&mut self) {

@@ -5,6 +5,7 @@ use std::time::Duration;
 use rand::SeedableRng;
 use rand_chacha::ChaCha8Rng;
 
+use crate::known::KnownFaults;
 use crate::scenario::Hold;
 use crate::supervise::Choice;
 use crate::workers::Shard;
@@ -34,6 +35,8 @@ pub struct Settings {
     pub is_strict: bool,
     pub shard: Shard,
     pub choice: Choice,
+    /// The search goes past these.
+    pub known: KnownFaults,
     /// The holds of faults that were found before, perhaps in another build.
     pub earlier_holds: Vec<Hold>,
     /// Where the search keeps what it has done, if anywhere.

@@ -5,6 +5,7 @@ mod effort;
 mod files;
 mod memory;
 mod outside;
+mod sockets;
 mod stall;
 mod wait;
 
@@ -27,6 +28,7 @@ pub use effort::EffortMeter;
 pub use files::{MappingList, reading, status};
 pub use memory::Memory;
 pub use outside::Outside;
+pub use sockets::{Service, service};
 pub use stall::{Effort, StallClock};
 pub use wait::Wait;
 
@@ -139,6 +141,10 @@ pub fn image(process: Pid) -> Option<Image> {
 /// Whether the thread's process handles or ignores the signal.
 pub fn survives(tid: Pid, signal: i32) -> bool {
     status(tid).is_some_and(|status| (status.sigcgt | status.sigign) & 1 << (signal - 1) != 0)
+}
+
+pub fn parent_of(process: Pid) -> Option<Pid> {
+    Some(Pid::from_raw(status(process)?.ppid))
 }
 
 /// The bytes that the calling thread has read and written, as by looking at `/proc`.

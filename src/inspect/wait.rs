@@ -90,7 +90,7 @@ impl Wait {
             | Syscall::WaitForSignal { has_limit: true } => Self::Timed,
             Syscall::Sleep | Syscall::Resumed => Self::Sleep,
             Syscall::Read { descriptor } => Self::Input(Some(descriptor)),
-            Syscall::Poll { has_limit: false } => Self::Input(None),
+            Syscall::Poll { has_limit: false } | Syscall::Accept => Self::Input(None),
             Syscall::LockFile(descriptor) => Self::FileLock(descriptor),
             Syscall::WaitForChild => Self::Child,
             Syscall::Pause => Self::Pause,

@@ -125,6 +125,15 @@ pub enum Note {
     },
     PythonNotFollowed,
     MpiThreadsLeftOut,
+    MayBeKnown,
+    VariablesSetAside {
+        names: Vec<String>,
+    },
+    CallersVariable {
+        name: String,
+        recorded: String,
+    },
+    FailedBeforeHolds,
     LaterRoundsLeftOut {
         place: String,
     },
@@ -375,6 +384,23 @@ impl fmt::Display for Note {
                 f,
                 "Python's lines were not searched. That takes CPython 3.8 or later, and the PYTHONPATH that regtest \
                  gives it: leave out -I, -E and -S, and set PYTHONPATH outside the command or with --env"
+            ),
+            Note::MayBeKnown => write!(
+                f,
+                "a trial failed as a fault of the baseline does, and no cause shows whether it is that fault; --strict counts it as new"
+            ),
+            Note::VariablesSetAside { names } => write!(
+                f,
+                "your own value was set aside for the file's: {}. To use yours, give it with --env",
+                names.join(", ")
+            ),
+            Note::CallersVariable { name, recorded } => write!(
+                f,
+                "your {name} went before the file's, which is {recorded}. To use the file's alone, give it with --env"
+            ),
+            Note::FailedBeforeHolds => write!(
+                f,
+                "it failed before any thread came to a hold, so this may not be the recorded fault"
             ),
             Note::LaterRoundsLeftOut { place } => write!(
                 f,

@@ -115,7 +115,7 @@ pub struct Report {
     pub must_be_complete: bool,
     #[serde(skip)]
     pub is_interrupted: bool,
-    /// `doctor` or `merge` could not see all that it is for.
+    /// The command could not see all that it is for.
     #[serde(skip)]
     pub is_incomplete: bool,
     /// What ran, for the first line: "8 threads in lockstep".
@@ -325,7 +325,7 @@ impl Report {
     /// The coverage of a hunt that did not search everything.
     pub fn partial_search(&self) -> Option<&Coverage> {
         match &self.details {
-            Details::Hunt { coverage } if !coverage.complete => Some(coverage),
+            Details::Hunt { coverage, .. } if !coverage.complete => Some(coverage),
             _ => None,
         }
     }

@@ -59,6 +59,8 @@ pub struct Scenario {
     /// Each trial of the command has empty caches for the kernels that it compiles.
     #[serde(skip_serializing_if = "is_default")]
     pub empty_caches: bool,
+    /// A shell command that runs beside each trial of a server. Its end is the sign to shut down.
+    pub client: Option<String>,
     /// A shell command that runs after each trial, and fails it with any status but 0.
     pub check_command: Option<String>,
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
@@ -100,6 +102,7 @@ impl Default for Scenario {
             command: Vec::new(),
             directory: None,
             empty_caches: false,
+            client: None,
             check_command: None,
             env: BTreeMap::new(),
             libraries: Vec::new(),
@@ -120,6 +123,10 @@ impl Scenario {
     pub fn variable(&self, name: &str) -> Option<OsString> {
         let given = self.env.get(name).map(Into::into);
         given.or_else(|| std::env::var_os(name))
+    }
+
+    pub fn shell_commands(&self) -> impl Iterator<Item = &String> {
+        self.client.iter().chain(&self.check_command)
     }
 
     pub fn has_serial_check(&self) -> bool {

@@ -103,9 +103,19 @@ impl Scenario {
                 "empty_caches",
                 "only a command can be given empty caches"
             );
+            require!(
+                self.client.is_none(),
+                "client",
+                "a client needs a server, as in `--client SHELL -- SERVER`"
+            );
             self.validate_groups()?;
             self.validate_checks()?;
         }
+        require!(
+            (self.client.as_ref()).is_none_or(|client| !client.trim().is_empty()),
+            "client",
+            "the client is empty, and would send the server nothing"
+        );
         require!(
             (self.check_command.as_ref()).is_none_or(|check| !check.trim().is_empty()),
             "check_command",

@@ -73,6 +73,8 @@ pub struct Family {
     pub processes: BTreeMap<Pid, Process>,
     /// Every thread is to stop as it enters and leaves every system call.
     pub stops_at_syscalls: bool,
+    /// The same, until one has taken a connection.
+    pub awaits_connection: bool,
     /// Where recorded threads are run.
     pub shared_core: Option<SharedCore>,
     /// Opened only when they are needed, which in most trials they are not.
@@ -125,6 +127,7 @@ impl Family {
             threads: BTreeMap::from([(root, main)]),
             processes: BTreeMap::from([(root, process)]),
             stops_at_syscalls: false,
+            awaits_connection: false,
             shared_core: None,
             spaces: BTreeMap::new(),
         }
@@ -259,7 +262,10 @@ impl Family {
                 || (self.processes.get(&known.process))
                     .is_some_and(|process| process.has_unknown_libc)
         };
-        let running = if self.stops_at_syscalls || self.threads.get(&tid).is_some_and(is_watched) {
+        let running = if self.stops_at_syscalls
+            || self.awaits_connection
+            || self.threads.get(&tid).is_some_and(is_watched)
+        {
             thread.resume_until_syscall(signal)
         } else {
             thread.resume(signal)

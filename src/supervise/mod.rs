@@ -5,7 +5,6 @@
 
 mod calibrate;
 mod calls;
-mod check;
 mod family;
 mod folder;
 mod force;
@@ -24,6 +23,7 @@ mod runner;
 mod serial;
 mod session;
 mod shared_core;
+mod shell;
 mod snapshot;
 mod stacks;
 mod trap_guard;

@@ -5,6 +5,7 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
+use anyhow::{Result, ensure};
 use nix::unistd::Pid;
 
 use super::force::Forcing;
@@ -50,6 +51,10 @@ pub struct Observed {
     pub victim: Option<Victim>,
     /// Who waits for whom in a hang, as far as that is known.
     pub hang_cause: Option<String>,
+    /// It timed out while it only waited for somebody to connect.
+    pub was_idle_server: bool,
+    /// With what the client printed. The outcome moves it into its findings.
+    pub(super) client_failure: Option<(Finding, Output)>,
     /// If start-ups were watched. The outcome moves it into its record.
     pub(super) history: Option<History>,
     /// A process with threads got a signal that it ignores, which untraced it would not have.
@@ -111,7 +116,7 @@ impl Outcome {
         output: Output,
         mut observed: Observed,
     ) -> Self {
-        let mut needs_watching = false;
+        let (mut needs_watching, client_failure) = (false, observed.client_failure.take());
         if let Some(history) = observed.history.take() {
             needs_watching = tells_more(&history, &record.history);
             if observed.fate == Fate::Exited(0) {
@@ -144,7 +149,7 @@ impl Outcome {
                 .map(|call| call.started)
                 .collect();
         }
-        Self {
+        let mut outcome = Self {
             findings,
             failure: loader_failure(evidence, &output),
             missing_tool,
@@ -156,7 +161,12 @@ impl Outcome {
             record,
             output,
             observed,
+        };
+        // The server's own fault says more.
+        if outcome.has_passed() {
+            outcome.add_failure(client_failure);
         }
+        outcome
     }
 
     /// A trial that ran in no process.
@@ -173,6 +183,8 @@ impl Outcome {
             variables: BTreeSet::new(),
             victim: None,
             hang_cause: None,
+            was_idle_server: false,
+            client_failure: None,
             history: None,
             met_ignored_signal: false,
             fork_point: None,
@@ -220,13 +232,36 @@ impl Outcome {
         self.fate == Fate::Exited(0) && self.findings.is_empty() && self.failure.is_none()
     }
 
-    pub(super) fn fail_check(&mut self, status: i32, output: Output) {
-        let summary = format!("the check command exited with status {status}");
-        let finding = Finding::new(Kind::WrongResult, &summary, summary.clone());
+    /// That of a shell command, with what it printed.
+    pub(super) fn add_failure(&mut self, failure: Option<(Finding, Output)>) {
+        let Some((finding, output)) = failure else {
+            return;
+        };
         self.findings.push(finding);
         if !output.excerpt().is_empty() {
             self.output = output;
         }
+    }
+
+    /// Fails if it ran a server that no client used, which tests nothing.
+    pub fn require_use_of_server(&self, scenario: &Scenario) -> Result<()> {
+        let timeout = humantime::format_duration(scenario.timeout);
+        ensure!(
+            !self.was_idle_server || scenario.client.is_some(),
+            "the command has only waited for a connection for {timeout}, as a server does. Give it requests with \
+             --client 'SHELL', and regtest ends it when that is done. If it should have ended by itself, it hangs"
+        );
+        ensure!(
+            !self.was_idle_server,
+            "the client has not ended, and the server has only waited for a connection for {timeout}. \
+             Check where the client connects, or raise --timeout"
+        );
+        ensure!(
+            !self.findings.is_empty() || !self.lapses.contains(&Lapse::NoConnection),
+            "the client ended before the server had taken a connection, so nothing was tested. Both start \
+             together: let the client wait until the server answers, on a TCP or Unix socket"
+        );
+        Ok(())
     }
 
     /// A trial whose check did not finish has not passed.

@@ -19,7 +19,7 @@ use super::observers::{Detail, ForkGoal, ForkPoint};
 use super::outcome::Observed;
 use super::output::Capture;
 use super::serial::SerialResults;
-use super::session::{Ending, Race, Session, Setting};
+use super::session::{Client, Ending, Race, Session, Setting};
 use super::snapshot::Snapshot;
 use super::{Job, Outcome};
 use crate::checks::{self, Evidence, Fate};
@@ -275,46 +275,48 @@ impl Runner {
     }
 
     fn start(&mut self, job: &Job) -> Result<Started> {
-        let variables = self.variables_for(job)?;
+        let (variables, journal) = (self.variables_for(job)?, self.journal.clone());
         let (words, inherited) = match self.scenario.subject() {
             Subject::Command(words) => (words.iter().map(OsString::from).collect(), None),
             Subject::Race => {
-                let journal = self.journal.file.as_raw_fd().to_string();
+                let number = journal.file.as_raw_fd().to_string();
                 let program = std::env::current_exe()?.into();
-                let words = vec![program, trial::child::ARGUMENT.into(), journal.into()];
-                (words, Some(self.journal.file.as_fd()))
+                let words = vec![program, trial::child::ARGUMENT.into(), number.into()];
+                (words, Some(journal.file.as_fd()))
             }
         };
-        let directory = self.scenario.directory.as_deref();
-        if let Some(directory) = directory {
+        let directory = self.scenario.directory.clone();
+        if let Some(directory) = &directory {
             ensure!(
                 Path::new(directory).is_dir(),
                 "the command's folder {directory} does not exist"
             );
         }
         let (output, pipe) = Capture::new(job.keep_output)?;
+        let child = self.launch(&Launch {
+            words,
+            variables: &variables,
+            unset: job.unset,
+            directory: directory.as_deref(),
+            output: pipe.as_fd(),
+            inherited,
+            traced: self.traced,
+            debuggable: job.stop_at.is_some(),
+        })?;
+        Ok(Started { child, output })
+    }
+
+    pub(super) fn launch(&mut self, launch: &Launch) -> Result<Child> {
         self.tracer.tick_every(Duration::ZERO);
         // The child must not inherit the confinement.
         if let Some((cores, _)) = &self.home {
             cores.release();
         }
-        let child = Child::start(&Launch {
-            words,
-            variables: &variables,
-            unset: job.unset,
-            directory,
-            output: pipe.as_fd(),
-            inherited,
-            traced: self.traced,
-            debuggable: job.stop_at.is_some(),
-        });
+        let child = Child::start(launch);
         if let Some((cores, position)) = &self.home {
             cores.confine(THIS_THREAD, *position);
         }
-        Ok(Started {
-            child: child?,
-            output,
-        })
+        child
     }
 
     fn run_forked(&mut self, job: &Job, plan: &Plan, mut server: Server) -> Result<Outcome> {
@@ -391,6 +393,10 @@ impl Runner {
         first: Option<Event>,
         output: &mut Capture,
     ) -> Result<Ending> {
+        let client = self.scenario.client.clone();
+        let client = client
+            .map(|line| self.start_shell(&line, job))
+            .transpose()?;
         let (scenario, journal) = (&self.scenario, &**self.journal);
         let should_stop = |fate: &Fate| {
             job.stop_at.is_some_and(|kind| {
@@ -412,6 +418,7 @@ impl Runner {
             job,
             detail: detail.filter(|_| self.traced),
             race: (scenario.subject() == Subject::Race).then_some(Race { journal, plan }),
+            client: client.map(Client::new),
             folders: &self.folders,
             timeout: scenario.timeout,
             traced: self.traced,

@@ -3,6 +3,7 @@
 //! A test whose name starts with `debian_`, `trixie_`, `conda_` or `pypi_` needs packages that
 //! `scripts/test` installs. A bare `cargo test` lists those as ignored.
 
+mod aiming;
 mod audit;
 mod bad_input;
 mod buffers;
@@ -16,6 +17,7 @@ mod hooks;
 mod hunt;
 mod installs;
 mod jobs;
+mod known;
 mod lasting;
 mod layers;
 mod lifecycle;
@@ -33,6 +35,7 @@ mod resolver;
 mod robustness;
 mod sanitizers;
 mod scenario_files;
+mod servers;
 mod sound;
 mod support;
 mod traces;

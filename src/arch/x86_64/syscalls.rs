@@ -60,6 +60,7 @@ impl Syscall {
             libc::SYS_exit | libc::SYS_exit_group | libc::SYS_clone | libc::SYS_clone3 => {
                 Self::Lifecycle
             }
+            libc::SYS_accept | libc::SYS_accept4 => Self::Accept,
             libc::SYS_open => Self::open(second),
             libc::SYS_openat => Self::open(third),
             libc::SYS_flock => Self::LockFile(first as i32),

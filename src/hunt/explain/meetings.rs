@@ -97,6 +97,28 @@ impl Edges<'_> {
             .collect()
     }
 
+    /// Memory that has no name goes by the functions that meet in it.
+    pub fn lasting_data(&self) -> Vec<String> {
+        let name = |meeting: &Meeting| {
+            let sites = [meeting.own.0.1.site, meeting.other.0.1.site];
+            match meeting.other.1.home {
+                Home::Global(variable) => variable.lasting_variable_name(),
+                Home::Python(line) => format!("{} in {}", data(self.trace, meeting), line.file()),
+                Home::File => format!("`{}`", sites[1].lasting_name()),
+                _ => format!(
+                    "the memory of {}",
+                    sites
+                        .into_iter()
+                        .map(Site::lasting_name)
+                        .sorted()
+                        .dedup()
+                        .join(" and ")
+                ),
+            }
+        };
+        self.opening.iter().chain(&self.closing).map(name).collect()
+    }
+
     /// Whether the window begins with taking a mutex or a static's guard, or ends with giving it back, and
     /// the other thread only waits for that. Such a hold delays threads, and what they then race on is something else.
     fn only_keeps_waiting(&self) -> bool {

@@ -7,6 +7,11 @@ mod release;
 pub use delays::{delays, long_waits};
 pub use meetings::EarlyRead;
 
+use std::sync::Arc;
+
+use itertools::Itertools;
+
+use super::example::Cause;
 use crate::finding::Kind;
 use crate::scenario::Scenario;
 use crate::supervise::{Outcome, Site};
@@ -23,23 +28,33 @@ pub struct Window {
     pub is_closed: bool,
 }
 
-/// What the threads did to each other, and what tells the fault from others if its victim does not.
-pub fn accesses(
-    scenario: &Scenario,
-    outcome: &Outcome,
-    windows: &[Window],
-) -> (Option<String>, Option<String>) {
+/// What the threads did to each other.
+pub fn accesses(scenario: &Scenario, outcome: Arc<Outcome>, windows: &[Window]) -> Cause {
     let has_hung = outcome
         .findings
         .iter()
         .any(|finding| finding.kind == Kind::Hang);
     let found = meetings::find(&outcome.trace, windows);
-    let mut sentences = Vec::from_iter(found.iter().filter_map(|edges| edges.in_words(has_hung)));
-    sentences.drain(..sentences.len().saturating_sub(MOST_WINDOWS));
-    let release = release::find(outcome);
+    let told = found
+        .iter()
+        .filter_map(|edges| Some((edges, edges.in_words(has_hung)?)));
+    let (told, mut sentences): (Vec<_>, Vec<_>) = told.tail(MOST_WINDOWS).unzip();
+    let release = release::find(&outcome);
     sentences.extend(release.as_ref().map(|release| release.in_words(scenario)));
-    let text = (!sentences.is_empty()).then(|| sentences.join(" "));
-    (text, release.and_then(|release| release.signature()))
+    let signature = release.and_then(|release| release.signature());
+    Cause {
+        accesses: (!sentences.is_empty()).then(|| sentences.join(" ")),
+        data: match &signature {
+            Some(writer) => vec![writer.clone()],
+            None => told
+                .iter()
+                .flat_map(|edges| edges.lasting_data())
+                .unique()
+                .collect(),
+        },
+        signature,
+        ..Cause::unknown(outcome.clone())
+    }
 }
 
 /// The sites that [`accesses`] would name.

@@ -117,13 +117,7 @@ impl Judge<'_> {
             if cause.accesses.is_none()
                 && let Some(trial) = self.failing_recording(&example, &scope, &windows)?
             {
-                let (accesses, signature) =
-                    explain::accesses(&self.baseline.profile.scenario, &trial, &windows);
-                cause = Cause {
-                    accesses,
-                    signature,
-                    ..Cause::unknown(trial)
-                };
+                cause = explain::accesses(&self.baseline.profile.scenario, trial, &windows);
             }
         }
         example.cause = Some(cause);

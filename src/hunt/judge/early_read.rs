@@ -49,6 +49,7 @@ impl Judge<'_> {
             if let Some(read) = self.earliest_to_matter(known, &failing.trace, suspects)? {
                 let cause = Cause {
                     accesses: Some(read.in_words(&failing.trace)),
+                    data: vec![read.variable.lasting_variable_name()],
                     ..Cause::unknown(failing.clone())
                 };
                 return Ok(Example {

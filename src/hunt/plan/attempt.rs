@@ -227,6 +227,15 @@ impl Attempt {
         Standing::Open
     }
 
+    /// Its trial has failed before the hold, which may have been bad luck.
+    pub fn failed_too_soon(&mut self) -> Standing {
+        self.misses += 1;
+        match self.misses + self.time_outs < TRIES {
+            true => Standing::Open,
+            false => Standing::Unknown(Doubt::Failed),
+        }
+    }
+
     /// Goes on to the next way of bringing the thread to its hold, and after the last to the first.
     pub fn take_another_way(&mut self) {
         self.misses = (self.misses + 1) % TRIES;

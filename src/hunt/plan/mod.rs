@@ -258,6 +258,15 @@ impl Planner {
         self.queue.focus_on(functions);
     }
 
+    pub fn accept_failures(&mut self) {
+        self.obligations.accept_failures();
+    }
+
+    /// A known fault may strike any trial by luck, and the search is to go past it.
+    fn expects_failures(&self) -> bool {
+        !self.settings.known.faults.is_empty()
+    }
+
     pub fn open_orders(&self) -> usize {
         self.obligations.open_orders()
     }
@@ -497,9 +506,20 @@ impl Planner {
             self.large_recording = Some(outcome.clone());
         }
         scout.misses += 1;
-        if !outcome.findings.is_empty() {
-            self.note_gap(obligation, Doubt::Failed);
-        } else if is_reached && !is_disturbed {
+        let has_failed = !outcome.findings.is_empty();
+        let is_bad_luck = self.expects_failures()
+            && (scout.under.is_none() || !is_reached)
+            && scout.misses < TRIES;
+        if has_failed && !is_bad_luck {
+            self.note_gap(
+                obligation,
+                if scout.under.is_some() {
+                    Doubt::Failed
+                } else {
+                    Doubt::FailedUnheld
+                },
+            );
+        } else if is_reached && !is_disturbed && !has_failed {
             self.obligations.set(obligation, Standing::Forced);
         } else if scout.misses < TRIES {
             // Recording slows the thread, so that the way which took it there before may not.
@@ -535,7 +555,12 @@ impl Planner {
             let is_too_late = upset.is_some_and(|upset| catch.is_none_or(|catch| catch.at > upset));
             let standing = match holds.get(index) {
                 Some(HoldOutcome::Skipped) => attempt.crowded_out(),
+                // Another hold's fault may have ended the run before this one's could show.
+                _ if is_shared && !outcome.findings.is_empty() => attempt.crowded_out(),
                 _ if is_too_late && !has_met => attempt.crowded_out(),
+                _ if !outcome.findings.is_empty() && catch.is_none() && self.expects_failures() => {
+                    attempt.failed_too_soon()
+                }
                 _ => attempt.judge(outcome, index, self.settings.time),
             };
             if catch.and_then(Catch::ending) == Some(HoldEnding::TimedOut) && !is_too_late {

@@ -85,6 +85,8 @@ pub enum Obstacle {
     NobodyComes,
     /// The program is too large for that, or its runs depend on a clock or on other processes.
     NotSmall,
+    /// A fault of the baseline ends each trial that goes that way.
+    KnownFault,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, thiserror::Error)]
@@ -95,6 +97,8 @@ pub enum Doubt {
     NotReached,
     #[error("a failure ended its trial first")]
     Failed,
+    #[error("it failed with no thread held")]
+    FailedUnheld,
     #[error("the threads did different things in runs with the same order")]
     Diverged,
     #[error("a thread waits in a loop that looks at several things")]
@@ -142,6 +146,15 @@ impl Obligations {
         self.open_orders = self
             .open_orders
             .saturating_add_signed(change * isize::from(is_order));
+    }
+
+    /// For when every failure has been judged to be a known fault.
+    pub fn accept_failures(&mut self) {
+        for standing in self.standings.values_mut() {
+            if *standing == Standing::Unknown(Doubt::Failed) {
+                *standing = Standing::Impossible(Obstacle::KnownFault);
+            }
+        }
     }
 
     pub fn open_orders(&self) -> usize {
@@ -245,7 +258,9 @@ impl Obligation {
             Obligation::FurtherConflicts => "the least likely of a great many conflicts".into(),
             Obligation::Sleepers => "a thread that slept until its process ended".into(),
             Obligation::CallOrders => "other orders of the calls".into(),
-            Obligation::Judgement => "the reason for a failure like one that is excused".into(),
+            Obligation::Judgement => {
+                "the reason for a failure like one that is excused or known".into()
+            }
         }
     }
 }

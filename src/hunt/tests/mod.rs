@@ -54,6 +54,7 @@ fn settings(seed: u64) -> Settings {
         is_strict: false,
         shard: Shard::WHOLE,
         choice: Default::default(),
+        known: Default::default(),
         earlier_holds: Vec::new(),
         state: None,
     }

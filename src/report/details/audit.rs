@@ -37,7 +37,7 @@ pub struct PartRow {
     pub seconds: f64,
 }
 
-/// A later audit reads this back as its baseline.
+/// A later audit or hunt reads this back as its baseline.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct FaultRow {
     pub id: String,
@@ -45,6 +45,8 @@ pub struct FaultRow {
     pub summary: String,
     pub part: Part,
     pub race: bool,
+    #[serde(default)]
+    pub data: Vec<String>,
     /// `None` without a baseline.
     pub status: Option<Status>,
     /// The calls of each group, to which the schedule refers.
@@ -92,13 +94,17 @@ impl Audit {
             vec![part.name.to_string(), verdict.into(), part.summary.clone()]
         };
         page.titled_table("Parts", self.parts.iter().map(part));
-        let change = |fault: &FaultRow| {
-            let words = format!("{}, in {}: {}", fault.id, fault.part, fault.summary);
-            Some(vec![fault.status?.to_string(), words])
-        };
-        page.titled_table(
-            "Against the baseline",
-            self.faults.iter().filter_map(change),
-        );
+        render_changes(&self.faults, page);
     }
+}
+
+pub(super) fn render_changes(faults: &[FaultRow], page: &mut Page) {
+    let change = |fault: &FaultRow| {
+        let mut words = format!("{}, in {}: {}", fault.id, fault.part, fault.summary);
+        if !fault.data.is_empty() {
+            words += &format!("; on {}", fault.data.join(", "));
+        }
+        Some(vec![fault.status?.to_string(), words])
+    };
+    page.titled_table("Against the baseline", faults.iter().filter_map(change));
 }

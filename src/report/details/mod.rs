@@ -25,6 +25,8 @@ pub enum Details {
     None,
     Hunt {
         coverage: Coverage,
+        /// One for each finding, and then the baseline's.
+        faults: Vec<FaultRow>,
     },
     Replay {
         /// How many of the trials failed with the recorded kind.
@@ -45,7 +47,10 @@ impl Details {
     pub(super) fn render(&self, page: &mut Page, has_fault: bool) {
         match self {
             Details::None | Details::Replay { .. } => {}
-            Details::Hunt { coverage } => coverage.render(page, has_fault),
+            Details::Hunt { coverage, faults } => {
+                coverage.render(page, has_fault);
+                audit::render_changes(faults, page);
+            }
             Details::Orders(orders) => orders.render(page),
             Details::Doctor(diagnosis) => diagnosis.render(page),
             Details::Audit(audit) => audit.render(page),

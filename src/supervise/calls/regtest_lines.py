@@ -21,7 +21,7 @@ for module_name in set(sys.modules) - imported_before:
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from types import CodeType, FrameType
-    from typing import Any, Callable
+    from typing import Any, Callable, ClassVar
 
 PREFIX = "/dev/null/regtest\n"
 MARK = 0x7E57 << 16
@@ -89,7 +89,7 @@ def has_packages(folder: str) -> bool:
 class Source:
     """A file of Python. Its name is the same on another machine."""
 
-    known: dict[str, Source | None] = {}
+    known: ClassVar[dict[str, Source | None]] = {}
 
     def __init__(self, path: str) -> None:
         self.path = path
@@ -213,7 +213,7 @@ def steps_of(code: CodeType, source: Source) -> dict[int, Step]:
 class Function:
     """Follows one thread through one function."""
 
-    all_steps: dict[int, dict[int, Step]] = {}
+    all_steps: ClassVar[dict[int, dict[int, Step]]] = {}
 
     def __init__(self, thread: Thread, code: CodeType, source: Source) -> None:
         if id(code) not in self.all_steps:
@@ -251,7 +251,7 @@ class Thread:
     """Follows one thread."""
 
     # Their addresses must not be used again.
-    seen_code: list[CodeType] = []
+    seen_code: ClassVar[list[CodeType]] = []
 
     def __init__(self) -> None:
         self.functions: dict[int, Function | None] = {}
@@ -298,7 +298,7 @@ class Tracing:
 
     def __init__(self) -> None:
         self.threads = _thread._local()
-        sys.settrace = self.replace  # type: ignore[assignment]
+        sys.settrace = self.replace
 
     def prepare(self, code: CodeType) -> None:
         """Each frame asks for its own events."""
@@ -342,7 +342,7 @@ class Tracing:
         """Before 3.11, a copy of the frame's variables is written back after each trace function.
         Another thread may have changed a closure's meanwhile."""
         if sys.version_info < (3, 11):
-            frame.f_locals
+            _ = frame.f_locals
 
 
 class Monitoring:
@@ -352,7 +352,7 @@ class Monitoring:
 
     def __init__(self) -> None:
         self.threads = _thread._local()
-        self.api: Any = getattr(sys, "monitoring")
+        self.api: Any = vars(sys)["monitoring"]
         self.is_on = False
 
     def prepare(self, code: CodeType) -> None:
@@ -412,7 +412,7 @@ hooks = Monitoring() if sys.version_info >= (3, 12) else Tracing()
 
 
 def follow_this_thread() -> None:
-    sys.setswitchinterval = lambda _: None  # type: ignore[assignment]
+    sys.setswitchinterval = lambda _: None
     set_interval(FORCED_INTERVAL)
     send(message("followed" if hooks.follow(sys._getframe(1)) else "replaced"))
 

@@ -46,6 +46,10 @@ impl Location {
     pub fn variable_name(self) -> String {
         self.module.variable_name(self.offset)
     }
+
+    pub fn lasting_variable_name(self) -> String {
+        format!("{} in {}", self.variable_name(), self.module.stem())
+    }
 }
 
 impl From<Location> for Site {
@@ -150,6 +154,17 @@ impl Site {
     pub fn function(self) -> Self {
         self.instruction()
             .map_or(self, |instruction| instruction.function().into())
+    }
+
+    /// Its function, or the file that it is a call on, in words that outlast a rebuild.
+    pub fn lasting_name(self) -> String {
+        match self {
+            Self::Instruction(Location { module, offset }) => module.lasting_name(offset),
+            Self::Named(Place {
+                line: Some(line), ..
+            }) => line.function.clone(),
+            Self::Named(place) => place.file.clone(),
+        }
     }
 
     /// `start_runtime, hip.c:12`

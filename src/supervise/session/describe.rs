@@ -122,7 +122,13 @@ impl Session<'_> {
                 circle
             },
         };
-        self.hang_cause = self.chain_in_words(telling, &threads);
+        let shutdown = self
+            .is_shutting_down()
+            .then(|| "The server has not ended after SIGTERM.".to_owned());
+        let sentences = shutdown
+            .into_iter()
+            .chain(self.chain_in_words(telling, &threads));
+        self.hang_cause = sentences.reduce(|first, second| format!("{first} {second}"));
         for Stuck {
             tid,
             stack,

@@ -151,6 +151,9 @@ impl Session<'_> {
     fn bury(&mut self, event: Event) {
         match event {
             Event::Ended(tid, _) => {
+                if let Some(client) = &mut self.setting.client {
+                    client.note_end(tid);
+                }
                 self.family.remove(tid);
                 self.early.remove(&tid);
             }

@@ -4,6 +4,7 @@ mod calls;
 mod describe;
 mod ending;
 mod observers;
+mod server;
 mod signals;
 mod stalls;
 mod stops;
@@ -35,6 +36,7 @@ use crate::lapses;
 use crate::scenario::{Layer, Plan};
 use crate::tracee::{Event, Stop, Stopped, Tracer};
 use observers::Observers;
+pub use server::Client;
 
 const TICK: Duration = Duration::from_millis(4);
 /// While the scheduler waits to see a thread block, which no event announces.
@@ -55,6 +57,7 @@ pub struct Race<'a> {
 pub struct Setting<'a> {
     pub job: &'a Job<'a>,
     pub race: Option<Race<'a>>,
+    pub client: Option<Client>,
     pub folders: &'a Folders,
     pub timeout: Duration,
     pub traced: bool,
@@ -98,6 +101,7 @@ pub struct Session<'a> {
     incidents: signals::Incidents,
     stacks: Vec<ThreadStack>,
     hang_cause: Option<String>,
+    was_idle_server: bool,
 }
 
 impl<'a> Session<'a> {
@@ -105,6 +109,7 @@ impl<'a> Session<'a> {
         let job = setting.job;
         family.stops_at_syscalls =
             job.counts_waits || job.on_claim.is_some() || job.schedule.layer() == Layer::Processes;
+        family.awaits_connection = setting.client.is_some();
         family.shared_core = (job
             .recording
             .filter(|_| job.schedule.layer() == Layer::Native))
@@ -133,6 +138,7 @@ impl<'a> Session<'a> {
             incidents: signals::Incidents::default(),
             stacks: Vec::new(),
             hang_cause: None,
+            was_idle_server: false,
         }
     }
 
@@ -165,6 +171,13 @@ impl<'a> Session<'a> {
         if stopped.is_none() {
             self.kill_all();
         }
+        let client_failure = self
+            .setting
+            .client
+            .take()
+            .map(Client::failure)
+            .transpose()?
+            .flatten();
         let (observers, lineage) = (self.observers, &self.family.lineage);
         let waits = observers.waits.unwrap_or_default().waits.into_iter();
 
@@ -191,6 +204,8 @@ impl<'a> Session<'a> {
             met_ignored_signal: self.incidents.met_ignored_signal,
             victim: self.incidents.victim.take(),
             hang_cause: self.hang_cause,
+            was_idle_server: self.was_idle_server,
+            client_failure,
             probes: self.incidents.probes(),
             survival: observers.moving_list.and_then(|observer| observer.survival),
             stopped,

@@ -25,6 +25,12 @@ impl Session<'_> {
         if (self.setting.job.cut_off)(self.detector.quiet()) {
             return Some(Fate::CutOff);
         }
+        if let Some(client) = &mut self.setting.client {
+            client.drain();
+        }
+        if let Some(fate) = self.shut_down_if_due() {
+            return Some(fate);
+        }
         let printed = self.setting.output.bytes();
         // A command keeps no journal, so its output is its sign of life.
         let progress = match self.setting.race {
@@ -248,13 +254,15 @@ impl Session<'_> {
             .map(|sample| sample.tid)
             .collect();
         if yields_to_alarm
-            && members
-                .into_iter()
-                .any(|tid| self.may_have_alarm(tid, &samples))
+            && (self.is_serving()
+                || members
+                    .into_iter()
+                    .any(|tid| self.may_have_alarm(tid, &samples)))
         {
             self.detector.dismiss();
             return None;
         }
+        self.was_idle_server = suspects.proof == Proof::TimedOut && self.is_idle_server(&samples);
         Some(Fate::Hung(self.describe_hang(&suspects, &samples)))
     }
 

@@ -3,7 +3,7 @@
 use nix::unistd::Pid;
 
 use super::{End, Session};
-use crate::arch::{Registers, Request, Split};
+use crate::arch::{Registers, Request, Split, Syscall};
 use crate::checks::Fate;
 use crate::journal::Gate;
 use crate::ranks::Rank;
@@ -63,6 +63,14 @@ impl Session<'_> {
 
     fn on_end(&mut self, tid: Pid, status: i32) -> Option<Fate> {
         log::trace!("end: {} ({tid}) with status {status:#x}", self.name_of(tid));
+        if self
+            .setting
+            .client
+            .as_mut()
+            .is_some_and(|client| client.note_end(tid))
+        {
+            return self.on_end_of_client(status);
+        }
         if !self.family.threads.contains_key(&tid) {
             self.early.insert(tid, None);
             return None;
@@ -79,7 +87,11 @@ impl Session<'_> {
             observer.on_end(&mut self.family, tid, thread);
         }
         self.detector.stop_stepping();
-        (tid == self.family.root).then(|| Fate::from_wait_status(status))
+        let fate = Fate::from_wait_status(status);
+        match self.setting.client {
+            Some(_) => self.on_end_in_server(tid, fate),
+            None => (tid == self.family.root).then_some(fate),
+        }
     }
 
     fn on_birth(&mut self, parent: Stopped, child: Pid, birth: Birth) -> Option<End> {
@@ -226,6 +238,7 @@ impl Session<'_> {
         if will_restart || result == -i64::from(libc::EINTR) {
             thread.hide_interruption();
         }
+        self.family.awaits_connection &= !(call == Syscall::Accept && result >= 0);
         trap_guard::on_syscall(&mut self.family, &thread, call, result);
         for observer in self.observers.each() {
             observer.on_syscall(&mut self.family, tid, call, result);

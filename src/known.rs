@@ -1,0 +1,186 @@
+//! The faults of an earlier audit or hunt, which `--baseline` sets aside.
+
+use std::path::Path;
+
+use anyhow::{Context, Result, ensure};
+use serde::Deserialize;
+
+use crate::elf::stem_of;
+use crate::finding::{Finding, Kind};
+use crate::report::{FaultRow, JSON_FORMAT, Part, Status};
+use crate::scenario::{Scenario, Schedule};
+
+#[derive(Debug, Clone, Default)]
+pub struct KnownFaults {
+    pub faults: Vec<FaultRow>,
+}
+
+/// What is needed of a `--json` report.
+#[derive(Deserialize)]
+struct Baseline {
+    format: u32,
+    command: String,
+    faults: Option<Vec<FaultRow>>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Likeness {
+    New,
+    /// It ends as a known fault does, and nothing shows whether for the same reason.
+    Unsure,
+    Known,
+}
+
+/// `schedule` is the one that forces it, if any.
+pub fn row(
+    part: Part,
+    scenario: &Scenario,
+    finding: &Finding,
+    schedule: Option<Schedule>,
+) -> FaultRow {
+    FaultRow {
+        id: finding.id.clone(),
+        kind: finding.kind,
+        summary: finding.summary.clone(),
+        part,
+        race: finding.race,
+        data: finding.data.clone(),
+        status: None,
+        groups: groups_of(scenario),
+        demands: demands_of(scenario),
+        schedule,
+    }
+}
+
+impl KnownFaults {
+    pub fn read(path: &Path) -> Result<Self> {
+        let read = || -> Result<Self> {
+            ensure!(path.metadata()?.is_file(), "it is not a regular file");
+            let text = std::fs::read_to_string(path)?;
+            let baseline: Baseline = serde_json::from_str(text.trim_start_matches('\u{feff}'))?;
+            ensure!(
+                baseline.format == JSON_FORMAT,
+                "it has format {}, and this regtest knows only format {JSON_FORMAT}",
+                baseline.format
+            );
+            ensure!(
+                ["audit", "hunt"].contains(&&*baseline.command),
+                "it is the report of `{}`",
+                baseline.command
+            );
+            let mut faults = baseline.faults.context("it has no list of faults")?;
+            faults.retain(|fault| fault.status != Some(Status::Gone));
+            Ok(Self { faults })
+        };
+        read().with_context(|| {
+            format!(
+                "{} is no baseline; write one with `regtest audit --json` or `regtest hunt --json`",
+                path.display()
+            )
+        })
+    }
+
+    pub fn has_id(&self, id: &str) -> bool {
+        self.faults.iter().any(|old| old.id == id)
+    }
+
+    pub fn likeness(&self, new: &FaultRow) -> Likeness {
+        // Any race can make a program exit with 1, or crash in one function.
+        let has_telling_id =
+            !new.race || !matches!(new.kind, Kind::Exit | Kind::WrongResult | Kind::Crash);
+        let likeness = |old: &FaultRow| match is_same_fault(old, new) {
+            true if has_telling_id
+                || shares_data(old, new).is_some()
+                || is_held_alike(old, new) =>
+            {
+                Likeness::Known
+            }
+            true => Likeness::Unsure,
+            false => Likeness::New,
+        };
+        self.faults
+            .iter()
+            .map(likeness)
+            .max()
+            .unwrap_or(Likeness::New)
+    }
+
+    /// Gives each fault its status, and adds those of ours that are not among them. `gone` are the
+    /// ids of ours whose schedules have passed.
+    pub fn compare(&self, faults: &mut Vec<FaultRow>, gone: &[String]) {
+        let mut absent = self.faults.clone();
+        absent.retain(|old| !faults.iter().any(|new| is_same_fault(old, new)));
+        for new in faults.iter_mut() {
+            let is_known = self.faults.iter().any(|old| is_same_fault(old, new));
+            new.status = Some(if is_known {
+                Status::Unchanged
+            } else {
+                Status::New
+            });
+        }
+        for mut old in absent {
+            old.status = Some(if gone.contains(&old.id) {
+                Status::Gone
+            } else {
+                Status::NotReached
+            });
+            faults.push(old);
+        }
+    }
+}
+
+pub fn may_be_callers_fault(part: Part) -> bool {
+    matches!(part, Part::DuringFork | Part::DuringExit)
+}
+
+/// The calls of each group. A schedule means the same in any scenario that agrees in these.
+pub fn groups_of(scenario: &Scenario) -> Vec<Vec<String>> {
+    let groups = scenario.groups.iter();
+    groups
+        .map(|group| group.steps.iter().map(|step| step.call.clone()).collect())
+        .collect()
+}
+
+/// Each call and check with what it is to give, and the shell commands.
+pub fn demands_of(scenario: &Scenario) -> Vec<String> {
+    let steps = scenario.steps().chain(&scenario.checks);
+    let demands = steps.map(|step| format!("{}={}", step.call, step.expected()));
+    demands.chain(scenario.shell_commands().cloned()).collect()
+}
+
+/// `None` unless the causes of both name their data.
+fn shares_data(old: &FaultRow, new: &FaultRow) -> Option<bool> {
+    (!old.data.is_empty() && !new.data.is_empty())
+        .then(|| old.data.iter().any(|data| new.data.contains(data)))
+}
+
+/// One race has many symptoms, such as a wrong result in one schedule and a crash in the next, and
+/// one symptom has many races. So the data goes before the id.
+pub fn is_same_fault(old: &FaultRow, new: &FaultRow) -> bool {
+    // That a forked child once hung does not excuse a hang without a fork.
+    if may_be_callers_fault(old.part) && !may_be_callers_fault(new.part) {
+        return false;
+    }
+    // Nor does a race excuse what a hunt has seen fail on one thread.
+    if old.race && !new.race && !matches!(new.part, Part::Race | Part::Reload) {
+        return false;
+    }
+    shares_data(old, new).unwrap_or_else(|| old.id == new.id || is_held_alike(old, new))
+}
+
+/// Whether their first holds are in one function, and agree in data or kind.
+fn is_held_alike(old: &FaultRow, new: &FaultRow) -> bool {
+    let first_hold = |fault: &FaultRow| {
+        let hold = fault.schedule.as_ref()?.holds().first()?;
+        Some((stem_of(&hold.file).to_owned(), hold.anchor.clone()?))
+    };
+    let Some(((old_file, one), (new_file, other))) = first_hold(old).zip(first_hold(new)) else {
+        return false;
+    };
+    let is_same_function = match &one.function {
+        Some(_) => one.function == other.function,
+        None => one.shape == other.shape,
+    };
+    let is_same_data = one.data.is_some() && one.data == other.data;
+    old_file == new_file && is_same_function && (is_same_data || old.kind == new.kind)
+}

@@ -1,0 +1,68 @@
+//! `--client`.
+
+use crate::support::*;
+
+const SERVER: &str = "sh -c 'exec ./server $REGTEST_TRIAL_DIR/port'";
+
+fn bench_with_server(flags: &str) -> Bench {
+    let bench = Bench::new();
+    let line = format!(
+        "cc -g -pthread {flags} {ROOT}/examples/server.c -o server && cp {ROOT}/examples/client.sh ."
+    );
+    bench.shell(&line).exits(0);
+    bench
+}
+
+#[test]
+fn a_race_of_the_first_requests_is_forced_and_its_file_keeps_the_client() {
+    let line = format!("hunt --complete --time 3min --client ./client.sh -- {SERVER}");
+    let bench = bench_with_server("");
+    let finding = bench.finding(&line, "wrong-result");
+    assert_has(&finding["summary"], "the client exited with status 1");
+    assert_has(&finding["cause"], "`is_loaded`");
+    bench.assert_replays(&finding);
+    let export = bench.json(
+        &format!("export '{}' --trials 1", text(&finding["replay"])),
+        0,
+    );
+    assert_has(&export["reproducer_missing"], "a client");
+    bench_with_server("-DFIXED").clean(&line);
+}
+
+#[test]
+fn the_shutdown_is_watched_also_behind_a_wrapper() {
+    let bench = bench_with_server("-DFIXED");
+    bench.library("shutdown.so", "shutdown.c", "");
+    for wrapper in ["", "trap : EXIT;"] {
+        let doctor = |on_term: &str| {
+            let server = format!(
+                "{wrapper} ON_TERM={on_term} LD_PRELOAD=./shutdown.so ./server $REGTEST_TRIAL_DIR/port; exit"
+            );
+            format!("doctor --timeout 3s --client ./client.sh -- bash -c '{server}'")
+        };
+        bench.clean(&doctor("0"));
+        bench.clean(&doctor("143"));
+        bench.finding(&doctor("3"), "exit");
+        bench.finding(&doctor("crash"), "crash");
+        assert_has(
+            &bench.finding(&doctor("hang"), "hang")["cause"],
+            "has not ended after SIGTERM",
+        );
+    }
+}
+
+#[test]
+fn a_server_that_nobody_uses_is_neither_a_hang_nor_a_pass() {
+    let bench = bench_with_server("-DFIXED");
+    let hunt = |options: &str| bench.run(&format!("hunt --timeout 1s {options} -- {SERVER}"));
+    hunt("").refuses("--client");
+    hunt("--client true").refuses("let the client wait");
+    hunt("--client false").refuses("let the client wait");
+    hunt("--client 'sleep 100'").refuses("the client has not ended");
+    hunt("--client ./absent").refuses("the client could not run");
+    hunt("--client ' '").refuses("the client is empty");
+    bench
+        .run("hunt --client true")
+        .refuses("a client needs a server");
+    bench.finding("hunt --timeout 1s -- sleep 100", "hang");
+}
