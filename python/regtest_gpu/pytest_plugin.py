@@ -30,7 +30,7 @@ def run_regtest(command: str, arguments: Sequence[str], folder: Path) -> tuple[i
     program = shutil.which("regtest", path=search_path)
     if program is None:
         pytest.fail("the regtest command is not on your PATH", pytrace=False)
-    done = subprocess.run([program, command, "--json", *arguments], cwd=folder, stdin=subprocess.DEVNULL, capture_output=True, encoding="utf-8", errors="replace")
+    done = subprocess.run([program, command, "--json", *arguments], cwd=folder, stdin=subprocess.DEVNULL, check=False, capture_output=True, encoding="utf-8", errors="replace")
     if not done.stdout:
         pytest.fail(done.stderr or f"regtest exited with status {done.returncode}", pytrace=False)
     return done.returncode, json.loads(done.stdout)

@@ -53,7 +53,7 @@ def test_what_was_not_searched_is_no_pass(pytester):
 
 def test_only_replay_files_are_collected_and_a_damaged_one_fails(pytester):
     subprocess.run(["cc", "-g", "-pthread", EXAMPLES / "late_thread.c", "-o", "app"], check=True)
-    assert subprocess.run(["regtest", "hunt", "--time", "2min", "--", "./app"]).returncode == 1
+    assert subprocess.run(["regtest", "hunt", "--time", "2min", "--", "./app"], check=False).returncode == 1
     pytester.makepyprojecttoml("[project]")
     assert pytester.runpytest_subprocess().parseoutcomes() == {}
 

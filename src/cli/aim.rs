@@ -121,7 +121,7 @@ fn put_in_place(scenario: &mut Scenario, file: &str, path: &Path) -> Result<()> 
     if let Some(program) = scenario
         .command
         .first_mut()
-        .filter(|program| file_name(&program) == file)
+        .filter(|program| file_name(program) == file)
     {
         *program = text;
         return Ok(());

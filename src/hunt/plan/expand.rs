@@ -201,7 +201,7 @@ impl Planner {
             let thread = model.trace.actor_at(pair.position).clone();
             let mut attempt = Attempt::at(
                 shape,
-                lead_ups.to_meeting(pair.position, &pair.until),
+                lead_ups.towards_meeting(pair.position, &pair.until),
                 thread,
                 visit,
             );

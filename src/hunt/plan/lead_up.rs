@@ -106,7 +106,7 @@ impl<'a> LeadUps<'a> {
     }
 
     /// For a thread that is to overtake the one at `position`, and meets it at these sites.
-    pub fn to_meeting(&mut self, position: usize, sites: &[Site]) -> Arc<Schedule> {
+    pub fn towards_meeting(&mut self, position: usize, sites: &[Site]) -> Arc<Schedule> {
         let known = self.to(position);
         if self.model.trace.layer == Layer::Native {
             return known;
