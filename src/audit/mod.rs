@@ -26,7 +26,7 @@ pub fn scenario_for(part: Part, given: &Scenario, is_stack: bool) -> Result<Scen
     let mut scenario = given.clone();
     match part {
         Part::Race | Part::Hunt => return Ok(scenario),
-        _ if scenario.subject() != Subject::Race => bail!("a command runs as it is"),
+        _ if scenario.subject() != Subject::CallTest => bail!("a command runs as it is"),
         Part::Reload => scenario.reload = Some(RELOADS),
         Part::DuringConstructor => scenario.during = Some(During::Constructor),
         Part::DuringFork => scenario.during = Some(During::Fork),

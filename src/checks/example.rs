@@ -12,7 +12,7 @@ pub struct Trial {
 }
 
 impl Trial {
-    /// A race through one role's usual steps. `results` has, for each thread, what its steps returned.
+    /// A call test through one role's usual steps. `results` has, for each thread, what its steps returned.
     pub fn of(role: Role, results: &[&[i32]]) -> Self {
         let scenario = stacks::scenario("example", vec![stacks::library(role)]);
         let mut manifest = Manifest::default();

@@ -119,6 +119,15 @@ struct Whereabouts {
     who: String,
 }
 
+/// An id keeps the words that it was released with, since baselines have it.
+fn finding(kind: Kind, signature: &str, summary: String) -> Finding {
+    Finding::new(
+        kind,
+        &signature.replace("after the calls", "after the race"),
+        summary,
+    )
+}
+
 fn whereabouts(evidence: Evidence, tid: i32) -> Whereabouts {
     let record = evidence.record;
     if let Subject::Command(words) = evidence.scenario.subject() {
@@ -133,7 +142,7 @@ fn whereabouts(evidence: Evidence, tid: i32) -> Whereabouts {
         Some(open) => format!("in {}", symbol(evidence.manifest, open.call.step)),
         None if record.checks.last() == Some(&None) => {
             let check = &evidence.scenario.checks[record.checks.len() - 1];
-            format!("in {}, after the race", check.call)
+            format!("in {}, after the calls", check.call)
         }
         None => record.stage.to_string(),
     };
@@ -149,7 +158,7 @@ fn crash(evidence: Evidence, signal: i32, scene: &Scene) -> Finding {
     let signal = signal_name(signal);
     let Whereabouts { mut place, mut who } = whereabouts(evidence, scene.tid);
     if let (Some(program), None) = (&scene.program, &scene.child)
-        && evidence.scenario.subject() != Subject::Race
+        && evidence.scenario.subject() != Subject::CallTest
     {
         place = format!("in {program}");
     }
@@ -160,11 +169,11 @@ fn crash(evidence: Evidence, signal: i32, scene: &Scene) -> Finding {
         Some(function) if place != format!("in {function}") => {
             let summary = format!("{signal} at {function}, {place}{who}");
             let function = scene.function_id.as_ref().unwrap_or(function);
-            Finding::new(Kind::Crash, &format!("{signal} in {function}"), summary)
+            finding(Kind::Crash, &format!("{signal} in {function}"), summary)
         }
         _ => {
             let signature = format!("{signal} {place}");
-            Finding::new(Kind::Crash, &signature, format!("{signature}{who}"))
+            finding(Kind::Crash, &signature, format!("{signature}{who}"))
         }
     }
 }
@@ -173,9 +182,9 @@ fn exit(evidence: Evidence, status: i32, tid: i32) -> Finding {
     let Whereabouts { place, who } = whereabouts(evidence, tid);
     let summary = match evidence.scenario.subject() {
         Subject::Command(words) => format!("{} exited with status {status}", file_name(&words[0])),
-        Subject::Race => format!("a library exited with status {status} {place}{who}"),
+        Subject::CallTest => format!("a library exited with status {status} {place}{who}"),
     };
-    Finding::new(Kind::Exit, &format!("{status} {place}"), summary)
+    finding(Kind::Exit, &format!("{status} {place}"), summary)
 }
 
 fn stuck(evidence: Evidence, hang: &Hang) -> Finding {
@@ -213,7 +222,7 @@ fn stuck(evidence: Evidence, hang: &Hang) -> Finding {
         signature += &format!(" at {place}");
     }
     let process = stuck_process(evidence);
-    Finding::new(Kind::Hang, &signature, format!("{who}{process}: {reason}"))
+    finding(Kind::Hang, &signature, format!("{who}{process}: {reason}"))
 }
 
 /// Under `during = "fork"`, which of the two processes it is.

@@ -75,7 +75,7 @@ pub fn judge(evidence: Evidence) -> Vec<Finding> {
     for finding in &mut findings {
         finding.summary += caution;
         let is_of_threads =
-            scenario.subject() != Subject::Race && finding.kind.is_of_registration();
+            scenario.subject() != Subject::CallTest && finding.kind.is_of_registration();
         finding.race &= record.tids.len() > 1 || is_of_threads;
     }
     findings

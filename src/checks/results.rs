@@ -42,7 +42,7 @@ pub fn results(scenario: &Scenario, manifest: &Manifest, record: &Record) -> Vec
 
 pub fn failed_check(check: &Step, result: i64, expected: &str) -> Finding {
     let (symbol, result) = (&check.call, check.returns.show(result));
-    let summary = format!("after the race, {symbol} returned {result}; expected {expected}");
+    let summary = format!("after the calls, {symbol} returned {result}; expected {expected}");
     Finding::new(Kind::WrongResult, &format!("{symbol} afterwards"), summary)
 }
 

@@ -40,7 +40,7 @@ impl Aim {
     pub fn apply(&self, scenario: &mut Scenario, holds: &[Hold]) -> Result<Aimed> {
         if !self.command.is_empty() {
             ensure!(
-                scenario.subject() != Subject::Race,
+                scenario.subject() != Subject::CallTest,
                 "the file calls libraries, and has no command to replace; use --lib NAME=PATH"
             );
             (scenario.command, scenario.directory) = (self.command.clone(), Some(here("./")?));
@@ -63,7 +63,7 @@ impl Aim {
             let Some(file) = held().find(|file| stem_of(file) == stem_of(name)) else {
                 let names = held().unique().join(", ");
                 ensure!(
-                    scenario.subject() == Subject::Race,
+                    scenario.subject() == Subject::CallTest,
                     "the file has no hold in `{name}`; it has holds in: {names}"
                 );
                 return Err(unknown);

@@ -35,7 +35,7 @@ impl Target {
                  lib64 or a multiarch folder; correct it, or unset it to test the machine's own ROCm"
             );
             // `auto` may have gone on to another stack for this very reason.
-            if wants_rocm || (self.detects_stack() && scenario.subject() == Subject::Race) {
+            if wants_rocm || (self.detects_stack() && scenario.subject() == Subject::CallTest) {
                 let variable = name.into();
                 notes.push(TrialNote::EmptyRocmPath { variable, root }.into());
             }

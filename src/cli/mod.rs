@@ -25,7 +25,7 @@ use crate::workers::Shard;
 
 const EXAMPLES: &str = "\
 Examples:
-  regtest 8                                    race 8 threads through the installed stack
+  regtest 8                                    start the installed stack from 8 threads
   regtest 8 --crossed --fault refused-overlap  see a lost registration on any machine
   regtest 8 --stack cuda --phase all           then run GPU work in the same process
 
@@ -34,7 +34,7 @@ Exit status: 0 no fault, 1 a fault, 2 bad usage or regtest failed, 3 an incomple
 
 /// Reproduces and explains start-up races and load-order faults in GPU runtimes and their profilers.
 ///
-/// Without a command, it runs one race of N threads in this very process.
+/// Without a command, it runs one call test: N threads of this very process call the libraries at the same moment.
 #[derive(Debug, Parser)]
 #[command(name = "regtest", version, after_help = EXAMPLES, max_term_width = 110)]
 #[command(args_conflicts_with_subcommands = true, args_override_self = true)]
@@ -42,7 +42,7 @@ pub struct Cli {
     #[command(subcommand)]
     pub command: Option<Command>,
     #[command(flatten)]
-    pub race: Race,
+    pub call_test: CallTest,
 }
 
 #[derive(Debug, Subcommand)]
@@ -72,7 +72,7 @@ pub enum Command {
   regtest doctor -- python -c 'import torch'
   regtest doctor --show-output -- rocprofv3 --hip-trace -- ./app")]
     Doctor(Doctor),
-    /// Race, hunt, try each --during and a reload, within one budget; a baseline excuses known faults
+    /// Run a call test, a hunt, each --during and a reload, within one budget; a baseline excuses known faults
     #[command(after_help = "Examples:
   regtest audit --stack rocm --json > known.json
   regtest audit --stack rocm --baseline known.json --time 10min")]
@@ -281,12 +281,12 @@ impl Work {
     }
 }
 
-/// A race or a command, and where its report goes.
+/// A call test or a command, and where its report goes.
 #[derive(Debug, Args)]
 pub struct Subject {
     #[command(flatten)]
     pub target: Target,
-    /// Run this program in place of a race
+    /// Run this program in place of a call test
     #[arg(last = true, help_heading = "Target")]
     pub command: Vec<String>,
     #[command(flatten)]
@@ -294,7 +294,7 @@ pub struct Subject {
 }
 
 #[derive(Debug, Args)]
-pub struct Race {
+pub struct CallTest {
     /// Start the threads in different runtimes at once
     #[arg(long)]
     pub crossed: bool,

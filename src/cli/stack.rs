@@ -15,7 +15,7 @@ use crate::scenario::{Library, Scenario, stacks};
 
 pub const ROCM_ROLES: [Role; 3] = [Role::Hip, Role::Hsa, Role::Roctx];
 const CUDA_ROLES: [Role; 2] = [Role::Cuda, Role::Nvtx];
-/// Raced only if `--only` or `--lib` names them.
+/// Called only if `--only` or `--lib` names them.
 const FURTHER_CUDA_ROLES: [Role; 2] = [Role::Cudart, Role::Cupti];
 
 #[derive(Debug, Clone, Copy, PartialEq, ValueEnum)]
@@ -66,7 +66,7 @@ impl Target {
         }
         ensure!(
             roles.iter().any(|&role| role != Role::Register),
-            "the register library alone has no first call to race; add --stack builtin"
+            "the register library alone has no first call to test; add --stack builtin"
         );
 
         let mut libraries = Vec::new();

@@ -1,4 +1,4 @@
-//! The options that say what to race, and how they become one validated [`Scenario`].
+//! The options that say what to run, and how they become one validated [`Scenario`].
 
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -18,11 +18,11 @@ use crate::scenario::{
 
 #[derive(Debug, Args)]
 pub struct Target {
-    /// How many threads race [default: 4]
+    /// How many threads make the calls [default: 4]
     #[arg(value_name = "N", allow_negative_numbers = true, value_parser = thread_count)]
     threads: Option<usize>,
 
-    /// Which runtimes to race [default: auto]
+    /// Which runtimes to call [default: auto]
     #[arg(long, help_heading = "Target", conflicts_with_all = ["call", "scenario"])]
     pub(super) stack: Option<Stack>,
     /// Use this file for a role: hip, hsa, roctx, register, cuda, nvtx, cudart or cupti.
@@ -35,7 +35,7 @@ pub struct Target {
     )]
     #[arg(value_parser = pair)]
     pub(super) lib: Vec<(String, String)>,
-    /// Race just these roles of the stack; cudart and cupti run only if they are named
+    /// Call just these roles of the stack; cudart and cupti run only if they are named
     #[arg(
         long,
         value_name = "ROLE,...",
@@ -44,7 +44,7 @@ pub struct Target {
         conflicts_with = "call"
     )]
     pub(super) only: Vec<String>,
-    /// Race any C function. EXPECTED is 0 by default, or a list, `any`, `nonzero`, or `same` for
+    /// Have each thread call this C function. EXPECTED is 0 by default, or a list, `any`, `nonzero`, or `same` for
     /// every thread. Unless it returns an int, put ->pointer, ->int64 or ->void before the =
     #[arg(
         long,
@@ -63,7 +63,7 @@ pub struct Target {
     )]
     #[arg(value_parser = call::parse)]
     check: Vec<Step>,
-    /// Read the race from a TOML file, which can run any code, like a script
+    /// Read the call test from a TOML file, which can run any code, like a script
     #[arg(long, value_name = "FILE", help_heading = "Target")]
     pub scenario: Option<PathBuf>,
     /// Switch on a known fault; implies --stack builtin
@@ -90,10 +90,10 @@ pub struct Target {
     /// How to open the libraries: local or global, then optionally ,now or ,lazy
     #[arg(long, value_name = "MODE", help_heading = "Process")]
     open_mode: Option<OpenMode>,
-    /// What thread-0 does while the others race
+    /// What thread-0 does while the others make their calls
     #[arg(long, help_heading = "Process")]
     during: Vec<During>,
-    /// Run K races, and shut down, close and reopen the libraries in between
+    /// Make the calls K times, and shut down, close and reopen the libraries in between
     #[arg(long, value_name = "K", help_heading = "Process")]
     #[arg(value_parser = clap::value_parser!(u32).range(1..=i64::from(MAX_RACES)))]
     reload: Option<u32>,
@@ -133,11 +133,11 @@ pub fn pair(text: &str) -> Result<(String, String)> {
 }
 
 impl Target {
-    /// `command`, if there is one, runs in place of a race.
+    /// `command`, if there is one, runs in place of a call test.
     pub fn scenario(&self, command: &[String]) -> Result<Scenario> {
         ensure!(
             self.during.iter().all_equal(),
-            "thread-0 can do only one thing while the others race; run once for each --during"
+            "thread-0 can do only one thing while the others make their calls; run once for each --during"
         );
         ensure!(
             self.tool.iter().all_equal(),
@@ -222,17 +222,17 @@ impl Target {
     }
 
     fn command_scenario(&self, command: &[String]) -> Result<Scenario> {
-        let races = self.stack.is_some()
+        let names_libraries = self.stack.is_some()
             || self.scenario.is_some()
             || self.fault.is_some()
             || self.open_mode.is_some();
         ensure!(
-            !races
+            !names_libraries
                 && self.lib.is_empty()
                 && self.call.is_empty()
                 && self.only.is_empty()
                 && self.check.is_empty(),
-            "give either a target to race or a command after --, not both"
+            "give either libraries to call or a command after --, not both"
         );
         Ok(Scenario {
             name: "command".into(),

@@ -60,7 +60,7 @@ pub fn run(scenario: &Scenario, options: &cli::Audit) -> Result<Report> {
         match audit::scenario_for(part, scenario, options.subject.target.is_stack()) {
             Ok(scenario) => {
                 let share = f64::from(share) / f64::from(shares_left);
-                let share = if scenario.subject() == Subject::Race {
+                let share = if scenario.subject() == Subject::CallTest {
                     share
                 } else {
                     1.0
@@ -217,7 +217,9 @@ impl Auditor<'_> {
         report.trials = self.parts.iter().map(|part| part.trials).sum();
         report.headline = match scenario.subject() {
             Subject::Command(words) => format!("audit of {}", super::shell_words(words)),
-            Subject::Race => format!("audit with up to {}", counted(scenario.threads, "thread")),
+            Subject::CallTest => {
+                format!("audit with up to {}", counted(scenario.threads, "thread"))
+            }
         };
         report.conclusion = conclusion(&self.parts, findings.len());
         report.notes = report.notes.into_iter().unique().collect();
@@ -245,7 +247,7 @@ fn race_both_ways(scenario: &Scenario) -> Result<Searched> {
     }
     // What strikes every thread alike needs no luck, so a pass of the same run shows it gone.
     let schedule = |finding: &Finding| {
-        let is_certain = !finding.race && scenario.subject() == Subject::Race;
+        let is_certain = !finding.race && scenario.subject() == Subject::CallTest;
         is_certain.then(|| single::schedule(scenario, is_crossed))
     };
     Ok(Searched {

@@ -57,14 +57,14 @@ pub fn run(scenario: &Scenario, shows_output: bool) -> Result<Report> {
     report.headline = format!(
         "doctor {}{}",
         env!("CARGO_PKG_VERSION"),
-        if scenario.subject() != Subject::Race {
+        if scenario.subject() != Subject::CallTest {
             format!(" on {}", super::shell_words(&scenario.command))
         } else {
             String::new()
         }
     );
     report.conclusion = diagnosis.in_short();
-    if scenario.subject() != Subject::Race {
+    if scenario.subject() != Subject::CallTest {
         let loaded = diagnosis
             .processes
             .iter()
@@ -137,7 +137,7 @@ fn watch(scenario: &Scenario, job: Job, notes: &mut Vec<Note>) -> Result<Outcome
         notes.push(Note::LeakSanitizerWatched);
         return runner.run_despite_failure(job);
     }
-    if scenario.subject() == Subject::Race
+    if scenario.subject() == Subject::CallTest
         && outcome.failure.is_none()
         && runner.tracing_causes(job.schedule, &outcome)?
     {

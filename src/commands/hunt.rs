@@ -25,7 +25,7 @@ use crate::{cli, explain, interrupt, replay};
 const DEFAULT_TIME: Duration = Duration::from_secs(10);
 
 pub fn run(scenario: &Scenario, options: &cli::Hunt) -> Result<Report> {
-    let is_command = scenario.subject() != Subject::Race;
+    let is_command = scenario.subject() != Subject::CallTest;
     ensure!(
         !is_command
             || options
@@ -319,7 +319,7 @@ pub fn search(scenario: &Scenario, settings: &Settings, out: &Path) -> Result<Se
 fn headline(scenario: &Scenario) -> String {
     match scenario.subject() {
         Subject::Command(words) => format!("hunt in {}", super::shell_words(words)),
-        Subject::Race => format!(
+        Subject::CallTest => format!(
             "hunt with up to {}{}",
             counted(scenario.threads, "thread"),
             super::circumstances(scenario)

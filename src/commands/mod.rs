@@ -48,10 +48,10 @@ pub fn run() -> Result<i32> {
     };
     match &cli.command {
         None => with_scenario(
-            &cli.race.target,
+            &cli.call_test.target,
             &[],
-            &cli.race.output,
-            |scenario, notes| plain::run(scenario, notes, &cli.race),
+            &cli.call_test.output,
+            |scenario, notes| plain::run(scenario, notes, &cli.call_test),
         ),
         Some(Command::Hunt(options)) => {
             let part = JobPart::of_shard(options.work.shard);

@@ -103,7 +103,7 @@ pub fn run(scenario: &Scenario, options: &cli::Orders) -> Result<Report> {
 
     let subject = match scenario.subject() {
         Subject::Command(words) => super::shell_words(words),
-        Subject::Race => format!("a race of {}", counted(scenario.threads, "thread")),
+        Subject::CallTest => format!("a call test of {}", counted(scenario.threads, "thread")),
     };
     report.headline = format!("load orders of {} libraries under {subject}", given.len());
     report.conclusion = format!("{} passed", counted(details.orders.len(), "order"));
@@ -150,7 +150,7 @@ fn set_up(scenario: &Scenario, count: usize, options: &cli::Orders, vias: &[Via]
         "give 2 to {MOST_LIBRARIES} libraries to permute, with --preload or in LD_PRELOAD"
     );
     ensure!(
-        scenario.subject() == Subject::Race || vias == [Via::Preload],
+        scenario.subject() == Subject::CallTest || vias == [Via::Preload],
         "a command can only be given libraries by preloading; drop --via"
     );
     if vias.contains(&Via::Preload) {
@@ -184,7 +184,7 @@ fn calibrate(
     setup: &mut Setup,
     notes: &mut Vec<Note>,
 ) -> Result<Option<Finding>> {
-    if scenario.subject() == Subject::Race {
+    if scenario.subject() == Subject::CallTest {
         return Ok(None);
     }
     let mut runner = Runner::new(scenario)?;
@@ -222,7 +222,7 @@ fn check_something_loaded(experiments: &[(Lab, Experiment)], notes: &mut Vec<Not
         bail!("the libraries load in no order: {}", first.summary);
     }
     let (lab, _) = &experiments[0];
-    if lab.setup.scenario.subject() == Subject::Race {
+    if lab.setup.scenario.subject() == Subject::CallTest {
         return Ok(());
     }
     // One passing order in which the command loads them all is enough.

@@ -67,9 +67,9 @@ pub fn run(options: &Options) -> Result<Replayed> {
         replay.schedule = schedule;
         notes.push(Note::StandInsRebuilt);
     }
-    // A race sees its own registrations, so it need not run otherwise than it did in the hunt.
+    // A call test sees its own registrations, so it need not run otherwise than it did in the hunt.
     runner.watches_hand_overs = options.watches_loads
-        || scenario.subject() != Subject::Race
+        || scenario.subject() != Subject::CallTest
         || replay.kind.is_of_registration();
     let has_moved = notes
         .iter()
@@ -88,7 +88,7 @@ pub fn run(options: &Options) -> Result<Replayed> {
     }
     // The hunt that found the holds has seen the command run under tracing, with its preloads.
     let is_unheld = replay.schedule.turns.is_none();
-    if scenario.subject() != Subject::Race && is_unheld && !options.stop {
+    if scenario.subject() != Subject::CallTest && is_unheld && !options.stop {
         let calibration = runner.calibrate(None)?;
         notes.extend(calibration.note);
         let mut runs = calibration.runs;
@@ -102,7 +102,9 @@ pub fn run(options: &Options) -> Result<Replayed> {
         }
     }
     ensure!(
-        runner.traced || scenario.subject() == Subject::Race || !replay.kind.is_of_registration(),
+        runner.traced
+            || scenario.subject() == Subject::CallTest
+            || !replay.kind.is_of_registration(),
         "a {} in a command shows only under ptrace, which cannot be used here",
         replay.kind
     );

@@ -1,4 +1,4 @@
-//! One race in a child, for a check that needs another process and for an audit.
+//! One call test in a child, for a check that needs another process and for an audit.
 
 use anyhow::{Result, ensure};
 
@@ -13,7 +13,7 @@ use crate::supervise::{Job, Runner};
 pub const PROBE_DWELL_US: u32 = 1000;
 
 pub fn schedule(scenario: &Scenario, is_crossed: bool) -> Schedule {
-    if is_crossed && scenario.subject() == Subject::Race {
+    if is_crossed && scenario.subject() == Subject::CallTest {
         Schedule::crossed(scenario, scenario.threads)
     } else {
         Schedule::lockstep(scenario, scenario.threads)
@@ -42,7 +42,7 @@ pub fn run(scenario: &Scenario, is_crossed: bool) -> Result<Report> {
     }
     ensure!(
         outcome.fate != Fate::CutOff,
-        "interrupted before the race ended"
+        "interrupted before the call test ended"
     );
     if let Some(missing) = outcome.missing_tool.clone() {
         return Err(missing.into());
@@ -50,7 +50,10 @@ pub fn run(scenario: &Scenario, is_crossed: bool) -> Result<Report> {
     let mut report = Report::new(CommandName::Race, scenario, &outcome.manifest);
     report.trials = 1;
     report.headline = headline(scenario, is_crossed);
-    report.conclusion = format!("no fault in {}", counted(outcome.record.races + 1, "race"));
+    report.conclusion = format!(
+        "no fault in {}",
+        counted(outcome.record.races + 1, "call test")
+    );
     report.add_steps(scenario, &outcome.manifest, &outcome.record);
     report.observe(scenario, &outcome.manifest, &outcome.record);
     report.notes.extend(notes);

@@ -132,7 +132,7 @@ fn left_behind(outcome: &Outcome) -> Option<Warning> {
         .unique_by(|process| process.pid);
     let running = latest.filter(|process| process.status().is_none());
     let programs = running.map(Process::name).unique().collect_vec();
-    // A race is let go of early under LeakSanitizer, and its end is then not recorded.
+    // A call test is let go of early under LeakSanitizer, and its end is then not recorded.
     let has_seen_an_end = history
         .processes
         .iter()

@@ -34,7 +34,7 @@ pub fn reproducer(scenario: &Scenario, replay: &Replay, outcome: &Outcome) -> Re
         bail!(obstacle);
     }
     Ok(match scenario.subject() {
-        Subject::Race => Reproducer {
+        Subject::CallTest => Reproducer {
             files: vec![(SOURCE, race::source(scenario, replay, outcome)?)],
             build: Some("cc reproducer.c -rdynamic -ldl -pthread"),
             run: "./a.out",
@@ -52,7 +52,7 @@ pub fn reproducer(scenario: &Scenario, replay: &Replay, outcome: &Outcome) -> Re
 
 /// Why no C file can show the fault, if none can.
 fn obstacle(scenario: &Scenario, replay: &Replay, outcome: &Outcome) -> Option<&'static str> {
-    let is_race = scenario.subject() == Subject::Race;
+    let is_call_test = scenario.subject() == Subject::CallTest;
     let shows = match replay.kind {
         Kind::Crash | Kind::Hang | Kind::Exit | Kind::WrongResult => true,
         Kind::LostRegistration => outcome.record.history.has_refused_overlap(),
@@ -67,10 +67,10 @@ fn obstacle(scenario: &Scenario, replay: &Replay, outcome: &Outcome) -> Option<&
         Some("the libraries are stand-ins")
     } else if scenario.during.is_some() || scenario.reload.is_some() {
         Some("it cannot do what --during and --reload do")
-    } else if is_race && scenario.check_command.is_some() {
-        Some("it cannot run a check command after a race")
-    } else if is_race && outcome.record.stage < Stage::Racing {
-        Some("the fault comes before the race")
+    } else if is_call_test && scenario.check_command.is_some() {
+        Some("it cannot run a check command after a call test")
+    } else if is_call_test && outcome.record.stage < Stage::Racing {
+        Some("the fault comes before the calls")
     } else if replay.schedule.layer() != Layer::Native {
         Some(
             "it cannot hold a process at a file or in shared memory, or a thread between lines of Python",
@@ -79,7 +79,7 @@ fn obstacle(scenario: &Scenario, replay: &Replay, outcome: &Outcome) -> Option<&
         Some("it cannot run a client beside a server")
     } else if scenario.empty_caches {
         Some("it cannot give a program empty caches")
-    } else if !is_race && replay.schedule.moves_variables() {
+    } else if !is_call_test && replay.schedule.moves_variables() {
         Some("it cannot make a program's list of variables move")
     } else if !shows {
         Some("only a profiler can see this kind of fault")

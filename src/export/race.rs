@@ -1,4 +1,4 @@
-//! Writes a race and its schedule as tables of C, into `reproducer.c`.
+//! Writes a call test and its schedule as tables of C, into `reproducer.c`.
 
 use std::fmt::Write;
 use std::path::Path;

@@ -59,7 +59,7 @@ impl Baseline {
         };
         let mut runner = Runner::new(scenario)?;
         let mut baseline = match scenario.subject() {
-            Subject::Race => Self::of_race(scenario.clone(), &mut runner)?,
+            Subject::CallTest => Self::of_call_test(scenario.clone(), &mut runner)?,
             Subject::Command(_) => Self::of_command(scenario.clone(), &mut runner, budget)?,
         };
         ensure!(
@@ -79,7 +79,7 @@ impl Baseline {
                 why: why.to_string(),
             });
         }
-        if scenario.subject() == Subject::Race && baseline.outcome.findings.is_empty() {
+        if scenario.subject() == Subject::CallTest && baseline.outcome.findings.is_empty() {
             let keeps_order = baseline.merge_stages_if_needed(&mut runner)?;
             if !keeps_order && settings.strategies != [Strategy::Lockstep] {
                 baseline.try_other_orders(settings, &mut runner)?;
@@ -169,12 +169,12 @@ impl Baseline {
         Ok(baseline)
     }
 
-    fn of_race(mut scenario: Scenario, runner: &mut Runner) -> Result<Self> {
+    fn of_call_test(mut scenario: Scenario, runner: &mut Runner) -> Result<Self> {
         let mut schedule = Schedule::solo(scenario.given_order());
         let mut outcome = runner.run(Job::new(&schedule))?;
         if runner.tracing_causes(&schedule, &outcome)? {
             runner.traced = false;
-            let mut untraced = Self::of_race(scenario, runner)?;
+            let mut untraced = Self::of_call_test(scenario, runner)?;
             untraced.notes.push(Note::TracingChangesOutcome);
             return Ok(untraced);
         }
@@ -333,7 +333,7 @@ impl Baseline {
         let steps = self.outcome.manifest.steps.iter().flatten();
         let libraries = match self.schedule.is_of_command() {
             true => Libraries::OfProgram(None),
-            false => Libraries::OfRace(steps.map(|step| step.file.clone()).collect()),
+            false => Libraries::OfCallTest(steps.map(|step| step.file.clone()).collect()),
         };
         Scope::new(settings.choice.clone(), libraries)
     }

@@ -58,7 +58,7 @@ pub fn with_needed_variables(
     looked_up: &BTreeSet<String>,
 ) -> (Scenario, Vec<String>) {
     let mentioned = words_of_command(scenario);
-    let is_command = scenario.subject() != Subject::Race;
+    let is_command = scenario.subject() != Subject::CallTest;
     let is_needed = |name: &str| {
         matters(name)
             || is_command && name == "PATH"

@@ -9,7 +9,7 @@ pub struct Profile {
     pub scenario: Scenario,
     /// The orders of the groups that work on one thread, the given one first.
     pub orders: Vec<Vec<usize>>,
-    /// How long a command takes, or a race's calls on one thread.
+    /// How long a command takes, or a call test's calls on one thread.
     pub duration: Duration,
     /// The smallest number of threads to try.
     pub fewest_threads: usize,
@@ -21,7 +21,7 @@ impl Profile {
     /// Runs are then too dear to give each hold its own, or to record more than is needed.
     pub fn is_slow_command(&self) -> bool {
         const SLOW_RUN: Duration = Duration::from_millis(100);
-        self.scenario.subject() != Subject::Race && self.duration > SLOW_RUN
+        self.scenario.subject() != Subject::CallTest && self.duration > SLOW_RUN
     }
 
     /// Turns without holds, with the patience that the subject needs. No thread of a command comes
@@ -29,7 +29,7 @@ impl Profile {
     pub fn turns(&self, first: usize) -> Turns {
         let milliseconds = self.duration.as_micros().div_ceil(1000) as u64;
         let patience = match self.scenario.subject() {
-            Subject::Race => 10 + 5 * milliseconds,
+            Subject::CallTest => 10 + 5 * milliseconds,
             Subject::Command(_) => 100 + 2 * milliseconds,
         };
         Turns::new(first, Duration::from_millis(patience))

@@ -68,7 +68,7 @@ fn hold_in_words(hold: &Hold, outcome: &HoldOutcome, calls: &[Span]) -> Option<S
         _ if !others.is_empty() => others,
         _ if let Some(partner) = &catch.partner => format!("{} overtook it", partner.thread),
         Actor::Descendant { .. } | Actor::Helper(_) if !calls.is_empty() => {
-            "the racing threads finished".into()
+            "the calls finished".into()
         }
         _ if let Some(first) = hold.then.first() => format!("{first} went on"),
         _ => "the process's other threads went on".into(),

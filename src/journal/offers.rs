@@ -1,4 +1,4 @@
-//! The tables that runtimes offered to rocprofiler-register, as a race saw that from inside.
+//! The tables that runtimes offered to rocprofiler-register, as a call test saw that from inside.
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicI32, AtomicU8, AtomicU64, AtomicUsize};

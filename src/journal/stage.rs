@@ -15,7 +15,7 @@ pub enum Stage {
     Exiting,
 }
 
-/// GPU work after the race.
+/// GPU work after the call test.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Phase {
     Storm,
@@ -62,7 +62,7 @@ impl std::fmt::Display for Stage {
             Stage::Loading => write!(f, "while loading the libraries"),
             Stage::Racing => write!(f, "outside any call"),
             Stage::Reloading => write!(f, "while closing and reopening the libraries"),
-            Stage::Raced => write!(f, "after the race"),
+            Stage::Raced => write!(f, "after the calls"),
             Stage::Working(phase) => write!(f, "in the {} phase", phase.name()),
             Stage::Exiting => write!(f, "at exit"),
         }

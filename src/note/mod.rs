@@ -229,7 +229,7 @@ impl fmt::Display for Note {
             ),
             Note::CuptiTaken => write!(
                 f,
-                "another tool had CUPTI, so no thread subscribed and that race was not tested"
+                "another tool had CUPTI, so no thread subscribed and subscribing was not tested"
             ),
             Note::StubDriver => write!(
                 f,

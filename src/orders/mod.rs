@@ -1,4 +1,4 @@
-//! Runs a race or a command under many load orders, and finds the rule that tells which fail.
+//! Runs a call test or a command under many load orders, and finds the rule that tells which fail.
 
 mod cause;
 mod cover;

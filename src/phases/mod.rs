@@ -1,4 +1,4 @@
-//! GPU work after the race, to show that a runtime and its profiler still behave.
+//! GPU work after the call test, to show that a runtime and its profiler still behave.
 //!
 //! Each phase is written once, over `fwd`'s device interface.
 
@@ -182,7 +182,7 @@ fn work_of(phase: Phase) -> fn(&Bench) -> gpu::Result<Measured> {
     }
 }
 
-/// The race of the role `cupti` leaves recording on, which would slow the timed runs.
+/// The call test of the role `cupti` leaves recording on, which would slow the timed runs.
 fn stop_raced_tracing(loaded: &Loaded) {
     // SAFETY: the library plays that role, and stays loaded.
     let cupti = loaded

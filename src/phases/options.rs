@@ -37,7 +37,7 @@ pub enum Expect {
 #[command(next_help_heading = "GPU phases")]
 #[group(id = "phases")]
 pub struct Options {
-    /// Run GPU work after the race; repeatable
+    /// Run GPU work after the call test; repeatable
     #[arg(
         long,
         value_name = "NAME",

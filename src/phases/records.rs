@@ -67,7 +67,7 @@ impl Recorder {
         }
     }
 
-    /// A race of CUPTI's own calls has taken the subscription, and left recording on.
+    /// A call test of CUPTI's own calls has taken the subscription, and left recording on.
     fn set_up(self, was_raced: bool) -> gpu::Result<()> {
         if !was_raced {
             self.0.try_subscribing()?;

@@ -1,4 +1,4 @@
-//! Which install of ROCm or CUDA a race took its libraries from, and which others there are.
+//! Which install of ROCm or CUDA a call test took its libraries from, and which others there are.
 
 use std::path::{Path, PathBuf};
 

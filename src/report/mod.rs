@@ -108,7 +108,7 @@ pub struct Report {
     pub part: Option<JobPart>,
     #[serde(flatten)]
     pub details: Details,
-    /// Whether a program ran in place of a race, so that there is no stack to name.
+    /// Whether a program ran in place of a call test, so that there is no stack to name.
     #[serde(skip)]
     pub runs_command: bool,
     #[serde(skip)]
@@ -186,7 +186,7 @@ impl Report {
             stack: scenario.name.clone(),
             threads: scenario.threads,
             notes: manifest.notes.iter().cloned().map(Note::Trial).collect(),
-            runs_command: scenario.subject() != Subject::Race,
+            runs_command: scenario.subject() != Subject::CallTest,
             ..Self::default()
         };
         for library in &manifest.libraries {

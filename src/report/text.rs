@@ -226,7 +226,7 @@ fn verdict(page: &mut Page, report: &Report) {
         }
         Verdict::Skipped => (
             CAUTION,
-            "the race was clean, but no GPU work could run".into(),
+            "the call test was clean, but no GPU work could run".into(),
         ),
         Verdict::Inconclusive => (CAUTION, report.conclusion.clone()),
         Verdict::Clean | Verdict::Observed => (GOOD, report.conclusion.clone()),

@@ -81,7 +81,7 @@ pub struct Scenario {
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum Subject<'a> {
     /// regtest's own threads, which make the scenario's calls.
-    Race,
+    CallTest,
     /// A program and its arguments.
     Command(&'a [String]),
 }
@@ -165,7 +165,7 @@ impl Scenario {
 
     pub fn subject(&self) -> Subject<'_> {
         match &self.command[..] {
-            [] => Subject::Race,
+            [] => Subject::CallTest,
             words => Subject::Command(words),
         }
     }
@@ -177,7 +177,7 @@ impl Scenario {
         order
     }
 
-    /// The fewest threads that make a race in which every group runs.
+    /// The fewest threads that make a call test in which every group runs.
     pub fn fewest_threads(&self) -> usize {
         let named = self
             .groups

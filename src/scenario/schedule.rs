@@ -195,7 +195,7 @@ impl Schedule {
 
     /// All threads make the same call together. A command has no threads of ours, and so no lanes.
     pub fn lockstep(scenario: &Scenario, threads: usize) -> Self {
-        if scenario.subject() != Subject::Race {
+        if scenario.subject() != Subject::CallTest {
             return Self::default();
         }
         let order = scenario.given_order();

@@ -81,7 +81,7 @@ impl Scenario {
                 "the value of {name} contains a NUL"
             );
         }
-        if self.subject() != Subject::Race {
+        if self.subject() != Subject::CallTest {
             let alone = self.libraries.is_empty()
                 && self.groups.is_empty()
                 && self.checks.is_empty()
@@ -139,7 +139,7 @@ impl Scenario {
             );
         }
         match &self.replay {
-            Some(replay) if self.subject() == Subject::Race => {
+            Some(replay) if self.subject() == Subject::CallTest => {
                 self.validate_schedule(&replay.schedule)
             }
             Some(replay) => validate_holds_in_command(&replay.schedule),
@@ -147,7 +147,7 @@ impl Scenario {
         }
     }
 
-    /// Refuses a race whose `calls` would fill the memory, since each has arguments of its own that
+    /// Refuses a call test whose `calls` would fill the memory, since each has arguments of its own that
     /// are never freed. This is no part of [`Self::validate`]: such a file still opens.
     pub fn check_memory<'a>(&self, calls: impl Iterator<Item = &'a Step>) -> anyhow::Result<()> {
         let mut bytes = 0;
@@ -175,7 +175,7 @@ impl Scenario {
         Ok(())
     }
 
-    /// The step of each call in a race of all the threads.
+    /// The step of each call in a call test of all the threads.
     pub fn calls_of_all_threads(&self) -> impl Iterator<Item = &Step> {
         self.groups.iter().flat_map(|group| {
             let threads = (0..self.threads).filter(|&thread| group.runs_on(thread));
@@ -253,7 +253,7 @@ impl Scenario {
         require!(
             steps > 0,
             "",
-            "there is nothing to race: no [[group.step]] is given"
+            "there is nothing to call: no [[group.step]] is given"
         );
         require!(
             steps <= MAX_STEPS,
@@ -317,7 +317,7 @@ impl Scenario {
             require!(
                 self.during != Some(During::Exit),
                 "{at}",
-                "{call} would never run, since the process exits during the race"
+                "{call} would never run, since the process exits during the calls"
             );
             require!(
                 *check.expected() != Expect::Rule(Rule::Same),

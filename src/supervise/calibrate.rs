@@ -104,7 +104,7 @@ impl Runner {
         })
     }
 
-    /// Whether a race that has failed steadily passes untraced and fails traced, as a library
+    /// Whether a call test that has failed steadily passes untraced and fails traced, as a library
     /// that uses ptrace itself does.
     pub fn tracing_causes(&mut self, schedule: &Schedule, failed: &Outcome) -> Result<bool> {
         let is_childs = matches!(&failed.fate, Fate::Killed(_, scene) if scene.child.is_some());

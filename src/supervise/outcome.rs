@@ -495,9 +495,9 @@ fn loader_failure(evidence: Evidence, output: &Output) -> Option<Failure> {
         "not found (required by",
     ];
     let scenario = evidence.scenario;
-    // A race checks its own preloads.
+    // A call test checks its own preloads.
     let has_preloads = !scenario.preload.is_empty() || scenario.env.contains_key("LD_PRELOAD");
-    let checks_preloads = scenario.subject() != Subject::Race && has_preloads;
+    let checks_preloads = scenario.subject() != Subject::CallTest && has_preloads;
     let is_early =
         matches!(evidence.fate, Fate::Exited(1 | 127)) && evidence.record.stage < Stage::Racing;
     let message = match output.line_with(&["cannot be preloaded"]) {

@@ -19,7 +19,7 @@ use super::observers::{Detail, ForkGoal, ForkPoint};
 use super::outcome::Observed;
 use super::output::Capture;
 use super::serial::SerialResults;
-use super::session::{Client, Ending, Race, Session, Setting};
+use super::session::{CallTest, Client, Ending, Session, Setting};
 use super::snapshot::Snapshot;
 use super::{Job, Outcome};
 use crate::checks::{self, Evidence, Fate};
@@ -51,7 +51,7 @@ pub struct Runner {
     pub(super) serial: SerialResults,
 }
 
-/// A process that has loaded a race's libraries and forks the trials. Between them it is stopped.
+/// A process that has loaded a call test's libraries and forks the trials. Between them it is stopped.
 struct Server {
     process: Started,
     thread: Stopped,
@@ -102,7 +102,7 @@ impl Runner {
     pub fn switch_to(&mut self, scenario: &Scenario) -> Result<()> {
         self.retire_server();
         self.environment = Environment::of(scenario)?;
-        if scenario.subject() != Subject::Race || scenario.check_command.is_some() {
+        if scenario.subject() != Subject::CallTest || scenario.check_command.is_some() {
             let folder = self.folder.take().map_or_else(TrialFolder::new, Ok)?;
             folder.announce(&mut self.environment.variables);
             if scenario.empty_caches {
@@ -278,7 +278,7 @@ impl Runner {
         let (variables, journal) = (self.variables_for(job)?, self.journal.clone());
         let (words, inherited) = match self.scenario.subject() {
             Subject::Command(words) => (words.iter().map(OsString::from).collect(), None),
-            Subject::Race => {
+            Subject::CallTest => {
                 let number = journal.file.as_raw_fd().to_string();
                 let program = std::env::current_exe()?.into();
                 let words = vec![program, trial::child::ARGUMENT.into(), number.into()];
@@ -417,7 +417,8 @@ impl Runner {
         let setting = Setting {
             job,
             detail: detail.filter(|_| self.traced),
-            race: (scenario.subject() == Subject::Race).then_some(Race { journal, plan }),
+            call_test: (scenario.subject() == Subject::CallTest)
+                .then_some(CallTest { journal, plan }),
             client: client.map(Client::new),
             folders: &self.folders,
             timeout: scenario.timeout,

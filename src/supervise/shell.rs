@@ -77,7 +77,7 @@ impl Runner {
                 cut_off: job.cut_off,
                 ..Job::new(&schedule)
             },
-            race: None,
+            call_test: None,
             client: None,
             folders: &Folders::default(),
             timeout: self.scenario.timeout,

@@ -1,4 +1,4 @@
-//! The race itself: N threads that meet at a barrier before each round of calls.
+//! The call test itself: N threads that meet at a barrier before each round of calls.
 
 use std::ffi::CString;
 use std::sync::Barrier;

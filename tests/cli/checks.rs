@@ -12,7 +12,7 @@ fn a_check_finds_the_events_that_every_call_said_were_recorded() {
     bench.tracer("-g");
     for target in [TRACER, "--call t.so:trace_event --check t.so:trace_count=4"] {
         let finding = bench.finding(&format!("{HUNT} {target}"), "wrong-result");
-        assert_has(&finding["summary"], "after the race, trace_count returned");
+        assert_has(&finding["summary"], "after the calls, trace_count returned");
         assert_has(&finding["cause"], "`session`");
         bench.assert_replays(&finding);
     }
@@ -77,7 +77,7 @@ fn a_check_that_could_not_tell_is_refused() {
     let drifting = "hunt 2 --time 1min --strategy lockstep --call r.so:last_signer --check 'r.so:seconds->int64=serial'";
     bench.run(drifting).refuses("changes from run to run");
     let crash = bench.finding(&format!("hunt {signing} --check r.so:crash"), "crash");
-    assert_has(&crash["summary"], "after the race");
+    assert_has(&crash["summary"], "after the calls");
 }
 
 #[test]

@@ -87,7 +87,7 @@ fn reload_says_whether_each_library_really_unloaded() {
     bench
         .run("--reload 12 --stack builtin")
         .exits(0)
-        .prints("no fault in 12 races");
+        .prints("no fault in 12 call tests");
     bench.clean("hunt --reload 3 --stack builtin --trials 100");
 }
 

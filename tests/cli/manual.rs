@@ -32,13 +32,55 @@ fn follow(page: &str, shell: impl Fn(&str) -> Run, bench: &Bench) -> usize {
     commands
 }
 
-const WALK_THROUGH: &str = "docs/walk-through.md";
+const WALK_THROUGH: &str = "docs/guard.md";
 const CLUSTERS: &str = "docs/clusters.md";
 
 #[test]
 fn the_walk_through_works_in_an_empty_folder() {
     let bench = Bench::new();
     assert!(follow(WALK_THROUGH, |command| bench.shell(command), &bench) > 5);
+}
+
+fn pages() -> impl Iterator<Item = String> {
+    let files = ["docs", "docs/reference"].into_iter().flat_map(|folder| {
+        let entries = std::fs::read_dir(format!("{ROOT}/{folder}")).unwrap();
+        entries.map(move |entry| format!("{folder}/{}", entry.unwrap().file_name().display()))
+    });
+    files
+        .filter(|file| file.ends_with(".md"))
+        .chain(["README.md".into()])
+}
+
+#[test]
+fn every_link_leads_to_a_page_and_a_heading() {
+    let anchor = |heading: &str| {
+        let words = heading.trim_start_matches('#').trim().to_lowercase();
+        words
+            .replace(|c: char| !c.is_alphanumeric() && !" -_".contains(c), "")
+            .replace(' ', "-")
+    };
+    for page in pages().map(|page| std::path::Path::new(ROOT).join(page)) {
+        let text = std::fs::read_to_string(&page).unwrap();
+        let links = text
+            .split("](")
+            .skip(1)
+            .filter_map(|rest| Some(rest.split_once(')')?.0));
+        for link in links.filter(|link| !link.starts_with("https:")) {
+            let (file, wanted) = link.split_once('#').unwrap_or((link, ""));
+            let target = if file.is_empty() {
+                page.clone()
+            } else {
+                page.with_file_name(file)
+            };
+            let target = std::fs::read_to_string(target).unwrap_or_default();
+            let mut headings = target.lines().filter(|line| line.starts_with('#'));
+            assert!(
+                headings.any(|heading| wanted.is_empty() || anchor(heading) == wanted),
+                "{}: {link}",
+                page.display()
+            );
+        }
+    }
 }
 
 fn with_examples() -> Bench {
@@ -74,12 +116,8 @@ fn debian_the_commands_for_clusters_work_under_slurm() {
 #[test]
 #[ignore = "needs Debian's ROCm and zlib"]
 fn debian_the_manuals_commands_work() {
-    let docs = std::fs::read_dir(format!("{ROOT}/docs"))
-        .unwrap()
-        .map(|entry| format!("docs/{}", entry.unwrap().file_name().display()))
-        .filter(|page| page != WALK_THROUGH && page != CLUSTERS);
     let mut commands = 0;
-    for page in docs.chain(["README.md".into()]) {
+    for page in pages().filter(|page| page != WALK_THROUGH && page != CLUSTERS) {
         let bench = with_examples();
         commands += follow(&page, |command| bench.shell(command), &bench);
     }

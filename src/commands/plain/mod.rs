@@ -1,4 +1,4 @@
-//! `regtest N`: one race in this very process, so that debuggers and profilers see an ordinary program.
+//! `regtest N`: one call test in this very process, so that debuggers and profilers see an ordinary program.
 
 mod ending;
 mod handover;
@@ -29,7 +29,7 @@ struct Run {
     crossed: bool,
     notes: Vec<Note>,
     journal: &'static Journal,
-    /// The calls that the probe saw during the race, before phases made more.
+    /// The calls that the probe saw during the call test, before phases made more.
     seen_in_race: OnceLock<[u64; OPS]>,
     phases: Mutex<Vec<Finished>>,
     /// Locked for good by whoever reports.
@@ -39,9 +39,9 @@ struct Run {
 static RUN: OnceLock<Run> = OnceLock::new();
 
 /// Returns only with an error; see [`ending`] for who prints the report.
-pub fn run(scenario: Scenario, notes: Vec<Note>, options: &cli::Race) -> Result<i32> {
+pub fn run(scenario: Scenario, notes: Vec<Note>, options: &cli::CallTest) -> Result<i32> {
     ensure!(
-        scenario.subject() == Subject::Race,
+        scenario.subject() == Subject::CallTest,
         "this scenario runs a command; use it with hunt, orders or doctor"
     );
     let phases = options.phases.phases(&scenario)?;

@@ -31,7 +31,7 @@ impl Run {
         let mut report = Report::new(CommandName::Race, scenario, &manifest);
         report.trials = 1;
         report.headline = single::headline(scenario, self.crossed);
-        report.conclusion = format!("no fault in {}", counted(record.races + 1, "race"));
+        report.conclusion = format!("no fault in {}", counted(record.races + 1, "call test"));
         report.notes.extend(self.notes.iter().cloned());
         report.add_steps(scenario, &manifest, &record);
         report.observe(scenario, &manifest, &record);

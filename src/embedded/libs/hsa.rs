@@ -30,7 +30,7 @@ static BOOTSTRAP: Mutex = Mutex::new();
 static USERS: AtomicU32 = AtomicU32::new(0);
 static REGISTERS: AtomicBool = AtomicBool::new(true);
 
-/// Read before the race, in which the real register library's `setenv` could upset a `getenv`.
+/// Read before the call test, in which the real register library's `setenv` could upset a `getenv`.
 #[unsafe(no_mangle)]
 extern "C" fn regtest_read_settings() {
     // SAFETY: the name is a C string, and so is a value that is not null.

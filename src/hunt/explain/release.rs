@@ -121,7 +121,7 @@ impl Release<'_> {
         }
         let is_exiting = match scenario.during {
             Some(During::Exit) => *thread == Actor::Racer(0),
-            _ if scenario.subject() != Subject::Race => false,
+            _ if scenario.subject() != Subject::CallTest => false,
             _ => thread.is_main() && scenario.reload.is_none(),
         };
         let verb = if self.visit.call == Some("munmap") {

@@ -296,7 +296,7 @@ impl Judge<'_> {
                 "it passes in new processes, and even a plain run fails when it is forked from a loaded one",
             ));
         }
-        // A race's luck differs with how its process began, but a command is forked only for holds.
+        // A call test's luck differs with how its process began, but a command is forked only for holds.
         let comes_back = known.schedule.is_of_command()
             && self
                 .test(known, &sighting.trial, Margin::Sure)?

@@ -186,7 +186,7 @@ fn with_fewer_holds(turns: &Turns, outcomes: &[HoldOutcome]) -> impl Iterator<It
         })
 }
 
-/// Each list cut down to its last thread, or without one of the others. A race needs none at all.
+/// Each list cut down to its last thread, or without one of the others. A call test needs none at all.
 fn with_shorter_lists(schedule: &Schedule, turns: &Turns) -> Vec<Turns> {
     const FEW: usize = 6;
     let mut found = Vec::new();

@@ -62,7 +62,7 @@ fn entries(model: &Model) -> BTreeMap<ThreadId, usize> {
 impl<'a> LeadUps<'a> {
     pub fn of(model: &'a Model<'a>, schedule: &'a Schedule) -> Self {
         let trace = model.trace;
-        // A race's own threads have their gates.
+        // A call test's own threads have their gates.
         let has_gates = |actor: &Actor| {
             matches!(actor, Actor::Racer(_)) || actor.is_main() && !schedule.is_of_command()
         };

@@ -11,7 +11,7 @@ const MOST_THREADS: usize = 8;
 /// Each shape, with its share of the time. The simplest come first and get the most.
 pub fn all(profile: &Profile) -> Vec<(Schedule, f64)> {
     let (scenario, orders) = (&profile.scenario, &profile.orders);
-    if scenario.subject() != Subject::Race {
+    if scenario.subject() != Subject::CallTest {
         return vec![(Schedule::default().with_turns(profile.turns(0)), 1.0)];
     }
     let fewest = profile.fewest_threads;

@@ -41,7 +41,7 @@ struct Watch<'a> {
 pub struct Driver<'a> {
     scheduler: Scheduler<'a>,
     seen: Observations,
-    /// Where a race's threads wait. A command has none.
+    /// Where a call test's threads wait. A command has none.
     shared_gates: Option<&'a journal::Gates>,
     at_gates: FnvHashMap<ThreadId, Gate>,
     watches: FnvHashMap<Pid, Watch<'a>>,

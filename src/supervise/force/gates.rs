@@ -1,4 +1,4 @@
-//! Which gates of a race may open. This is all that the scheduler knows about races.
+//! Which gates of a call test may open. This is all that the scheduler knows about races.
 
 use crate::supervise::lineage::ThreadId;
 

@@ -46,7 +46,7 @@ pub struct Scope {
 #[derive(Clone)]
 pub enum Libraries {
     /// All but the C runtime, unless that is among these files, which the scenario calls into.
-    OfRace(Vec<String>),
+    OfCallTest(Vec<String>),
     /// The small ones, and these large ones, which a second thread is known to enter. Each comes with
     /// how many threads its process has started by then, since no hold can reorder what came before.
     /// `None` while they are still looked for.
@@ -130,7 +130,7 @@ impl Scope {
         let is_recorded = match &self.libraries {
             _ if is_among(&self.choice.skipped) => false,
             _ if !self.choice.only.is_empty() => is_among(&self.choice.only),
-            Libraries::OfRace(called) => {
+            Libraries::OfCallTest(called) => {
                 called.contains(&module.label) || !module.is_infrastructure()
             }
             Libraries::OfProgram(_) if is_runtime || always_matters(module) => !is_runtime,

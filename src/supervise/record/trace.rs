@@ -192,7 +192,7 @@ pub enum What {
     Ended,
     /// A racer begins this round.
     Gate(usize),
-    /// The main thread goes on after a race.
+    /// The main thread goes on after a call test.
     Finish,
 }
 

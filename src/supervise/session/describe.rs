@@ -46,8 +46,8 @@ fn places_of<'a>(threads: impl Iterator<Item = &'a Stuck>) -> Vec<String> {
 impl Session<'_> {
     /// Which racer a thread is, as it has told the journal.
     fn racer(&self, tid: Pid) -> Option<usize> {
-        let race = self.setting.race?;
-        race.journal.racer(race.plan, tid.as_raw())
+        let call_test = self.setting.call_test?;
+        call_test.journal.racer(call_test.plan, tid.as_raw())
     }
 
     pub(super) fn name_of(&self, tid: Pid) -> String {
@@ -192,10 +192,10 @@ impl Session<'_> {
 
     /// Whether the trial is waiting for this thread, as it is not for a library's helper.
     fn is_at_work(&self, tid: Pid) -> bool {
-        let Some(race) = self.setting.race else {
+        let Some(call_test) = self.setting.call_test else {
             return true;
         };
-        let record = race.journal.record(race.plan);
+        let record = call_test.journal.record(call_test.plan);
         match self.racer(tid) {
             Some(racer) => record
                 .unfinished_calls()

@@ -46,9 +46,9 @@ const UNHURRIED: Duration = Duration::from_millis(50);
 /// The same for a single run whose timing is on show. A closer look would halve its speed.
 const UNHURRIED_START_UP: Duration = Duration::from_secs(5);
 
-/// What a race has and a command lacks.
+/// What a call test has and a command lacks.
 #[derive(Clone, Copy)]
-pub struct Race<'a> {
+pub struct CallTest<'a> {
     pub journal: &'a Journal,
     pub plan: &'a Plan,
 }
@@ -56,7 +56,7 @@ pub struct Race<'a> {
 /// What a session works with.
 pub struct Setting<'a> {
     pub job: &'a Job<'a>,
-    pub race: Option<Race<'a>>,
+    pub call_test: Option<CallTest<'a>>,
     pub client: Option<Client>,
     pub folders: &'a Folders,
     pub timeout: Duration,
@@ -114,7 +114,7 @@ impl<'a> Session<'a> {
             .recording
             .filter(|_| job.schedule.layer() == Layer::Native))
         .and_then(|_| SharedCore::new());
-        let takes_turns = setting.traced && setting.race.is_some();
+        let takes_turns = setting.traced && setting.call_test.is_some();
         let turns = job.schedule.turns.as_ref().filter(|_| takes_turns);
         let usual = match turns {
             Some(turns) => turns.patience.saturating_mul(2),
@@ -147,7 +147,7 @@ impl<'a> Session<'a> {
         let (started, clock, was_traced) = (now(), Instant::now(), self.setting.traced);
         lapses::take();
         // A copy of a command makes no `exec`, at which this is otherwise done.
-        if let (Some(Event::Stopped(copy, _)), None) = (&first, self.setting.race)
+        if let (Some(Event::Stopped(copy, _)), None) = (&first, self.setting.call_test)
             && self.command_needs_breakpoints()
         {
             self.watch_libraries(copy);

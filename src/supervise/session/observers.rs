@@ -25,9 +25,11 @@ impl<'a> Observers<'a> {
         let job = setting.job;
         let turns = job.schedule.turns.as_ref().filter(|_| setting.traced);
         let reach = Reach::of(job.recording);
-        let race = setting.race.map(|race| (race.plan, &race.journal.gates));
+        let call_test = setting
+            .call_test
+            .map(|call_test| (call_test.plan, &call_test.journal.gates));
         Self {
-            driver: turns.map(|turns| Driver::new(turns, job.manner, reach, race)),
+            driver: turns.map(|turns| Driver::new(turns, job.manner, reach, call_test)),
             recorder: (job.recording)
                 .map(|recording| Recorder::new(recording, job.schedule.layer())),
             start_ups: setting.detail.map(StartUps::new),
@@ -35,7 +37,7 @@ impl<'a> Observers<'a> {
             // Threads that take turns stop at their system calls anyway.
             waits: (job.counts_waits || turns.is_some()).then(WaitCounter::default),
             fork_points: job.fork_goal.map(ForkPoints::new),
-            segments: setting.race.is_none().then(Segments::default),
+            segments: setting.call_test.is_none().then(Segments::default),
             claims: job.on_claim.map(Claims),
             moving_list: (job.schedule.moves_variables())
                 .then(|| MovingList::new(job.schedule.holds().len())),

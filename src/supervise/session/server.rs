@@ -194,7 +194,7 @@ impl Session<'_> {
             .map(|sample| sample.process)
             .dedup()
             .filter_map(inspect::service);
-        self.setting.race.is_none()
+        self.setting.call_test.is_none()
             && !self.is_shutting_down()
             && samples.iter().all(|sample| sample.blocker.is_none())
             && !lineage

@@ -6,7 +6,7 @@ use std::time::Duration;
 use itertools::Itertools;
 use nix::unistd::Pid;
 
-use super::{Race, Session, UNHURRIED};
+use super::{CallTest, Session, UNHURRIED};
 use crate::arch::{Injection, Inputs};
 use crate::checks::{Fate, Proof};
 use crate::inspect::{self, Memory, Wait};
@@ -33,8 +33,8 @@ impl Session<'_> {
         }
         let printed = self.setting.output.bytes();
         // A command keeps no journal, so its output is its sign of life.
-        let progress = match self.setting.race {
-            Some(race) => race.journal.progress(race.plan),
+        let progress = match self.setting.call_test {
+            Some(call_test) => call_test.journal.progress(call_test.plan),
             None => printed,
         };
         // A hang counts only if it lasts with everything released.
@@ -53,7 +53,7 @@ impl Session<'_> {
         if !self.detector.is_due() || scheduler.is_some_and(Scheduler::keeps_anybody) {
             return None;
         }
-        if let Some(Race { journal, plan }) = self.setting.race
+        if let Some(CallTest { journal, plan }) = self.setting.call_test
             && journal.ease_barrier(plan, self.detector.quiet(), UNHURRIED)
         {
             self.detector.note_progress();
@@ -79,7 +79,10 @@ impl Session<'_> {
 
     /// A command's `exec` is progress, and untraced it shows only in which programs are running.
     fn has_unseen_exec(&mut self, samples: &[Sample]) -> bool {
-        if self.setting.traced || self.setting.race.is_some() || self.detector.quiet() < UNHURRIED {
+        if self.setting.traced
+            || self.setting.call_test.is_some()
+            || self.detector.quiet() < UNHURRIED
+        {
             return false;
         }
         let processes = samples.iter().map(|sample| sample.process).dedup();
@@ -137,13 +140,13 @@ impl Session<'_> {
 
     /// The child of `during = "fork"`.
     pub(super) fn forked_child(&self) -> Option<Pid> {
-        let pid = self.setting.race?.journal.child_pid.load(Relaxed);
+        let pid = self.setting.call_test?.journal.child_pid.load(Relaxed);
         (pid != 0).then(|| Pid::from_raw(pid))
     }
 
     /// Whether the thread waits at one of our gates or barriers, and so for the other threads.
     pub(super) fn waits_in_regtest(&self, tid: Pid) -> bool {
-        let Some(Race { journal, plan }) = self.setting.race else {
+        let Some(CallTest { journal, plan }) = self.setting.call_test else {
             return false;
         };
         let driven = self
@@ -236,7 +239,7 @@ impl Session<'_> {
 
     /// Rules out what the detector cannot see, and then takes the stacks.
     fn confirm_hang(&mut self, suspects: Suspects, samples: Vec<Sample>) -> Option<Fate> {
-        if let Some(Race { journal, plan }) = self.setting.race
+        if let Some(CallTest { journal, plan }) = self.setting.call_test
             && self.setting.job.stall.lifts_stages
             && journal.lift_stage_barrier(plan)
         {

@@ -100,8 +100,8 @@ impl Session<'_> {
         // Python says nothing of its lines until it starts a thread.
         self.family.stops_at_syscalls |=
             is_thread && self.setting.job.schedule.layer() == Layer::Python;
-        // A race begins at its gates.
-        if is_thread && (self.setting.race.is_none() || home != self.family.root) {
+        // A call test begins at its gates.
+        if is_thread && (self.setting.call_test.is_none() || home != self.family.root) {
             self.begin(home, Some(&parent));
         }
         for observer in self.observers.each() {
@@ -134,12 +134,12 @@ impl Session<'_> {
         }
         let job = self.setting.job;
         let watches_loading = self.setting.detail.is_some() || job.watch_variables;
-        if watches_loading || self.setting.race.is_none() && self.command_needs_breakpoints() {
+        if watches_loading || self.setting.call_test.is_none() && self.command_needs_breakpoints() {
             self.watch_libraries(thread);
         }
         self.begin_if_sharing(thread.tid());
-        // A race's helper that runs programs again and again does not get the race anywhere.
-        if self.setting.race.is_none() {
+        // A call test's helper that runs programs again and again does not get the call test anywhere.
+        if self.setting.call_test.is_none() {
             self.detector.note_progress();
         }
     }

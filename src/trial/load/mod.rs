@@ -97,7 +97,7 @@ impl Loaded {
         }
     }
 
-    /// Records the probe's seats that a library took over during the race.
+    /// Records the probe's seats that a library took over during the call test.
     pub fn note_lost_seats(&self, journal: &Journal) {
         if let Some(probe) = &self.probe {
             probe.note_lost_seats(journal);

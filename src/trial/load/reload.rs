@@ -24,7 +24,7 @@ impl Loaded {
         self.steps.clear();
         self.checks.clear();
         for source in self.sources.drain(..).rev() {
-            // SAFETY: the functions were dropped above, and the race is over.
+            // SAFETY: the functions were dropped above, and the call test is over.
             unsafe { source.close() };
         }
         for (index, library) in scenario.libraries.iter().enumerate() {
@@ -40,7 +40,7 @@ impl Loaded {
         self.open_libraries(scenario, journal)
     }
 
-    /// HSA counts its users, so each `hsa_init` that the race left standing is undone.
+    /// HSA counts its users, so each `hsa_init` that the call test left standing is undone.
     fn shut_down_hsa(&self, record: &Record) {
         let Some(Ok(shut_down)) = self
             .runtime(Role::Hsa)

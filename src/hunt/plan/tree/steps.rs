@@ -55,7 +55,7 @@ pub enum Start {
     Wake(Access),
     Join(Thread),
     Gate(usize),
-    /// The main thread goes on after a race.
+    /// The main thread goes on after a call test.
     Finish,
 }
 
