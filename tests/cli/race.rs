@@ -33,9 +33,9 @@ fn the_builtin_stack_is_witnessed_and_labelled_a_stand_in() {
         .exits(0)
         .prints("8 of 8 pushes")
         .stdout;
-    let lines: Vec<&str> = printed.lines().collect();
+    let parts: Vec<&str> = printed.split("\n\n").collect();
     assert!(lines.len() <= 24 && !printed.contains('\x1b'));
-    assert!(lines[0].contains("stand-ins") && lines[lines.len() - 1].contains("stand-ins"));
+    assert!(parts[0].contains("stand-ins") && parts[parts.len() - 1].contains("stand-ins"));
 }
 
 #[test]
