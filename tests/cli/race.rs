@@ -34,7 +34,7 @@ fn the_builtin_stack_is_witnessed_and_labelled_a_stand_in() {
         .prints("8 of 8 pushes")
         .stdout;
     let parts: Vec<&str> = printed.split("\n\n").collect();
-    assert!(lines.len() <= 24 && !printed.contains('\x1b'));
+    assert!(printed.lines().count() <= 24 && !printed.contains('\x1b'));
     assert!(parts[0].contains("stand-ins") && parts[parts.len() - 1].contains("stand-ins"));
 }
 
