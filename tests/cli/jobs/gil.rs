@@ -15,7 +15,7 @@ fn pypi_h5py_hangs_a_child_that_is_forked_while_a_thread_has_its_lock() {
         &hunt("h5py-3.13.0", "--time 3min", "forks_beside_h5py.py"),
         "hang",
     );
-    for phrase in ["main forked", " was at ", "spawn"] {
+    for phrase in ["main forked", "behind", "spawn"] {
         assert_has(
             &format!("{} {}", finding["cause"], finding["advice"]),
             phrase,

@@ -64,7 +64,7 @@ fn a_sleep_that_ends_while_all_threads_are_paused_shows_no_time_limit() {
 
 #[test]
 fn what_a_time_limit_excuses_is_counted_and_under_strict_a_finding() {
-    let (bench, target) = (bench_with_limits(), "--trials 12 -- ./limits timed-wait");
+    let (bench, target) = (bench_with_limits(), "--trials 24 -- ./limits timed-wait");
     bench
         .run(&format!("{HUNT} {target}"))
         .exits(0)
