@@ -11,7 +11,7 @@ use crate::finding::Kind;
 use crate::hunt::example::{Cause, Example};
 use crate::hunt::explain::{self, Window};
 use crate::scenario::{Actor, Crowd, Hold, Layer, Schedule, Turns};
-use crate::supervise::{Catch, Outcome, Scope, Site};
+use crate::supervise::{Catch, HoldOutcome, Outcome, Scope, Site};
 
 const MOST_WAITS_AS_HOLDS: usize = 3;
 
@@ -110,6 +110,12 @@ impl Judge<'_> {
         if !known.schedule.holds().iter().any(|hold| hold.independent) {
             for index in 0..known.schedule.holds().len() {
                 windows.push(self.find_window(&mut example, index)?);
+                // The hold may have moved on into another window, which needs none of the later holds.
+                if has_caught_after(known, index) && !has_caught_after(&example, index) {
+                    let holds = example.schedule.holds()[..=index].into();
+                    example.schedule = example.schedule.with_holds(holds);
+                    return self.find_meetings(&example);
+                }
             }
         }
         let mut cause = Cause::unknown(example.outcome.clone());
@@ -236,6 +242,12 @@ impl Judge<'_> {
         }
         Ok(needed)
     }
+}
+
+/// Whether a hold after the one at `index` has caught its thread.
+fn has_caught_after(example: &Example, index: usize) -> bool {
+    let mut later = example.outcome.forcing.holds.iter().skip(index + 1);
+    later.any(HoldOutcome::is_caught)
 }
 
 fn turns_of_command(known: &Example) -> Option<&Turns> {

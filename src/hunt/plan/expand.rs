@@ -103,7 +103,6 @@ impl Planner {
         parent: Option<&Attempt>,
         cost: f64,
         schedule: &Schedule,
-
         model: &Model,
     ) {
         let mut lead_ups = LeadUps::of(model, schedule);
@@ -119,6 +118,7 @@ impl Planner {
         self.plan_forks(shape, cost, model, &mut lead_ups);
         if parent.is_none() {
             self.plan_late_callbacks(shape, cost, model);
+            self.plan_busy_workers(shape, cost, model, &mut lead_ups);
         }
         self.plan_pairs(shape, parent, cost, model, &mut lead_ups);
         if is_first && model.trace.layer != Layer::Processes {

@@ -17,6 +17,7 @@ mod lead_up;
 mod memory;
 mod obligations;
 mod pairs;
+mod pools;
 mod preview;
 mod queue;
 mod shapes;

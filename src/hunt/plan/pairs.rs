@@ -13,7 +13,7 @@ use super::obligations::{Doubt, Obligation, Obligations, OrderKey, Side, Standin
 use crate::elf::{Module, Purpose};
 use crate::hunt::model::{Conflict, Model, Primitive};
 use crate::nearby::{NearbyMap, NearbySet};
-use crate::scenario::Actor;
+use crate::scenario::{Actor, Layer};
 use crate::supervise::{Deed, Home, Location, Site, ThreadId, Visit};
 
 /// The other side of a conflict is named by this many sites at most.
@@ -223,12 +223,20 @@ impl Usage {
 }
 
 impl Circumstances<'_> {
-    fn of(&self, model: &Model, conflict: Conflict, round: u32, is_at_unsteady_lock: bool) -> u64 {
+    fn of(
+        &self,
+        model: &Model,
+        conflict: Conflict,
+        usage: &Usage,
+        is_at_unsteady_lock: bool,
+    ) -> u64 {
         let role = |position: usize| self.roles.0.get(model.trace.actor_at(position));
         let detail = (
             role(conflict.earlier),
             role(conflict.later).map(|role| role.0),
-            round,
+            usage.rounds[conflict.earlier],
+            // One site stands for all the code that makes a call on a file, such as a check and a later use.
+            model.trace.layer == Layer::Processes && usage.rounds[conflict.later] > 0,
         );
         let store = self
             .repeated_store
@@ -289,7 +297,7 @@ pub fn find(
             other: other.site,
             side,
             variable: shared_variable(own, other),
-            circumstances: circumstances.of(model, conflict, round, is_at_unsteady_lock),
+            circumstances: circumstances.of(model, conflict, &usage, is_at_unsteady_lock),
         };
         // What setting a lock up does depends on how far the other thread is with it.
         let is_mirrored = !circumstances.is_small

@@ -214,29 +214,43 @@ impl Files {
     }
 }
 
-/// Takes out the visits that touch nothing which one process changes and another uses. A thread's
+/// Who has made a touch: a process, and how many messages it had read from pipes by then. A message
+/// may be a task, which another worker of a pool could have got.
+type Task = (Pid, usize);
+
+fn touches_by_task(trace: &Trace) -> Vec<(Task, &Touch)> {
+    let mut messages: FnvHashMap<Pid, usize> = FnvHashMap::default();
+    let mut touches = Vec::new();
+    for event in &trace.events {
+        let thread = &trace.threads[&event.thread];
+        let count = messages.entry(thread.process).or_default();
+        match &event.what {
+            What::Received { .. } if !thread.actor.is_main() => *count += 1,
+            What::Visit(visit) | What::Held(visit) => {
+                let task = (thread.process, *count);
+                touches.extend(visit.touches.iter().map(|touch| (task, touch)));
+            }
+            _ => {}
+        }
+    }
+    touches
+}
+
+/// Takes out the visits that touch nothing which one task changes and another uses. A thread's
 /// next visit after one that does stays, since it is held there for "just after".
 pub fn keep_what_processes_share(trace: &mut Trace) {
-    let touches = || {
-        trace
-            .visits()
-            .chain(trace.catches())
-            .flat_map(|(_, thread, visit)| {
-                let process = trace.threads[&thread].process;
-                visit.touches.iter().map(move |touch| (process, touch))
-            })
-    };
-    let changes = touches().filter(|(_, touch)| touch.deed != Deed::Read);
-    let changes: BTreeSet<(u64, Pid)> = changes
-        .map(|(process, touch)| (touch.addresses.start, process))
+    let touches = touches_by_task(trace);
+    let changes = touches.iter().filter(|(_, touch)| touch.deed != Deed::Read);
+    let changes: BTreeSet<(u64, Task)> = changes
+        .map(|&(task, touch)| (touch.addresses.start, task))
         .collect();
     let mut contested = BTreeSet::new();
-    for (process, Touch { addresses, .. }) in touches() {
-        let first = |address: u64| (address, Pid::from_raw(0));
+    for (task, Touch { addresses, .. }) in touches {
+        let first = |address: u64| (address, (Pid::from_raw(0), 0));
         let inside = changes.range(first(addresses.start)..first(addresses.end));
         contested.extend(
             inside
-                .filter(|(_, changer)| *changer != process)
+                .filter(|(_, changer)| *changer != task)
                 .map(|(address, _)| *address),
         );
     }

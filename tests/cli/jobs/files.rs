@@ -214,3 +214,20 @@ fn debian_a_multiprocessing_pool_is_sound() {
         fixture("pool.py")
     ));
 }
+
+#[test]
+#[ignore = "needs Debian's Python"]
+fn debian_two_tasks_that_one_process_ran_are_given_to_two() {
+    let line = |mode: &str| {
+        format!(
+            "{HUNT} --complete -- {PYTHON} {} {mode}",
+            fixture("busy_pool.py")
+        )
+    };
+    let bench = Bench::new();
+    assert_has(
+        &bench.finding(&line("in-place"), "exit")["cause"],
+        "`$REGTEST_TRIAL_DIR/cache`",
+    );
+    bench.clean(&line("renamed"));
+}

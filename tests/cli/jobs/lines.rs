@@ -167,6 +167,24 @@ fn debian_packages_are_searched_too_and_can_be_left_out() {
 }
 
 #[test]
+#[ignore = "needs Debian's Python"]
+fn debian_two_tasks_that_one_worker_ran_are_given_to_two() {
+    let bench = Bench::new();
+    let source = std::fs::read(fixture("spaced_tasks.py")).unwrap();
+    bench.write("site-packages/service.py", source);
+    let line = |mode: &str| {
+        format!(
+            "PYTHONPATH=site-packages {HUNT} --complete -- {PYTHON} -c 'import service; service.main()' {mode}"
+        )
+    };
+    assert_has(
+        &bench.finding(&line("unguarded"), "exit")["cause"],
+        "`table`",
+    );
+    bench.clean(&line("guarded"));
+}
+
+#[test]
 #[ignore = "needs conda-forge's Python, and Debian's"]
 fn conda_python_and_native_frames_are_in_their_true_order_and_none_that_matters_is_cut() {
     for python in CONDA_VERSIONS.map(conda).into_iter().chain([PYTHON.into()]) {
