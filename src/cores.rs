@@ -1,7 +1,7 @@
 //! Places threads on cores.
 //!
 //! A supervisor and its trial wake each other a dozen times, which is much cheaper on one core.
-//! Racing threads want the opposite, a core each. The libraries always see the full set.
+//! Test threads want the opposite, a core each. The libraries always see the full set.
 
 use nix::sched::{CpuSet, sched_getaffinity, sched_getcpu, sched_setaffinity};
 use nix::unistd::Pid;

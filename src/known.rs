@@ -80,6 +80,10 @@ impl KnownFaults {
         })
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.faults.is_empty()
+    }
+
     pub fn has_id(&self, id: &str) -> bool {
         self.faults.iter().any(|old| old.id == id)
     }
@@ -162,7 +166,7 @@ pub fn is_same_fault(old: &FaultRow, new: &FaultRow) -> bool {
         return false;
     }
     // Nor does a race excuse what a hunt has seen fail on one thread.
-    if old.race && !new.race && !matches!(new.part, Part::Race | Part::Reload) {
+    if old.race && !new.race && !matches!(new.part, Part::CallTest | Part::Reload) {
         return false;
     }
     shares_data(old, new).unwrap_or_else(|| old.id == new.id || is_held_alike(old, new))

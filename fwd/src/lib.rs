@@ -2,7 +2,7 @@
 //!
 //! Resolving calls nothing in a runtime: a process has only one first call, and it belongs to the
 //! caller. For the same reason there is no global state here, since a lazy loader would serialise
-//! the very calls that are to be raced.
+//! the very calls that are to be tested.
 //!
 //! ```no_run
 //! use regtest_fwd::{OpenMode, Role, Runtime};

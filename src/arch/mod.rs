@@ -12,11 +12,11 @@ use crate::file_call::FileCall;
 /// What a trial tells its supervisor.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum Request {
-    /// This thread is racer number `thread`, and is about to wait for its turn.
+    /// This thread is test thread number `thread`, and is about to wait for its turn.
     Gate { thread: usize, round: usize },
-    /// The main thread has started every racer, and is about to wait for them.
+    /// The main thread has started every test thread, and is about to wait for them.
     MainGate,
-    /// The exit handlers have run under the racers' feet, and the process is about to end.
+    /// The exit handlers have run under the test threads' feet, and the process is about to end.
     ExitGate,
     /// The libraries are loaded, and every fork from here on is a trial.
     Ready,

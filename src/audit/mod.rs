@@ -11,7 +11,7 @@ use crate::scenario::{During, Scenario, Subject, stacks};
 
 /// Each part, with its share of the time. What one leaves over goes to the later ones.
 pub const PARTS: [(Part, u32); 6] = [
-    (Part::Race, 0),
+    (Part::CallTest, 0),
     (Part::Reload, 0),
     (Part::Hunt, 4),
     (Part::DuringConstructor, 2),
@@ -25,7 +25,7 @@ const RELOADS: u32 = 3;
 pub fn scenario_for(part: Part, given: &Scenario, is_stack: bool) -> Result<Scenario> {
     let mut scenario = given.clone();
     match part {
-        Part::Race | Part::Hunt => return Ok(scenario),
+        Part::CallTest | Part::Hunt => return Ok(scenario),
         _ if scenario.subject() != Subject::CallTest => bail!("a command runs as it is"),
         Part::Reload => scenario.reload = Some(RELOADS),
         Part::DuringConstructor => scenario.during = Some(During::Constructor),
@@ -35,7 +35,7 @@ pub fn scenario_for(part: Part, given: &Scenario, is_stack: bool) -> Result<Scen
     if part == Part::DuringConstructor && is_stack {
         stacks::add_fat_binary_call(&mut scenario);
     }
-    // What is right after a whole race is not after one that a thread has left, or after three.
+    // What is right after a whole call test is not after one that a thread has left, or after three.
     if part != Part::DuringConstructor {
         scenario.checks.clear();
         scenario.check_command = None;

@@ -24,7 +24,7 @@ impl Trial {
             }));
         }
         let mut record = Record {
-            stage: Stage::Raced,
+            stage: Stage::Called,
             ..Record::default()
         };
         for (thread, results) in results.iter().enumerate() {

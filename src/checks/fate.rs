@@ -136,9 +136,10 @@ fn whereabouts(evidence: Evidence, tid: i32) -> Whereabouts {
             who: String::new(),
         };
     }
-    let racer = record.racer(tid);
+    let test_thread = record.test_thread(tid);
     let mut calls = record.unfinished_calls();
-    let place = match calls.find(|open| racer.is_none_or(|thread| open.call.thread == thread)) {
+    let place = match calls.find(|open| test_thread.is_none_or(|thread| open.call.thread == thread))
+    {
         Some(open) => format!("in {}", symbol(evidence.manifest, open.call.step)),
         None if record.checks.last() == Some(&None) => {
             let check = &evidence.scenario.checks[record.checks.len() - 1];
@@ -146,9 +147,9 @@ fn whereabouts(evidence: Evidence, tid: i32) -> Whereabouts {
         }
         None => record.stage.to_string(),
     };
-    let who = match racer {
+    let who = match test_thread {
         Some(_) if tid == record.child_pid => " in the forked child".to_owned(),
-        Some(thread) => format!(" on {}", Actor::Racer(thread)),
+        Some(thread) => format!(" on {}", Actor::TestThread(thread)),
         None => String::new(),
     };
     Whereabouts { place, who }
@@ -162,7 +163,7 @@ fn crash(evidence: Evidence, signal: i32, scene: &Scene) -> Finding {
     {
         place = format!("in {program}");
     }
-    if let (Some(program), None) = (&scene.child, evidence.record.racer(scene.tid)) {
+    if let (Some(program), None) = (&scene.child, evidence.record.test_thread(scene.tid)) {
         who = format!(", in its child process {program}");
     }
     match &scene.function {
@@ -228,7 +229,7 @@ fn stuck(evidence: Evidence, hang: &Hang) -> Finding {
 /// Under `during = "fork"`, which of the two processes it is.
 fn stuck_process(evidence: Evidence) -> &'static str {
     let record = evidence.record;
-    if evidence.scenario.during != Some(During::Fork) || record.stage != Stage::Racing {
+    if evidence.scenario.during != Some(During::Fork) || record.stage != Stage::Calling {
         return "";
     }
     let in_child = record.unfinished_calls().any(|open| open.call.thread == 0);
@@ -260,7 +261,7 @@ mod tests {
     /// Two threads, of which this one has not returned.
     fn unfinished(thread: usize) -> Trial {
         let mut trial = Trial::of(Role::Hip, &[&[0], &[0]]);
-        trial.record.stage = Stage::Racing;
+        trial.record.stage = Stage::Calling;
         trial.record.calls[thread].ended = None;
         trial
     }

@@ -48,7 +48,7 @@ pub fn judge(evidence: Evidence) -> Vec<Finding> {
     findings.extend(results(scenario, manifest, record));
     findings.extend(hand_over::check(&record.history));
     // The probe's counts only add up once every call has returned.
-    if record.stage >= Stage::Raced
+    if record.stage >= Stage::Called
         && record.unfinished_calls().next().is_none()
         && scenario.during != Some(During::Exit)
     {
@@ -88,7 +88,7 @@ fn thread_list(threads: impl IntoIterator<Item = usize>) -> String {
     let names = threads
         .iter()
         .take(SHOWN)
-        .map(|&thread| Actor::Racer(thread))
+        .map(|&thread| Actor::TestThread(thread))
         .join(", ");
     match threads.len().saturating_sub(SHOWN) {
         0 => names,

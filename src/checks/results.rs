@@ -200,7 +200,7 @@ fn unbalanced_range(scenario: &Scenario, manifest: &Manifest, record: &Record) -
             let symbol = &bound.symbol;
             let summary = format!(
                 "range depths do not balance on {}: the push returned {pushed}, and {symbol} {result}",
-                Actor::Racer(call.thread)
+                Actor::TestThread(call.thread)
             );
             return Some(Finding::new(
                 Kind::WrongResult,

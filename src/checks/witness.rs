@@ -51,7 +51,7 @@ fn ops(role: Role) -> [Option<Op>; 2] {
     }
 }
 
-/// One for each role that was raced, that registered, or that the probe left to a library's own hook.
+/// One for each role that was called, that registered, or that the probe left to a library's own hook.
 pub fn witnesses(scenario: &Scenario, manifest: &Manifest, record: &Record) -> Vec<Witness> {
     let mut witnesses = Vec::new();
     for &role in Role::ALL {

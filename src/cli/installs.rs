@@ -31,7 +31,7 @@ impl Target {
             let root = root.display().to_string();
             ensure!(
                 !wants_rocm || self.stack != Some(Stack::Rocm),
-                "{name} is {root}, which has no HIP, HSA or ROCTx library for this race in lib, \
+                "{name} is {root}, which has no HIP, HSA or ROCTx library for this call test in lib, \
                  lib64 or a multiarch folder; correct it, or unset it to test the machine's own ROCm"
             );
             // `auto` may have gone on to another stack for this very reason.

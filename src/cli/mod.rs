@@ -272,7 +272,7 @@ pub struct Work {
 }
 
 impl Work {
-    /// More jobs than cores would run more trials and find less, as racers would rarely run abreast.
+    /// More jobs than cores would run more trials and find less, as test threads would rarely run abreast.
     pub fn jobs(&self) -> usize {
         match self.jobs {
             Some(jobs) => jobs.into(),

@@ -13,7 +13,7 @@ use super::stack::Stack;
 use crate::elf::Elf;
 use crate::environment::preloads;
 use crate::scenario::{
-    During, Fault, Group, Library, MAX_RACES, MAX_THREADS, Scenario, Step, locate, stacks,
+    During, Fault, Group, Library, MAX_CYCLES, MAX_THREADS, Scenario, Step, locate, stacks,
 };
 
 #[derive(Debug, Args)]
@@ -95,7 +95,7 @@ pub struct Target {
     during: Vec<During>,
     /// Make the calls K times, and shut down, close and reopen the libraries in between
     #[arg(long, value_name = "K", help_heading = "Process")]
-    #[arg(value_parser = clap::value_parser!(u32).range(1..=i64::from(MAX_RACES)))]
+    #[arg(value_parser = clap::value_parser!(u32).range(1..=i64::from(MAX_CYCLES)))]
     reload: Option<u32>,
     /// Call it a hang after this long without progress [default: 30s]
     #[arg(long, value_name = "TIME", help_heading = "Process")]

@@ -6,8 +6,7 @@ use anyhow::{Result, ensure};
 use clap::ValueEnum;
 use itertools::Itertools;
 
-use super::hunt::{self, Searched};
-use super::single;
+use super::{hunt, single};
 use crate::audit::{self, PARTS, Recheck};
 use crate::finding::{Excuse, Finding};
 use crate::hunt::{Settings, Strategy};
@@ -20,6 +19,9 @@ use crate::{cli, interrupt};
 
 /// Even a part whose time the others have used up gets this long.
 const SHORTEST_PART: Duration = Duration::from_millis(500);
+
+/// For each finding of a report, the schedule that forces it, if any.
+type Schedules = Vec<Option<Schedule>>;
 
 struct Auditor<'a> {
     options: &'a cli::Audit,
@@ -88,13 +90,9 @@ impl Auditor<'_> {
     /// `share` is of the time that is left.
     fn run_part(&mut self, part: Part, scenario: &Scenario, share: f64) -> Result<()> {
         let (started, earlier) = (Instant::now(), self.faults.len());
-        let Searched {
-            builds: _,
-            mut report,
-            schedules,
-        } = match part {
-            Part::Race | Part::Reload => race_both_ways(scenario)?,
-            _ => hunt::search(scenario, &self.settings(share), &self.options.out)?,
+        let (mut report, schedules) = match part {
+            Part::CallTest | Part::Reload => call_both_ways(scenario)?,
+            _ => self.hunt(scenario, share)?,
         };
         for (finding, schedule) in std::mem::take(&mut report.findings)
             .into_iter()
@@ -126,6 +124,17 @@ impl Auditor<'_> {
             None => self.report = Some(report),
         }
         Ok(())
+    }
+
+    fn hunt(&self, scenario: &Scenario, share: f64) -> Result<(Report, Schedules)> {
+        let report = hunt::search(scenario, &self.settings(share), &self.options.out)?.report;
+        let schedules = match &report.details {
+            Details::Hunt { faults, .. } => {
+                faults.iter().map(|fault| fault.schedule.clone()).collect()
+            }
+            _ => Vec::new(),
+        };
+        Ok((report, schedules))
     }
 
     fn settings(&self, share: f64) -> Settings {
@@ -233,7 +242,7 @@ impl Auditor<'_> {
 }
 
 /// In lockstep, and then crossed if that passes.
-fn race_both_ways(scenario: &Scenario) -> Result<Searched> {
+fn call_both_ways(scenario: &Scenario) -> Result<(Report, Schedules)> {
     let mut is_crossed = false;
     let mut report = single::run(scenario, is_crossed)?;
     if report.findings.is_empty() && scenario.groups.len() > 1 {
@@ -250,11 +259,8 @@ fn race_both_ways(scenario: &Scenario) -> Result<Searched> {
         let is_certain = !finding.race && scenario.subject() == Subject::CallTest;
         is_certain.then(|| single::schedule(scenario, is_crossed))
     };
-    Ok(Searched {
-        builds: None,
-        schedules: report.findings.iter().map(schedule).collect(),
-        report,
-    })
+    let schedules = report.findings.iter().map(schedule).collect();
+    Ok((report, schedules))
 }
 
 fn excuse(fault: &FaultRow, all: &[FaultRow], is_strict: bool) -> Option<Excuse> {

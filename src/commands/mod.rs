@@ -221,7 +221,7 @@ fn start_logging(output: &Output) {
     logger.filter_module("py_spy", log::LevelFilter::Off).init();
 }
 
-/// What sets the scenario apart from an ordinary race, for a headline.
+/// What sets the scenario apart from an ordinary call test, for a headline.
 fn circumstances(scenario: &Scenario) -> String {
     let mut words = String::from(match scenario.during {
         Some(During::Constructor) => ", thread-0 in a constructor",

@@ -72,6 +72,8 @@ pub fn run(scenario: &Scenario, options: &cli::Orders) -> Result<Report> {
             .unwrap_or_default(),
     );
     if let Some((scenario, outcome)) = &example {
+        // It is a run that has passed, if any has.
+        outcome.require_use_of_server(scenario)?;
         report.observe(scenario, &outcome.manifest, &outcome.record);
         report.timeline = outcome.timeline(&setup.schedule());
     }

@@ -47,12 +47,12 @@ pub fn run(scenario: &Scenario, is_crossed: bool) -> Result<Report> {
     if let Some(missing) = outcome.missing_tool.clone() {
         return Err(missing.into());
     }
-    let mut report = Report::new(CommandName::Race, scenario, &outcome.manifest);
+    let mut report = Report::new(CommandName::CallTest, scenario, &outcome.manifest);
     report.trials = 1;
     report.headline = headline(scenario, is_crossed);
     report.conclusion = format!(
         "no fault in {}",
-        counted(outcome.record.races + 1, "call test")
+        counted(outcome.record.finished_cycles + 1, "call test")
     );
     report.add_steps(scenario, &outcome.manifest, &outcome.record);
     report.observe(scenario, &outcome.manifest, &outcome.record);

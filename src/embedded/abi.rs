@@ -44,7 +44,7 @@ pub struct Registration {
 pub struct Counts {
     /// How long a registration takes, to stand for a real profiler's start-up.
     pub dwell_us: AtomicU32,
-    /// Set once the first race is over; a reloaded library may rightly register again.
+    /// Set once the first cycle is over; a reloaded library may rightly register again.
     pub frozen: AtomicBool,
     /// Whether rocprofiler-sdk took the probe on as one of its tools.
     pub joined_sdk: AtomicBool,

@@ -1,9 +1,9 @@
 //! Turns a replay into something that runs without regtest.
 
 mod c;
+mod call_test;
 mod command;
 mod machine;
-mod race;
 mod trial;
 
 use anyhow::{Result, bail};
@@ -35,7 +35,7 @@ pub fn reproducer(scenario: &Scenario, replay: &Replay, outcome: &Outcome) -> Re
     }
     Ok(match scenario.subject() {
         Subject::CallTest => Reproducer {
-            files: vec![(SOURCE, race::source(scenario, replay, outcome)?)],
+            files: vec![(SOURCE, call_test::source(scenario, replay, outcome)?)],
             build: Some("cc reproducer.c -rdynamic -ldl -pthread"),
             run: "./a.out",
         },
@@ -69,7 +69,7 @@ fn obstacle(scenario: &Scenario, replay: &Replay, outcome: &Outcome) -> Option<&
         Some("it cannot do what --during and --reload do")
     } else if is_call_test && scenario.check_command.is_some() {
         Some("it cannot run a check command after a call test")
-    } else if is_call_test && outcome.record.stage < Stage::Racing {
+    } else if is_call_test && outcome.record.stage < Stage::Calling {
         Some("the fault comes before the calls")
     } else if replay.schedule.layer() != Layer::Native {
         Some(

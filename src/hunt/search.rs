@@ -408,7 +408,7 @@ impl<'a> Search<'a> {
 
     /// Whether the baseline has this fault, or may have.
     fn sets_aside(&mut self, sighting: &Sighting, example: &Example) -> bool {
-        if self.settings.known.faults.is_empty() {
+        if self.settings.known.is_empty() {
             return false;
         }
         let row = example.row(&self.baseline.profile.scenario);

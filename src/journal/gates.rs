@@ -1,4 +1,4 @@
-//! Where racing threads wait: for each other, or for a supervisor to give them their turn.
+//! Where test threads wait: for each other, or for a supervisor to give them their turn.
 //!
 //! These are ordinary futex waits, so a waiting thread still answers the signals of `setgid` or a
 //! collector, and whoever watches the trial can let it through.
@@ -10,8 +10,8 @@ use crate::scenario::MAX_THREADS;
 
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum Gate {
-    Racer(usize),
-    /// The main thread's, before it joins the racers and exits.
+    TestThread(usize),
+    /// The main thread's, before it joins the test threads and exits.
     Main,
     /// After the last exit handler, under `during = "exit"`.
     Exit,
@@ -23,14 +23,14 @@ pub struct Gates {
     openings: [AtomicU32; MAX_THREADS + 2],
     /// The latest round whose barrier is open.
     open_round: AtomicU32,
-    /// The round whose barrier each racer reached last.
+    /// The round whose barrier each test thread reached last.
     reached: [AtomicU32; MAX_THREADS],
 }
 
 impl Gates {
     fn openings(&self, gate: Gate) -> &AtomicU32 {
         match gate {
-            Gate::Racer(thread) => &self.openings[thread],
+            Gate::TestThread(thread) => &self.openings[thread],
             Gate::Main => &self.openings[MAX_THREADS],
             Gate::Exit => &self.openings[MAX_THREADS + 1],
         }
@@ -63,7 +63,7 @@ impl Gates {
         wake_all(&self.open_round);
     }
 
-    /// The round at whose barrier a racer is waiting, if it is.
+    /// The round at whose barrier a test thread is waiting, if it is.
     pub fn barrier_of(&self, thread: usize) -> Option<usize> {
         let reached = self.reached[thread].load(Relaxed);
         (reached > self.open_round.load(Relaxed)).then_some(reached as usize)

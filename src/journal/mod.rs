@@ -48,11 +48,11 @@ pub struct Journal {
     pub inspect_exit: AtomicBool,
     /// Counts progress that fills no slot.
     beats: AtomicU64,
-    /// The races that are over, under `reload`.
-    pub races: AtomicU32,
+    /// Under `reload`.
+    pub finished_cycles: AtomicU32,
     /// Bit `i` is set if closing library `i` left it loaded.
     pub stayed_loaded: AtomicU64,
-    racing_pid: AtomicI32,
+    first_cycle_pid: AtomicI32,
     /// The first thread that called `exit`.
     pub exit_tid: AtomicI32,
     /// When thread-0 called `exit` or `fork`, under `during`.
@@ -70,7 +70,7 @@ pub struct Journal {
     /// From the supervisor: what to load, and how to run the next trial.
     pub scenario: Mailbox,
     pub schedule: Mailbox,
-    /// The order in which the threads are to run one after another, or nothing for a race.
+    /// The order in which the threads are to run one after another, or nothing if they run together.
     pub serial_order: Mailbox,
     /// From the trial: what was loaded, or why regtest could not do its job.
     pub manifest: Mailbox,
@@ -106,12 +106,12 @@ impl Journal {
         self.beats.fetch_add(1, Relaxed);
     }
 
-    /// Which racing thread `tid` is. It neither allocates nor locks, so a signal handler may ask.
-    pub fn racer(&self, plan: &Plan, tid: i32) -> Option<usize> {
+    /// Which test thread `tid` is. It neither allocates nor locks, so a signal handler may ask.
+    pub fn test_thread(&self, plan: &Plan, tid: i32) -> Option<usize> {
         let tids = self.tids[..plan.threads]
             .iter()
-            .map(|racer| racer.load(Relaxed));
-        racer_among(tids, self.child_pid.load(Relaxed), tid)
+            .map(|test_thread| test_thread.load(Relaxed));
+        test_thread_among(tids, self.child_pid.load(Relaxed), tid)
     }
 
     /// Records that the calling thread ends the process, unless another got there first.
@@ -120,15 +120,15 @@ impl Journal {
         let _ = self.exit_tid.compare_exchange(0, tid, Release, Relaxed);
     }
 
-    /// Makes this process the one whose first race is recorded.
-    pub fn claim_race(&self) {
-        self.racing_pid
+    /// Makes this process the one whose first cycle is recorded.
+    pub fn claim_first_cycle(&self) {
+        self.first_cycle_pid
             .store(nix::unistd::getpid().as_raw(), Relaxed);
     }
 
     /// False in a forked child, and once libraries have been reloaded: either may register again.
-    pub fn is_in_first_race(&self) -> bool {
-        self.racing_pid.load(Relaxed) == nix::unistd::getpid().as_raw()
+    pub fn is_in_first_cycle(&self) -> bool {
+        self.first_cycle_pid.load(Relaxed) == nix::unistd::getpid().as_raw()
             && !self.counts.frozen.load(Relaxed)
     }
 
@@ -150,7 +150,7 @@ impl Journal {
         })
     }
 
-    /// Forgets the calls of a race.
+    /// Forgets the calls of a cycle.
     pub fn clear_calls(&self, plan: &Plan) {
         self.gates.clear(plan.threads);
         for tid in &self.tids[..plan.threads] {
@@ -166,7 +166,7 @@ impl Journal {
     pub fn clear(&self, plan: &Plan) {
         self.clear_calls(plan);
         self.enter(Stage::Starting);
-        self.races.store(0, Relaxed);
+        self.finished_cycles.store(0, Relaxed);
         self.stage_lifted.store(false, Relaxed);
         self.stayed_loaded.store(0, Relaxed);
         self.exit_tid.store(0, Relaxed);
@@ -194,15 +194,19 @@ impl Journal {
     }
 }
 
-/// The one way from a thread's id to its racer. The child of a fork carries on as thread-0.
-fn racer_among(mut tids: impl Iterator<Item = i32>, child_pid: i32, tid: i32) -> Option<usize> {
+/// The one way from a thread's id to its test thread. The child of a fork carries on as thread-0.
+fn test_thread_among(
+    mut tids: impl Iterator<Item = i32>,
+    child_pid: i32,
+    tid: i32,
+) -> Option<usize> {
     if tid == 0 {
         return None;
     }
     if tid == child_pid {
         return Some(0);
     }
-    tids.position(|racer| racer == tid)
+    tids.position(|test_thread| test_thread == tid)
 }
 
 fn role_bit(role: Role) -> u32 {

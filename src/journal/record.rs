@@ -4,13 +4,13 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed};
 
 use regtest_fwd::Role;
 
-use super::{Journal, Manifest, Stage, ToolsSeen, racer_among, role_bit};
+use super::{Journal, Manifest, Stage, ToolsSeen, role_bit, test_thread_among};
 use crate::embedded::abi::{Api, OPS};
 use crate::finding::{Activity, Span};
 use crate::scenario::{Actor, Call, Plan};
 use crate::startup::{Event, History, Process};
 
-/// From inside, a thread that is no racer has no name.
+/// From inside, a thread that is no test thread has no name.
 const OTHER_THREAD: &str = "another thread";
 
 #[derive(Debug, Clone, Default)]
@@ -27,7 +27,7 @@ pub struct Record {
     /// The calls that the probe saw, by [`crate::embedded::abi::Op`].
     pub seen: [u64; OPS],
     pub joined_sdk: bool,
-    pub races: u32,
+    pub finished_cycles: u32,
     /// Whether the barrier between two stages had to give way.
     pub stage_lifted: bool,
     pub stayed_loaded: u64,
@@ -100,7 +100,7 @@ impl Journal {
                 .map(|count| count.load(Relaxed)),
             joined_sdk: self.counts.joined_sdk.load(Relaxed),
             during_at: self.during_at.load(Relaxed),
-            races: self.races.load(Relaxed),
+            finished_cycles: self.finished_cycles.load(Relaxed),
             stage_lifted: self.stage_lifted.load(Relaxed),
             stayed_loaded: self.stayed_loaded.load(Relaxed),
             exit_tid,
@@ -170,17 +170,17 @@ impl Journal {
 }
 
 impl Record {
-    /// Which racing thread `tid` is.
-    pub fn racer(&self, tid: i32) -> Option<usize> {
-        racer_among(self.tids.iter().copied(), self.child_pid, tid)
+    /// Which test thread `tid` is.
+    pub fn test_thread(&self, tid: i32) -> Option<usize> {
+        test_thread_among(self.tids.iter().copied(), self.child_pid, tid)
     }
 
-    /// Takes the history in, with the racers under their own names.
+    /// Takes the history in, with the test threads under their own names.
     pub fn set_history(&mut self, mut history: History) {
         let processes = history.processes.iter_mut();
         for event in processes.flat_map(|process| &mut process.events) {
-            if let Some(racer) = self.racer(event.tid) {
-                event.thread = Actor::Racer(racer).to_string();
+            if let Some(test_thread) = self.test_thread(event.tid) {
+                event.thread = Actor::TestThread(test_thread).to_string();
             } else if event.thread.is_empty() {
                 event.thread = OTHER_THREAD.into();
             }
@@ -196,7 +196,7 @@ impl Record {
         self.calls.iter().filter(|call| call.ended.is_none())
     }
 
-    /// The calls and registrations of the last race.
+    /// The calls and registrations of the last cycle.
     pub fn timeline(&self, manifest: &Manifest) -> Vec<Span> {
         let mut spans = Vec::new();
         for record in &self.calls {
@@ -205,7 +205,7 @@ impl Record {
             };
             let has_result = record.ended.is_some() && !step.void;
             spans.push(Span {
-                thread: Actor::Racer(record.call.thread).to_string(),
+                thread: Actor::TestThread(record.call.thread).to_string(),
                 activity: Activity::Call,
                 name: step.symbol.clone(),
                 started: record.started,
@@ -214,8 +214,8 @@ impl Record {
                 has_failed: false,
             });
         }
-        // The probe records only the first race.
-        if self.races > 0 {
+        // The probe records only the first cycle.
+        if self.finished_cycles > 0 {
             return spans;
         }
         let offers = self
@@ -230,8 +230,8 @@ impl Record {
             {
                 continue;
             }
-            let thread = match self.racer(registration.tid) {
-                Some(index) => Actor::Racer(index).to_string(),
+            let thread = match self.test_thread(registration.tid) {
+                Some(index) => Actor::TestThread(index).to_string(),
                 None => OTHER_THREAD.into(),
             };
             spans.push(Span {

@@ -6,10 +6,10 @@ pub enum Stage {
     #[default]
     Starting,
     Loading,
-    Racing,
+    Calling,
     Reloading,
     /// Every call has returned.
-    Raced,
+    Called,
     Working(Phase),
     /// regtest itself has called `exit`.
     Exiting,
@@ -49,7 +49,7 @@ impl Stage {
     /// The journal stores a stage as its position here.
     pub(super) fn all() -> impl Iterator<Item = Stage> {
         use Stage::*;
-        [Starting, Loading, Racing, Reloading, Raced, Exiting]
+        [Starting, Loading, Calling, Reloading, Called, Exiting]
             .into_iter()
             .chain(Phase::ALL.map(Working))
     }
@@ -60,9 +60,9 @@ impl std::fmt::Display for Stage {
         match self {
             Stage::Starting => write!(f, "before main, in a preloaded library"),
             Stage::Loading => write!(f, "while loading the libraries"),
-            Stage::Racing => write!(f, "outside any call"),
+            Stage::Calling => write!(f, "outside any call"),
             Stage::Reloading => write!(f, "while closing and reopening the libraries"),
-            Stage::Raced => write!(f, "after the calls"),
+            Stage::Called => write!(f, "after the calls"),
             Stage::Working(phase) => write!(f, "in the {} phase", phase.name()),
             Stage::Exiting => write!(f, "at exit"),
         }

@@ -36,7 +36,8 @@ impl Bench<'_> {
         std::thread::scope(|scope| {
             let mut others = Vec::new();
             for thread in 1..count {
-                let builder = std::thread::Builder::new().name(Actor::Racer(thread).to_string());
+                let builder =
+                    std::thread::Builder::new().name(Actor::TestThread(thread).to_string());
                 // It works even if selecting fails, since another thread may wait for its end.
                 let started =
                     builder.spawn_scoped(scope, move || gpu.select(device).and(work(thread)));

@@ -75,7 +75,7 @@ pub fn run(
         bail!("no phase can run: {}", Note::DeviceDenied);
     }
     if gpu.is_ok() {
-        stop_raced_tracing(loaded);
+        stop_tracing_of_call_test(loaded);
     }
 
     // All are timed before CUPTI is so much as loaded.
@@ -153,7 +153,7 @@ impl PhaseRunner<'_> {
         let gpu = self.gpu.as_ref().map_err(Clone::clone)?;
         let launches_seen = || journal.counts.calls[Op::HipLaunch as usize].load(Relaxed);
         let sees_hip =
-            journal.probe_has_seen(Role::Hip) && scenario.reload.is_none_or(|races| races == 1);
+            journal.probe_has_seen(Role::Hip) && scenario.reload.is_none_or(|cycles| cycles == 1);
         let bench = Bench {
             gpu,
             options,
@@ -183,7 +183,7 @@ fn work_of(phase: Phase) -> fn(&Bench) -> gpu::Result<Measured> {
 }
 
 /// The call test of the role `cupti` leaves recording on, which would slow the timed runs.
-fn stop_raced_tracing(loaded: &Loaded) {
+fn stop_tracing_of_call_test(loaded: &Loaded) {
     // SAFETY: the library plays that role, and stays loaded.
     let cupti = loaded
         .runtime(Role::Cupti)

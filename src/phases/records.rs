@@ -33,16 +33,16 @@ impl Recorder {
         if !scenario.probe {
             return Err("the probe is turned off".into());
         }
-        let raced = loaded.runtime(Role::Cupti);
+        let called = loaded.runtime(Role::Cupti);
         let mut tools = loaded.manifest.tools.iter();
         let mut names = Role::Cupti.file_names().iter();
         if tools.any(|tool| tool.variable == CUDA_INJECTION)
-            || raced.is_none() && names.any(|name| Library::is_loaded(name.as_ref()))
+            || called.is_none() && names.any(|name| Library::is_loaded(name.as_ref()))
         {
             return Err(TAKEN.into());
         }
         let found;
-        let runtime = match raced {
+        let runtime = match called {
             Some(runtime) => runtime,
             None => {
                 // SAFETY: running the installed GPU libraries is the job. It is never closed.
@@ -58,7 +58,7 @@ impl Recorder {
         // SAFETY: the library plays that role, and stays loaded.
         let cupti = unsafe { Cupti::new(runtime) }.map_err(|error| error.to_string())?;
         let recorder = Self(CUPTI.get_or_init(|| cupti));
-        match recorder.set_up(raced.is_some()) {
+        match recorder.set_up(called.is_some()) {
             Ok(()) => Ok(recorder),
             Err(gpu::Error::Status {
                 code: Cupti::TAKEN, ..
@@ -68,8 +68,8 @@ impl Recorder {
     }
 
     /// A call test of CUPTI's own calls has taken the subscription, and left recording on.
-    fn set_up(self, was_raced: bool) -> gpu::Result<()> {
-        if !was_raced {
+    fn set_up(self, was_called: bool) -> gpu::Result<()> {
+        if !was_called {
             self.0.try_subscribing()?;
         }
         // SAFETY: the two do as their types say, with nothing but statics.

@@ -56,7 +56,8 @@ pub enum Verdict {
 #[serde(rename_all = "lowercase")]
 pub enum CommandName {
     #[default]
-    Race,
+    #[serde(rename = "race")]
+    CallTest,
     Hunt,
     Replay,
     Orders,
@@ -233,7 +234,7 @@ impl Report {
         if self.runs_command {
             self.note_missing_profilers(&record.history);
         }
-        if record.races == 0 {
+        if record.finished_cycles == 0 {
             return;
         }
         // The rows are those of the libraries that were found.

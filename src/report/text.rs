@@ -49,7 +49,7 @@ pub fn render(report: &Report) -> String {
         None => "Steps".into(),
     };
     page.titled_table(&title, report.steps.iter().map(step));
-    if report.command == CommandName::Race {
+    if report.command == CommandName::CallTest {
         page.titled_table("Checks", report.checks.iter().map(check));
     }
     let title = match report.command {

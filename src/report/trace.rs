@@ -13,7 +13,7 @@ pub fn render(report: &Report) -> String {
         .findings
         .iter()
         .filter(|finding| !finding.timeline.is_empty());
-    if !matches!(report.command, CommandName::Race | CommandName::Doctor) {
+    if !matches!(report.command, CommandName::CallTest | CommandName::Doctor) {
         for (pid, finding) in (1..).zip(illustrated) {
             let name = format!("{}: {}", finding.kind, finding.summary);
             events.extend(process(pid, &name, &finding.timeline));

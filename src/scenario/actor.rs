@@ -29,7 +29,7 @@ impl Crowd {
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub enum Ancestor {
     Main,
-    Racer(usize),
+    TestThread(usize),
     /// The process that a launcher such as `mpirun` has started as this rank.
     Rank(usize),
 }
@@ -38,7 +38,7 @@ pub enum Ancestor {
 #[derive(Debug, Clone, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(into = "String", try_from = "String")]
 pub enum Actor {
-    Racer(usize),
+    TestThread(usize),
     /// Named by its path of births: `thread-0.2.1` is the first child of thread-0's second.
     Descendant {
         of: Ancestor,
@@ -51,12 +51,12 @@ pub enum Actor {
 }
 
 impl Actor {
-    /// The racer that it is, or descends from.
-    pub fn racer(&self) -> Option<usize> {
+    /// The test thread that it is, or descends from.
+    pub fn test_thread(&self) -> Option<usize> {
         match *self {
-            Actor::Racer(index)
+            Actor::TestThread(index)
             | Actor::Descendant {
-                of: Ancestor::Racer(index),
+                of: Ancestor::TestThread(index),
                 ..
             } => Some(index),
             _ => None,
@@ -89,7 +89,7 @@ impl Actor {
             return false;
         };
         let (ancestor, own) = match self {
-            Actor::Racer(index) => (Ancestor::Racer(*index), &[][..]),
+            Actor::TestThread(index) => (Ancestor::TestThread(*index), &[][..]),
             Actor::Descendant { of, births } => (*of, &births[..]),
             Actor::Helper(_) | Actor::AnyOf(_) => return false,
         };
@@ -111,7 +111,7 @@ impl Actor {
         let births: Vec<usize> = parts.map(str::parse).collect::<Result<_, _>>().ok()?;
         let of = match ancestor.split_once(['-', ' ']) {
             None if ancestor == "main" => Ancestor::Main,
-            Some(("thread", index)) => Ancestor::Racer(index.parse().ok()?),
+            Some(("thread", index)) => Ancestor::TestThread(index.parse().ok()?),
             Some(("rank", index)) => Ancestor::Rank(index.parse().ok()?),
             Some(("helper", index)) if births.is_empty() => {
                 return index.parse().ok().map(Actor::Helper);
@@ -119,7 +119,7 @@ impl Actor {
             _ => return None,
         };
         Some(match of {
-            Ancestor::Racer(index) if births.is_empty() => Actor::Racer(index),
+            Ancestor::TestThread(index) if births.is_empty() => Actor::TestThread(index),
             _ => Actor::Descendant { of, births },
         })
     }
@@ -128,13 +128,13 @@ impl Actor {
 impl fmt::Display for Actor {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         match self {
-            Actor::Racer(index) => write!(f, "thread-{index}"),
+            Actor::TestThread(index) => write!(f, "thread-{index}"),
             Actor::Helper(index) => write!(f, "helper-{index}"),
             Actor::AnyOf(crowd) => f.write_str(crowd.name()),
             Actor::Descendant { of, births } => {
                 match of {
                     Ancestor::Main => write!(f, "main")?,
-                    Ancestor::Racer(index) => write!(f, "thread-{index}")?,
+                    Ancestor::TestThread(index) => write!(f, "thread-{index}")?,
                     Ancestor::Rank(index) => write!(f, "rank {index}")?,
                 }
                 births.iter().try_for_each(|birth| write!(f, ".{birth}"))

@@ -27,7 +27,7 @@ pub use place::{Address, Anchor, Line, Place};
 pub use plan::{Call, Plan};
 pub use schedule::{Hold, Layer, Release, Schedule, Turns};
 pub use step::{Argument, Expect, Range, Returns, Rule, Step, ThreadFact};
-pub use validate::{MAX_CALLS, MAX_CHECKS, MAX_LIBRARIES, MAX_RACES, MAX_THREADS};
+pub use validate::{MAX_CALLS, MAX_CHECKS, MAX_CYCLES, MAX_LIBRARIES, MAX_THREADS};
 
 use crate::embedded::abi::fault;
 use crate::finding::Kind;
@@ -49,7 +49,7 @@ pub struct Scenario {
     pub tool: Option<String>,
     pub fault: Option<Fault>,
     pub during: Option<During>,
-    /// How many races to run, closing and reopening the libraries in between.
+    /// How often to make the calls, closing and reopening the libraries in between.
     pub reload: Option<u32>,
     /// A program to run in place of libraries and steps.
     #[serde(skip_serializing_if = "Vec::is_empty")]
@@ -277,7 +277,7 @@ impl Fault {
     }
 }
 
-/// What thread-0 does while the others race.
+/// What thread-0 does while the others make their calls.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
 #[serde(rename_all = "kebab-case")]
 pub enum During {

@@ -32,7 +32,7 @@ pub struct Lane {
     pub delay: Duration,
 }
 
-/// Threads run one at a time: racers from their first call on, and others from their entrances on.
+/// Threads run one at a time: test threads from their first call on, and others from their entrances on.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Turns {

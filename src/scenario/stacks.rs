@@ -6,7 +6,7 @@ use super::{Argument, Expect, Group, Library, Range, Returns, Scenario, Step, Th
 
 pub const FAT_BINARY_CALL: &str = "__hipRegisterFatBinary";
 
-/// A scenario that races the roles of `libraries`.
+/// A scenario that calls the roles of `libraries`.
 pub fn scenario(name: &str, mut libraries: Vec<Library>) -> Scenario {
     let mut roles: Vec<Role> = libraries
         .iter()
@@ -90,7 +90,7 @@ fn groups(role: Role) -> Vec<Group> {
     }
 }
 
-/// Adds the call that code from hipcc makes in its constructors, if the scenario races HIP.
+/// Adds the call that code from hipcc makes in its constructors, if the scenario calls HIP.
 pub fn add_fat_binary_call(scenario: &mut Scenario) {
     // HIP registers its compiler table and then declines a wrapper without the magic number, so
     // that no device is ever asked to load this.

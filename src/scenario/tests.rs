@@ -62,7 +62,7 @@ fn group() -> impl Strategy<Value = Group> {
 
 fn replay() -> impl Strategy<Value = Replay> {
     let actor = prop_oneof![
-        Just(Actor::Racer(0)),
+        Just(Actor::TestThread(0)),
         any::<u16>().prop_map(|index| Actor::Helper(index.into()))
     ];
     let hold = (actor, text(), text(), 0..1u64 << 40, 1..9u32).prop_map(
@@ -87,7 +87,7 @@ fn replay() -> impl Strategy<Value = Replay> {
         release: Release::Newest,
         moves_variables: true,
         patience,
-        order: vec![Actor::Racer(0); holds.len()],
+        order: vec![Actor::TestThread(0); holds.len()],
         entrances: Vec::new(),
         holds,
     });

@@ -12,7 +12,7 @@ use super::{
 use crate::embedded::Embedded;
 
 pub const MAX_THREADS: usize = 1024;
-pub const MAX_RACES: u32 = 500;
+pub const MAX_CYCLES: u32 = 500;
 const MAX_STEPS: usize = 256;
 pub const MAX_CALLS: usize = MAX_THREADS * MAX_STEPS;
 pub const MAX_CHECKS: usize = 16;
@@ -65,9 +65,9 @@ impl Scenario {
         );
         require!(
             self.reload
-                .is_none_or(|races| (1..=MAX_RACES).contains(&races)),
+                .is_none_or(|cycles| (1..=MAX_CYCLES).contains(&cycles)),
             "reload",
-            "reload must be 1 to {MAX_RACES}"
+            "reload must be 1 to {MAX_CYCLES}"
         );
         for (name, value) in &self.env {
             require!(
@@ -168,7 +168,7 @@ impl Scenario {
         anyhow::ensure!(
             bytes <= MAX_ARGUMENT_BYTES,
             "the buffers and strings of all calls would take {} MiB, and the limit is {} MiB; \
-             use fewer threads, steps or races, or smaller buffers",
+             use fewer threads, steps or reloads, or smaller buffers",
             bytes.div_ceil(1 << 20),
             MAX_ARGUMENT_BYTES >> 20
         );
@@ -440,7 +440,10 @@ impl Scenario {
             turns.first
         );
         for (index, hold) in turns.holds.iter().enumerate() {
-            let exists = hold.thread.racer().is_none_or(|racer| racer < threads);
+            let exists = hold
+                .thread
+                .test_thread()
+                .is_none_or(|test_thread| test_thread < threads);
             require!(
                 exists,
                 "{at}.turns.hold.{index}.thread",
@@ -449,7 +452,9 @@ impl Scenario {
             );
         }
         for actor in turns.actors() {
-            let exists = actor.racer().is_none_or(|racer| racer < threads);
+            let exists = actor
+                .test_thread()
+                .is_none_or(|test_thread| test_thread < threads);
             require!(exists, "{at}.turns", "there is no {actor}");
         }
         validate_places(schedule)
@@ -479,7 +484,7 @@ fn validate_holds_in_command(schedule: &Schedule) -> Result<(), Mistake> {
     }
     for actor in schedule.turns.iter().flat_map(Turns::actors) {
         require!(
-            actor.racer().is_none(),
+            actor.test_thread().is_none(),
             "replay.schedule.turns",
             "a command has no {actor}"
         );

@@ -15,7 +15,7 @@ struct Entry {
     parent: Option<ThreadId>,
     children: Vec<ThreadId>,
     /// As it has said itself.
-    racer: Option<usize>,
+    test_thread: Option<usize>,
     /// As its launcher has told it.
     rank: Option<usize>,
     is_in_first_process: bool,
@@ -46,12 +46,12 @@ impl Lineage {
         id
     }
 
-    pub fn identify(&mut self, id: ThreadId, racer: usize) {
-        self.0[id.0].racer = Some(racer);
+    pub fn identify(&mut self, id: ThreadId, test_thread: usize) {
+        self.0[id.0].test_thread = Some(test_thread);
     }
 
     pub fn has_helpers(&self) -> bool {
-        self.0[1..].iter().any(|entry| entry.racer.is_none())
+        self.0[1..].iter().any(|entry| entry.test_thread.is_none())
     }
 
     pub fn has_other_processes(&self) -> bool {
@@ -71,8 +71,8 @@ impl Lineage {
         id
     }
 
-    pub fn racer(&self, id: ThreadId) -> Option<usize> {
-        self.0[id.0].racer
+    pub fn test_thread(&self, id: ThreadId) -> Option<usize> {
+        self.0[id.0].test_thread
     }
 
     /// What a rank starts inherits its variables, and a second job has the same numbers again. So
@@ -87,15 +87,15 @@ impl Lineage {
         self.path_from(id, |entry| entry.rank.map(Ancestor::Rank))
     }
 
-    /// Goes back to a racer, the main thread, or whatever else `is_named`. Racers do not count among
+    /// Goes back to a test thread, the main thread, or whatever else `is_named`. Test threads do not count among
     /// their parent's children, so their number changes no other name.
     fn path_from(&self, mut id: ThreadId, is_named: fn(&Entry) -> Option<Ancestor>) -> Actor {
-        if let Some(racer) = self.racer(id) {
-            return Actor::Racer(racer);
+        if let Some(test_thread) = self.test_thread(id) {
+            return Actor::TestThread(test_thread);
         }
         let named = |id: ThreadId| {
-            self.racer(id)
-                .map(Ancestor::Racer)
+            self.test_thread(id)
+                .map(Ancestor::TestThread)
                 .or(is_named(&self.0[id.0]))
         };
         let mut births = Vec::new();
@@ -104,7 +104,11 @@ impl Lineage {
                 .children
                 .iter()
                 .take_while(|&&child| child != id);
-            births.push(1 + elder.filter(|&&child| self.racer(child).is_none()).count());
+            births.push(
+                1 + elder
+                    .filter(|&&child| self.test_thread(child).is_none())
+                    .count(),
+            );
             id = parent;
         }
         births.reverse();
@@ -124,7 +128,7 @@ impl Lineage {
             return actor.includes(&name, self.0[id.0].is_main);
         };
         let is_helper =
-            |(_, entry): &(usize, &Entry)| entry.is_in_first_process && entry.racer.is_none();
+            |(_, entry): &(usize, &Entry)| entry.is_in_first_process && entry.test_thread.is_none();
         let helper = self.0.iter().enumerate().filter(is_helper).nth(number);
         helper.is_some_and(|(index, _)| index == id.0)
     }
@@ -135,7 +139,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_thread_born_among_the_racers_is_none_of_them() {
+    fn a_thread_born_among_the_test_threads_is_none_of_them() {
         let mut lineage = Lineage::new();
         let [first, sampler, second] = [(); 3].map(|()| lineage.add(ThreadId::MAIN, true, false));
         lineage.identify(first, 0);

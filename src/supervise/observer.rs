@@ -47,7 +47,7 @@ impl Reaction {
 
 #[expect(unused_variables, reason = "the names document the defaults")]
 pub trait Observer {
-    /// Threads can meet in the process from here on: its racers are at their gates, or `starter`
+    /// Threads can meet in the process from here on: its test threads are at their gates, or `starter`
     /// is starting its second thread.
     fn on_begin(&mut self, family: &mut Family, process: Pid, starter: Option<&Stopped>) {}
 

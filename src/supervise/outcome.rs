@@ -61,7 +61,7 @@ pub struct Observed {
     pub met_ignored_signal: bool,
     /// The latest, if the job looked for one.
     pub fork_point: Option<ForkPoint>,
-    /// Whether any thread or process ran besides the racers and the main thread.
+    /// Whether any thread or process ran besides the test threads and the main thread.
     pub has_helpers: bool,
     /// Whether it was seen to start a process. Untraced, that could crash or stay behind unseen.
     pub has_children: bool,
@@ -400,7 +400,7 @@ impl Outcome {
             During::Constructor => "enters a constructor",
         };
         let at = self.record.during_at;
-        (at > 0).then(|| moment(&Actor::Racer(0), name, at))
+        (at > 0).then(|| moment(&Actor::TestThread(0), name, at))
     }
 
     fn ending_span(&self) -> Option<Span> {
@@ -416,7 +416,7 @@ impl Outcome {
     fn symbolise(&self, raw: &ThreadStack) -> Stack {
         let mut stack = raw.symbolise();
         let mut calls = self.record.unfinished_calls();
-        if let Some(open) = calls.find(|open| Some(open.call.thread) == raw.racer)
+        if let Some(open) = calls.find(|open| Some(open.call.thread) == raw.test_thread)
             && let Some(Some(step)) = self.manifest.steps.get(open.call.step)
             && !stack
                 .frames
@@ -487,7 +487,7 @@ fn moment(thread: &Actor, name: &str, at: u64) -> Span {
     }
 }
 
-/// The loader's refusals reach us only as text. They are failures to load, not faults in a race.
+/// The loader's refusals reach us only as text. They are failures to load, not faults of the calls.
 fn loader_failure(evidence: Evidence, output: &Output) -> Option<Failure> {
     const REFUSALS: [&str; 3] = [
         "symbol lookup error",
@@ -499,7 +499,7 @@ fn loader_failure(evidence: Evidence, output: &Output) -> Option<Failure> {
     let has_preloads = !scenario.preload.is_empty() || scenario.env.contains_key("LD_PRELOAD");
     let checks_preloads = scenario.subject() != Subject::CallTest && has_preloads;
     let is_early =
-        matches!(evidence.fate, Fate::Exited(1 | 127)) && evidence.record.stage < Stage::Racing;
+        matches!(evidence.fate, Fate::Exited(1 | 127)) && evidence.record.stage < Stage::Calling;
     let message = match output.line_with(&["cannot be preloaded"]) {
         Some(line) if checks_preloads => line,
         _ if is_early => output.line_with(&REFUSALS)?,

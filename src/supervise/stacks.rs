@@ -2,7 +2,6 @@
 
 use fnv::FnvHashMap;
 
-use super::calls::PYTHON_MODULE;
 use super::python::{self, PythonThread};
 use crate::arch::{self, Registers};
 use crate::elf::{Mapped, Module, Purpose};
@@ -33,8 +32,8 @@ pub struct RawStack {
 #[derive(Clone)]
 pub struct ThreadStack {
     pub thread: String,
-    /// Which racer it is, or carries on as.
-    pub racer: Option<usize>,
+    /// Which test thread it is, or carries on as.
+    pub test_thread: Option<usize>,
     pub state: String,
     pub stack: RawStack,
     /// In a hang.
@@ -121,7 +120,7 @@ impl RawStack {
     pub fn shown(&self, thread: String, state: &str) -> Stack {
         let labelled = ThreadStack {
             thread,
-            racer: None,
+            test_thread: None,
             state: state.into(),
             stack: self.clone(),
             waiting: None,
@@ -296,15 +295,12 @@ impl ThreadStack {
             }
         }
         frames.extend(python.flatten());
-        let is_ours = |frame: &Frame| {
-            (frame.source.as_ref()).is_some_and(|source| source.starts_with(PYTHON_MODULE))
-        };
         // Above the function that sends regtest a message, there is only that call.
         let sender = frames
             .iter()
-            .position(|frame| is_ours(frame) && frame.function.starts_with("send"));
+            .position(|frame| python::is_of_regtest(frame) && frame.function.starts_with("send"));
         frames.drain(..sender.unwrap_or(0));
-        frames.retain(|frame| !is_ours(frame));
+        frames.retain(|frame| !python::is_of_regtest(frame));
         Stack {
             thread: self.thread.clone(),
             state: self.state.clone(),

@@ -69,7 +69,7 @@ pub fn main(descriptor: RawFd) -> Result<c_int> {
     if scenario.during == Some(During::Exit) {
         EXITING_UNDER.get_or_init(|| (plan.clone(), schedule.turns.is_some()));
     }
-    super::race(&scenario, &schedule, &plan, &mut loaded, journal);
+    super::make_calls(&scenario, &schedule, &plan, &mut loaded, journal);
     if checks_leaks && journal.traced.load(Relaxed) && !journal.inspect_exit.load(Relaxed) {
         journal.traced.store(false, Relaxed);
         request(Request::StopTracing);

@@ -107,17 +107,17 @@ fn describe(out: &mut impl Write, signal: Signal, context: &Context) -> std::io:
         journal,
     } = context;
     let tid = nix::unistd::gettid().as_raw();
-    let racer = journal.racer(plan, tid);
+    let test_thread = journal.test_thread(plan, tid);
     let mut running = plan
         .calls
         .iter()
         .zip(&journal.slots)
         .filter(|(_, slot)| slot.started.load(Relaxed) > slot.ended.load(Relaxed));
     let step = running
-        .find(|(call, _)| racer.is_none_or(|thread| call.thread == thread))
+        .find(|(call, _)| test_thread.is_none_or(|thread| call.thread == thread))
         .and_then(|(call, _)| scenario.steps().nth(call.step));
 
-    match racer {
+    match test_thread {
         Some(thread) => write!(out, "regtest: {signal} on thread-{thread}")?,
         None if tid as u32 == std::process::id() => {
             write!(out, "regtest: {signal} on the main thread")?

@@ -1,4 +1,4 @@
-//! What thread-0 does under `--during`, while the other threads race.
+//! What thread-0 does under `--during`, while the other threads make their calls.
 
 use std::cell::Cell;
 use std::sync::atomic::Ordering::Relaxed;

@@ -1,4 +1,4 @@
-//! One trial, from the inside: load, race, exit.
+//! One trial, from the inside: load, call, exit.
 //!
 //! A plain run and a supervised child both go through here. A trial does not return its fate; it
 //! writes to the journal, and whoever sees the process end reads that.
@@ -12,9 +12,9 @@ mod lifecycle;
 mod load;
 mod probe;
 mod profiler;
-mod race;
 pub mod sanitizer;
 mod serial;
+mod threads;
 mod tools;
 mod variables;
 
@@ -39,7 +39,8 @@ pub fn load(scenario: &Scenario, journal: &'static Journal) -> Loaded {
     or_abandon(Loaded::open(scenario, journal), journal)
 }
 
-pub fn race(
+/// A *cycle* is one run of all the calls. Under `reload`, the libraries are opened anew for each.
+pub fn make_calls(
     scenario: &Scenario,
     schedule: &Schedule,
     plan: &Plan,
@@ -52,15 +53,15 @@ pub fn race(
         journal,
     );
     loaded.attach_probe(journal);
-    journal.claim_race();
-    for race in 1.. {
-        journal.enter(Stage::Racing);
-        race::run(scenario, schedule, plan, loaded, journal);
-        if scenario.reload.is_none_or(|races| race >= races) {
+    journal.claim_first_cycle();
+    for cycle in 1.. {
+        journal.enter(Stage::Calling);
+        threads::run(scenario, schedule, plan, loaded, journal);
+        if scenario.reload.is_none_or(|cycles| cycle >= cycles) {
             break;
         }
         let record = journal.record(plan);
-        // The next race would overwrite the evidence.
+        // The next cycle would overwrite the evidence.
         if !checks::results(scenario, &loaded.manifest, &record).is_empty() {
             break;
         }
@@ -68,12 +69,12 @@ pub fn race(
         journal.counts.frozen.store(true, Relaxed);
         or_abandon(loaded.reopen(scenario, &record, journal), journal);
         journal.clear_calls(plan);
-        journal.races.store(race, Relaxed);
+        journal.finished_cycles.store(cycle, Relaxed);
     }
     loaded.note_lost_seats(journal);
-    journal.enter(Stage::Raced);
-    race::check(scenario, loaded, journal);
-    or_abandon(tools::look_after_race(journal), journal);
+    journal.enter(Stage::Called);
+    threads::check(scenario, loaded, journal);
+    or_abandon(tools::look_after_calls(journal), journal);
 }
 
 /// Exits as any program would, so that faults in the libraries' exit handlers show.

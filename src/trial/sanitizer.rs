@@ -145,7 +145,7 @@ extern "C" fn __tsan_on_report(_report: *const c_void) {
     }
 }
 
-/// Under `during = "exit"` nobody joins the racers, which is no leak of the library's. They are
+/// Under `during = "exit"` nobody joins the test threads, which is no leak of the library's. They are
 /// known by Rust's function that started them; our name is in the stacks of the library's threads too.
 #[unsafe(no_mangle)]
 extern "C" fn __tsan_default_suppressions() -> *const c_char {

@@ -97,7 +97,7 @@ pub fn awaited(journal: &Journal) -> Option<&'static Path> {
 }
 
 /// The last look, once every call has returned.
-pub fn look_after_race(journal: &Journal) -> Result<()> {
+pub fn look_after_calls(journal: &Journal) -> Result<()> {
     for (tool, seen) in flagged(journal) {
         seen.fetch_or(Library::is_loaded(&tool.entry), Relaxed);
     }
@@ -111,7 +111,7 @@ pub fn look_after_race(journal: &Journal) -> Result<()> {
     Ok(())
 }
 
-/// The last look of a trial that exits during its race.
+/// The last look of a trial that exits during its calls.
 pub fn look_at_exit(journal: &Journal, calls_returned: bool) {
     if !journal.tools.is_final() {
         look_without_locks(journal);

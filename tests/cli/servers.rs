@@ -64,5 +64,10 @@ fn a_server_that_nobody_uses_is_neither_a_hang_nor_a_pass() {
     bench
         .run("hunt --client true")
         .refuses("a client needs a server");
+    bench
+        .run(&format!(
+            "orders --timeout 500ms --preload libm.so.6 --preload libdl.so.2 -- {SERVER}"
+        ))
+        .refuses("--client");
     bench.finding("hunt --timeout 1s -- sleep 100", "hang");
 }

@@ -30,7 +30,7 @@ struct Run {
     notes: Vec<Note>,
     journal: &'static Journal,
     /// The calls that the probe saw during the call test, before phases made more.
-    seen_in_race: OnceLock<[u64; OPS]>,
+    seen_in_calls: OnceLock<[u64; OPS]>,
     phases: Mutex<Vec<Finished>>,
     /// Locked for good by whoever reports.
     sink: Mutex<Sink>,
@@ -68,7 +68,7 @@ pub fn run(scenario: Scenario, notes: Vec<Note>, options: &cli::CallTest) -> Res
         crossed: options.crossed,
         notes,
         journal,
-        seen_in_race: OnceLock::new(),
+        seen_in_calls: OnceLock::new(),
         phases: Mutex::default(),
         sink: Mutex::new(sink),
     });
@@ -85,8 +85,8 @@ pub fn run(scenario: Scenario, notes: Vec<Note>, options: &cli::CallTest) -> Res
     sigpipe::restore()?;
 
     let mut loaded = trial::load(&run.scenario, journal);
-    trial::race(&run.scenario, &schedule, &run.plan, &mut loaded, journal);
-    run.seen_in_race
+    trial::make_calls(&run.scenario, &schedule, &run.plan, &mut loaded, journal);
+    run.seen_in_calls
         .get_or_init(|| journal.record(&run.plan).seen);
     let keep = |finished: Finished| {
         let mut phases = lock(&run.phases);

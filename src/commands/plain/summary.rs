@@ -24,14 +24,17 @@ impl Run {
         let scenario = &self.scenario;
         let manifest: Manifest = self.journal.manifest.read().unwrap_or_default();
         let mut record = self.journal.record(&self.plan);
-        if let Some(seen) = self.seen_in_race.get() {
+        if let Some(seen) = self.seen_in_calls.get() {
             record.seen = *seen;
         }
 
-        let mut report = Report::new(CommandName::Race, scenario, &manifest);
+        let mut report = Report::new(CommandName::CallTest, scenario, &manifest);
         report.trials = 1;
         report.headline = single::headline(scenario, self.crossed);
-        report.conclusion = format!("no fault in {}", counted(record.races + 1, "call test"));
+        report.conclusion = format!(
+            "no fault in {}",
+            counted(record.finished_cycles + 1, "call test")
+        );
         report.notes.extend(self.notes.iter().cloned());
         report.add_steps(scenario, &manifest, &record);
         report.observe(scenario, &manifest, &record);
@@ -108,17 +111,17 @@ fn departure_finding(departure: &Departure, manifest: &Manifest, record: &Record
         Departure::Exec { program } => format!("replaced the process with {}", file_name(program)),
         Departure::Daemon => "left the process through daemon()".into(),
     };
-    let racer = record.racer(record.exit_tid);
+    let test_thread = record.test_thread(record.exit_tid);
     let call = record
         .unfinished_calls()
-        .find(|call| Some(call.call.thread) == racer);
+        .find(|call| Some(call.call.thread) == test_thread);
     let place = match call.and_then(|call| manifest.steps[call.call.step].as_ref()) {
         Some(step) => format!("in {}", step.symbol),
         None => record.stage.to_string(),
     };
     let mut summary = format!("a library {deed} {place}");
-    if let Some(thread) = racer {
-        summary += &format!(" on {}", Actor::Racer(thread));
+    if let Some(thread) = test_thread {
+        summary += &format!(" on {}", Actor::TestThread(thread));
     }
     Finding::new(Kind::Exit, &format!("{deed} {place}"), summary)
 }

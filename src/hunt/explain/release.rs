@@ -120,7 +120,7 @@ impl Release<'_> {
             );
         }
         let is_exiting = match scenario.during {
-            Some(During::Exit) => *thread == Actor::Racer(0),
+            Some(During::Exit) => *thread == Actor::TestThread(0),
             _ if scenario.subject() != Subject::CallTest => false,
             _ => thread.is_main() && scenario.reload.is_none(),
         };

@@ -363,7 +363,7 @@ fn may_have_given_up(failed: &Example, thread: &Actor) -> bool {
         Some(victim) => victim.thread == *thread,
         None => {
             partners.is_empty()
-                || matches!(thread, Actor::Racer(_))
+                || matches!(thread, Actor::TestThread(_))
                 || partners
                     .iter()
                     .any(|partner| partner.includes(thread, thread.is_main()))

@@ -224,7 +224,9 @@ fn with_a_thread_less(profile: &Profile, schedule: &Schedule, turns: &Turns) -> 
     let last = schedule.lanes.len().checked_sub(1)?;
     if last < profile.fewest_threads
         || turns.first == last
-        || turns.actors().any(|actor| actor.racer() == Some(last))
+        || turns
+            .actors()
+            .any(|actor| actor.test_thread() == Some(last))
     {
         return None;
     }

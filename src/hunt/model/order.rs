@@ -40,7 +40,7 @@ struct Builder<'a> {
     trace: &'a Trace,
     order: Order,
     current: FnvHashMap<ThreadId, usize>,
-    /// The position of each thread's latest event, and of a racer's in each round.
+    /// The position of each thread's latest event, and of a test thread's in each round.
     latest: FnvHashMap<ThreadId, usize>,
     rounds: FnvHashMap<ThreadId, Vec<(usize, usize)>>,
     awaited: FnvHashMap<ThreadId, Awaited>,
@@ -102,8 +102,11 @@ impl Builder<'_> {
         match what {
             What::Gate(round) => self.pass_gate(thread, *round, position),
             What::Finish => {
-                let racers = self.rounds.keys().map(|racer| self.latest[racer]);
-                for end in Vec::from_iter(racers) {
+                let test_threads = self
+                    .rounds
+                    .keys()
+                    .map(|test_thread| self.latest[test_thread]);
+                for end in Vec::from_iter(test_threads) {
                     self.follow(thread, end);
                 }
             }
@@ -185,7 +188,7 @@ impl Builder<'_> {
         self.order.clocks.push(clock);
     }
 
-    fn pass_gate(&mut self, racer: ThreadId, round: usize, position: usize) {
+    fn pass_gate(&mut self, test_thread: ThreadId, round: usize, position: usize) {
         let end_before = |rounds: &Vec<(usize, usize)>| {
             let earlier = rounds.iter().rfind(|&&(own, _)| own < round);
             earlier.map(|&(_, end)| end)
@@ -193,10 +196,10 @@ impl Builder<'_> {
         let mut ends = Vec::from_iter(self.rounds.values().filter_map(end_before));
         ends.extend(self.latest.get(&ThreadId::MAIN));
         for end in ends {
-            self.follow(racer, end);
+            self.follow(test_thread, end);
         }
         self.rounds
-            .entry(racer)
+            .entry(test_thread)
             .or_default()
             .push((round, position));
     }
@@ -273,7 +276,7 @@ impl Builder<'_> {
         let mut threads = self.trace.threads.iter().rev();
         let found = threads.find(|(id, thread)| {
             (thread.handle, thread.process) == (Some(handle), process)
-                && !matches!(thread.actor, Actor::Racer(_))
+                && !matches!(thread.actor, Actor::TestThread(_))
                 && (self.current.contains_key(id) || self.latest.contains_key(id))
         });
         Some(*found?.0)

@@ -18,7 +18,7 @@ const MOST_THREADS: usize = 4;
 
 impl Planner {
     pub(super) fn has_fewest_threads(&self, shape: usize) -> bool {
-        self.shapes[shape].schedule.lanes.len() == self.fewest_racers
+        self.shapes[shape].schedule.lanes.len() == self.fewest_test_threads
     }
 
     /// The shapes with the fewest threads, of those that are this shard's.

@@ -145,7 +145,7 @@ impl Planner {
             store = parent.repeated_store.zip(first_catch).or(own);
         }
         let circumstances = Circumstances {
-            racers: self.shapes[shape].schedule.lanes.len(),
+            test_threads: self.shapes[shape].schedule.lanes.len(),
             is_small: model.trace.is_small()
                 && (parent.is_none() || self.shapes[shape].size == Some(Size::Small)),
             repeated_store: store,
@@ -251,7 +251,7 @@ impl Planner {
         }
         self.tally.note_tried(&attempt.settles);
         if extent == Extent::Settled {
-            self.plan_scout(attempt, true);
+            self.plan_recording_under(attempt, true);
         }
     }
 

@@ -65,7 +65,7 @@ impl Planner {
             }
             return;
         }
-        // The first racer makes them all, and beside its last none is left for the others.
+        // The first test thread makes them all, and beside its last none is left for the others.
         for shape in self.shapes_of_each_beginning() {
             for (position, &site) in sites.iter().enumerate().dropping_back(1) {
                 let occurrence = sites[..=position]
@@ -77,7 +77,8 @@ impl Planner {
         }
     }
 
-    /// One for each two groups with which the first two racers can begin, without barriers if there is such a one.
+    /// One for each two groups with which the first two test threads can begin.
+    /// It is one without barriers, if there is such a one.
     fn shapes_of_each_beginning(&self) -> Vec<usize> {
         let beginning = |shape: usize| {
             let lanes = self.shapes[shape].schedule.lanes.iter();

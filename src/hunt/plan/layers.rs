@@ -71,7 +71,7 @@ impl Planner {
     pub(super) fn drop_abandoned_work(&mut self) -> Option<()> {
         for work in self.queue.take_all_of(self.abandoned?) {
             let obligations = match work {
-                Work::Record(scout) => vec![Obligation::Recording(scout.number)],
+                Work::Record(planned) => vec![Obligation::Recording(planned.number)],
                 Work::Holds(attempts) => attempts
                     .into_iter()
                     .flat_map(|attempt| attempt.settles)

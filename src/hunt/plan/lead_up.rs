@@ -64,7 +64,7 @@ impl<'a> LeadUps<'a> {
         let trace = model.trace;
         // A call test's own threads have their gates.
         let has_gates = |actor: &Actor| {
-            matches!(actor, Actor::Racer(_)) || actor.is_main() && !schedule.is_of_command()
+            matches!(actor, Actor::TestThread(_)) || actor.is_main() && !schedule.is_of_command()
         };
         let mut entries = entries(model);
         entries.retain(|&thread, _| !has_gates(trace.actor(thread)));

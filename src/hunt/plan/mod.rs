@@ -14,6 +14,7 @@ mod gil;
 mod hand_overs;
 mod layers;
 mod lead_up;
+mod learn;
 mod memory;
 mod obligations;
 mod pairs;
@@ -34,27 +35,20 @@ pub use lead_up::LeadUps;
 pub use memory::Extent;
 pub use obligations::{Doubt, Obligation};
 
-use super::model::Model;
 use super::profile::Profile;
 use super::settings::Settings;
 use super::trial::{Trial, Watch};
-use crate::checks::Fate;
-
 use crate::scenario::{Hold, Layer, Schedule};
 use crate::startup::History;
-use crate::supervise::{
-    Catch, HoldEnding, HoldOutcome, Location, Outcome, Recording, Scope, Site, Trace,
-};
+use crate::supervise::{Location, Outcome, Recording, Scope, Site, Trace};
 use attempt::{Attempt, Kind};
 use obligations::{Obligations, Standing};
 use pairs::Roles;
-use queue::{Queue, Scout, Work};
+use queue::{PlannedRecording, Queue, Work};
 use tally::Tally;
 use tree::Tree;
 
 const MOST_HOLDS_IN_A_RUN: usize = 64;
-/// Recording this many takes about as long as a quick run that is not recorded.
-const EVENTS_IN_A_RUNS_TIME: usize = 256;
 
 /// The smaller a subject is, the more finely its conflicts are told apart.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -125,7 +119,7 @@ impl Shape {
 pub struct Planner {
     shapes: Vec<Shape>,
     /// In any shape. A command has none.
-    fewest_racers: usize,
+    fewest_test_threads: usize,
     pub scope: Scope,
     /// The recording without holds, where there is one shape and that takes long to repeat.
     pub large_recording: Option<Arc<Outcome>>,
@@ -140,10 +134,10 @@ pub struct Planner {
     /// The trials up to this one were recorded with a narrower scope than the next will be.
     widened_after: u64,
     /// The functions in which a hold that nobody could overtake has been recorded.
-    scouted: FnvHashSet<Site>,
+    recorded_waits: FnvHashSet<Site>,
     /// The meetings that have been recorded with more than the fewest threads, by where the held
     /// threads were and what they waited for.
-    scouted_in_crowds: FnvHashSet<(Vec<Option<Site>>, Vec<Site>)>,
+    recorded_crowds: FnvHashSet<(Vec<Option<Site>>, Vec<Site>)>,
     /// How many holds of each kind have let nobody overtake.
     blocked: FnvHashMap<Kind, usize>,
     /// Where rocprofiler-register calls the profiler.
@@ -163,9 +157,9 @@ impl Planner {
     pub fn new(profile: &Profile, scope: Scope, history: &History, settings: &Settings) -> Self {
         let shapes = shapes::all(profile).into_iter();
         let shapes = Vec::from_iter(shapes.map(|(schedule, weight)| Shape::new(schedule, weight)));
-        let racers = shapes.iter().map(|shape| shape.schedule.lanes.len());
+        let test_threads = shapes.iter().map(|shape| shape.schedule.lanes.len());
         let mut planner = Self {
-            fewest_racers: racers.min().unwrap_or_default(),
+            fewest_test_threads: test_threads.min().unwrap_or_default(),
             shapes,
             scope,
             large_recording: None,
@@ -177,8 +171,8 @@ impl Planner {
             issued: 0,
             recordings: 0,
             widened_after: 0,
-            scouted: FnvHashSet::default(),
-            scouted_in_crowds: FnvHashSet::default(),
+            recorded_waits: FnvHashSet::default(),
+            recorded_crowds: FnvHashSet::default(),
             blocked: FnvHashMap::default(),
             hand_over_sites: Vec::new(),
             has_other_conflicts: false,
@@ -206,40 +200,10 @@ impl Planner {
         planner
     }
 
-    /// Plans to record again under a hold that has run. That is slow, and can wait unless a
-    /// first-time store has been overtaken.
-    fn plan_scout(&mut self, attempt: Attempt, has_met: bool) {
-        let is_promising =
-            has_met && (attempt.initialises.is_some() || attempt.is_at_unsteady_lock);
-        // How many holds could be tried in the time that it takes.
-        let lead = match (is_promising, self.is_sharing(attempt.shape)) {
-            (true, _) => 0.0,
-            (false, true) => MOST_HOLDS_IN_A_RUN as f64,
-            (false, false) => (self.shapes[attempt.shape].events / EVENTS_IN_A_RUNS_TIME) as f64,
-        };
-        let cost = (attempt.cost + lead) * if is_promising { 1.5 } else { 4.0 };
-        self.plan_recording(attempt.shape, Some(attempt), cost);
-    }
-
-    /// Whether a recording under this hold could show what none that is planned will.
-    fn may_show_more(&mut self, attempt: &Attempt, schedule: &Schedule, has_met: bool) -> bool {
-        if !has_met {
-            // At a lock it shows how the other thread waits. A file or a line is no lock.
-            return schedule.layer() == Layer::Native
-                && self.scouted.insert(attempt.site.function());
-        }
-        // One more thread shows what a bystander does meanwhile. Further ones only do that again.
-        let places = schedule.holds().iter().map(Site::of).collect();
-        self.has_fewest_threads(attempt.shape)
-            || self
-                .scouted_in_crowds
-                .insert((places, attempt.until.clone()))
-    }
-
     fn plan_recording(&mut self, shape: usize, under: Option<Attempt>, cost: f64) {
         self.recordings += 1;
         self.obligations.add(Obligation::Recording(self.recordings));
-        self.queue.push(Work::Record(Scout {
+        self.queue.push(Work::Record(PlannedRecording {
             number: self.recordings,
             shape,
             under,
@@ -261,11 +225,6 @@ impl Planner {
 
     pub fn accept_failures(&mut self) {
         self.obligations.accept_failures();
-    }
-
-    /// A known fault may strike any trial by luck, and the search is to go past it.
-    fn expects_failures(&self) -> bool {
-        !self.settings.known.faults.is_empty()
     }
 
     pub fn open_orders(&self) -> usize {
@@ -385,7 +344,7 @@ impl Planner {
 
     fn with_schedule(&mut self, mut work: Work) -> (Work, Schedule) {
         let schedule = match &mut work {
-            Work::Record(Scout {
+            Work::Record(PlannedRecording {
                 under: Some(attempt),
                 ..
             }) => attempt.schedule(),
@@ -409,197 +368,5 @@ impl Planner {
             other => self.shapes[other.shape()].schedule.clone(),
         };
         (work, schedule)
-    }
-
-    pub fn record(&mut self, number: u64, outcome: &Arc<Outcome>) {
-        let Some(Issued {
-            work,
-            schedule,
-            is_for_tree,
-        }) = self.running.remove(&number)
-        else {
-            return;
-        };
-        self.tally.note_trial(&schedule, outcome);
-        if !matches!(work, Work::Preview) {
-            self.note_blind_spots(outcome);
-        }
-        let is_outdated = self.widen(work.shape(), outcome);
-        let model = Model::of(&outcome.trace);
-        self.tally.note_loops(&model);
-        self.has_other_conflicts |=
-            schedule.layer() != Layer::Native && !model.conflicts.is_empty();
-        let shape = &mut self.shapes[work.shape()];
-        let is_current = number > self.widened_after && schedule.layer() == Layer::Native;
-        let is_plain = matches!(work, Work::Record(Scout { under: None, .. }));
-        if is_plain && outcome.fate != Fate::CutOff {
-            shape.size = Some(Size::of(&outcome.trace));
-            shape.events = outcome.trace.events.len();
-        }
-        // A question's run is learned with its answer.
-        let teaches_tree =
-            is_plain || is_for_tree && !matches!(work, Work::Ask(..) | Work::Preview);
-        if teaches_tree && is_current && outcome.has_passed() && !outcome.trace.events.is_empty() {
-            shape.tree.learn(&model);
-        }
-        match work {
-            Work::Ask(..) if !is_current => {}
-            Work::Ask(shape, question) => self.after_question(shape, question, outcome, &model),
-            Work::Shuffle(_) => {}
-            Work::Preview => self.after_preview(&model),
-            Work::Holds(attempts) if outcome.fate == Fate::CutOff => self.queue.push_each(attempts),
-            work if outcome.fate == Fate::CutOff => self.queue.push(work),
-            Work::Record(scout) if is_outdated => {
-                (self.obligations).set(Obligation::Recording(scout.number), Standing::Forced);
-            }
-            Work::Record(scout) => self.after_recording(scout, &schedule, outcome, &model),
-            Work::Holds(attempts) => self.after_holds(attempts, &schedule, outcome, &model),
-        }
-        // A later hunt must come upon the failure too.
-        if !outcome.findings.is_empty() {
-            self.memory.news.clear();
-        }
-        self.drop_abandoned_work();
-        self.review_depth();
-    }
-
-    pub fn note_lapses(&mut self, outcome: &Outcome) {
-        for lapse in &outcome.lapses {
-            self.note_gap(Obligation::Lapse(lapse.clone()), Doubt::Unseen);
-        }
-    }
-
-    fn note_blind_spots(&mut self, outcome: &Outcome) {
-        self.note_lapses(outcome);
-        for blind_spot in &outcome.trace.blind_spots {
-            self.note_gap(Obligation::Sight(blind_spot.clone()), Doubt::Unseen);
-        }
-        if !outcome.forcing.sleepers.is_empty() {
-            self.note_gap(Obligation::Sleepers, Doubt::Unseen);
-        }
-    }
-
-    fn after_recording(
-        &mut self,
-        mut scout: Scout,
-        schedule: &Schedule,
-        outcome: &Arc<Outcome>,
-        model: &Model,
-    ) {
-        /// Its holds have been reached before, and a busy machine has much bad luck.
-        const TRIES: u32 = 8;
-        let obligation = Obligation::Recording(scout.number);
-        let is_reached = outcome.forcing.holds.iter().all(HoldOutcome::is_caught);
-        // No hold could be brought to what follows such a turn. If it comes twice, it is the subject's way.
-        let is_disturbed = outcome.forcing.has_unfinished_turn && scout.misses == 0;
-        if is_reached && !is_disturbed {
-            self.expand(
-                scout.shape,
-                scout.under.as_ref(),
-                scout.cost,
-                schedule,
-                model,
-            );
-        }
-        let is_only_shape = schedule.layer() == Layer::Native
-            && (schedule.is_of_command() || self.shapes.len() == 1);
-        if scout.under.is_none() && is_only_shape && !outcome.trace.is_small() {
-            self.large_recording = Some(outcome.clone());
-        }
-        scout.misses += 1;
-        let has_failed = !outcome.findings.is_empty();
-        let is_bad_luck = self.expects_failures()
-            && (scout.under.is_none() || !is_reached)
-            && scout.misses < TRIES;
-        if has_failed && !is_bad_luck {
-            self.note_gap(
-                obligation,
-                if scout.under.is_some() {
-                    Doubt::Failed
-                } else {
-                    Doubt::FailedUnheld
-                },
-            );
-        } else if is_reached && !is_disturbed && !has_failed {
-            self.obligations.set(obligation, Standing::Forced);
-        } else if scout.misses < TRIES {
-            // Recording slows the thread, so that the way which took it there before may not.
-            if let Some(attempt) = scout.under.as_mut().filter(|_| !is_reached) {
-                attempt.take_another_way();
-            }
-            scout.cost *= 2.0;
-            self.queue.push(Work::Record(scout));
-        } else {
-            self.note_gap(obligation, Doubt::NotReached);
-        }
-    }
-
-    fn after_holds(
-        &mut self,
-        attempts: Vec<Attempt>,
-        schedule: &Schedule,
-        outcome: &Outcome,
-        model: &Model,
-    ) {
-        let (holds, is_shared) = (&outcome.forcing.holds, attempts.len() > 1);
-        let first = schedule.holds().len() - attempts.len();
-        // Once a thread has overtaken, or a hold has given up, the run is no longer the recorded one.
-        let upsets = outcome
-            .forcing
-            .catches()
-            .filter(|catch| !catch.is_blocked());
-        let upset = upsets.map(|catch| catch.at).min().filter(|_| is_shared);
-        for (index, mut attempt) in (first..).zip(attempts) {
-            let catch = holds.get(index).and_then(HoldOutcome::catch);
-            let has_met = catch.is_some_and(|catch| catch.partner.is_some());
-
-            let is_too_late = upset.is_some_and(|upset| catch.is_none_or(|catch| catch.at > upset));
-            let standing = match holds.get(index) {
-                Some(HoldOutcome::Skipped) => attempt.crowded_out(),
-                // Another hold's fault may have ended the run before this one's could show.
-                _ if is_shared && !outcome.findings.is_empty() => attempt.crowded_out(),
-                _ if is_too_late && !has_met => attempt.crowded_out(),
-                _ if !outcome.findings.is_empty() && catch.is_none() && self.expects_failures() => {
-                    attempt.failed_too_soon()
-                }
-                _ => attempt.judge(outcome, index, self.settings.time),
-            };
-            if catch.and_then(Catch::ending) == Some(HoldEnding::TimedOut) && !is_too_late {
-                self.queue.put_off_those_before(&attempt);
-            }
-            if catch.is_some_and(Catch::is_blocked) && !is_too_late {
-                *self.blocked.entry(attempt.kind()).or_default() += 1;
-            }
-            let has_kept_all_out = holds.get(index).is_some_and(HoldOutcome::has_kept_all_out);
-            if standing.is_settled() || has_kept_all_out && !is_too_late {
-                self.tally.note_tried(&attempt.settles);
-            }
-            if let Some(catch) =
-                catch.filter(|catch| catch.is_blocked() && outcome.forcing.was_gil_in_the_way)
-            {
-                self.plan_without_gil(&attempt, catch);
-            }
-            if attempt.settles.is_empty() {
-                continue;
-            }
-            if standing == Standing::Open {
-                self.queue.push(Work::Holds(vec![attempt]));
-                continue;
-            }
-            for obligation in &attempt.settles {
-                self.obligations.set(obligation.clone(), standing);
-            }
-            if !standing.is_settled() || attempt.until.is_empty() {
-                continue;
-            }
-            self.memory.note(&attempt.settles, Extent::Settled);
-            if !outcome.trace.events.is_empty() {
-                self.expand(attempt.shape, Some(&attempt), attempt.cost, schedule, model);
-            } else if self.may_show_more(&attempt, schedule, has_met) {
-                self.plan_scout(attempt, has_met);
-            } else {
-                self.memory.note(&attempt.settles, Extent::Explored);
-            }
-        }
     }
 }

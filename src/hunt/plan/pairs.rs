@@ -39,7 +39,7 @@ pub struct Pair {
 
 /// What tells one conflict from another at the same sites.
 pub struct Circumstances<'a> {
-    pub racers: usize,
+    pub test_threads: usize,
     /// In a large program only the sites count, or its search would never end.
     pub is_small: bool,
     /// A store that two threads have run. All that follows it is worth another look.
@@ -242,7 +242,7 @@ impl Circumstances<'_> {
             .repeated_store
             .filter(|&(_, since)| since < conflict.earlier);
         FnvBuildHasher::default().hash_one((
-            self.racers,
+            self.test_threads,
             store.map(|(store, _)| store.address()),
             self.held_at_lock
                 .filter(|_| is_at_unsteady_lock)

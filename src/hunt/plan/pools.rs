@@ -61,7 +61,7 @@ impl Planner {
                 let worker = model.trace.actor_at(position).clone();
                 let mut attempt = Attempt::at(shape, lead_ups.to(position), worker, visit);
                 attempt.cost = cost;
-                self.plan_scout(attempt, false);
+                self.plan_recording_under(attempt, false);
             }
         }
     }

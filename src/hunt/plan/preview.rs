@@ -22,7 +22,7 @@ impl Planner {
             return;
         }
         let circumstances = Circumstances {
-            racers: 0,
+            test_threads: 0,
             is_small: false,
             repeated_store: None,
             held_at_lock: None,

@@ -15,7 +15,7 @@ const MOST_SPARE: usize = 20_000;
 const LONGEST_LOOK: usize = 4096;
 
 /// A recording that is owed.
-pub struct Scout {
+pub struct PlannedRecording {
     pub number: u64,
     pub shape: usize,
     pub under: Option<Attempt>,
@@ -27,7 +27,7 @@ pub struct Scout {
 pub enum Work {
     /// A recording of the user's own code.
     Preview,
-    Record(Scout),
+    Record(PlannedRecording),
     /// One attempt, or several that share a run.
     Holds(Vec<Attempt>),
     /// With the number of the shape.
@@ -59,7 +59,7 @@ impl Work {
     pub fn shape(&self) -> usize {
         match self {
             Work::Preview => 0,
-            Work::Record(scout) => scout.shape,
+            Work::Record(planned) => planned.shape,
             Work::Holds(attempts) => attempts[0].shape,
             Work::Ask(shape, _) | Work::Shuffle(shape) => *shape,
         }
@@ -70,7 +70,7 @@ impl Queue {
     pub fn push(&mut self, work: Work) {
         let (cost, is_owed) = match &work {
             Work::Preview => (0.0, true),
-            Work::Record(scout) => (scout.cost, true),
+            Work::Record(planned) => (planned.cost, true),
             Work::Holds(attempts) => (
                 attempts[0].cost,
                 attempts[0].is_guess || !attempts[0].settles.is_empty(),

@@ -12,14 +12,16 @@ use crate::supervise::{Catch, Forcing, HoldEnding, HoldOutcome, Outcome, Partner
 /// Of a hold of 80 ms, whose other side first came after 20.
 fn delay_in_words(came_again: bool) -> String {
     let mut turns = Turns::new(0, Duration::from_secs(5));
-    turns.holds.push(site(0).place().hold(Actor::Racer(0), 1));
+    turns
+        .holds
+        .push(site(0).place().hold(Actor::TestThread(0), 1));
     let catch = Catch {
         was_first: false,
-        thread: Actor::Racer(0),
+        thread: Actor::TestThread(0),
         at: 0,
         release: Some((80_000_000, HoldEnding::Met)),
         partner: Some(Partner {
-            thread: Actor::Racer(1),
+            thread: Actor::TestThread(1),
             at: 20_000_000,
             came_again,
         }),

@@ -24,7 +24,7 @@ struct Scripted {
 impl Scripted {
     fn outcome(&self, trial: &Trial, has_failed: bool) -> Outcome {
         let catch = HoldOutcome::Caught(Catch {
-            thread: Actor::Racer(0),
+            thread: Actor::TestThread(0),
             at: 0,
             release: Some((self.stall.as_nanos() as u64, HoldEnding::Met)),
             partner: None,

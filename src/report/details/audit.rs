@@ -19,7 +19,8 @@ pub struct Audit {
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Part {
-    Race,
+    #[serde(rename = "race")]
+    CallTest,
     Hunt,
     DuringConstructor,
     DuringFork,

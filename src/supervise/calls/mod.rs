@@ -6,7 +6,7 @@ mod python;
 
 pub use files::{FileUse, Folders};
 pub use names::{KnownWords, is_name_of};
-pub use python::{Message, PYTHON_MODULE, PythonHooks};
+pub use python::{MOST_VISITS_TO_A_LINE, Message, PYTHON_MODULE, PythonHooks};
 
 use crate::scenario::Address;
 

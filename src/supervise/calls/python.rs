@@ -11,6 +11,8 @@ use crate::supervise::record::{Deed, Recording};
 
 /// No file can have such a path, so the call that carries a message changes nothing.
 const PREFIX: &str = "/dev/null/regtest\n";
+/// A recording has this many of a thread's visits to each point.
+pub const MOST_VISITS_TO_A_LINE: u32 = 4;
 pub const PYTHON_MODULE: &str = "regtest_lines.py";
 const MODULES: [(&str, &str); 2] = [
     ("sitecustomize.py", include_str!("sitecustomize.py")),
@@ -99,6 +101,7 @@ impl PythonHooks {
             Some(_) => "record",
             None => "hold",
         };
+        let visits = recording.map_or(0, |_| MOST_VISITS_TO_A_LINE);
         let watched = turns.addresses().filter_map(|address| match address {
             Address::Line { file, text, .. } => Some(format!("\n{file}\n{text}")),
             _ => None,
@@ -111,7 +114,7 @@ impl PythonHooks {
             ),
             (
                 "REGTEST_PYTHON".into(),
-                format!("{mode}{}", watched.unique().format("")),
+                format!("{mode}\n{visits}{}", watched.unique().format("")),
             ),
         ])
     }

@@ -27,8 +27,8 @@ PREFIX = "/dev/null/regtest\n"
 MARK = 0x7E57 << 16
 IN_A_PACKAGE = "site-packages/"
 LONGEST_TEXT = 200
-# regtest hears of this many of a thread's visits to a point: in a recording, and where the schedule names it.
-MOST_VISITS, MOST_WATCHED_VISITS = 4, 64
+# regtest hears of this many of a thread's visits to a point that the schedule names.
+MOST_WATCHED_VISITS = 64
 # Tracing makes code a hundred times slower. A thread is followed for this many instructions in each function.
 BUDGET, BUDGET_IN_A_PACKAGE = 30_000, 10_000
 # The interpreter could switch threads inside a trace function, where the program could not have been
@@ -51,7 +51,8 @@ CHANGING_METHODS = (
     "remove", "reverse", "setdefault", "sort", "update",
 )  # fmt: skip
 
-MODE, *watched_fields = os.environ.get("REGTEST_PYTHON", "hold").split("\n")
+MODE, visits_field, *watched_fields = os.environ.get("REGTEST_PYTHON", "hold\n0").split("\n")
+MOST_VISITS = int(visits_field)
 WATCHED = set(zip(watched_fields[::2], watched_fields[1::2]))
 IS_RECORDING = MODE != "hold"
 START_FOLDER = os.getcwd()
@@ -233,7 +234,7 @@ class Function:
         self.budget -= 1
         if step.point is not None and (thread.may_switch or step.is_always_point):
             visits = self.visits[offset] = self.visits.get(offset, 0) + 1
-            thread.is_recorded = visits <= (MOST_WATCHED_VISITS if step.is_watched else MOST_VISITS * IS_RECORDING)
+            thread.is_recorded = visits <= (MOST_WATCHED_VISITS if step.is_watched else MOST_VISITS)
             thread.pass_point(step.point if thread.is_recorded else None)
         if step.access is not None and thread.is_recorded:
             send_with_gil(step.access)

@@ -77,7 +77,7 @@ impl Scheduler<'_> {
             return None;
         }
         let is_listed = self.listed == Some(thread);
-        let is_to_finish = is_listed || self.is_racing(thread, scene);
+        let is_to_finish = is_listed || self.is_at_first_try(thread, scene);
         let may_go_on = if is_to_finish {
             self.has_patience(Clock::Turn, doing, scene)
         } else {
@@ -96,14 +96,17 @@ impl Scheduler<'_> {
         (doing == Doing::Running).then_some(Decision::Interrupt(thread))
     }
 
-    /// A racer's first try at its call gets the whole patience, listed or not.
-    fn is_racing(&mut self, thread: ThreadId, scene: &impl Scene) -> bool {
-        scene.lineage().racer(thread).is_some() && !self.member(thread).is_given_up
+    /// A test thread's first try at its call gets the whole patience, listed or not.
+    fn is_at_first_try(&mut self, thread: ThreadId, scene: &impl Scene) -> bool {
+        scene.lineage().test_thread(thread).is_some() && !self.member(thread).is_given_up
     }
 
     fn is_spent(&self) -> bool {
-        let is_race = self.gates.are_all_there();
-        self.reach == Reach::Schedule && !is_race && self.list.is_empty() && self.holds.is_spent()
+        let is_in_call_test = self.gates.are_all_there();
+        self.reach == Reach::Schedule
+            && !is_in_call_test
+            && self.list.is_empty()
+            && self.holds.is_spent()
     }
 
     fn give_up_on_entry(&mut self) {
@@ -214,9 +217,9 @@ impl Scheduler<'_> {
         if let Some(thread) = ready.filter(|_| is_first_turn || !is_overdue) {
             return Some(self.give_turn(thread, scene));
         }
-        let racer = self.gates.in_round().next();
-        if let Some(racer) = racer {
-            return Some(self.after_sleepers(racer, scene));
+        let test_thread = self.gates.in_round().next();
+        if let Some(test_thread) = test_thread {
+            return Some(self.after_sleepers(test_thread, scene));
         }
         if let Some(sibling) = self.longest_waiting(|reason| reason == Parked::Sibling) {
             return Some(self.give_turn(sibling, scene));

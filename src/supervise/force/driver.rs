@@ -61,10 +61,10 @@ impl<'a> Driver<'a> {
         turns: &'a Turns,
         manner: Manner,
         reach: Reach,
-        race: Option<(&Plan, &'a journal::Gates)>,
+        call_test: Option<(&Plan, &'a journal::Gates)>,
     ) -> Self {
         let mut scheduler = Scheduler::new(turns, manner, reach);
-        if let Some((plan, _)) = race {
+        if let Some((plan, _)) = call_test {
             scheduler.gates = Gates::new(plan.threads, turns.first, plan.stage_starts.clone());
             // Its gates say who leads.
             if std::mem::take(&mut scheduler.needs_leader) {
@@ -74,7 +74,7 @@ impl<'a> Driver<'a> {
         Self {
             scheduler,
             seen: Observations::new(),
-            shared_gates: race.map(|(_, shared_gates)| shared_gates),
+            shared_gates: call_test.map(|(_, shared_gates)| shared_gates),
             at_gates: FnvHashMap::default(),
             watches: FnvHashMap::default(),
             are_located: (turns.holds.iter())
@@ -222,7 +222,9 @@ impl<'a> Driver<'a> {
         self.at_gates.insert(thread, gate);
         self.note_change();
         self.with_scene(family, |scheduler, scene| match gate {
-            Gate::Racer(racer) => scheduler.on_racer_gate(thread, racer, round, scene),
+            Gate::TestThread(test_thread) => {
+                scheduler.on_test_thread_gate(thread, test_thread, round, scene)
+            }
             Gate::Main => scheduler.on_main_gate(thread, scene),
             Gate::Exit => scheduler.on_exit(thread, scene),
         });

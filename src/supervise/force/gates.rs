@@ -1,8 +1,8 @@
-//! Which gates of a call test may open. This is all that the scheduler knows about races.
+//! Which gates of a call test may open. This is all that the scheduler knows about call tests.
 
 use crate::supervise::lineage::ThreadId;
 
-/// Where one racer is. Rounds count from 0.
+/// Where one test thread is. Rounds count from 0.
 #[derive(Debug, Clone, Copy, PartialEq)]
 enum Position {
     /// It has not reached its first gate.
@@ -12,30 +12,30 @@ enum Position {
     Ended,
 }
 
-/// A command has no racers, and so no gate ever waits.
+/// A command has no test threads, and so no gate ever waits.
 #[derive(Default)]
 pub struct Gates {
-    racers: Vec<Position>,
-    /// The racer that goes first; the rest follow in rising order, wrapping round.
+    test_threads: Vec<Position>,
+    /// The test thread that goes first; the rest follow in rising order, wrapping round.
     first: usize,
     /// The rounds before which all threads must have finished the stage before.
     stage_starts: Vec<usize>,
-    /// The main thread, while it waits for the racers.
+    /// The main thread, while it waits for the test threads.
     main: Option<ThreadId>,
 }
 
 impl Gates {
-    pub fn new(racers: usize, first: usize, stage_starts: Vec<usize>) -> Self {
+    pub fn new(test_threads: usize, first: usize, stage_starts: Vec<usize>) -> Self {
         Self {
-            racers: vec![Position::Starting; racers],
+            test_threads: vec![Position::Starting; test_threads],
             first,
             stage_starts,
             main: None,
         }
     }
 
-    pub fn on_racer(&mut self, thread: ThreadId, racer: usize, round: usize) {
-        self.racers[racer] = Position::AtGate(thread, round);
+    pub fn on_test_thread(&mut self, thread: ThreadId, test_thread: usize, round: usize) {
+        self.test_threads[test_thread] = Position::AtGate(thread, round);
     }
 
     pub fn on_main(&mut self, thread: ThreadId) {
@@ -43,7 +43,7 @@ impl Gates {
     }
 
     pub fn on_end(&mut self, ended: ThreadId) {
-        for position in &mut self.racers {
+        for position in &mut self.test_threads {
             if matches!(*position, Position::AtGate(thread, _) | Position::Calling(thread, _) if thread == ended)
             {
                 *position = Position::Ended;
@@ -51,42 +51,49 @@ impl Gates {
         }
     }
 
-    /// Lets the thread through its gate. Gives the round that it begins, if it is a racer.
+    /// Lets the thread through its gate. Gives the round that it begins, if it is a test thread.
     pub fn open(&mut self, passing: ThreadId) -> Option<usize> {
         if self.main.take_if(|main| *main == passing).is_some() {
-            self.racers.fill(Position::Starting);
+            self.test_threads.fill(Position::Starting);
         }
-        self.racers.iter_mut().find_map(|position| match *position {
-            Position::AtGate(thread, round) if thread == passing => {
-                *position = Position::Calling(thread, round);
-                Some(round)
-            }
-            _ => None,
-        })
+        self.test_threads
+            .iter_mut()
+            .find_map(|position| match *position {
+                Position::AtGate(thread, round) if thread == passing => {
+                    *position = Position::Calling(thread, round);
+                    Some(round)
+                }
+                _ => None,
+            })
     }
 
     pub fn are_all_there(&self) -> bool {
-        self.main.is_some() && !self.racers.contains(&Position::Starting)
+        self.main.is_some() && !self.test_threads.contains(&Position::Starting)
     }
 
     fn slowest_round(&self) -> Option<usize> {
-        let rounds = self.racers.iter().filter_map(|position| match position {
-            Position::AtGate(_, round) | Position::Calling(_, round) => Some(*round),
-            Position::Starting | Position::Ended => None,
-        });
+        let rounds = self
+            .test_threads
+            .iter()
+            .filter_map(|position| match position {
+                Position::AtGate(_, round) | Position::Calling(_, round) => Some(*round),
+                Position::Starting | Position::Ended => None,
+            });
         rounds.min().filter(|_| self.are_all_there())
     }
 
-    /// Each racer at a gate and its round, in the order of their turns.
+    /// Each test thread at a gate and its round, in the order of their turns.
     fn waiting(&self) -> impl Iterator<Item = (ThreadId, usize)> {
-        let (before, from_first) = self.racers.split_at(self.first.min(self.racers.len()));
+        let (before, from_first) = self
+            .test_threads
+            .split_at(self.first.min(self.test_threads.len()));
         (from_first.iter().chain(before)).filter_map(|position| match *position {
             Position::AtGate(thread, round) => Some((thread, round)),
             _ => None,
         })
     }
 
-    /// The racers that wait for the round which is under way.
+    /// The test threads that wait for the round which is under way.
     pub fn in_round(&self) -> impl Iterator<Item = ThreadId> {
         let slowest = self.slowest_round();
         let due = self
@@ -110,9 +117,12 @@ impl Gates {
         ahead.into_iter().map(|(thread, _)| thread).collect()
     }
 
-    /// The main thread, once every racer has ended.
+    /// The main thread, once every test thread has ended.
     pub fn finishing(&self) -> Option<ThreadId> {
-        let have_ended = self.racers.iter().all(|&racer| racer == Position::Ended);
+        let have_ended = self
+            .test_threads
+            .iter()
+            .all(|&test_thread| test_thread == Position::Ended);
         self.main.filter(|_| have_ended)
     }
 
@@ -131,24 +141,24 @@ mod tests {
 
     fn at_first_gates(first: usize, stage_starts: Vec<usize>) -> Gates {
         let mut gates = Gates::new(2, first, stage_starts);
-        gates.on_racer(A, 0, 0);
+        gates.on_test_thread(A, 0, 0);
         gates.on_main(MAIN);
-        assert!(!gates.can_open(), "a racer is still starting");
-        gates.on_racer(B, 1, 0);
+        assert!(!gates.can_open(), "a test thread is still starting");
+        gates.on_test_thread(B, 1, 0);
         gates
     }
 
     #[test]
-    fn racers_go_from_the_first_one_round() {
+    fn test_threads_go_from_the_first_one_round() {
         assert_eq!(Vec::from_iter(at_first_gates(1, vec![]).in_round()), [B, A]);
     }
 
     #[test]
-    fn a_racer_gets_ahead_only_within_its_stage() {
+    fn a_test_thread_gets_ahead_only_within_its_stage() {
         for (stage_starts, ahead) in [(vec![], vec![A]), (vec![1], vec![])] {
             let mut gates = at_first_gates(0, stage_starts);
             gates.open(A);
-            gates.on_racer(A, 0, 1);
+            gates.on_test_thread(A, 0, 1);
             assert_eq!(Vec::from_iter(gates.in_round()), [B]);
             assert_eq!(gates.ahead(), ahead);
         }

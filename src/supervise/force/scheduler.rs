@@ -334,14 +334,14 @@ impl<'a> Scheduler<'a> {
         self.member(thread).parked = Some(Parked::Spinning { progress });
     }
 
-    pub fn on_racer_gate(
+    pub fn on_test_thread_gate(
         &mut self,
         thread: ThreadId,
-        racer: usize,
+        test_thread: usize,
         round: usize,
         scene: &mut impl Scene,
     ) {
-        self.gates.on_racer(thread, racer, round);
+        self.gates.on_test_thread(thread, test_thread, round);
         if self.has_entered(thread) {
             self.holds.note_finished_turn();
         }

@@ -34,6 +34,11 @@ pub struct PythonThread {
     pub frames: Vec<Vec<Frame>>,
 }
 
+/// Whether it is in the module by which regtest follows lines.
+pub fn is_of_regtest(frame: &Frame) -> bool {
+    (frame.source.as_ref()).is_some_and(|source| source.starts_with(PYTHON_MODULE))
+}
+
 fn frame(function: String, path: &str, line: i32) -> Frame {
     let is_installed = ["/lib/python", "-packages/", "<frozen ", PYTHON_MODULE]
         .iter()
@@ -120,7 +125,11 @@ impl From<py_spy::StackTrace> for PythonThread {
 impl PythonThread {
     /// `work, app.py:3`: the program's own line if there is one, and not a package's.
     pub fn own_line(&self) -> Option<String> {
-        let mut frames = self.frames.iter().flatten();
+        let mut frames = self
+            .frames
+            .iter()
+            .flatten()
+            .filter(|frame| !is_of_regtest(frame));
         let frame = frames
             .clone()
             .find(|frame| frame.is_own)

@@ -190,7 +190,7 @@ pub enum What {
         bytes: u64,
     },
     Ended,
-    /// A racer begins this round.
+    /// A test thread begins this round.
     Gate(usize),
     /// The main thread goes on after a call test.
     Finish,

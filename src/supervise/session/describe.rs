@@ -44,10 +44,10 @@ fn places_of<'a>(threads: impl Iterator<Item = &'a Stuck>) -> Vec<String> {
 }
 
 impl Session<'_> {
-    /// Which racer a thread is, as it has told the journal.
-    fn racer(&self, tid: Pid) -> Option<usize> {
+    /// Which test thread a thread is, as it has told the journal.
+    fn test_thread(&self, tid: Pid) -> Option<usize> {
         let call_test = self.setting.call_test?;
-        call_test.journal.racer(call_test.plan, tid.as_raw())
+        call_test.journal.test_thread(call_test.plan, tid.as_raw())
     }
 
     pub(super) fn name_of(&self, tid: Pid) -> String {
@@ -56,14 +56,14 @@ impl Session<'_> {
         }
         let mut lineage = self.family.lineage.clone();
         for (&other, thread) in &self.family.threads {
-            if let Some(racer) = self
-                .racer(other)
+            if let Some(test_thread) = self
+                .test_thread(other)
                 .filter(|_| thread.process == self.family.root)
             {
-                lineage.identify(thread.id, racer);
+                lineage.identify(thread.id, test_thread);
             }
         }
-        match (self.family.threads.get(&tid), self.racer(tid)) {
+        match (self.family.threads.get(&tid), self.test_thread(tid)) {
             (Some(thread), _) if thread.process == self.family.root => {
                 lineage.actor(thread.id).to_string()
             }
@@ -73,7 +73,7 @@ impl Session<'_> {
                 thread.process,
                 program_of(tid)
             ),
-            (None, Some(racer)) => format!("thread-{racer}, which has ended"),
+            (None, Some(test_thread)) => format!("thread-{test_thread}, which has ended"),
             (None, None) => "a thread that has ended".into(),
         }
     }
@@ -81,7 +81,7 @@ impl Session<'_> {
     pub(super) fn label(&self, tid: Pid, state: String, stack: RawStack) -> ThreadStack {
         ThreadStack {
             thread: self.name_of(tid),
-            racer: self.racer(tid),
+            test_thread: self.test_thread(tid),
             state,
             stack,
             waiting: None,
@@ -98,7 +98,7 @@ impl Session<'_> {
         threads.sort_by_key(|stuck| {
             (
                 !self.is_at_work(stuck.tid),
-                self.racer(stuck.tid).unwrap_or(usize::MAX),
+                self.test_thread(stuck.tid).unwrap_or(usize::MAX),
             )
         });
         // Idle helpers come and go, and a thread that runs is somewhere else each time.
@@ -196,11 +196,11 @@ impl Session<'_> {
             return true;
         };
         let record = call_test.journal.record(call_test.plan);
-        match self.racer(tid) {
-            Some(racer) => record
+        match self.test_thread(tid) {
+            Some(test_thread) => record
                 .unfinished_calls()
-                .any(|open| open.call.thread == racer),
-            None => tid == self.family.root && record.stage != Stage::Racing,
+                .any(|open| open.call.thread == test_thread),
+            None => tid == self.family.root && record.stage != Stage::Calling,
         }
     }
 
@@ -213,7 +213,8 @@ impl Session<'_> {
                 .extend(thread.parked());
         }
         let name = |tid: Pid| {
-            let is_known = self.family.threads.contains_key(&tid) || self.racer(tid).is_some();
+            let is_known =
+                self.family.threads.contains_key(&tid) || self.test_thread(tid).is_some();
             is_known.then(|| self.name_of(tid))
         };
         let (mut found, processes) = (
@@ -242,10 +243,10 @@ impl Session<'_> {
                 .filter_map(|thread| Some((thread.tid(), thread.registers()?.thread_pointer())));
             let handles = handles.collect_vec();
             for &(tid, stack) in &all {
-                let joins_racers = tid == self.family.root && !self.is_at_work(tid);
+                let joins_test_threads = tid == self.family.root && !self.is_at_work(tid);
                 let sample = samples
                     .iter()
-                    .find(|sample| sample.tid == tid && !joins_racers);
+                    .find(|sample| sample.tid == tid && !joins_test_threads);
                 let waiter = sample.map(|sample| Waiter {
                     tid,
                     wait: sample.wait,

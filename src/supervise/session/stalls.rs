@@ -154,9 +154,10 @@ impl Session<'_> {
             .driver
             .as_ref()
             .zip(self.family.threads.get(&tid));
-        let racer = journal.racer(plan, tid.as_raw());
+        let test_thread = journal.test_thread(plan, tid.as_raw());
         driven.is_some_and(|(driver, thread)| driver.is_at_gate(thread.id))
-            || racer.is_some_and(|racer| journal.gates.barrier_of(racer).is_some())
+            || test_thread
+                .is_some_and(|test_thread| journal.gates.barrier_of(test_thread).is_some())
     }
 
     fn sample(&self) -> Vec<Sample> {

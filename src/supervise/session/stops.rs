@@ -183,13 +183,13 @@ impl Session<'_> {
         match request {
             Request::Ready => return Some(End::Ready(thread)),
             Request::Gate {
-                thread: racer,
+                thread: test_thread,
                 round,
             } => {
                 self.family
                     .lineage
-                    .identify(self.family.threads[&tid].id, racer);
-                self.on_gate(&thread, Gate::Racer(racer), round);
+                    .identify(self.family.threads[&tid].id, test_thread);
+                self.on_gate(&thread, Gate::TestThread(test_thread), round);
             }
             Request::MainGate => {
                 if self.begun.is_empty() && self.setting.job.needs_breakpoints() {

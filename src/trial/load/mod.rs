@@ -79,8 +79,8 @@ impl Loaded {
         let profiler = loaded.find_profiler()?;
         loaded.configure_hsa_stand_in(&profiler)?;
         let mut probe = loaded.probe.take();
-        let raced = loaded.raced_runtimes(scenario);
-        loaded.manifest.sights = Probe::sights(probe.as_mut(), &raced, &profiler, &preloaded);
+        let called = loaded.called_runtimes(scenario);
+        loaded.manifest.sights = Probe::sights(probe.as_mut(), &called, &profiler, &preloaded);
         loaded.probe = probe;
         journal.manifest.post(&loaded.manifest)?;
         Ok(loaded)
@@ -109,7 +109,7 @@ impl Loaded {
         self.sources.iter().filter_map(Source::runtime)
     }
 
-    fn raced_runtimes(&self, scenario: &Scenario) -> Vec<&Runtime> {
+    fn called_runtimes(&self, scenario: &Scenario) -> Vec<&Runtime> {
         let roles: Vec<Role> = scenario
             .steps()
             .filter_map(|step| scenario.role_of(step))
@@ -166,7 +166,7 @@ impl Loaded {
             let source = self.source_of(scenario, step);
             let takes_thread_name = source.is_mock() && step.range == Some(Range::Pop);
             let function = match source.function(&step.call) {
-                // Mocks lack it, and the rest of their race is still worth running.
+                // Mocks lack it, and the rest of their calls are still worth running.
                 Err(_) if step.call == FAT_BINARY_CALL && source.runtime().is_some() => None,
                 found => found?,
             };

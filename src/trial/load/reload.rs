@@ -1,4 +1,4 @@
-//! What happens between two races of a `reload`.
+//! What happens between two cycles of a `reload`.
 
 use std::path::Path;
 use std::sync::atomic::Ordering::Relaxed;

@@ -76,7 +76,7 @@ unsafe extern "C-unwind" fn forward(
 ) -> c_int {
     let Forwarding { register, journal } = FORWARDING.wait();
     let mut offer = None;
-    if journal.is_in_first_race() && !name.is_null() && !tables.is_null() && count > 0 {
+    if journal.is_in_first_cycle() && !name.is_null() && !tables.is_null() && count > 0 {
         // SAFETY: the caller's contract.
         let (name, table) = unsafe { (CStr::from_ptr(name), *tables) };
         offer = journal.offers.begin(name.to_bytes(), table as u64);

@@ -8,6 +8,18 @@ fn hunt(wheel: &str, options: &str, script: &str) -> String {
 }
 
 #[test]
+#[ignore = "needs Debian's Python"]
+fn debian_a_fork_under_a_python_lock_names_the_line_of_its_owner() {
+    let (bench, script) = (Bench::new(), fixture("forks_beside_lock.py"));
+    let finding = bench.finding(&format!("{HUNT} -- {PYTHON} {script}"), "hang");
+    assert_has(
+        &finding["cause"],
+        "main forked while main.1 was at log, forks_beside_lock.py:1",
+    );
+    bench.clean(&format!("{HUNT} --complete -- {PYTHON} {script} --fixed"));
+}
+
+#[test]
 #[ignore = "needs PyPI's h5py, and Debian's NumPy"]
 fn pypi_h5py_hangs_a_child_that_is_forked_while_a_thread_has_its_lock() {
     let bench = Bench::new();

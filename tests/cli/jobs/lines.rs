@@ -177,10 +177,9 @@ fn debian_two_tasks_that_one_worker_ran_are_given_to_two() {
             "PYTHONPATH=site-packages {HUNT} --complete -- {PYTHON} -c 'import service; service.main()' {mode}"
         )
     };
-    assert_has(
-        &bench.finding(&line("unguarded"), "exit")["cause"],
-        "`table`",
-    );
+    let cause = &bench.finding(&line("unguarded"), "exit")["cause"];
+    assert_has(cause, "`table`");
+    assert!(!text(cause).contains("regtest_lines"), "{cause}");
     bench.clean(&line("guarded"));
 }
 

@@ -39,7 +39,7 @@ fn code_that_checksums_itself_is_excused() {
 }
 
 #[test]
-fn threads_that_a_preload_starts_are_no_racers() {
+fn threads_that_a_preload_starts_are_no_test_threads() {
     let bench = Bench::new();
     bench.library("sampler.so", "verdicts/sampler.c", "");
     let target = "--preload ./sampler.so --call v.so:rt_init";

@@ -19,7 +19,7 @@ struct Progress<'a> {
     /// Of its latest step, or of the one that started it.
     latest: StepId,
     next: Option<&'a Start>,
-    /// Of a racer: the round that it is in.
+    /// Of a test thread: the round that it is in.
     round: Option<usize>,
 }
 
@@ -111,9 +111,9 @@ impl<'a> Path<'a> {
             .collect()
     }
 
-    fn racers(&self) -> impl Iterator<Item = (Thread, &Progress<'a>)> {
+    fn test_threads(&self) -> impl Iterator<Item = (Thread, &Progress<'a>)> {
         let threads = self.threads.iter().enumerate();
-        threads.filter(|&(thread, _)| matches!(self.cast.actors[thread], Actor::Racer(_)))
+        threads.filter(|&(thread, _)| matches!(self.cast.actors[thread], Actor::TestThread(_)))
     }
 
     fn is_able(&self, thread: Thread) -> bool {
@@ -121,11 +121,11 @@ impl<'a> Path<'a> {
             None => false,
             Some(Start::Birth) => true,
             Some(Start::Join(other)) => self.threads[*other].next.is_none() && self.threads[*other].latest != 0,
-            Some(Start::Finish) => self.racers().all(|(_, racer)| racer.next.is_none()),
-            Some(Start::Gate(round)) => self.racers().all(|(_, racer)| match racer.next {
+            Some(Start::Finish) => self.test_threads().all(|(_, test_thread)| test_thread.next.is_none()),
+            Some(Start::Gate(round)) => self.test_threads().all(|(_, test_thread)| match test_thread.next {
                 None => true,
                 Some(Start::Gate(other)) => other >= round,
-                Some(_) => racer.round >= Some(*round),
+                Some(_) => test_thread.round >= Some(*round),
             }),
             Some(Start::Access(access)) => !access.uses.iter().any(|one| {
                 matches!(one.primitive, Some(Primitive::Lock { is_shared }) if self.is_locked(thread, one, is_shared))

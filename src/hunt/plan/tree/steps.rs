@@ -416,7 +416,7 @@ impl<'a> Reader<'a> {
         // Nothing says what wakes a helper that was started before the recording.
         let is_helper_at_work = first.iter().any(|(thread, start)| {
             let actor = &self.cast.actors[*thread];
-            start.is_some() && !actor.is_main() && !matches!(actor, Actor::Racer(_))
+            start.is_some() && !actor.is_main() && !matches!(actor, Actor::TestThread(_))
         });
         Run {
             first,

@@ -3,8 +3,8 @@
 mod hooks;
 mod loads;
 mod read;
-mod scribe;
 mod watch;
+mod writer;
 
 use fnv::FnvHashMap;
 use nix::unistd::Pid;
@@ -19,8 +19,8 @@ use crate::space::{Change, Owner};
 use crate::startup::{History, Process, Sibling, What};
 use crate::supervise::family::Family;
 use crate::tracee::Stopped;
-use scribe::Scribe;
 use watch::Watch;
+use writer::HistoryWriter;
 
 pub struct StartUps {
     detail: Detail,
@@ -37,9 +37,9 @@ impl StartUps {
         }
     }
 
-    fn scribe(&mut self, process: Pid) -> Option<Scribe<'_>> {
+    fn writer(&mut self, process: Pid) -> Option<HistoryWriter<'_>> {
         let watch = self.watches.get_mut(&process)?;
-        Some(Scribe {
+        Some(HistoryWriter {
             detail: self.detail,
             process: &mut self.history.processes[watch.image],
             watch,
@@ -78,30 +78,30 @@ impl Observer for StartUps {
             parent: former.map(|watch| watch.image),
             ..Process::default()
         });
-        if let Some(mut scribe) = self.scribe(pid) {
-            scribe.note(family, pid, What::Exec);
+        if let Some(mut writer) = self.writer(pid) {
+            writer.note(family, pid, What::Exec);
         }
     }
 
     fn on_fork(&mut self, family: &mut Family, parent: &Stopped, child: Pid) {
         let (tid, image) = (parent.tid(), self.history.processes.len());
-        let Some(mut scribe) = self.scribe(family.threads[&tid].process) else {
+        let Some(mut writer) = self.writer(family.threads[&tid].process) else {
             return;
         };
         let copy = Process {
             pid: child.as_raw(),
-            parent: Some(scribe.watch.image),
-            inherited: Some(scribe.process.events.len()),
-            ..scribe.process.clone()
+            parent: Some(writer.watch.image),
+            inherited: Some(writer.process.events.len()),
+            ..writer.process.clone()
         };
-        let watch = scribe.watch.fork(image, tid, child);
+        let watch = writer.watch.fork(image, tid, child);
         let fork = What::Fork {
             child: child.as_raw(),
-            left_behind: siblings(family, scribe.watch, tid),
+            left_behind: siblings(family, writer.watch, tid),
         };
-        scribe.note_with_caller(family, parent, fork);
+        writer.note_with_caller(family, parent, fork);
         // A runtime that the parent has started may fail at any call of the child's.
-        if scribe.detail == Detail::Whole && family.has_own_space(child) {
+        if writer.detail == Detail::Whole && family.has_own_space(child) {
             for event in &copy.events {
                 if let What::Call {
                     runtime,
@@ -119,38 +119,38 @@ impl Observer for StartUps {
     }
 
     fn on_thread(&mut self, family: &mut Family, parent: &Stopped, child: Pid) {
-        let Some(scribe) = self.scribe(family.threads[&child].process) else {
+        let Some(writer) = self.writer(family.threads[&child].process) else {
             return;
         };
-        scribe.process.has_threads = true;
-        if let Some((starter, _)) = scribe.culprit(family, parent) {
-            scribe.watch.starters.insert(child, starter);
+        writer.process.has_threads = true;
+        if let Some((starter, _)) = writer.culprit(family, parent) {
+            writer.watch.starters.insert(child, starter);
         }
     }
 
     fn on_exit(&mut self, family: &mut Family, process: Pid, status: i32) {
-        if let Some(mut scribe) = self.scribe(process) {
-            scribe.note(family, process, What::Exit(status));
+        if let Some(mut writer) = self.writer(process) {
+            writer.note(family, process, What::Exit(status));
         }
         self.watches.remove(&process);
     }
 
     fn on_libraries(&mut self, family: &mut Family, thread: &Stopped, change: &Change) {
-        if let Some(mut scribe) = self.scribe(family.threads[&thread.tid()].process) {
-            scribe.note_libraries(family, thread, change);
+        if let Some(mut writer) = self.writer(family.threads[&thread.tid()].process) {
+            writer.note_libraries(family, thread, change);
         }
     }
 
     fn on_breakpoint(&mut self, family: &mut Family, hit: &Hit) -> Reaction {
         // The child of a `vfork` runs in its parent's memory, and must leave those breakpoints alone.
         if family.has_own_space(hit.process)
-            && let Some(mut scribe) = self.scribe(hit.process)
+            && let Some(mut writer) = self.writer(hit.process)
         {
             if hit.owners.has(Owner::StartUpReturn) {
-                scribe.note_return(family, hit);
+                writer.note_return(family, hit);
             }
             if hit.owners.has(Owner::StartUpCall) {
-                scribe.note_call(family, hit);
+                writer.note_call(family, hit);
             }
         }
         Reaction::Pass

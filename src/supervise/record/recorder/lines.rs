@@ -10,14 +10,11 @@ use nix::unistd::Pid;
 use super::Recorder;
 use crate::elf::Module;
 use crate::space::{Change, Owner};
-use crate::supervise::calls::Message;
+use crate::supervise::calls::{MOST_VISITS_TO_A_LINE, Message};
 use crate::supervise::family::Family;
 use crate::supervise::lineage::ThreadId;
 use crate::supervise::observer::{Hit, Reaction};
 use crate::supervise::record::{BlindSpot, Home, Site, Touch, Visit, What};
-
-/// `regtest_lines.py` reports this many of a thread's visits to a point.
-const MOST_VISITS: u32 = 4;
 
 #[derive(Default)]
 pub struct Lines {
@@ -117,7 +114,7 @@ impl Recorder<'_> {
         let count = self.lines.counts.entry((hit.id, site)).or_default();
         *count += 1;
         let visit = Visit {
-            is_last_seen: *count == MOST_VISITS,
+            is_last_seen: *count == MOST_VISITS_TO_A_LINE,
             ..Visit::at(site, *count)
         };
         let position = self.trace.events.len();

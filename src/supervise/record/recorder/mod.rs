@@ -108,7 +108,7 @@ impl<'a> Recorder<'a> {
     }
 
     pub fn finish(mut self, lineage: &Lineage) -> Trace {
-        // A racer says who it is only after its birth.
+        // A test thread says who it is only after its birth.
         for (&id, thread) in &mut self.trace.threads {
             thread.actor = lineage.actor(id);
         }

@@ -52,7 +52,7 @@ pub fn source(scenario: &Scenario, replay: &Replay, outcome: &Outcome) -> Result
         calls(scenario, replay, outcome),
         holds,
     ];
-    Ok(fill(include_str!("race.c"), &parts.join("\n")))
+    Ok(fill(include_str!("call_test.c"), &parts.join("\n")))
 }
 
 struct Writer<'a> {
@@ -183,7 +183,7 @@ impl Writer<'_> {
 
 fn thread_number(thread: &Actor) -> String {
     match thread {
-        Actor::Racer(index) => index.to_string(),
+        Actor::TestThread(index) => index.to_string(),
         _ => "A_HELPER".into(),
     }
 }
@@ -289,7 +289,7 @@ fn arguments(step: &Step, thread: usize) -> String {
         Argument::Text(text) => format!("TEXT({})", string(text)),
         Argument::Buffer { buffer } => format!("BUFFER({buffer})"),
         Argument::Thread { thread: fact } => match fact {
-            ThreadFact::Name => format!("TEXT({})", string(&Actor::Racer(thread).to_string())),
+            ThreadFact::Name => format!("TEXT({})", string(&Actor::TestThread(thread).to_string())),
             ThreadFact::Index => thread.to_string(),
         },
     };

@@ -97,7 +97,7 @@ pub fn run(
 
     let queue = journal.serial_order.read().map(Queue::new);
     let home = loaded.cores.current();
-    let racer = |thread: usize| {
+    let test_thread = |thread: usize| {
         journal.tids[thread].store(nix::unistd::gettid().as_raw(), Relaxed);
         if !takes_turns && (1..line.abreast).contains(&thread) {
             loaded.cores.confine(THIS_THREAD, home + thread);
@@ -111,7 +111,7 @@ pub fn run(
         for round in 0..plan.rounds {
             let wait = || {
                 if takes_turns {
-                    gates.wait_at(Gate::Racer(thread), || {
+                    gates.wait_at(Gate::TestThread(thread), || {
                         request(Request::Gate { thread, round })
                     });
                 } else {
@@ -148,9 +148,9 @@ pub fn run(
         for thread in 0..threads {
             let builder = scope
                 .builder()
-                .name(Actor::Racer(thread).to_string())
+                .name(Actor::TestThread(thread).to_string())
                 .stack_size(STACK_BYTES);
-            let started = builder.spawn(move |_| racer(thread));
+            let started = builder.spawn(move |_| test_thread(thread));
             // The threads already started would wait at the barrier for ever, so the process must end here.
             or_abandon(
                 started.with_context(|| {
@@ -166,7 +166,7 @@ pub fn run(
             gates.wait_at(Gate::Main, || request(Request::MainGate));
         }
     });
-    or_abandon(outcome.ok().context("a racing thread panicked"), journal);
+    or_abandon(outcome.ok().context("a test thread panicked"), journal);
 }
 
 fn delay(time: Duration) {
@@ -250,7 +250,7 @@ fn as_word(argument: &Argument, thread: usize) -> usize {
         }
         Argument::Thread {
             thread: ThreadFact::Name,
-        } => c_string(Actor::Racer(thread).to_string()),
+        } => c_string(Actor::TestThread(thread).to_string()),
         Argument::Thread {
             thread: ThreadFact::Index,
         } => thread,

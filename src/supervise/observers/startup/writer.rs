@@ -19,13 +19,13 @@ use crate::tracee::Stopped;
 /// A program may load libraries or set variables for ever. Its hand-overs are kept all the same.
 const MOST_EVENTS: usize = 20_000;
 
-pub struct Scribe<'a> {
+pub struct HistoryWriter<'a> {
     pub detail: Detail,
     pub process: &'a mut Process,
     pub watch: &'a mut Watch,
 }
 
-impl Scribe<'_> {
+impl HistoryWriter<'_> {
     /// Adds an event, and gives its position.
     pub fn note(&mut self, family: &Family, tid: Pid, what: What) -> Option<usize> {
         let may_repeat = matches!(

@@ -55,7 +55,7 @@ struct hold {
     atomic_int go, is_holding;
 };
 
-// ---------------------------------------------------------------- The race
+// ---------------------------------------------------------------- The calls
 
 // TABLES
 
@@ -92,16 +92,16 @@ static void load(int paths, char **path) {
 
 #define SET_ASIDE_SIGNAL (SIGRTMIN + 7)
 
-static struct racer {
+static struct test_thread {
     pthread_t thread;
     atomic_int tid, round, go;
     _Atomic enum { STARTING, AT_GATE, CALLING, SET_ASIDE, ENDED } position;
     uint8_t *_Atomic wakes_at; // it is to be set aside when it gets there
-} racers[THREADS];
+} test_threads[THREADS];
 
 static struct { uint8_t *address, original; } points[COUNT(holds) + 64];
 static atomic_int point_count, awaited, visits;
-static __thread struct racer *self;
+static __thread struct test_thread *self;
 static __thread uint8_t *stepping_over;
 
 // Not through libc, where there may be a breakpoint.
@@ -137,7 +137,7 @@ static void add_point(uint8_t *address) {
 
 static int is_wanted(const uint8_t *address) {
     for (int index = 0; index < THREADS; index++)
-        if (racers[index].wakes_at == address) return 1;
+        if (test_threads[index].wakes_at == address) return 1;
     return holds[awaited].address == address;
 }
 
@@ -168,7 +168,7 @@ static void on_trap(int signal, siginfo_t *info, void *context) {
         self->wakes_at = NULL;
         update_point(here);
         step_aside(signal);
-    } else if (hold->address == here && hold->thread == (self ? self - racers : A_HELPER) && ++visits == hold->visit) {
+    } else if (hold->address == here && hold->thread == (self ? self - test_threads : A_HELPER) && ++visits == hold->visit) {
         visits = 0;
         hold->is_holding = 1;
         awaited++;
@@ -210,11 +210,11 @@ void *realloc(void *block, size_t size) {
 
 // ---------------------------------------------------------------- Turns
 
-// Whether every racer has finished or blocked, and no thread of the libraries' own runs.
+// Whether every test thread has finished or blocked, and no thread of the libraries' own runs.
 static int is_quiet(void) {
     int quiet = 1;
-    for (struct racer *racer = racers; racer < racers + THREADS; racer++)
-        quiet &= racer->position == ENDED || state_of(racer->tid).is_blocked;
+    for (struct test_thread *test_thread = test_threads; test_thread < test_threads + THREADS; test_thread++)
+        quiet &= test_thread->position == ENDED || state_of(test_thread->tid).is_blocked;
     int tids[MOST_THREADS];
     for (int index = list_threads(tids); index--;) quiet &= tids[index] == getpid() || !state_of(tids[index]).is_running;
     return quiet;
@@ -235,19 +235,19 @@ static struct hold *hold_of(int thread) {
     return NULL;
 }
 
-// Racers that wait would otherwise race with the next thread the moment that it woke them. A
+// Test threads that wait would otherwise race with the next thread the moment that it woke them. A
 // signal could make up for a wake-up that the library has lost, so a blocked one gets a breakpoint.
 static void set_waiters_aside(void) {
-    for (struct racer *racer = racers; racer < racers + THREADS; racer++) {
-        if (racer->position != CALLING || hold_of(racer - racers)) continue;
-        struct state state = state_of(racer->tid);
+    for (struct test_thread *test_thread = test_threads; test_thread < test_threads + THREADS; test_thread++) {
+        if (test_thread->position != CALLING || hold_of(test_thread - test_threads)) continue;
+        struct state state = state_of(test_thread->tid);
         if (state.is_blocked) {
             add_point(state.resumes_at);
-            racer->wakes_at = state.resumes_at;
+            test_thread->wakes_at = state.resumes_at;
             update_point(state.resumes_at);
         } else {
-            pthread_kill(racer->thread, SET_ASIDE_SIGNAL);
-            for (int tries = 0; tries < 5000 && racer->position == CALLING; tries++) pause_briefly();
+            pthread_kill(test_thread->thread, SET_ASIDE_SIGNAL);
+            for (int tries = 0; tries < 5000 && test_thread->position == CALLING; tries++) pause_briefly();
         }
     }
 }
@@ -267,18 +267,18 @@ static int release_a_hold(void) {
     return release(chosen);
 }
 
-// Lets the racer go if it is at this position, in this round or an earlier one.
-static int start(struct racer *racer, unsigned position, int round) {
-    if (racer->position != position || racer->round > round) return 0;
+// Lets the test thread go if it is at this position, in this round or an earlier one.
+static int start(struct test_thread *test_thread, unsigned position, int round) {
+    if (test_thread->position != position || test_thread->round > round) return 0;
     set_waiters_aside();
-    racer->position = CALLING;
-    let_go(&racer->go);
+    test_thread->position = CALLING;
+    let_go(&test_thread->go);
     return 1;
 }
 
 static int start_first(unsigned position, int round) {
     for (int index = 0; index < THREADS; index++)
-        if (start(&racers[(FIRST_THREAD + index) % THREADS], position, round)) return 1;
+        if (start(&test_threads[(FIRST_THREAD + index) % THREADS], position, round)) return 1;
     return 0;
 }
 
@@ -291,7 +291,7 @@ static int follow_list(int round) {
         int is_awaited = listed[1] == NOBODY && holds[awaited].place && holds[awaited].thread == thread;
         listed += !is_awaited;
         if (release(hold_of(thread))) return 1;
-        if (thread != A_HELPER && (start(&racers[thread], AT_GATE, round) || start(&racers[thread], SET_ASIDE, ROUNDS)))
+        if (thread != A_HELPER && (start(&test_threads[thread], AT_GATE, round) || start(&test_threads[thread], SET_ASIDE, ROUNDS)))
             return 1;
         if (is_awaited) break;
     }
@@ -310,13 +310,13 @@ static int last_round_of_stage(int round) {
 // Whenever nothing moves, makes the first move that it can.
 static void direct(void) {
     for (int index = 0; index < THREADS; index++)
-        while (racers[index].position == STARTING) pause_briefly();
+        while (test_threads[index].position == STARTING) pause_briefly();
     set_holds();
     for (;;) {
         settle();
         int round = ROUNDS;
-        for (struct racer *racer = racers; racer < racers + THREADS; racer++)
-            if (racer->position != ENDED && racer->round < round) round = racer->round;
+        for (struct test_thread *test_thread = test_threads; test_thread < test_threads + THREADS; test_thread++)
+            if (test_thread->position != ENDED && test_thread->round < round) round = test_thread->round;
         if (follow_list(round) || start_first(SET_ASIDE, ROUNDS) || start_first(AT_GATE, round) || release_a_hold() ||
             start_first(AT_GATE, last_round_of_stage(round)))
             alarm(HANG_SECONDS + PATIENCE_MS / 1000 + 1);
@@ -367,15 +367,15 @@ static void make_calls(int thread, int round) {
     }
 }
 
-static void *race(void *racer) {
-    self = racer;
+static void *run_thread(void *test_thread) {
+    self = test_thread;
     self->tid = syscall(SYS_gettid);
     for (int round = 0; round < ROUNDS; round++) {
         self->round = round;
         self->position = AT_GATE;
         if (TAKES_TURNS) wait_for(&self->go);
         else pthread_barrier_wait(&barrier);
-        make_calls(self - racers, round);
+        make_calls(self - test_threads, round);
         uint8_t *unused = atomic_exchange(&self->wakes_at, NULL);
         update_point(unused);
     }
@@ -447,10 +447,10 @@ int main(int count, char **words) {
 
     alarm(HANG_SECONDS + 1);
     pthread_barrier_init(&barrier, NULL, THREADS);
-    for (struct racer *racer = racers; racer < racers + THREADS; racer++)
-        if (pthread_create(&racer->thread, NULL, race, racer)) quit(NOT_TESTED, "cannot start a thread", "");
+    for (struct test_thread *test_thread = test_threads; test_thread < test_threads + THREADS; test_thread++)
+        if (pthread_create(&test_thread->thread, NULL, run_thread, test_thread)) quit(NOT_TESTED, "cannot start a thread", "");
     if (TAKES_TURNS) direct();
-    for (int index = 0; index < THREADS; index++) pthread_join(racers[index].thread, NULL);
+    for (int index = 0; index < THREADS; index++) pthread_join(test_threads[index].thread, NULL);
     const char *missed = holds[awaited].place;
     uint8_t *last = holds[awaited].address;
     awaited = COUNT(holds) - 1;
