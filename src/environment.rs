@@ -127,12 +127,12 @@ pub fn is_off(value: &str) -> bool {
 
 /// A switch that is set so that it keeps the real runtimes from the profiler.
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
-pub struct Obstacle {
+pub struct BlockingSwitch {
     name: String,
     value: String,
 }
 
-impl Obstacle {
+impl BlockingSwitch {
     pub fn name(&self) -> &str {
         &self.name
     }
@@ -142,7 +142,7 @@ impl Obstacle {
     }
 }
 
-impl fmt::Display for Obstacle {
+impl fmt::Display for BlockingSwitch {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         let Self { name, value } = self;
         if self.is_fatal() {
@@ -162,22 +162,24 @@ impl fmt::Display for Obstacle {
 }
 
 /// Among register's own switches. `variable` tells an empty value from none.
-pub fn obstacle_to_registration(variable: impl Fn(&str) -> Option<String>) -> Option<Obstacle> {
+pub fn obstacle_to_registration(
+    variable: impl Fn(&str) -> Option<String>,
+) -> Option<BlockingSwitch> {
     for (switch, should_be_on) in [("ENABLED", true), ("FORCE_LOAD", true), ("SECURE", false)] {
         let name = format!("ROCPROFILER_REGISTER_{switch}");
         if let Some(value) = variable(&name)
             && (value.is_empty() || is_off(&value) == should_be_on)
         {
-            return Some(Obstacle { name, value });
+            return Some(BlockingSwitch { name, value });
         }
     }
     None
 }
 
 /// HSA's own switch, which it takes for on only if it is exactly 1.
-pub fn obstacle_to_hsa(variable: impl Fn(&str) -> Option<String>) -> Option<Obstacle> {
+pub fn obstacle_to_hsa(variable: impl Fn(&str) -> Option<String>) -> Option<BlockingSwitch> {
     let value = variable(HSA_NO_REGISTER).filter(|value| value == "1")?;
-    Some(Obstacle {
+    Some(BlockingSwitch {
         name: HSA_NO_REGISTER.into(),
         value,
     })

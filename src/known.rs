@@ -7,7 +7,7 @@ use serde::Deserialize;
 
 use crate::elf::stem_of;
 use crate::finding::{Finding, Kind};
-use crate::report::{FaultRow, JSON_FORMAT, Part, Status};
+use crate::report::{AuditPart, FaultRow, JSON_FORMAT, Status};
 use crate::scenario::{Scenario, Schedule};
 
 #[derive(Debug, Clone, Default)]
@@ -17,7 +17,7 @@ pub struct KnownFaults {
 
 /// What is needed of a `--json` report.
 #[derive(Deserialize)]
-struct Baseline {
+struct BaselineReport {
     format: u32,
     command: String,
     faults: Option<Vec<FaultRow>>,
@@ -33,7 +33,7 @@ pub enum Likeness {
 
 /// `schedule` is the one that forces it, if any.
 pub fn row(
-    part: Part,
+    part: AuditPart,
     scenario: &Scenario,
     finding: &Finding,
     schedule: Option<Schedule>,
@@ -57,7 +57,8 @@ impl KnownFaults {
         let read = || -> Result<Self> {
             ensure!(path.metadata()?.is_file(), "it is not a regular file");
             let text = std::fs::read_to_string(path)?;
-            let baseline: Baseline = serde_json::from_str(text.trim_start_matches('\u{feff}'))?;
+            let baseline: BaselineReport =
+                serde_json::from_str(text.trim_start_matches('\u{feff}'))?;
             ensure!(
                 baseline.format == JSON_FORMAT,
                 "it has format {}, and this regtest knows only format {JSON_FORMAT}",
@@ -133,8 +134,8 @@ impl KnownFaults {
     }
 }
 
-pub fn may_be_callers_fault(part: Part) -> bool {
-    matches!(part, Part::DuringFork | Part::DuringExit)
+pub fn may_be_callers_fault(part: AuditPart) -> bool {
+    matches!(part, AuditPart::DuringFork | AuditPart::DuringExit)
 }
 
 /// The calls of each group. A schedule means the same in any scenario that agrees in these.
@@ -166,7 +167,7 @@ pub fn is_same_fault(old: &FaultRow, new: &FaultRow) -> bool {
         return false;
     }
     // Nor does a race excuse what a hunt has seen fail on one thread.
-    if old.race && !new.race && !matches!(new.part, Part::CallTest | Part::Reload) {
+    if old.race && !new.race && !matches!(new.part, AuditPart::CallTest | AuditPart::Reload) {
         return false;
     }
     shares_data(old, new).unwrap_or_else(|| old.id == new.id || is_held_alike(old, new))

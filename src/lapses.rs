@@ -14,7 +14,7 @@ pub enum Lapse {
     #[error("{part} of {program} ({error})")]
     Unreadable {
         program: String,
-        part: Part,
+        part: ProcPart,
         error: String,
     },
     #[error("the library {0}, which could not be read")]
@@ -35,7 +35,7 @@ pub enum Lapse {
 
 /// What `/proc` tells of a process.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, thiserror::Error)]
-pub enum Part {
+pub enum ProcPart {
     #[error("the memory")]
     Memory,
     #[error("the mappings")]
@@ -52,7 +52,7 @@ impl Lapse {
     /// Whether a load or a hand-over to a profiler may have been missed for it.
     pub fn hides_start_up(&self) -> bool {
         match self {
-            Self::Unreadable { part, .. } => !matches!(part, Part::Files | Part::Waits),
+            Self::Unreadable { part, .. } => !matches!(part, ProcPart::Files | ProcPart::Waits),
             Self::Restartable(_) | Self::HandledFault(_) => false,
             _ => true,
         }

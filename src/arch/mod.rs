@@ -89,7 +89,7 @@ impl Reference {
 #[derive(Debug, Default)]
 pub struct Operands {
     pub memory: Vec<Operand>,
-    pub branch: Option<Branch>,
+    pub branch: Option<CodeBranch>,
 }
 
 #[derive(Debug)]
@@ -101,7 +101,7 @@ pub struct Operand {
 }
 
 #[derive(Debug, Clone, Copy)]
-pub struct Branch {
+pub struct CodeBranch {
     pub target: u64,
     /// The fixed address from which it takes the target, if it does.
     pub slot: Option<u64>,
@@ -165,7 +165,7 @@ pub enum Syscall {
 
 /// How a system call names a file.
 #[derive(Debug, Clone, Copy)]
-pub enum Target {
+pub enum FileTarget {
     Descriptor(i32),
     /// `name` is the address of a path, which may be relative to the descriptor `folder`.
     Path {
@@ -178,9 +178,9 @@ pub enum Target {
 #[derive(Debug, Clone, Copy)]
 pub struct FileRequest {
     pub call: FileCall,
-    pub target: Target,
+    pub target: FileTarget,
     /// What it renames or copies.
-    pub source: Option<Target>,
+    pub source: Option<FileTarget>,
     /// It makes the file only if there is none.
     pub keeps_old_file: bool,
     /// Where a lock on a part of the file begins.
@@ -190,7 +190,7 @@ pub struct FileRequest {
 }
 
 impl FileRequest {
-    fn new(call: FileCall, target: Target) -> Self {
+    fn new(call: FileCall, target: FileTarget) -> Self {
         Self {
             call,
             target,

@@ -5,13 +5,13 @@ use regtest_fwd::Role;
 use crate::journal::{BoundStep, CallRecord, Manifest, Record, Stage};
 use crate::scenario::{Call, Scenario, stacks};
 
-pub struct Trial {
+pub struct SampleTrial {
     pub scenario: Scenario,
     pub manifest: Manifest,
     pub record: Record,
 }
 
-impl Trial {
+impl SampleTrial {
     /// A call test through one role's usual steps. `results` has, for each thread, what its steps returned.
     pub fn of(role: Role, results: &[&[i32]]) -> Self {
         let scenario = stacks::scenario("example", vec![stacks::library(role)]);

@@ -13,7 +13,7 @@ use crate::scenario::{Actor, During, Subject};
 #[derive(Debug, Clone, PartialEq)]
 pub enum Fate {
     Exited(i32),
-    Killed(i32, Scene),
+    Killed(i32, CrashPlace),
     Hung(Hang),
     /// regtest ended it, at the end of the budget or on Ctrl-C. That proves nothing.
     CutOff,
@@ -21,7 +21,7 @@ pub enum Fate {
 
 /// Where a signal struck, as far as that is known.
 #[derive(Debug, Clone, Default, PartialEq)]
-pub struct Scene {
+pub struct CrashPlace {
     pub pid: i32,
     pub tid: i32,
     /// The innermost function of a library under test.
@@ -57,7 +57,7 @@ pub enum Proof {
 impl Fate {
     pub fn from_wait_status(status: i32) -> Self {
         if libc::WIFSIGNALED(status) {
-            Fate::Killed(libc::WTERMSIG(status), Scene::default())
+            Fate::Killed(libc::WTERMSIG(status), CrashPlace::default())
         } else {
             Fate::Exited(libc::WEXITSTATUS(status))
         }
@@ -155,7 +155,7 @@ fn whereabouts(evidence: Evidence, tid: i32) -> Whereabouts {
     Whereabouts { place, who }
 }
 
-fn crash(evidence: Evidence, signal: i32, scene: &Scene) -> Finding {
+fn crash(evidence: Evidence, signal: i32, scene: &CrashPlace) -> Finding {
     let signal = signal_name(signal);
     let Whereabouts { mut place, mut who } = whereabouts(evidence, scene.tid);
     if let (Some(program), None) = (&scene.program, &scene.child)
@@ -247,9 +247,9 @@ mod tests {
     use regtest_fwd::Role;
 
     use super::*;
-    use crate::checks::example::Trial;
+    use crate::checks::example::SampleTrial;
 
-    fn verdict(trial: &Trial, fate: Fate) -> Option<Finding> {
+    fn verdict(trial: &SampleTrial, fate: Fate) -> Option<Finding> {
         check(Evidence {
             scenario: &trial.scenario,
             manifest: &trial.manifest,
@@ -259,14 +259,14 @@ mod tests {
     }
 
     /// Two threads, of which this one has not returned.
-    fn unfinished(thread: usize) -> Trial {
-        let mut trial = Trial::of(Role::Hip, &[&[0], &[0]]);
+    fn unfinished(thread: usize) -> SampleTrial {
+        let mut trial = SampleTrial::of(Role::Hip, &[&[0], &[0]]);
         trial.record.stage = Stage::Calling;
         trial.record.calls[thread].ended = None;
         trial
     }
 
-    fn hang(trial: &Trial, place: &str) -> Finding {
+    fn hang(trial: &SampleTrial, place: &str) -> Finding {
         let hang = Hang {
             proof: Proof::AllBlocked,
             places: vec![place.into()],
@@ -277,7 +277,7 @@ mod tests {
 
     #[test]
     fn only_regtests_own_exit_is_clean() {
-        let mut trial = Trial::of(Role::Hip, &[&[0]]);
+        let mut trial = SampleTrial::of(Role::Hip, &[&[0]]);
         assert_eq!(verdict(&trial, Fate::Exited(0)).unwrap().kind, Kind::Exit);
         trial.record.stage = Stage::Exiting;
         assert!(verdict(&trial, Fate::Exited(0)).is_none());

@@ -129,10 +129,10 @@ impl Evidence<'_> {
 mod tests {
     use super::*;
     use crate::checks::Fate;
-    use crate::checks::example::Trial;
+    use crate::checks::example::SampleTrial;
     use crate::environment::named_preloads;
 
-    fn reason(trial: &Trial) -> Option<Unloaded> {
+    fn reason(trial: &SampleTrial) -> Option<Unloaded> {
         let evidence = Evidence {
             scenario: &trial.scenario,
             manifest: &trial.manifest,
@@ -150,7 +150,7 @@ mod tests {
 
     #[test]
     fn a_tool_is_missed_only_after_a_last_look_in_every_process() {
-        let mut trial = Trial::of(Role::Cuda, &[&[0]]);
+        let mut trial = SampleTrial::of(Role::Cuda, &[&[0]]);
         trial.scenario.tool = Some("tool.so".into());
         assert_eq!(reason(&trial), None);
         trial.record.tools.is_final = true;

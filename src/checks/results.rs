@@ -215,26 +215,26 @@ fn unbalanced_range(scenario: &Scenario, manifest: &Manifest, record: &Record) -
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::checks::example::Trial;
+    use crate::checks::example::SampleTrial;
 
-    fn check(trial: &Trial) -> Vec<Finding> {
+    fn check(trial: &SampleTrial) -> Vec<Finding> {
         results(&trial.scenario, &trial.manifest, &trial.record)
     }
 
     #[test]
     fn a_wrong_result_is_a_race_unless_every_thread_gets_it() {
-        assert!(check(&Trial::of(Role::Hip, &[&[0], &[0]])).is_empty());
-        let some = &check(&Trial::of(Role::Hip, &[&[0], &[3]]))[0];
+        assert!(check(&SampleTrial::of(Role::Hip, &[&[0], &[0]])).is_empty());
+        let some = &check(&SampleTrial::of(Role::Hip, &[&[0], &[3]]))[0];
         assert_eq!(some.summary, "hipInit returned 3 to thread-1; expected 0");
-        let all = &check(&Trial::of(Role::Hip, &[&[4], &[4]]))[0];
+        let all = &check(&SampleTrial::of(Role::Hip, &[&[4], &[4]]))[0];
         assert!(some.race && !all.race);
         assert_eq!(some.id, all.id);
     }
 
     #[test]
     fn no_device_is_a_fault_only_beside_a_success() {
-        assert!(check(&Trial::of(Role::Hip, &[&[100], &[101]])).is_empty());
-        let finding = &check(&Trial::of(Role::Hip, &[&[0], &[100]]))[0];
+        assert!(check(&SampleTrial::of(Role::Hip, &[&[100], &[101]])).is_empty());
+        let finding = &check(&SampleTrial::of(Role::Hip, &[&[0], &[100]]))[0];
         assert!(
             finding
                 .summary
@@ -244,18 +244,18 @@ mod tests {
 
     #[test]
     fn void_and_unfinished_calls_have_no_result() {
-        let mut unfinished = Trial::of(Role::Hip, &[&[0], &[3]]);
+        let mut unfinished = SampleTrial::of(Role::Hip, &[&[0], &[3]]);
         unfinished.record.calls[1].ended = None;
         assert!(check(&unfinished).is_empty());
-        let mut void = Trial::of(Role::Hip, &[&[0], &[3]]);
+        let mut void = SampleTrial::of(Role::Hip, &[&[0], &[3]]);
         void.manifest.steps[0].as_mut().unwrap().void = true;
         assert!(check(&void).is_empty());
     }
 
     #[test]
     fn a_pop_must_match_the_push_of_its_own_thread() {
-        assert!(check(&Trial::of(Role::Roctx, &[&[0, 0], &[2, 2]])).is_empty());
-        let finding = &check(&Trial::of(Role::Roctx, &[&[0, 0], &[2, 0]]))[0];
+        assert!(check(&SampleTrial::of(Role::Roctx, &[&[0, 0], &[2, 2]])).is_empty());
+        let finding = &check(&SampleTrial::of(Role::Roctx, &[&[0, 0], &[2, 0]]))[0];
         assert!(
             finding
                 .summary
@@ -265,7 +265,7 @@ mod tests {
 
     #[test]
     fn a_negative_depth_is_an_error_for_roctx_only() {
-        assert!(check(&Trial::of(Role::Nvtx, &[&[-2, -2]])).is_empty());
-        assert_eq!(check(&Trial::of(Role::Roctx, &[&[-2, -2]])).len(), 1);
+        assert!(check(&SampleTrial::of(Role::Nvtx, &[&[-2, -2]])).is_empty());
+        assert_eq!(check(&SampleTrial::of(Role::Roctx, &[&[-2, -2]])).len(), 1);
     }
 }

@@ -9,9 +9,9 @@ use crate::elf::file_name;
 use crate::embedded::abi::Op;
 use crate::environment::Named;
 use crate::finding::{Finding, Kind};
-use crate::journal::{CallRecord, Expectation, Manifest, Record, Registration, Sight};
+use crate::journal::{CallRecord, Expectation, Manifest, Record, SeenRegistration, Sight};
 use crate::scenario::{During, Scenario, Step};
-use crate::startup::{Entry, What, code};
+use crate::startup::{Entry, Happening, code};
 
 /// What the probe saw of one role.
 #[derive(Debug, Clone, Serialize)]
@@ -144,7 +144,7 @@ fn starts(role: Role, call: &Made) -> bool {
 }
 
 fn witness(role: Role, expectation: &Expectation, calls: &[Made], record: &Record) -> Witness {
-    let own: Vec<&Registration> = record
+    let own: Vec<&SeenRegistration> = record
         .registrations
         .iter()
         .filter(|entry| entry.role == role)
@@ -211,10 +211,10 @@ fn is_refused(role: Role, record: &Record) -> bool {
 fn recipient(role: Role, is_witnessed: bool, record: &Record) -> Option<String> {
     let mut events = record.history.events();
     let attached = events.find_map(|event| match (&event.what, role) {
-        (What::Deliver { name, .. }, _) if name == role.name() => event.attached(),
+        (Happening::Deliver { name, .. }, _) if name == role.name() => event.attached(),
         (_, Role::Cuda) => event.attached_by(Entry::CudaInjection.function()),
         (
-            What::Attach {
+            Happening::Attach {
                 entry: Entry::NvtxInjection { .. },
                 ..
             },
@@ -238,7 +238,7 @@ pub fn registrations_overlapped(record: &Record) -> bool {
 }
 
 /// Only ROCm's registrations go to one profiler library.
-fn overlap(one: &Registration, other: &Registration) -> bool {
+fn overlap(one: &SeenRegistration, other: &SeenRegistration) -> bool {
     one.role.is_rocm()
         && other.role.is_rocm()
         && one.tid != other.tid
@@ -324,9 +324,9 @@ fn double_registrations(record: &Record) -> Vec<Finding> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::checks::example::Trial;
+    use crate::checks::example::SampleTrial;
 
-    impl Trial {
+    impl SampleTrial {
         /// Two threads whose calls succeed, and a probe that has seen nothing yet.
         fn watched(role: Role, expectation: Expectation) -> Self {
             let results: &[i32] = if role.range_calls().is_some() {
@@ -334,14 +334,14 @@ mod tests {
             } else {
                 &[0]
             };
-            let mut trial = Trial::of(role, &[results, results]);
+            let mut trial = SampleTrial::of(role, &[results, results]);
             trial.manifest.sights.push(Sight { role, expectation });
             trial
         }
 
         fn register(&mut self, role: Role, table: usize, instance: u64) {
             let tid = 100 + self.record.registrations.len() as i32;
-            self.record.registrations.push(Registration {
+            self.record.registrations.push(SeenRegistration {
                 role,
                 tid,
                 table,
@@ -363,7 +363,7 @@ mod tests {
 
     #[test]
     fn a_runtime_must_register_and_then_show_every_call() {
-        let mut trial = Trial::watched(Role::Hip, Expectation::Registration);
+        let mut trial = SampleTrial::watched(Role::Hip, Expectation::Registration);
         assert_eq!(trial.kinds(), [Kind::LostRegistration]);
         trial.register(Role::Hip, 8, 0);
         trial.record.seen[Op::HipInit as usize] = 1;
@@ -375,16 +375,16 @@ mod tests {
 
     #[test]
     fn silence_is_no_fault_and_no_pass_where_the_probe_cannot_see() {
-        let mut ceded = Trial::watched(Role::Nvtx, Expectation::Registration);
+        let mut ceded = SampleTrial::watched(Role::Nvtx, Expectation::Registration);
         ceded.record.hooks_ceded.push(Role::Nvtx);
-        let mut no_gpu = Trial::watched(Role::Hsa, Expectation::Registration);
+        let mut no_gpu = SampleTrial::watched(Role::Hsa, Expectation::Registration);
         for call in &mut no_gpu.record.calls {
             call.result = Role::Hsa.no_device_codes()[0].into();
         }
         let trials = [
-            Trial::watched(Role::Hip, Expectation::Blind("taken".into())),
-            Trial::watched(Role::Cuda, Expectation::Uncertain("closed".into())),
-            Trial::watched(Role::Hip, Expectation::RegistrationThroughSdk),
+            SampleTrial::watched(Role::Hip, Expectation::Blind("taken".into())),
+            SampleTrial::watched(Role::Cuda, Expectation::Uncertain("closed".into())),
+            SampleTrial::watched(Role::Hip, Expectation::RegistrationThroughSdk),
             ceded,
             no_gpu,
         ];
@@ -396,7 +396,7 @@ mod tests {
 
     #[test]
     fn a_callback_needs_no_registration_but_every_pop() {
-        let mut trial = Trial::watched(Role::Roctx, Expectation::Callback);
+        let mut trial = SampleTrial::watched(Role::Roctx, Expectation::Callback);
         trial.record.seen[Op::RoctxPush as usize] = 2;
         trial.record.seen[Op::RoctxPop as usize] = 1;
         assert_eq!(trial.kinds(), [Kind::LostCall]);
@@ -406,7 +406,7 @@ mod tests {
 
     #[test]
     fn the_calls_of_a_forked_child_are_not_missed() {
-        let mut trial = Trial::watched(Role::Hip, Expectation::Registration);
+        let mut trial = SampleTrial::watched(Role::Hip, Expectation::Registration);
         trial.scenario.during = Some(During::Fork);
         trial.register(Role::Hip, 8, 0);
         trial.record.seen[Op::HipInit as usize] = 1;
@@ -415,7 +415,7 @@ mod tests {
 
     #[test]
     fn a_table_that_is_sent_again_has_not_registered_twice() {
-        let mut trial = Trial::watched(Role::Hip, Expectation::Registration);
+        let mut trial = SampleTrial::watched(Role::Hip, Expectation::Registration);
         trial.record.seen[Op::HipInit as usize] = 2;
         trial.register(Role::Hip, 8, 0);
         assert!(!trial.witness().overlapped);

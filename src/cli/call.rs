@@ -8,7 +8,7 @@ use crate::scenario::{Expect, Returns, Rule, Step};
 
 /// A step whose `library` is still the path as typed.
 pub fn parse(text: &str) -> Result<Step> {
-    let Split {
+    let CallParts {
         library,
         symbol,
         rest,
@@ -45,14 +45,14 @@ pub fn parse(text: &str) -> Result<Step> {
     })
 }
 
-struct Split<'a> {
+struct CallParts<'a> {
     library: &'a str,
     symbol: &'a str,
     rest: &'a str,
 }
 
 /// Paths and string arguments may both hold colons; ours is the first that a symbol follows.
-fn split(text: &str) -> Option<Split<'_>> {
+fn split(text: &str) -> Option<CallParts<'_>> {
     for (colon, _) in text.match_indices(':') {
         let library = &text[..colon];
         let call = text[colon + 1..].trim();
@@ -63,7 +63,7 @@ fn split(text: &str) -> Option<Split<'_>> {
         let is_call = !symbol.is_empty()
             && (rest.is_empty() || rest.starts_with(['(', '=']) || rest.starts_with("->"));
         if !library.is_empty() && is_call {
-            return Some(Split {
+            return Some(CallParts {
                 library,
                 symbol,
                 rest,

@@ -4,12 +4,12 @@
 use anyhow::{Result, ensure};
 use regtest_fwd::{Role, Search};
 
-use super::Target;
-use super::stack::{ROCM_ROLES, Stack};
+use super::TargetOptions;
+use super::stack::{ROCM_ROLES, StackChoice};
 use crate::note::{Note, TrialNote};
 use crate::scenario::{Scenario, Subject};
 
-impl Target {
+impl TargetOptions {
     pub fn check_installs(&self, scenario: &Scenario) -> Result<Vec<Note>> {
         let variable = |name: &str| scenario.variable(name).filter(|value| !value.is_empty());
         let is_installed =
@@ -30,7 +30,7 @@ impl Target {
         {
             let root = root.display().to_string();
             ensure!(
-                !wants_rocm || self.stack != Some(Stack::Rocm),
+                !wants_rocm || self.stack != Some(StackChoice::Rocm),
                 "{name} is {root}, which has no HIP, HSA or ROCTx library for this call test in lib, \
                  lib64 or a multiarch folder; correct it, or unset it to test the machine's own ROCm"
             );

@@ -16,10 +16,10 @@ use clap::builder::NonEmptyStringValueParser;
 use clap::{Args, Parser, Subcommand, value_parser};
 
 pub use aim::Aim;
-pub use target::{Target, check_files};
+pub use target::{TargetOptions, check_files};
 
 use crate::hunt::Strategy;
-use crate::report::Output;
+use crate::report::OutputOptions;
 use crate::scenario::parse_duration;
 use crate::workers::Shard;
 
@@ -42,7 +42,7 @@ pub struct Cli {
     #[command(subcommand)]
     pub command: Option<Command>,
     #[command(flatten)]
-    pub call_test: CallTest,
+    pub call_test: CallTestOptions,
 }
 
 #[derive(Debug, Subcommand)]
@@ -54,38 +54,38 @@ pub enum Command {
   regtest hunt --time 5min -- python train.py
   regtest hunt --time 5min --client ./requests.sh -- ./server
   regtest hunt --check-command 'test -s $REGTEST_TRIAL_DIR/trace' -- ./run.sh")]
-    Hunt(Hunt),
+    Hunt(HuntOptions),
     /// Run the schedule that a hunt saved; exits 1 if the fault comes back
     #[command(after_help = "Examples:
   regtest replay regtest-findings/crash-1f0c22aa-90b1.toml --trials 20
   regtest replay regtest-findings/crash-1f0c22aa-90b1.toml --stop
   regtest replay races/first-call.toml -- build/app")]
-    Replay(Replay),
+    Replay(ReplayOptions),
     /// Try the --preload libraries in each order, and find the rule that tells which orders fail
     #[command(after_help = "Examples:
   regtest orders --preload libamdhip64.so.6 --preload ./libplugin.so --via all
   regtest orders --preload ./libA.so --preload ./libB.so -- python -c 'import torch'")]
-    Orders(Orders),
+    Orders(OrdersOptions),
     /// Watch a run start up, and say which profiler attached or why its trace would be empty
     #[command(after_help = "Examples:
   regtest doctor --stack rocm
   regtest doctor -- python -c 'import torch'
   regtest doctor --show-output -- rocprofv3 --hip-trace -- ./app")]
-    Doctor(Doctor),
+    Doctor(DoctorOptions),
     /// Run a call test, a hunt, each --during and a reload, within one budget; a baseline excuses known faults
     #[command(after_help = "Examples:
   regtest audit --stack rocm --json > known.json
   regtest audit --stack rocm --baseline known.json --time 10min")]
-    Audit(Audit),
+    Audit(AuditOptions),
     /// Turn a replay file into a bug report, and a C file that shows the fault without regtest
     #[command(after_help = "Example:
   regtest export regtest-findings/crash-1f0c22aa-90b1.toml --out report")]
-    Export(Export),
+    Export(ExportOptions),
     /// Sum up the reports of a job's ranks, or of a hunt's shards; exits 3 if one is missing
     #[command(after_help = "Example:
   srun regtest doctor --reports reports -- ./app
   regtest merge reports")]
-    Merge(Merge),
+    Merge(MergeOptions),
     /// Print a completion script for a shell
     #[command(after_help = "Example:
   regtest completions bash > ~/.local/share/bash-completion/completions/regtest")]
@@ -98,7 +98,7 @@ pub enum Command {
 }
 
 #[derive(Debug, Args)]
-pub struct Hunt {
+pub struct HuntOptions {
     /// How long the hunt may take; explaining a late failure adds up to a fifth [default: 10s, or no limit with --trials]
     #[arg(long, value_parser = parse_duration)]
     pub time: Option<Duration>,
@@ -127,18 +127,18 @@ pub struct Hunt {
     #[arg(long, value_name = "DIR")]
     pub reports: Option<PathBuf>,
     #[command(flatten)]
-    pub libraries: Searched,
+    pub libraries: LibraryOptions,
     /// Where replay files go
     #[arg(long, value_name = "DIR", default_value = "regtest-findings")]
     pub out: PathBuf,
     #[command(flatten)]
-    pub work: Work,
+    pub work: WorkOptions,
     #[command(flatten)]
-    pub subject: Subject,
+    pub subject: SubjectOptions,
 }
 
 #[derive(Debug, Args)]
-pub struct Searched {
+pub struct LibraryOptions {
     /// Search only this library or program, even an interpreter's core; repeatable
     #[arg(long = "in", value_name = "LIB", value_parser = NonEmptyStringValueParser::new())]
     pub within: Vec<String>,
@@ -147,7 +147,7 @@ pub struct Searched {
     pub skip: Vec<String>,
 }
 
-impl Searched {
+impl LibraryOptions {
     pub fn choice(&self) -> Choice {
         Choice {
             only: self.within.clone(),
@@ -157,7 +157,7 @@ impl Searched {
 }
 
 #[derive(Debug, Args)]
-pub struct Replay {
+pub struct ReplayOptions {
     /// A replay file, which can run any code, like a script
     pub file: PathBuf,
     /// How many times to run it [default: until it fails, at most as often as the recorded rate calls for]
@@ -169,11 +169,11 @@ pub struct Replay {
     #[arg(long)]
     pub stop: bool,
     #[command(flatten)]
-    pub output: Output,
+    pub output: OutputOptions,
 }
 
 #[derive(Debug, Args)]
-pub struct Orders {
+pub struct OrdersOptions {
     /// How the libraries are loaded; a command can only have them preloaded
     #[arg(long, value_delimiter = ',', default_value = "preload")]
     pub via: Vec<ViaChoice>,
@@ -182,13 +182,13 @@ pub struct Orders {
     #[arg(value_parser = value_parser!(u64).range(1..=1000))]
     pub runs: u64,
     #[command(flatten)]
-    pub work: Work,
+    pub work: WorkOptions,
     #[command(flatten)]
-    pub subject: Subject,
+    pub subject: SubjectOptions,
 }
 
 #[derive(Debug, Args)]
-pub struct Audit {
+pub struct AuditOptions {
     /// How long all parts may take together
     #[arg(long, value_parser = parse_duration, default_value = "2min")]
     pub time: Duration,
@@ -199,18 +199,18 @@ pub struct Audit {
     #[arg(long)]
     pub strict: bool,
     #[command(flatten)]
-    pub libraries: Searched,
+    pub libraries: LibraryOptions,
     /// Where replay files go
     #[arg(long, value_name = "DIR", default_value = "regtest-findings")]
     pub out: PathBuf,
     #[command(flatten)]
-    pub work: Work,
+    pub work: WorkOptions,
     #[command(flatten)]
-    pub subject: Subject,
+    pub subject: SubjectOptions,
 }
 
 #[derive(Debug, Args)]
-pub struct Export {
+pub struct ExportOptions {
     /// A replay file, which can run any code, like a script
     pub file: PathBuf,
     /// The folder for report.md, replay.toml and reproducer.c
@@ -222,20 +222,20 @@ pub struct Export {
     #[command(flatten)]
     pub aim: Aim,
     #[command(flatten)]
-    pub output: Output,
+    pub output: OutputOptions,
 }
 
 #[derive(Debug, Args)]
-pub struct Merge {
+pub struct MergeOptions {
     /// The folder that was given to --reports, or single reports
     #[arg(required = true, value_name = "DIR")]
     pub reports: Vec<PathBuf>,
     #[command(flatten)]
-    pub output: Output,
+    pub output: OutputOptions,
 }
 
 #[derive(Debug, Args)]
-pub struct Doctor {
+pub struct DoctorOptions {
     /// Under a launcher such as srun: also write this rank's report into a shared folder, for `regtest merge`
     #[arg(long, value_name = "DIR")]
     pub reports: Option<PathBuf>,
@@ -243,7 +243,7 @@ pub struct Doctor {
     #[arg(long)]
     pub show_output: bool,
     #[command(flatten)]
-    pub subject: Subject,
+    pub subject: SubjectOptions,
 }
 
 #[derive(Debug, Clone, Copy, clap::ValueEnum)]
@@ -259,7 +259,7 @@ pub enum ViaChoice {
 
 /// How trials are chosen and shared out.
 #[derive(Debug, Args)]
-pub struct Work {
+pub struct WorkOptions {
     /// Decides every random choice
     #[arg(long, value_name = "S", default_value_t = 1)]
     pub seed: u64,
@@ -271,7 +271,7 @@ pub struct Work {
     pub shard: Shard,
 }
 
-impl Work {
+impl WorkOptions {
     /// More jobs than cores would run more trials and find less, as test threads would rarely run abreast.
     pub fn jobs(&self) -> usize {
         match self.jobs {
@@ -283,27 +283,27 @@ impl Work {
 
 /// A call test or a command, and where its report goes.
 #[derive(Debug, Args)]
-pub struct Subject {
+pub struct SubjectOptions {
     #[command(flatten)]
-    pub target: Target,
+    pub target: TargetOptions,
     /// Run this program in place of a call test
     #[arg(last = true, help_heading = "Target")]
     pub command: Vec<String>,
     #[command(flatten)]
-    pub output: Output,
+    pub output: OutputOptions,
 }
 
 #[derive(Debug, Args)]
-pub struct CallTest {
+pub struct CallTestOptions {
     /// Start the threads in different runtimes at once
     #[arg(long)]
     pub crossed: bool,
     #[command(flatten)]
-    pub target: Target,
+    pub target: TargetOptions,
     #[command(flatten)]
-    pub output: Output,
+    pub output: OutputOptions,
     #[command(flatten)]
-    pub phases: crate::phases::Options,
+    pub phases: crate::phases::PhaseOptions,
 }
 
 /// The absolute path that `--junit` names, even on a command line that does not parse.

@@ -7,7 +7,7 @@ use clap::ValueEnum;
 use itertools::Itertools;
 use regtest_fwd::{Role, Search};
 
-use super::Target;
+use super::TargetOptions;
 use super::target::here;
 use crate::devices::Devices;
 use crate::elf::Elf;
@@ -19,7 +19,7 @@ const CUDA_ROLES: [Role; 2] = [Role::Cuda, Role::Nvtx];
 const FURTHER_CUDA_ROLES: [Role; 2] = [Role::Cudart, Role::Cupti];
 
 #[derive(Debug, Clone, Copy, PartialEq, ValueEnum)]
-pub enum Stack {
+pub enum StackChoice {
     /// Whichever of ROCm and CUDA is installed and has its device, ROCm first; else the built-in stack
     Auto,
     Rocm,
@@ -28,7 +28,7 @@ pub enum Stack {
     Builtin,
 }
 
-impl Target {
+impl TargetOptions {
     pub(super) fn stack_scenario(&self) -> Result<Scenario> {
         let mut named = Vec::new();
         let mut paths = Vec::new();
@@ -44,16 +44,16 @@ impl Target {
             .map(|name| parse_role(name))
             .try_collect()?;
         let stack = match (self.stack, self.fault) {
-            (Some(Stack::Rocm | Stack::Cuda), Some(_)) => {
+            (Some(StackChoice::Rocm | StackChoice::Cuda), Some(_)) => {
                 bail!("--fault is a fault of the built-in stack, and needs --stack builtin")
             }
-            (_, Some(_)) => Some(Stack::Builtin),
+            (_, Some(_)) => Some(StackChoice::Builtin),
             _ if self.detects_stack() => Some(self.detect(&named, &only)),
             (stack, None) => stack,
         };
 
         let mut roles = roles_of(stack, &named);
-        if stack == Some(Stack::Cuda) {
+        if stack == Some(StackChoice::Cuda) {
             let is_named = |role: &Role| named.contains(role) || only.contains(role);
             roles.extend(FURTHER_CUDA_ROLES.into_iter().filter(is_named));
         }
@@ -73,7 +73,7 @@ impl Target {
         for role in roles {
             let position = named.iter().position(|&known| known == role);
             let path = position.map(|position| paths[position].clone());
-            let builtin = path.is_none() && stack == Some(Stack::Builtin);
+            let builtin = path.is_none() && stack == Some(StackChoice::Builtin);
             libraries.push(Library {
                 optional: path.is_none() && !builtin && only.is_empty(),
                 builtin,
@@ -85,7 +85,7 @@ impl Target {
     }
 
     /// Chooses for `auto` without loading anything, so a stack that is there but broken is chosen too.
-    fn detect(&self, named: &[Role], only: &[Role]) -> Stack {
+    fn detect(&self, named: &[Role], only: &[Role]) -> StackChoice {
         let variable = |name: &str| match self.env.iter().rfind(|(key, _)| key == name) {
             Some((_, value)) => Some(value.into()),
             None => std::env::var_os(name),
@@ -102,14 +102,14 @@ impl Target {
             preloaded || Search::with_environment(*role, variable).finds_something()
         };
         match (named.first(), only.first()) {
-            (Some(role), _) | (None, Some(role)) if !role.is_rocm() => Stack::Cuda,
-            (Some(&role), _) if role != Role::Register => Stack::Rocm,
+            (Some(role), _) | (None, Some(role)) if !role.is_rocm() => StackChoice::Cuda,
+            (Some(&role), _) if role != Role::Register => StackChoice::Rocm,
             (None, None) if Devices::of_this_machine().prefers_cuda() && present(&Role::Cuda) => {
-                Stack::Cuda
+                StackChoice::Cuda
             }
-            _ if ROCM_ROLES.iter().any(present) => Stack::Rocm,
-            (None, None) if CUDA_ROLES.iter().any(present) => Stack::Cuda,
-            _ => Stack::Builtin,
+            _ if ROCM_ROLES.iter().any(present) => StackChoice::Rocm,
+            (None, None) if CUDA_ROLES.iter().any(present) => StackChoice::Cuda,
+            _ => StackChoice::Builtin,
         }
     }
 }
@@ -119,23 +119,23 @@ fn parse_role(name: &str) -> Result<Role> {
 }
 
 /// Without a stack, the roles are just those that `--lib` has `named`.
-fn roles_of(stack: Option<Stack>, named: &[Role]) -> Vec<Role> {
+fn roles_of(stack: Option<StackChoice>, named: &[Role]) -> Vec<Role> {
     let mut roles = match stack {
         None => return named.to_vec(),
-        Some(Stack::Cuda) => return CUDA_ROLES.to_vec(),
-        Some(Stack::Auto | Stack::Rocm | Stack::Builtin) => ROCM_ROLES.to_vec(),
+        Some(StackChoice::Cuda) => return CUDA_ROLES.to_vec(),
+        Some(StackChoice::Auto | StackChoice::Rocm | StackChoice::Builtin) => ROCM_ROLES.to_vec(),
     };
-    if stack == Some(Stack::Builtin) || named.contains(&Role::Register) {
+    if stack == Some(StackChoice::Builtin) || named.contains(&Role::Register) {
         roles.insert(0, Role::Register);
     }
     roles
 }
 
-fn name_of(stack: Option<Stack>, named: &[Role]) -> &'static str {
+fn name_of(stack: Option<StackChoice>, named: &[Role]) -> &'static str {
     match stack {
-        Some(Stack::Builtin) => "builtin",
-        Some(Stack::Cuda) => "cuda",
-        Some(Stack::Auto | Stack::Rocm) => "rocm",
+        Some(StackChoice::Builtin) => "builtin",
+        Some(StackChoice::Cuda) => "cuda",
+        Some(StackChoice::Auto | StackChoice::Rocm) => "rocm",
         None if named.iter().all(|role| role.is_rocm()) => "rocm",
         None if named.iter().any(|role| role.is_rocm()) => "custom",
         None => "cuda",

@@ -9,22 +9,22 @@ use itertools::Itertools;
 use regtest_fwd::OpenMode;
 
 use super::call;
-use super::stack::Stack;
+use super::stack::StackChoice;
 use crate::elf::Elf;
 use crate::environment::preloads;
 use crate::scenario::{
-    During, Fault, Group, Library, MAX_CYCLES, MAX_THREADS, Scenario, Step, locate, stacks,
+    BuiltinFault, During, Group, Library, MAX_CYCLES, MAX_THREADS, Scenario, Step, locate, stacks,
 };
 
 #[derive(Debug, Args)]
-pub struct Target {
+pub struct TargetOptions {
     /// How many threads make the calls [default: 4]
     #[arg(value_name = "N", allow_negative_numbers = true, value_parser = thread_count)]
     threads: Option<usize>,
 
     /// Which runtimes to call [default: auto]
     #[arg(long, help_heading = "Target", conflicts_with_all = ["call", "scenario"])]
-    pub(super) stack: Option<Stack>,
+    pub(super) stack: Option<StackChoice>,
     /// Use this file for a role: hip, hsa, roctx, register, cuda, nvtx, cudart or cupti.
     /// Without --stack, only the named roles run
     #[arg(
@@ -73,7 +73,7 @@ pub struct Target {
         help_heading = "Target",
         conflicts_with = "call"
     )]
-    pub(super) fault: Option<Fault>,
+    pub(super) fault: Option<BuiltinFault>,
     /// Print the scenario in force as TOML, and run nothing
     #[arg(long, help_heading = "Target")]
     pub print_scenario: bool,
@@ -132,7 +132,7 @@ pub fn pair(text: &str) -> Result<(String, String)> {
     Ok((name.into(), value.into()))
 }
 
-impl Target {
+impl TargetOptions {
     /// `command`, if there is one, runs in place of a call test.
     pub fn scenario(&self, command: &[String]) -> Result<Scenario> {
         ensure!(
@@ -216,7 +216,7 @@ impl Target {
     pub(super) fn detects_stack(&self) -> bool {
         let is_stack = self.is_stack() && self.fault.is_none();
         match self.stack {
-            Some(stack) => is_stack && stack == Stack::Auto,
+            Some(stack) => is_stack && stack == StackChoice::Auto,
             None => is_stack && self.lib.is_empty(),
         }
     }

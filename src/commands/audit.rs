@@ -12,7 +12,7 @@ use crate::finding::{Excuse, Finding};
 use crate::hunt::{Settings, Strategy};
 use crate::known::{self, KnownFaults};
 use crate::report::{
-    Audit, CommandName, Details, FaultRow, Part, PartRow, Report, Status, Verdict, counted,
+    Audit, AuditPart, CommandName, Details, FaultRow, PartRow, Report, Status, Verdict, counted,
 };
 use crate::scenario::{Scenario, Schedule, Subject};
 use crate::{cli, interrupt};
@@ -24,7 +24,7 @@ const SHORTEST_PART: Duration = Duration::from_millis(500);
 type Schedules = Vec<Option<Schedule>>;
 
 struct Auditor<'a> {
-    options: &'a cli::Audit,
+    options: &'a cli::AuditOptions,
     baseline: Option<KnownFaults>,
     deadline: Instant,
     /// That of the first part, with the findings and notes of all.
@@ -35,7 +35,7 @@ struct Auditor<'a> {
     gone: Vec<String>,
 }
 
-pub fn run(scenario: &Scenario, options: &cli::Audit) -> Result<Report> {
+pub fn run(scenario: &Scenario, options: &cli::AuditOptions) -> Result<Report> {
     ensure!(
         scenario.during.is_none() && scenario.reload.is_none(),
         "an audit tries each --during and a reload by itself; leave them out"
@@ -88,10 +88,10 @@ pub fn run(scenario: &Scenario, options: &cli::Audit) -> Result<Report> {
 
 impl Auditor<'_> {
     /// `share` is of the time that is left.
-    fn run_part(&mut self, part: Part, scenario: &Scenario, share: f64) -> Result<()> {
+    fn run_part(&mut self, part: AuditPart, scenario: &Scenario, share: f64) -> Result<()> {
         let (started, earlier) = (Instant::now(), self.faults.len());
         let (mut report, schedules) = match part {
-            Part::CallTest | Part::Reload => call_both_ways(scenario)?,
+            AuditPart::CallTest | AuditPart::Reload => call_both_ways(scenario)?,
             _ => self.hunt(scenario, share)?,
         };
         for (finding, schedule) in std::mem::take(&mut report.findings)
@@ -161,7 +161,7 @@ impl Auditor<'_> {
 
     fn add_fault(
         &mut self,
-        part: Part,
+        part: AuditPart,
         scenario: &Scenario,
         finding: Finding,
         schedule: Option<Schedule>,
@@ -171,7 +171,7 @@ impl Auditor<'_> {
     }
 
     /// Runs the schedules of the baseline's faults that this part has not met again.
-    fn recheck(&mut self, part: Part, scenario: &Scenario) -> Result<()> {
+    fn recheck(&mut self, part: AuditPart, scenario: &Scenario) -> Result<()> {
         let old = self.baseline.iter().flat_map(|baseline| &baseline.faults);
         for old in old.filter(|old| old.part == part).cloned().collect_vec() {
             if self

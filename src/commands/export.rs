@@ -10,14 +10,14 @@ use crate::elf::{self, Purpose, file_name};
 use crate::finding::{Finding, Rate};
 use crate::report::{BugReport, CommandName, Details, Export, Report};
 use crate::scenario::{Expect, Replay, Scenario};
-use crate::startup::{What, table_title};
+use crate::startup::{Happening, table_title};
 use crate::supervise::{Job, Outcome, Runner};
 use crate::{checks, cli, export};
 
 const REPORT: &str = "report.md";
 const REPLAY: &str = "replay.toml";
 
-pub fn run(options: &cli::Export) -> Result<Report> {
+pub fn run(options: &cli::ExportOptions) -> Result<Report> {
     let folder = std::path::absolute(&options.out)?;
     std::fs::create_dir_all(&folder)
         .with_context(|| format!("cannot create {}; choose another --out", folder.display()))?;
@@ -25,7 +25,7 @@ pub fn run(options: &cli::Export) -> Result<Report> {
         mut report,
         scenario,
         outcome,
-    } = replay::run(&replay::Options {
+    } = replay::run(&replay::ReplaySettings {
         file: &options.file,
         aim: &options.aim,
         trials: Some(options.trials),
@@ -115,7 +115,9 @@ fn versions(outcome: &Outcome) -> Vec<(String, u32)> {
         .history
         .events()
         .filter_map(|event| match &event.what {
-            What::Register { name, version, .. } if !checks::UNTRACED.contains(&name.as_str()) => {
+            Happening::Register { name, version, .. }
+                if !checks::UNTRACED.contains(&name.as_str()) =>
+            {
                 Some((table_title(name).into(), (*version)?))
             }
             _ => None,

@@ -21,10 +21,10 @@ use anyhow::{Result, anyhow};
 use clap::Parser;
 use nix::sys::signal::{SigHandler, Signal, signal};
 
-use crate::cli::{self, Cli, Command, Subject, Target};
+use crate::cli::{self, Cli, Command, SubjectOptions, TargetOptions};
 use crate::journal::Failure;
 use crate::note::Note;
-use crate::report::{self, JobPart, Output, PartFile, Report, Sink, printable, status};
+use crate::report::{self, JobPart, OutputOptions, PartFile, Report, Sink, printable, status};
 use crate::scenario::{During, Scenario, Schedule};
 use crate::supervise::StallRules;
 use crate::{explain, merge};
@@ -92,7 +92,7 @@ pub fn run() -> Result<i32> {
         Some(Command::Replay(options)) => {
             start_logging(&options.output);
             report_on(&options.output, || {
-                let options = replay::Options {
+                let options = replay::ReplaySettings {
                     file: &options.file,
                     aim: &options.aim,
                     trials: options.trials,
@@ -106,9 +106,9 @@ pub fn run() -> Result<i32> {
 }
 
 fn with_scenario(
-    target: &Target,
+    target: &TargetOptions,
     command: &[String],
-    output: &Output,
+    output: &OutputOptions,
     work: impl FnOnce(Scenario, Vec<Note>) -> Result<i32>,
 ) -> Result<i32> {
     start_logging(output);
@@ -122,7 +122,7 @@ fn with_scenario(
 }
 
 fn supervise(
-    subject: &Subject,
+    subject: &SubjectOptions,
     file: Option<PartFile>,
     work: impl FnOnce(&Scenario) -> Result<Report>,
 ) -> Result<i32> {
@@ -163,7 +163,7 @@ fn has_input() -> bool {
 }
 
 /// For the commands whose trials run in children.
-fn report_on(output: &Output, work: impl FnOnce() -> Result<Report>) -> Result<i32> {
+fn report_on(output: &OutputOptions, work: impl FnOnce() -> Result<Report>) -> Result<i32> {
     let sink = Sink::open(output)?;
     crate::interrupt::catch()?;
     // SAFETY: no handler is installed. Were it ignored, as a parent may leave it, no child could be waited for.
@@ -210,7 +210,7 @@ fn save_error(message: &str) {
     }
 }
 
-fn start_logging(output: &Output) {
+fn start_logging(output: &OutputOptions) {
     let mut logger =
         env_logger::Builder::from_env(env_logger::Env::default().default_filter_or("warn"));
     match output.verbose {

@@ -12,7 +12,7 @@ use crate::interrupt;
 use crate::journal::Failure;
 use crate::note::Note;
 use crate::orders::{
-    self, Experiment, Explanation, Lab, MOST_LIBRARIES, Order, Setup, ToolSighting, Via,
+    self, Experiment, MOST_LIBRARIES, Order, OrderExplanation, OrderLab, Setup, ToolSighting, Via,
 };
 use crate::report::{
     Bar, CommandName, Details, OrderRow, Orders, Report, RuleRow, ViaRow, counted,
@@ -25,7 +25,7 @@ use crate::workers::{Shard, lock};
 /// How many orders of a command are tried in search of one that loads its tool.
 const MOST_CHECKED: usize = 6;
 
-pub fn run(scenario: &Scenario, options: &cli::Orders) -> Result<Report> {
+pub fn run(scenario: &Scenario, options: &cli::OrdersOptions) -> Result<Report> {
     let mut scenario = scenario.clone();
     let mut given = options.subject.target.preloads();
     if given.is_empty() {
@@ -47,7 +47,7 @@ pub fn run(scenario: &Scenario, options: &cli::Orders) -> Result<Report> {
     let on_run = |share: f64| bar.show(share, "trying orders".into());
     let mut experiments = Vec::new();
     for &via in &vias {
-        let mut lab = Lab::new(&setup, via, &on_run);
+        let mut lab = OrderLab::new(&setup, via, &on_run);
         let experiment = orders::experiment(&mut lab, options.work.seed, options.work.shard)?;
         ensure!(
             !experiment.planned.is_empty(),
@@ -146,7 +146,12 @@ fn take_inherited_preloads(scenario: &mut Scenario) -> Result<Vec<String>> {
 }
 
 /// The last `count` of the scenario's preloads are the ones to permute.
-fn set_up(scenario: &Scenario, count: usize, options: &cli::Orders, vias: &[Via]) -> Result<Setup> {
+fn set_up(
+    scenario: &Scenario,
+    count: usize,
+    options: &cli::OrdersOptions,
+    vias: &[Via],
+) -> Result<Setup> {
     ensure!(
         (2..=MOST_LIBRARIES).contains(&count),
         "give 2 to {MOST_LIBRARIES} libraries to permute, with --preload or in LD_PRELOAD"
@@ -202,7 +207,10 @@ fn calibrate(
     Ok(runs.find_map(|run| Some(run.illustrated(run.findings.first()?, &Schedule::default()))))
 }
 
-fn check_something_loaded(experiments: &[(Lab, Experiment)], notes: &mut Vec<Note>) -> Result<()> {
+fn check_something_loaded(
+    experiments: &[(OrderLab, Experiment)],
+    notes: &mut Vec<Note>,
+) -> Result<()> {
     let labs = || experiments.iter().map(|(lab, _)| lab);
     if !labs().any(|lab| matches!(*lock(&lab.missing_tool), ToolSighting::Loaded)) {
         for lab in labs() {
@@ -244,7 +252,7 @@ fn check_something_loaded(experiments: &[(Lab, Experiment)], notes: &mut Vec<Not
     result
 }
 
-fn add_findings(report: &mut Report, lab: &Lab) {
+fn add_findings(report: &mut Report, lab: &OrderLab) {
     report.trials += lab.tallies().map(|(_, tally)| tally.runs).sum::<u64>();
     let by_fault = lab
         .tallies()
@@ -275,7 +283,7 @@ fn add_findings(report: &mut Report, lab: &Lab) {
 fn add_details(
     details: &mut Orders,
     notes: &mut Vec<Note>,
-    lab: &Lab,
+    lab: &OrderLab,
     experiment: &Experiment,
     given: &[String],
     shard: Shard,
@@ -307,15 +315,15 @@ fn add_details(
         .push(row);
     }
     let explanation = match &experiment.explanation {
-        Explanation::AllPass if shard != Shard::WHOLE => "every order of this shard passes",
-        Explanation::AllPass => "order makes no difference: every order passes",
-        Explanation::AllFail => {
+        OrderExplanation::AllPass if shard != Shard::WHOLE => "every order of this shard passes",
+        OrderExplanation::AllPass => "order makes no difference: every order passes",
+        OrderExplanation::AllFail => {
             "order makes no difference: every order fails, always or now and then"
         }
-        Explanation::Unexplained => {
+        OrderExplanation::Unexplained => {
             "nothing explains the failures: no short rule held in further runs"
         }
-        Explanation::Rules(rules) => {
+        OrderExplanation::Rules(rules) => {
             for rule in rules {
                 let causes = orders::causes(lab, rule).unwrap_or_else(|error| {
                     notes.push(Note::CauseNotSought {

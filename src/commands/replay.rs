@@ -22,7 +22,7 @@ use crate::workers::Shard;
 use crate::{cli, explain, interrupt};
 
 /// How to run a replay file.
-pub struct Options<'a> {
+pub struct ReplaySettings<'a> {
     pub file: &'a Path,
     pub aim: &'a cli::Aim,
     pub trials: Option<u64>,
@@ -39,7 +39,7 @@ pub struct Replayed {
     pub outcome: Outcome,
 }
 
-pub fn run(options: &Options) -> Result<Replayed> {
+pub fn run(options: &ReplaySettings) -> Result<Replayed> {
     let name = options.file.display();
     let mut scenario = Scenario::read(options.file)?;
     let mut replay = scenario.replay.take().with_context(|| {
@@ -74,7 +74,7 @@ pub fn run(options: &Options) -> Result<Replayed> {
     let has_moved = notes
         .iter()
         .any(|note| matches!(note, Note::HoldsFoundAgain { .. }));
-    let mut tally = Tally::new(&replay, has_moved);
+    let mut tally = ReplayTally::new(&replay, has_moved);
     if let Some(outcome) = first {
         tally.add(outcome)?;
     }
@@ -157,7 +157,7 @@ pub fn run(options: &Options) -> Result<Replayed> {
 fn fit_to_build(
     replay: &mut Replay,
     runner: &mut Runner,
-    options: &Options,
+    options: &ReplaySettings,
     notes: &mut Vec<Note>,
 ) -> Result<Option<Outcome>> {
     let outcome = runner.run(Job {
@@ -265,7 +265,7 @@ fn trials_needed(replay: &Replay) -> u64 {
 }
 
 /// What the trials have shown so far.
-struct Tally<'a> {
+struct ReplayTally<'a> {
     replay: &'a Replay,
     /// The holds were found again in another build.
     has_moved: bool,
@@ -280,7 +280,7 @@ struct Tally<'a> {
     passed: Option<Outcome>,
 }
 
-impl<'a> Tally<'a> {
+impl<'a> ReplayTally<'a> {
     fn new(replay: &'a Replay, has_moved: bool) -> Self {
         Self {
             replay,
@@ -321,7 +321,7 @@ impl<'a> Tally<'a> {
         Ok(())
     }
 
-    fn run(&mut self, runner: &mut Runner, wanted: u64, options: &Options) -> Result<()> {
+    fn run(&mut self, runner: &mut Runner, wanted: u64, options: &ReplaySettings) -> Result<()> {
         /// On a slower machine, a thread may come much later than it did in the hunt.
         const MORE_PATIENCE: [u32; 2] = [4, 4];
         let (mut schedule, mut more_patience) =
@@ -348,7 +348,7 @@ impl<'a> Tally<'a> {
     }
 
     /// Unless a number of trials was asked for, the first failure is answer enough.
-    fn is_settled(&self, options: &Options) -> bool {
+    fn is_settled(&self, options: &ReplaySettings) -> bool {
         let recorded = self.recorded.as_ref();
         recorded.is_some_and(|outcome| outcome.stopped.is_some() || options.trials.is_none())
     }
@@ -362,7 +362,7 @@ impl<'a> Tally<'a> {
         }
     }
 
-    fn report(self, scenario: &Scenario, options: &Options) -> Result<(Report, Outcome)> {
+    fn report(self, scenario: &Scenario, options: &ReplaySettings) -> Result<(Report, Outcome)> {
         let (replay, schedule) = (self.replay, &self.replay.schedule);
         let shown = [&self.recorded, &self.other, &self.passed]
             .into_iter()

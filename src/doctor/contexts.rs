@@ -4,14 +4,14 @@ use itertools::Itertools;
 
 use crate::elf::Module;
 use crate::note::{Deafness, Warning};
-use crate::startup::{Domain, Event, History, Process, Runtime, What};
+use crate::startup::{Domain, Happening, History, ProcessHistory, Runtime, StartupEvent};
 
 /// What one tool has set up in one process.
 struct SetUp<'a> {
-    process: &'a Process,
-    initialize: &'a Event,
+    process: &'a ProcessHistory,
+    initialize: &'a StartupEvent,
     /// What it did from inside that, which is where a tool must make its contexts.
-    steps: Vec<&'a Event>,
+    steps: Vec<&'a StartupEvent>,
 }
 
 /// A launcher has the tool too, so one is deaf only if it is in every process that uses a runtime.
@@ -39,7 +39,7 @@ pub fn examine(history: &History) -> Vec<Warning> {
     let failed = history
         .events()
         .filter_map(|event| match (&event.what, event.result?) {
-            (What::Initialize { tool }, status) if status != 0 && hearing.contains(tool) => {
+            (Happening::Initialize { tool }, status) if status != 0 && hearing.contains(tool) => {
                 Some(Warning::InitializeFailed {
                     tool: tool.name(),
                     status,
@@ -50,12 +50,12 @@ pub fn examine(history: &History) -> Vec<Warning> {
     deaf.chain(failed).collect()
 }
 
-fn set_ups(process: &Process) -> impl Iterator<Item = (&'static Module, SetUp<'_>)> {
+fn set_ups(process: &ProcessHistory) -> impl Iterator<Item = (&'static Module, SetUp<'_>)> {
     process.events.iter().filter_map(move |initialize| {
-        let What::Initialize { tool } = initialize.what else {
+        let Happening::Initialize { tool } = initialize.what else {
             return None;
         };
-        let is_inside = |event: &&Event| {
+        let is_inside = |event: &&StartupEvent| {
             process
                 .calls_around(event)
                 .any(|call| std::ptr::eq(call, initialize))
@@ -73,12 +73,12 @@ fn set_ups(process: &Process) -> impl Iterator<Item = (&'static Module, SetUp<'_
 }
 
 /// Each ROCm runtime's first call that a trace would have.
-fn calls(process: &Process) -> impl Iterator<Item = (Runtime, &Event)> {
+fn calls(process: &ProcessHistory) -> impl Iterator<Item = (Runtime, &StartupEvent)> {
     process
         .own_events()
         .iter()
         .filter_map(|event| match event.what {
-            What::Call {
+            Happening::Call {
                 runtime, function, ..
             } if runtime.is_rocm() && !Runtime::only_steers(function) => Some((runtime, event)),
             _ => None,
@@ -90,7 +90,7 @@ impl SetUp<'_> {
     /// has made some and no service was seen.
     fn services(&self) -> Vec<(Option<u64>, Domain)> {
         let added = self.steps.iter().filter_map(|step| match step.what {
-            What::AddService { context, domain } if step.result == Some(0) => {
+            Happening::AddService { context, domain } if step.result == Some(0) => {
                 Some((Some(context), domain))
             }
             _ => None,
@@ -100,7 +100,7 @@ impl SetUp<'_> {
             && self
                 .steps
                 .iter()
-                .any(|step| matches!(step.what, What::CreateContext))
+                .any(|step| matches!(step.what, Happening::CreateContext))
         {
             services.push((None, Domain::Other));
         }
@@ -109,12 +109,15 @@ impl SetUp<'_> {
     }
 
     /// The starts and stops of a context that worked, in their order.
-    fn switches(&self, wanted: Option<u64>) -> impl DoubleEndedIterator<Item = (bool, &Event)> {
+    fn switches(
+        &self,
+        wanted: Option<u64>,
+    ) -> impl DoubleEndedIterator<Item = (bool, &StartupEvent)> {
         self.process
             .events
             .iter()
             .filter_map(move |event| match event.what {
-                What::SwitchContext { context, is_on }
+                Happening::SwitchContext { context, is_on }
                     if wanted.is_none_or(|wanted| wanted == context) && event.result == Some(0) =>
                 {
                     Some((is_on, event))
@@ -127,7 +130,7 @@ impl SetUp<'_> {
     fn has_passed_up_contexts(&self) -> bool {
         let (mut loads, mut events) = (self.process.loads(), self.process.events.iter());
         loads.any(|load| load.module.elf.exports("rocprofiler_create_context"))
-            && !events.any(|event| matches!(event.what, What::CreateContext))
+            && !events.any(|event| matches!(event.what, Happening::CreateContext))
     }
 
     /// Why it hears nothing; `None` if it may hear something.
@@ -140,7 +143,7 @@ impl SetUp<'_> {
             .process
             .events
             .iter()
-            .any(|event| matches!(event.what, What::Intercept));
+            .any(|event| matches!(event.what, Happening::Intercept));
         if self.process.is_truncated || intercepts && !has_services {
             return None;
         }
@@ -174,7 +177,7 @@ impl SetUp<'_> {
                 .join(" and ");
             return Some(Deafness::OtherDomains { asked, used });
         }
-        let stops: Option<Vec<&Event>> = services
+        let stops: Option<Vec<&StartupEvent>> = services
             .iter()
             .map(|&service| self.stop_before_use(service, &used))
             .collect();
@@ -187,8 +190,8 @@ impl SetUp<'_> {
     fn stop_before_use(
         &self,
         (context, domain): (Option<u64>, Domain),
-        used: &[(Runtime, &Event)],
-    ) -> Option<&Event> {
+        used: &[(Runtime, &StartupEvent)],
+    ) -> Option<&StartupEvent> {
         let final_stops = self
             .switches(context)
             .rev()

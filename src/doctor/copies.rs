@@ -7,33 +7,33 @@ use crate::checks;
 use crate::finding::{Finding, Kind};
 use crate::note::Warning;
 use crate::report::LoadRow;
-use crate::startup::{Event, Family, Load, Process, Runtime, What};
+use crate::startup::{Happening, LibraryFamily, Load, ProcessHistory, Runtime, StartupEvent};
 
 /// A library that matters, as one process loaded it.
-pub struct Sighting<'a> {
-    event: &'a Event,
+pub struct LoadedCopy<'a> {
+    event: &'a StartupEvent,
     load: &'a Load,
     unloaded: Option<u64>,
-    family: Family,
+    family: LibraryFamily,
     /// False if it came with a fork.
     pub is_own: bool,
 }
 
-impl Sighting<'_> {
+impl LoadedCopy<'_> {
     /// Whether the two were ever in the process together.
-    fn overlaps(&self, later: &Sighting) -> bool {
+    fn overlaps(&self, later: &LoadedCopy) -> bool {
         self.unloaded.is_none_or(|end| later.event.started < end)
     }
 }
 
-pub fn sightings(process: &Process) -> Vec<Sighting<'_>> {
+pub fn sightings(process: &ProcessHistory) -> Vec<LoadedCopy<'_>> {
     let mut sightings = Vec::new();
     for (position, event) in process.events.iter().enumerate() {
         let Some(load) = event.loaded() else {
             continue;
         };
-        if let Some(family) = Family::of(load.module) {
-            sightings.push(Sighting {
+        if let Some(family) = LibraryFamily::of(load.module) {
+            sightings.push(LoadedCopy {
                 event,
                 load,
                 unloaded: process.unload_after(position).map(|unload| unload.started),
@@ -45,7 +45,7 @@ pub fn sightings(process: &Process) -> Vec<Sighting<'_>> {
     sightings
 }
 
-pub fn row(sighting: &Sighting) -> LoadRow {
+pub fn row(sighting: &LoadedCopy) -> LoadRow {
     LoadRow {
         role: sighting.family.name.into(),
         path: sighting.load.module.label.clone(),
@@ -55,7 +55,7 @@ pub fn row(sighting: &Sighting) -> LoadRow {
     }
 }
 
-pub fn examine(process: &Process, sightings: &[Sighting], conclusions: &mut Conclusions) {
+pub fn examine(process: &ProcessHistory, sightings: &[LoadedCopy], conclusions: &mut Conclusions) {
     for [first, second] in sightings.iter().array_combinations() {
         if !first.overlaps(second) {
             continue;
@@ -76,13 +76,13 @@ pub fn examine(process: &Process, sightings: &[Sighting], conclusions: &mut Conc
 }
 
 /// A library that was opened locally supplies only what came with that one `dlopen`.
-fn shadows(process: &Process, first: &Sighting, second: &Sighting) -> bool {
+fn shadows(process: &ProcessHistory, first: &LoadedCopy, second: &LoadedCopy) -> bool {
     match process
         .calls_around(first.event)
         .next()
         .map(|call| &call.what)
     {
-        Some(What::Open { is_global, .. }) => {
+        Some(Happening::Open { is_global, .. }) => {
             *is_global || first.event.within == second.event.within
         }
         _ => process.came_at_start(first.load.module),
@@ -90,12 +90,12 @@ fn shadows(process: &Process, first: &Sighting, second: &Sighting) -> bool {
 }
 
 /// Whether the ranges have in fact all gone to the SDK's.
-fn is_bypassed(process: &Process, legacy: &Sighting) -> bool {
-    let is_called = |event: &Event| matches!(event.what, What::Call { library, .. } if library == legacy.load.module);
+fn is_bypassed(process: &ProcessHistory, legacy: &LoadedCopy) -> bool {
+    let is_called = |event: &StartupEvent| matches!(event.what, Happening::Call { library, .. } if library == legacy.load.module);
     process.has_delivered(Runtime::Roctx.name()) && !process.events.iter().any(is_called)
 }
 
-fn note_copies(first: &Sighting, second: &Sighting, conclusions: &mut Conclusions) {
+fn note_copies(first: &LoadedCopy, second: &LoadedCopy, conclusions: &mut Conclusions) {
     let labels = [&first.load.module.label, &second.load.module.label];
     let is_copy = first.family.is_copy_of(&second.family) && labels[0] != labels[1];
     if !is_copy {

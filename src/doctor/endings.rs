@@ -5,27 +5,29 @@ use itertools::Itertools;
 use super::Conclusions;
 use crate::elf::Module;
 use crate::note::Warning;
-use crate::startup::{Event, Family, History, Origin, Process, What};
+use crate::startup::{Happening, History, LibraryFamily, Origin, ProcessHistory, StartupEvent};
 
-pub fn examine(history: &History, process: &Process, conclusions: &mut Conclusions) {
+pub fn examine(history: &History, process: &ProcessHistory, conclusions: &mut Conclusions) {
     let warnings = &mut conclusions.warnings;
     warnings.extend(skipped_exit_handlers(history, process));
     warnings.extend(preloads_cut_short(history, process));
 }
 
 /// The preloads that regtest knows nothing of, and that may be profilers of another kind.
-pub fn unknown_preloads(process: &Process) -> impl Iterator<Item = &'static Module> {
+pub fn unknown_preloads(process: &ProcessHistory) -> impl Iterator<Item = &'static Module> {
     let preloads = process
         .loads()
         .filter(|load| load.origin == Origin::Preloaded);
     let modules = preloads.map(|load| load.module);
     modules.filter(|module| {
-        !module.is_infrastructure() && !module.is_cxx_library() && Family::of(module).is_none()
+        !module.is_infrastructure()
+            && !module.is_cxx_library()
+            && LibraryFamily::of(module).is_none()
     })
 }
 
 /// A shell leaves by `_exit` too, and so does many a fork, so only a program that starts no other counts.
-fn preloads_cut_short(history: &History, process: &Process) -> Option<Warning> {
+fn preloads_cut_short(history: &History, process: &ProcessHistory) -> Option<Warning> {
     let is_leaf = process.inherited.is_none() && history.descendants(process).next().is_none();
     let is_watched = process.loads().any(|load| load.module.is_libc());
     let has_left = process
@@ -47,7 +49,7 @@ pub fn shared_output(history: &History) -> Option<Warning> {
             .iter()
             .filter_map(move |event| match &event.what {
                 // One that stays empty is only a lock.
-                What::WriteFile { tool, path }
+                Happening::WriteFile { tool, path }
                     if event.result >= Some(0)
                         && path
                             .metadata()
@@ -69,11 +71,15 @@ pub fn shared_output(history: &History) -> Option<Warning> {
     })
 }
 
-fn skipped_exit_handlers(history: &History, process: &Process) -> Option<Warning> {
-    let tool = process.events.iter().find_map(Event::configured)?;
+fn skipped_exit_handlers(history: &History, process: &ProcessHistory) -> Option<Warning> {
+    let tool = process.events.iter().find_map(StartupEvent::configured)?;
     let mut own = process.own_events().iter();
-    let has_made_calls =
-        own.any(|event| matches!(event.what, What::Call { .. } | What::Deliver { .. }));
+    let has_made_calls = own.any(|event| {
+        matches!(
+            event.what,
+            Happening::Call { .. } | Happening::Deliver { .. }
+        )
+    });
     let is_watched = process.loads().any(|load| load.module.is_libc());
     if !has_made_calls || !process.has_listener() || !is_watched || process.ran_exit_handlers {
         return None;

@@ -2,21 +2,23 @@
 
 use crate::finding::Span;
 use crate::report::{EventKind, EventRow, StoryRow};
-use crate::startup::{Event, Family, History, Process, What, code};
+use crate::startup::{Happening, History, LibraryFamily, ProcessHistory, StartupEvent, code};
 
 /// `None` for what is recorded only to explain other events.
-fn kind_of(process: &Process, event: &Event) -> Option<EventKind> {
+fn kind_of(process: &ProcessHistory, event: &StartupEvent) -> Option<EventKind> {
     Some(match &event.what {
-        What::Exec => EventKind::Exec,
-        What::Fork { .. } => EventKind::Fork,
-        What::Exit(_) => EventKind::Exit,
-        What::Load(load) if !load.has_failed => EventKind::Load,
-        What::Unload(module) if process.load_of(module).is_some() => EventKind::Unload,
-        What::Open { error: Some(_), .. } if event.result.is_some() => EventKind::FailedLoad,
-        What::Load(_) | What::Unload(_) | What::Open { .. } => return None,
-        What::SetVariable { .. } => EventKind::SetVariable,
-        What::Call { is_first: true, .. } | What::NvtxStart { .. } => EventKind::FirstCall,
-        What::Call {
+        Happening::Exec => EventKind::Exec,
+        Happening::Fork { .. } => EventKind::Fork,
+        Happening::Exit(_) => EventKind::Exit,
+        Happening::Load(load) if !load.has_failed => EventKind::Load,
+        Happening::Unload(module) if process.load_of(module).is_some() => EventKind::Unload,
+        Happening::Open { error: Some(_), .. } if event.result.is_some() => EventKind::FailedLoad,
+        Happening::Load(_) | Happening::Unload(_) | Happening::Open { .. } => return None,
+        Happening::SetVariable { .. } => EventKind::SetVariable,
+        Happening::Call { is_first: true, .. } | Happening::NvtxStart { .. } => {
+            EventKind::FirstCall
+        }
+        Happening::Call {
             runtime, function, ..
         } => {
             let has_failed = event
@@ -24,55 +26,60 @@ fn kind_of(process: &Process, event: &Event) -> Option<EventKind> {
                 .is_none_or(|result| runtime.has_failed(function, result));
             has_failed.then_some(EventKind::FailedCall)?
         }
-        What::Register { .. } => EventKind::Register,
-        What::Resend => EventKind::Resend,
-        What::Deliver { .. } => EventKind::SetApiTable,
-        What::ForceConfigure { .. } => EventKind::ForceConfigure,
-        What::Attach { .. } => EventKind::Attach,
-        What::Unsubscribe => EventKind::Unsubscribe,
-        What::Initialize { .. } => EventKind::Initialize,
-        What::SwitchContext { is_on: true, .. } => EventKind::StartContext,
-        What::SwitchContext { .. } => EventKind::StopContext,
-        What::WriteFile { .. } if event.result >= Some(0) => EventKind::WriteFile,
-        What::WriteFile { .. }
-        | What::CreateContext
-        | What::AddService { .. }
-        | What::Intercept => return None,
+        Happening::Register { .. } => EventKind::Register,
+        Happening::Resend => EventKind::Resend,
+        Happening::Deliver { .. } => EventKind::SetApiTable,
+        Happening::ForceConfigure { .. } => EventKind::ForceConfigure,
+        Happening::Attach { .. } => EventKind::Attach,
+        Happening::Unsubscribe => EventKind::Unsubscribe,
+        Happening::Initialize { .. } => EventKind::Initialize,
+        Happening::SwitchContext { is_on: true, .. } => EventKind::StartContext,
+        Happening::SwitchContext { .. } => EventKind::StopContext,
+        Happening::WriteFile { .. } if event.result >= Some(0) => EventKind::WriteFile,
+        Happening::WriteFile { .. }
+        | Happening::CreateContext
+        | Happening::AddService { .. }
+        | Happening::Intercept => return None,
     })
 }
 
 /// What the event is about, and a second fact on that.
-fn subject(process: &Process, event: &Event) -> (String, Option<String>) {
+fn subject(process: &ProcessHistory, event: &StartupEvent) -> (String, Option<String>) {
     match &event.what {
-        What::Exec | What::Exit(_) => (process.program.clone(), None),
-        What::Fork { child, .. } => (child.to_string(), None),
-        What::Load(load) => (load.module.label.clone(), Some(load.origin.to_string())),
-        What::Unload(module) => (module.label.clone(), None),
-        What::Open { name, error, .. } => (name.clone(), error.clone()),
-        What::SetVariable { name, value } => (name.clone(), value.clone()),
-        What::Call {
+        Happening::Exec | Happening::Exit(_) => (process.program.clone(), None),
+        Happening::Fork { child, .. } => (child.to_string(), None),
+        Happening::Load(load) => (load.module.label.clone(), Some(load.origin.to_string())),
+        Happening::Unload(module) => (module.label.clone(), None),
+        Happening::Open { name, error, .. } => (name.clone(), error.clone()),
+        Happening::SetVariable { name, value } => (name.clone(), value.clone()),
+        Happening::Call {
             runtime, function, ..
         } => (runtime.name().into(), Some((*function).into())),
-        What::NvtxStart { copy } => ("nvtx".into(), Some(copy.label.clone())),
-        What::Register { name, .. } => (name.clone(), None),
-        What::Deliver { name, profiler } => (name.clone(), Some(profiler.label.clone())),
-        What::ForceConfigure { tool } | What::Initialize { tool } => (tool.label.clone(), None),
-        What::SwitchContext { context, .. } | What::AddService { context, .. } => {
+        Happening::NvtxStart { copy } => ("nvtx".into(), Some(copy.label.clone())),
+        Happening::Register { name, .. } => (name.clone(), None),
+        Happening::Deliver { name, profiler } => (name.clone(), Some(profiler.label.clone())),
+        Happening::ForceConfigure { tool } | Happening::Initialize { tool } => {
+            (tool.label.clone(), None)
+        }
+        Happening::SwitchContext { context, .. } | Happening::AddService { context, .. } => {
             (context.to_string(), None)
         }
-        What::WriteFile { tool, path } => (tool.label.clone(), Some(path.display().to_string())),
-        What::Attach { entry, tool } => (tool.label.clone(), Some(entry.function().into())),
-        What::Resend | What::Unsubscribe | What::CreateContext | What::Intercept => {
-            (String::new(), None)
+        Happening::WriteFile { tool, path } => {
+            (tool.label.clone(), Some(path.display().to_string()))
         }
+        Happening::Attach { entry, tool } => (tool.label.clone(), Some(entry.function().into())),
+        Happening::Resend
+        | Happening::Unsubscribe
+        | Happening::CreateContext
+        | Happening::Intercept => (String::new(), None),
     }
 }
 
-fn shown_result(event: &Event) -> Option<i32> {
+fn shown_result(event: &StartupEvent) -> Option<i32> {
     match event.what {
-        What::Open { .. } | What::WriteFile { .. } => None,
+        Happening::Open { .. } | Happening::WriteFile { .. } => None,
         // It returns a pointer.
-        What::Call { function, .. } if function.starts_with("__") => None,
+        Happening::Call { function, .. } if function.starts_with("__") => None,
         _ => event.result,
     }
 }
@@ -111,14 +118,16 @@ pub fn rows(history: &History) -> Vec<EventRow> {
 }
 
 /// The events of one process that bear on profiling. Its libraries are listed apart.
-pub fn story(history: &History, process: &Process) -> Vec<StoryRow> {
+pub fn story(history: &History, process: &ProcessHistory) -> Vec<StoryRow> {
     let mut rows = Vec::new();
     for event in process.own_events() {
         let is_told = match &event.what {
-            What::Exec | What::Fork { .. } | What::Exit(_) | What::Load(_) => false,
-            What::Unload(module) => Family::of(module).is_some(),
+            Happening::Exec | Happening::Fork { .. } | Happening::Exit(_) | Happening::Load(_) => {
+                false
+            }
+            Happening::Unload(module) => LibraryFamily::of(module).is_some(),
             // Programs try many names in vain before the one that works.
-            What::Open { .. } => is_part_of_a_start(process, event),
+            Happening::Open { .. } => is_part_of_a_start(process, event),
             _ => true,
         };
         if !is_told || kind_of(process, event).is_none() {
@@ -139,7 +148,7 @@ pub fn story(history: &History, process: &Process) -> Vec<StoryRow> {
     rows
 }
 
-fn result_in_words(event: &Event) -> String {
+fn result_in_words(event: &StartupEvent) -> String {
     let Some(result) = shown_result(event) else {
         return if event.ended.is_none() {
             ": never returned"
@@ -149,20 +158,23 @@ fn result_in_words(event: &Event) -> String {
         .into();
     };
     match (&event.what, result) {
-        (What::Register { .. }, code::DELIVERED) => ": delivered".into(),
-        (What::Register { .. }, code::NO_TOOLS) => ": no tool".into(),
-        (What::Register { .. }, _) => format!(": refused (code {result})"),
-        (What::Deliver { .. } | What::Initialize { .. } | What::SwitchContext { .. }, 0) => {
-            String::new()
-        }
-        (What::Attach { .. }, _) if event.has_succeeded() => ": attached".into(),
+        (Happening::Register { .. }, code::DELIVERED) => ": delivered".into(),
+        (Happening::Register { .. }, code::NO_TOOLS) => ": no tool".into(),
+        (Happening::Register { .. }, _) => format!(": refused (code {result})"),
+        (
+            Happening::Deliver { .. }
+            | Happening::Initialize { .. }
+            | Happening::SwitchContext { .. },
+            0,
+        ) => String::new(),
+        (Happening::Attach { .. }, _) if event.has_succeeded() => ": attached".into(),
         _ => format!(": returned {result}"),
     }
 }
 
-fn is_part_of_a_start(process: &Process, event: &Event) -> bool {
+fn is_part_of_a_start(process: &ProcessHistory, event: &StartupEvent) -> bool {
     let mut calls = process.calls_around(event);
-    calls.any(|call| !matches!(call.what, What::Open { .. }))
+    calls.any(|call| !matches!(call.what, Happening::Open { .. }))
 }
 
 /// A lane for each thread of each process.

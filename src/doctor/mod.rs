@@ -21,7 +21,7 @@ use crate::explain;
 use crate::finding::{Finding, Kind};
 use crate::note::Warning;
 use crate::report::{Diagnosis, ProcessRow};
-use crate::startup::{History, Process, What};
+use crate::startup::{Happening, History, ProcessHistory};
 use crate::supervise::Outcome;
 
 #[derive(Default)]
@@ -131,7 +131,7 @@ fn left_behind(outcome: &Outcome) -> Option<Warning> {
         .rev()
         .unique_by(|process| process.pid);
     let running = latest.filter(|process| process.status().is_none());
-    let programs = running.map(Process::name).unique().collect_vec();
+    let programs = running.map(ProcessHistory::name).unique().collect_vec();
     // A call test is let go of early under LeakSanitizer, and its end is then not recorded.
     let has_seen_an_end = history
         .processes
@@ -145,14 +145,14 @@ fn profilers(history: &History) -> Vec<String> {
     libraries.map(|library| library.label.clone()).collect()
 }
 
-fn uses_a_runtime(process: &Process) -> bool {
+fn uses_a_runtime(process: &ProcessHistory) -> bool {
     process.own_events().iter().any(|event| {
         matches!(
             event.what,
-            What::Call { .. }
-                | What::Register { .. }
-                | What::NvtxStart { .. }
-                | What::Attach { .. }
+            Happening::Call { .. }
+                | Happening::Register { .. }
+                | Happening::NvtxStart { .. }
+                | Happening::Attach { .. }
         )
     })
 }

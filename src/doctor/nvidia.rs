@@ -6,16 +6,16 @@ use super::Conclusions;
 use crate::elf::{Module, file_name};
 use crate::environment::NVTX_INJECTION;
 use crate::note::Warning;
-use crate::startup::{Entry, Event, Process, What};
+use crate::startup::{Entry, Happening, ProcessHistory, StartupEvent};
 
 const INVALID_PARAMETER: i32 = 1;
 
-pub fn examine(process: &Process, conclusions: &mut Conclusions) {
+pub fn examine(process: &ProcessHistory, conclusions: &mut Conclusions) {
     conclusions.warnings.extend(refused_subscribers(process));
     conclusions.warnings.extend(unhooked_copies(process));
 }
 
-fn refused_subscribers(process: &Process) -> Vec<Warning> {
+fn refused_subscribers(process: &ProcessHistory) -> Vec<Warning> {
     let mut warnings = Vec::new();
     for (position, event) in process.own_positions() {
         let Some(tool) = subscriber(event) else {
@@ -39,9 +39,9 @@ fn refused_subscribers(process: &Process) -> Vec<Warning> {
     warnings
 }
 
-fn subscriber(event: &Event) -> Option<&'static Module> {
+fn subscriber(event: &StartupEvent) -> Option<&'static Module> {
     match event.what {
-        What::Attach {
+        Happening::Attach {
             entry: Entry::CuptiSubscribe,
             tool,
         } => Some(tool),
@@ -50,7 +50,10 @@ fn subscriber(event: &Event) -> Option<&'static Module> {
 }
 
 /// The subscription that stood while `refused` was under way.
-fn subscription_during<'a>(process: &'a Process, refused: &Event) -> Option<&'a Event> {
+fn subscription_during<'a>(
+    process: &'a ProcessHistory,
+    refused: &StartupEvent,
+) -> Option<&'a StartupEvent> {
     let mut standing = None;
     for event in &process.events {
         if subscriber(event).is_some()
@@ -58,7 +61,7 @@ fn subscription_during<'a>(process: &'a Process, refused: &Event) -> Option<&'a 
             && Some(event.started) < refused.ended
         {
             standing = Some(event);
-        } else if matches!(event.what, What::Unsubscribe)
+        } else if matches!(event.what, Happening::Unsubscribe)
             && event.result == Some(0)
             && event.ended.is_some_and(|ended| ended < refused.started)
         {
@@ -68,7 +71,7 @@ fn subscription_during<'a>(process: &'a Process, refused: &Event) -> Option<&'a 
     standing
 }
 
-fn in_words(subscription: &Event) -> String {
+fn in_words(subscription: &StartupEvent) -> String {
     let tool = subscriber(subscription)
         .map(Module::name)
         .unwrap_or_default();
@@ -78,9 +81,9 @@ fn in_words(subscription: &Event) -> String {
     }
 }
 
-fn unhooked_copies(process: &Process) -> Option<Warning> {
+fn unhooked_copies(process: &ProcessHistory) -> Option<Warning> {
     let hooks = process.events.iter().filter_map(|event| match event.what {
-        What::Attach {
+        Happening::Attach {
             entry: Entry::NvtxInjection { copy, .. },
             tool,
         } => Some((copy?, tool, event)),
@@ -90,7 +93,7 @@ fn unhooked_copies(process: &Process) -> Option<Warning> {
         .own_events()
         .iter()
         .filter_map(|event| match event.what {
-            What::NvtxStart { copy } => Some((copy, event)),
+            Happening::NvtxStart { copy } => Some((copy, event)),
             _ => None,
         });
     let variable_at = |time: u64| process.variables_at(time).remove(NVTX_INJECTION);

@@ -8,9 +8,11 @@ use crate::elf::{Module, file_name};
 use crate::environment::{ROCP_TOOLS, named_tools};
 use crate::finding::{Finding, Kind};
 use crate::note::Warning;
-use crate::startup::{Entry, Event, History, Origin, Process, Runtime, What, code, table_title};
+use crate::startup::{
+    Entry, Happening, History, Origin, ProcessHistory, Runtime, StartupEvent, code, table_title,
+};
 
-pub fn examine(history: &History, process: &Process, conclusions: &mut Conclusions) {
+pub fn examine(history: &History, process: &ProcessHistory, conclusions: &mut Conclusions) {
     let has_profiler = process.has_rocm_profiler();
     let has_tool = process
         .events
@@ -39,12 +41,16 @@ pub fn examine(history: &History, process: &Process, conclusions: &mut Conclusio
 }
 
 /// Register tries several names for each library that it wants, so only its last try counts.
-fn examine_openings<'a>(process: &'a Process, registration: usize, conclusions: &mut Conclusions) {
+fn examine_openings<'a>(
+    process: &'a ProcessHistory,
+    registration: usize,
+    conclusions: &mut Conclusions,
+) {
     let inside = process.events[registration..]
         .iter()
         .filter(|event| event.within == Some(registration));
     let openings = inside.filter_map(|event| match &event.what {
-        What::Open { name, error, .. } => Some((name.as_str(), error.as_deref())),
+        Happening::Open { name, error, .. } => Some((name.as_str(), error.as_deref())),
         _ => None,
     });
     let (for_attaching, for_tools): (Vec<_>, Vec<_>) =
@@ -75,10 +81,10 @@ fn missing_profiler(name: &str, error: &str) -> Finding {
 }
 
 /// In a process with a tool: a part of the stack that it will not hear from, though nothing is wrong.
-fn untraceable(process: &Process, event: &Event) -> Option<Warning> {
+fn untraceable(process: &ProcessHistory, event: &StartupEvent) -> Option<Warning> {
     let compiler = Runtime::HipCompiler.name();
     match event.what {
-        What::Register { ref name, .. }
+        Happening::Register { ref name, .. }
             if name == compiler
                 && event.result == Some(code::NO_TOOLS)
                 && !process.has_delivered(compiler) =>
@@ -87,10 +93,10 @@ fn untraceable(process: &Process, event: &Event) -> Option<Warning> {
                 start: process.prompted_by(event),
             })
         }
-        What::Call {
+        Happening::Call {
             runtime, library, ..
         } if runtime.is_rocm() && runtime != Runtime::HipCompiler => {
-            let mut offers = process.events.iter().filter_map(Event::registers);
+            let mut offers = process.events.iter().filter_map(StartupEvent::registers);
             let can_register = library.elf.links_to(Role::Register.first_call())
                 || offers.any(|name| name == runtime.name());
             // The checks have the legacy ROCTx where it shadows the SDK's.
@@ -107,11 +113,14 @@ fn untraceable(process: &Process, event: &Event) -> Option<Warning> {
 /// Libraries that are tools by their code, that no variable names, and that nobody asked.
 fn examine_unasked_tools(
     history: &History,
-    process: &Process,
+    process: &ProcessHistory,
     has_tool: bool,
     conclusions: &mut Conclusions,
 ) {
-    let mut offers = process.own_events().iter().filter_map(Event::registers);
+    let mut offers = process
+        .own_events()
+        .iter()
+        .filter_map(StartupEvent::registers);
     let Some(runtime) = offers.find(|&name| name != Runtime::HipCompiler.name()) else {
         return;
     };
@@ -131,7 +140,7 @@ fn examine_unasked_tools(
             let finding = checks::tool_left_out(history, process, library);
             conclusions.findings.push(finding);
             is_explained = true;
-        } else if let Some(What::Deliver { profiler, .. }) = start.map(|start| &start.what)
+        } else if let Some(Happening::Deliver { profiler, .. }) = start.map(|start| &start.what)
             && !is_hidden
             && !is_late
         {
@@ -151,14 +160,14 @@ fn examine_unasked_tools(
     is_explained |= process.events.iter().any(|event| {
         matches!(
             event.what,
-            What::ForceConfigure { .. }
-                | What::Attach {
+            Happening::ForceConfigure { .. }
+                | Happening::Attach {
                     entry: Entry::Configure,
                     ..
                 }
         )
     });
-    if let Some(What::Deliver { profiler, .. }) = start.map(|start| &start.what)
+    if let Some(Happening::Deliver { profiler, .. }) = start.map(|start| &start.what)
         && profiler.takes_tools()
         && !is_explained
     {
@@ -168,7 +177,7 @@ fn examine_unasked_tools(
     }
 }
 
-fn is_unasked_tool(process: &Process, library: &'static Module, origin: Origin) -> bool {
+fn is_unasked_tool(process: &ProcessHistory, library: &'static Module, origin: Origin) -> bool {
     let function = Entry::Configure.function();
     let is_profiler = library.elf.exports("rocprofiler_set_api_table");
     if library.is_infrastructure() || is_profiler || process.has_asked(library) {
@@ -178,7 +187,7 @@ fn is_unasked_tool(process: &Process, library: &'static Module, origin: Origin) 
     let has_asked_itself = process
         .events
         .iter()
-        .any(|event| matches!(event.what, What::ForceConfigure { tool } if tool == library));
+        .any(|event| matches!(event.what, Happening::ForceConfigure { tool } if tool == library));
     let variables = process.variables_at(u64::MAX);
     let named = named_tools(|name| variables.get(name).cloned());
     let mut named = named.iter().filter(|tool| tool.variable == ROCP_TOOLS);

@@ -9,9 +9,9 @@ use crate::environment::{
     obstacle_to_hsa, obstacle_to_registration, preloads,
 };
 use crate::note::Warning;
-use crate::startup::{Class, Event, Family, History, Process, What};
+use crate::startup::{Class, Happening, History, LibraryFamily, ProcessHistory, StartupEvent};
 
-pub fn examine(history: &History, process: &Process, conclusions: &mut Conclusions) {
+pub fn examine(history: &History, process: &ProcessHistory, conclusions: &mut Conclusions) {
     let warnings = &mut conclusions.warnings;
     let variables = process.variables_at(u64::MAX);
     let variable = |name: &str| variables.get(name).cloned();
@@ -32,16 +32,18 @@ pub fn examine(history: &History, process: &Process, conclusions: &mut Conclusio
 }
 
 /// The SDK sets it for its own children, and a profiler library in the process outranks it.
-fn inherited_library(history: &History, process: &Process) -> Option<Warning> {
+fn inherited_library(history: &History, process: &ProcessHistory) -> Option<Warning> {
     let library = process.variables.get(REGISTER_LIBRARY)?;
-    let is_outranked = |process: &Process| {
+    let is_outranked = |process: &ProcessHistory| {
         let mut loads = process.loads().map(|load| load.module);
         loads.any(|module| {
             process.came_at_start(module) && module.elf.exports("rocprofiler_set_api_table")
         })
     };
-    let is_harmless = |event: &Event| match event.what {
-        What::Deliver { profiler, .. } => !profiler.answers_to(library) || !profiler.takes_tools(),
+    let is_harmless = |event: &StartupEvent| match event.what {
+        Happening::Deliver { profiler, .. } => {
+            !profiler.answers_to(library) || !profiler.takes_tools()
+        }
         _ => event.configured().is_some(),
     };
     let is_harmless =
@@ -51,12 +53,12 @@ fn inherited_library(history: &History, process: &Process) -> Option<Warning> {
     })
 }
 
-fn dropped_variables(history: &History, process: &Process) -> Option<Warning> {
+fn dropped_variables(history: &History, process: &ProcessHistory) -> Option<Warning> {
     let launcher = history.ancestors(process).next()?;
     if process.inherited.is_some() {
         return None;
     }
-    let has = |process: &Process, name: &str| {
+    let has = |process: &ProcessHistory, name: &str| {
         let value = process.variables.get(name);
         value.is_some_and(|value| !value.is_empty())
     };
@@ -83,27 +85,27 @@ fn dropped_variables(history: &History, process: &Process) -> Option<Warning> {
 }
 
 /// Whether the process started a runtime to which the variable means something.
-fn would_have_read(process: &Process, variable: &str) -> bool {
+fn would_have_read(process: &ProcessHistory, variable: &str) -> bool {
     process
         .own_events()
         .iter()
         .any(|event| match (&event.what, variable) {
-            (What::NvtxStart { .. }, NVTX_INJECTION | "LD_PRELOAD") => true,
-            (What::Call { .. } | What::Register { .. }, "LD_PRELOAD") => true,
-            (What::Call { runtime, .. }, CUDA_INJECTION) => !runtime.is_rocm(),
+            (Happening::NvtxStart { .. }, NVTX_INJECTION | "LD_PRELOAD") => true,
+            (Happening::Call { .. } | Happening::Register { .. }, "LD_PRELOAD") => true,
+            (Happening::Call { runtime, .. }, CUDA_INJECTION) => !runtime.is_rocm(),
             (_, CUDA_INJECTION | NVTX_INJECTION) => false,
-            (What::Call { runtime, .. }, _) => runtime.is_rocm(),
-            (what, _) => matches!(what, What::Register { .. }),
+            (Happening::Call { runtime, .. }, _) => runtime.is_rocm(),
+            (what, _) => matches!(what, Happening::Register { .. }),
         })
 }
 
-fn preloads_a_profiler(process: &Process) -> bool {
+fn preloads_a_profiler(process: &ProcessHistory) -> bool {
     let list = process
         .variables
         .get("LD_PRELOAD")
         .map_or("", String::as_str);
     process.loads().any(|load| {
         preloads(list).any(|entry| load.module.answers_to(entry))
-            && Family::of(load.module).is_some_and(|family| family.class == Class::Profiler)
+            && LibraryFamily::of(load.module).is_some_and(|family| family.class == Class::Profiler)
     })
 }

@@ -11,15 +11,17 @@ use crate::environment::{
 };
 use crate::finding::{Finding, Kind};
 use crate::note::Warning;
-use crate::startup::{Entry, Event, History, Process, Runtime, What, code, table_title};
+use crate::startup::{
+    Entry, Happening, History, ProcessHistory, Runtime, StartupEvent, code, table_title,
+};
 
 /// A tool, and the write that named it, unless the process started with it.
 struct Naming<'a> {
     tool: Named,
-    write: Option<&'a Event>,
+    write: Option<&'a StartupEvent>,
 }
 
-pub fn examine(history: &History, process: &Process, conclusions: &mut Conclusions) {
+pub fn examine(history: &History, process: &ProcessHistory, conclusions: &mut Conclusions) {
     for Naming { tool, write } in namings(process) {
         let finding = failed_load(process, &tool)
             .or_else(|| missing_entry(process, &tool))
@@ -30,7 +32,7 @@ pub fn examine(history: &History, process: &Process, conclusions: &mut Conclusio
         }
     }
     for event in process.own_events() {
-        if let What::Attach { entry, tool } = event.what
+        if let Happening::Attach { entry, tool } = event.what
             && !matches!(entry, Entry::CuptiSubscribe | Entry::CuptiActivity)
             && event.result.is_some()
             && !event.has_succeeded()
@@ -44,13 +46,13 @@ pub fn examine(history: &History, process: &Process, conclusions: &mut Conclusio
     }
 }
 
-fn namings(process: &Process) -> Vec<Naming<'_>> {
+fn namings(process: &ProcessHistory) -> Vec<Naming<'_>> {
     let mut namings = Vec::new();
     for tool in named_tools(|name| process.variables.get(name).cloned()) {
         namings.push(Naming { tool, write: None });
     }
     for event in &process.events {
-        if let What::SetVariable { name, value } = &event.what {
+        if let Happening::SetVariable { name, value } = &event.what {
             for tool in named_tools(|wanted| value.clone().filter(|_| wanted == name)) {
                 let write = Some(event);
                 namings.push(Naming { tool, write });
@@ -62,14 +64,17 @@ fn namings(process: &Process) -> Vec<Naming<'_>> {
 }
 
 /// The process's own attempts to open the tool, each with its position.
-fn openings<'a>(process: &'a Process, tool: &'a Named) -> impl Iterator<Item = (usize, &'a Event)> {
-    process
-        .own_positions()
-        .filter(|(_, event)| matches!(&event.what, What::Open { name, .. } if *name == tool.entry))
+fn openings<'a>(
+    process: &'a ProcessHistory,
+    tool: &'a Named,
+) -> impl Iterator<Item = (usize, &'a StartupEvent)> {
+    process.own_positions().filter(
+        |(_, event)| matches!(&event.what, Happening::Open { name, .. } if *name == tool.entry),
+    )
 }
 
 /// The library behind a name, which may be relative to a folder that only the process knows.
-fn library_of(process: &Process, tool: &Named) -> Option<&'static Module> {
+fn library_of(process: &ProcessHistory, tool: &Named) -> Option<&'static Module> {
     let opened = openings(process, tool).find_map(|(position, _)| {
         let mut later = process.events[position..].iter();
         later.find_map(|event| event.loaded().filter(|_| event.within == Some(position)))
@@ -88,12 +93,12 @@ fn load_error(tool: &Named, cause: String, advice: &str) -> Finding {
     Finding::new(Kind::LoadError, &name, summary).explained(cause, Some(advice.into()))
 }
 
-fn failed_load(process: &Process, tool: &Named) -> Option<Finding> {
+fn failed_load(process: &ProcessHistory, tool: &Named) -> Option<Finding> {
     if library_of(process, tool).is_some() {
         return None;
     }
     let (attempt, error) = openings(process, tool).find_map(|(_, event)| match &event.what {
-        What::Open { error, .. } if event.result.is_some() => Some((event, error.as_ref()?)),
+        Happening::Open { error, .. } if event.result.is_some() => Some((event, error.as_ref()?)),
         _ => None,
     })?;
     let cause = format!(
@@ -116,14 +121,14 @@ fn entry_point(tool: &Named) -> Option<&'static str> {
     Some(function)
 }
 
-fn missing_entry(process: &Process, tool: &Named) -> Option<Finding> {
+fn missing_entry(process: &ProcessHistory, tool: &Named) -> Option<Finding> {
     let (function, library) = (entry_point(tool)?, library_of(process, tool)?);
     let (opening, _) = openings(process, tool).next()?;
     // A lookup in the tool also searches its dependencies, and a tool may attach from a constructor.
     let mut later = process.events[opening..].iter();
     let has_attached = later.any(|event| {
-        let is_from_tool = matches!(event.what, What::Attach { tool, .. } if tool == library);
-        let is_asked = matches!(event.what, What::Attach { entry, tool } if
+        let is_from_tool = matches!(event.what, Happening::Attach { tool, .. } if tool == library);
+        let is_asked = matches!(event.what, Happening::Attach { entry, tool } if
             entry.function() == function && depends_on(process, library, tool));
         is_from_tool || is_asked || event.within == Some(opening) && event.attached().is_some()
     });
@@ -144,7 +149,7 @@ fn missing_entry(process: &Process, tool: &Named) -> Option<Finding> {
     Some(load_error(tool, cause, &advice))
 }
 
-fn depends_on(process: &Process, library: &'static Module, wanted: &Module) -> bool {
+fn depends_on(process: &ProcessHistory, library: &'static Module, wanted: &Module) -> bool {
     let mut reached = vec![library];
     let mut next = 0;
     while let Some(&module) = reached.get(next) {
@@ -161,9 +166,9 @@ fn depends_on(process: &Process, library: &'static Module, wanted: &Module) -> b
 /// A variable that is set after its one reader has started, and for no later program.
 fn named_too_late(
     history: &History,
-    process: &Process,
+    process: &ProcessHistory,
     tool: &Named,
-    write: &Event,
+    write: &StartupEvent,
 ) -> Option<Finding> {
     let is_own = process
         .own_events()
@@ -184,16 +189,16 @@ fn named_too_late(
         .take_while(|event| event.started < write.started);
     let (start, runtime) = earlier.find_map(|event| {
         let runtime = match (&event.what, tool.variable.as_str()) {
-            (What::Register { name, .. }, ROCP_TOOLS)
+            (Happening::Register { name, .. }, ROCP_TOOLS)
                 if name != Runtime::HipCompiler.name()
                     && matches!(event.result?, code::DELIVERED | code::NO_TOOLS) =>
             {
                 table_title(name).to_owned()
             }
-            (What::Call { runtime, .. }, CUDA_INJECTION) if *runtime == Runtime::Cuda => {
+            (Happening::Call { runtime, .. }, CUDA_INJECTION) if *runtime == Runtime::Cuda => {
                 (event.result? == 0).then(|| runtime.to_string())?
             }
-            (What::Call { runtime, .. }, HSA_TOOLS) if *runtime == Runtime::Hsa => {
+            (Happening::Call { runtime, .. }, HSA_TOOLS) if *runtime == Runtime::Hsa => {
                 (event.result? == 0).then(|| runtime.to_string())?
             }
             _ => return None,
@@ -214,12 +219,12 @@ fn named_too_late(
 }
 
 /// One library may be named in several variables, and each stands for an entry point of its own.
-fn has_asked(process: &Process, named: &Named) -> bool {
+fn has_asked(process: &ProcessHistory, named: &Named) -> bool {
     let Some(library) = library_of(process, named) else {
         return false;
     };
     process.own_events().iter().any(|event| match event.what {
-        What::Attach { entry, tool } => {
+        Happening::Attach { entry, tool } => {
             let is_of_a_variable = TOOL_VARIABLES
                 .iter()
                 .any(|&(_, own)| own == entry.function());
@@ -231,7 +236,7 @@ fn has_asked(process: &Process, named: &Named) -> bool {
 }
 
 /// A launcher names tools for its children, so one counts as used if any process used it.
-fn unused(history: &History, process: &Process, tool: Named) -> Option<Warning> {
+fn unused(history: &History, process: &ProcessHistory, tool: Named) -> Option<Warning> {
     let mut is_loaded = false;
     for other in &history.processes {
         let has_finding = failed_load(other, &tool).or_else(|| missing_entry(other, &tool));

@@ -8,7 +8,7 @@ use super::{Elf, Mapped, Module};
 use crate::arch;
 
 #[derive(Debug, Clone, Copy, PartialEq)]
-pub(super) enum Runtime {
+pub(super) enum CRuntime {
     Glibc,
     /// Before glibc 2.34, these have some of its functions, or their own versions of them.
     PartOfGlibc,
@@ -19,7 +19,7 @@ pub(super) enum Runtime {
     Support,
 }
 
-impl Runtime {
+impl CRuntime {
     /// A bundle may have given the file another name than its own, and a user's library may have one of these.
     pub(super) fn of(file: &str, elf: &Elf) -> Option<Self> {
         const FIRST_GLIBC: &str = "GLIBC_2.2.5";
@@ -65,21 +65,21 @@ impl Elf {
 
 impl Module {
     pub fn is_libc(&self) -> bool {
-        matches!(self.runtime, Some(Runtime::Glibc | Runtime::Musl))
+        matches!(self.runtime, Some(CRuntime::Glibc | CRuntime::Musl))
     }
 
     pub fn is_loader(&self) -> bool {
-        matches!(self.runtime, Some(Runtime::GlibcLoader | Runtime::Musl))
+        matches!(self.runtime, Some(CRuntime::GlibcLoader | CRuntime::Musl))
     }
 
     pub fn is_musl(&self) -> bool {
-        self.runtime == Some(Runtime::Musl)
+        self.runtime == Some(CRuntime::Musl)
     }
 
     /// Whether it is libc, its loader, or a part that older systems have apart.
     pub fn is_c_library(&self) -> bool {
         self.runtime
-            .is_some_and(|runtime| runtime != Runtime::Support)
+            .is_some_and(|runtime| runtime != CRuntime::Support)
     }
 
     /// Whether it is a program that has no loader, and so its own C library if any.
@@ -135,19 +135,19 @@ mod tests {
 
     #[test]
     fn a_name_that_only_begins_like_the_c_runtimes_is_another_librarys() {
-        assert_eq!(Runtime::named("libc.so.6"), Some(Runtime::Glibc));
+        assert_eq!(CRuntime::named("libc.so.6"), Some(CRuntime::Glibc));
         assert_eq!(
-            Runtime::named("libpthread-2.28.so"),
-            Some(Runtime::PartOfGlibc)
+            CRuntime::named("libpthread-2.28.so"),
+            Some(CRuntime::PartOfGlibc)
         );
-        assert_eq!(Runtime::named("ld-musl-x86_64.so.1"), Some(Runtime::Musl));
+        assert_eq!(CRuntime::named("ld-musl-x86_64.so.1"), Some(CRuntime::Musl));
         for name in [
             "libpthreadpool.so",
             "libc-client.so.2007",
             "ld-tools.so",
             "librt-audio.so",
         ] {
-            assert_eq!(Runtime::named(name), None);
+            assert_eq!(CRuntime::named(name), None);
         }
     }
 }

@@ -62,14 +62,14 @@ impl Mapping {
 
 /// One process's libraries, as they come and go.
 #[derive(Clone)]
-pub struct Libraries {
+pub struct MappedLibraries {
     list: MappingList,
     /// What each file with code was at the last look; `None` if no library. While a file is mapped,
     /// no other can take its inode.
     files: BTreeMap<FileId, Option<&'static Module>>,
 }
 
-impl Libraries {
+impl MappedLibraries {
     pub fn of(tid: Pid) -> Self {
         Self {
             list: MappingList::of(tid),
@@ -116,7 +116,7 @@ impl Libraries {
 /// The modules of this process.
 pub fn own_modules() -> Vec<Mapped> {
     let pid = getpid();
-    Libraries::of(pid)
+    MappedLibraries::of(pid)
         .look(pid, &Memory::of(pid))
         .unwrap_or_default()
 }

@@ -25,7 +25,7 @@ use object::{Endianness, Object, ObjectSection, ObjectSegment, ObjectSymbol};
 pub use cache::{read_shapes, write_shapes};
 pub use known::module_with_build_id;
 pub use lasting::stem_of;
-pub use maps::{Libraries, own_modules};
+pub use maps::{MappedLibraries, own_modules};
 pub use module::{Mapped, Module};
 pub use purpose::Purpose;
 pub use source::{is_work_of_a_trial, note_start_of_trials};

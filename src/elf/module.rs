@@ -9,7 +9,7 @@ use object::elf::{PF_W, PF_X};
 use object::read::elf::ProgramHeader;
 use object::{Object, ObjectSection, ObjectSegment, ObjectSymbol, SectionKind};
 
-use super::c_runtime::Runtime;
+use super::c_runtime::CRuntime;
 use super::functions::Function;
 use super::links::Links;
 use super::symbols::Symbol;
@@ -25,7 +25,7 @@ pub struct Module {
     pub elf: Elf,
     pub is_regtest: bool,
     is_runnable: bool,
-    pub(super) runtime: Option<Runtime>,
+    pub(super) runtime: Option<CRuntime>,
     segments: Vec<Segment>,
     extent: Range<u64>,
     /// What only the loader writes, such as tables of virtual functions.
@@ -106,7 +106,7 @@ impl Module {
                 .collect(),
             is_runnable: elf.is_runnable(),
             is_regtest: std::env::current_exe().is_ok_and(|exe| exe == elf.path),
-            runtime: Runtime::of(&file_name(&label), &elf),
+            runtime: CRuntime::of(&file_name(&label), &elf),
             extent: segments.first()?.addresses.start..segments.last()?.addresses.end,
             label,
             segments,

@@ -7,14 +7,14 @@ use itertools::Itertools;
 use super::{Crash, Explanation, UNPROVED};
 use crate::elf::{Module, Purpose, demangle};
 use crate::note::Warning;
-use crate::startup::{Event, Load, Origin, Process, What};
+use crate::startup::{Happening, Load, Origin, ProcessHistory, StartupEvent};
 use crate::supervise::Outcome;
 
 const MOST_WARNINGS: usize = 3;
 const MOST_NAMED: usize = 3;
 
 /// A function's version, and the load that brought it.
-type Definition<'a> = (Option<&'a [u8]>, &'a Event, &'a Load);
+type Definition<'a> = (Option<&'a [u8]>, &'a StartupEvent, &'a Load);
 
 struct Misbinding<'a> {
     library: &'static Module,
@@ -50,11 +50,11 @@ impl Misbinding<'_> {
 }
 
 /// The `dlopen` by which a library came.
-fn opening<'a>(process: &'a Process, load: &Event) -> Option<&'a What> {
+fn opening<'a>(process: &'a ProcessHistory, load: &StartupEvent) -> Option<&'a Happening> {
     Some(&process.calls_around(load).next()?.what)
 }
 
-fn misbindings(process: &Process) -> Vec<Misbinding<'_>> {
+fn misbindings(process: &ProcessHistory) -> Vec<Misbinding<'_>> {
     let is_tested =
         |load: &Load| matches!(load.module.purpose(), Purpose::GpuStack | Purpose::Other);
     let loads = process
@@ -67,14 +67,14 @@ fn misbindings(process: &Process) -> Vec<Misbinding<'_>> {
         let imports = FnvHashSet::from_iter(library.links().imports.values().map(String::as_str));
         let is_deep = matches!(
             opening(process, event),
-            Some(What::Open { is_deep: true, .. })
+            Some(Happening::Open { is_deep: true, .. })
         );
-        let is_in_scope = |earlier: &Event| {
+        let is_in_scope = |earlier: &StartupEvent| {
             earlier.within == event.within
                 || !is_deep
                     && !matches!(
                         opening(process, earlier),
-                        Some(What::Open {
+                        Some(Happening::Open {
                             is_global: false,
                             ..
                         })

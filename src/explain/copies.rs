@@ -3,7 +3,7 @@
 use itertools::Itertools;
 
 use super::{Crash, Explanation, UNPROVED};
-use crate::startup::{Family, Load};
+use crate::startup::{LibraryFamily, Load};
 use crate::supervise::Outcome;
 
 struct Copies<'a> {
@@ -16,7 +16,7 @@ struct Copies<'a> {
 fn find<'a>(crash: &Crash<'a>) -> Option<Copies<'a>> {
     let loads = crash.process.loaded_at(u64::MAX).map(|(_, load)| load);
     let known = loads
-        .filter_map(|load| Some((load, Family::of(load.module)?)))
+        .filter_map(|load| Some((load, LibraryFamily::of(load.module)?)))
         .collect_vec();
     // A program may have any of its frames below a crash, so only the libraries nearest to that count.
     let nearest = crash

@@ -3,7 +3,7 @@
 use super::Explanation;
 use crate::checks::Fate;
 use crate::note::Warning;
-use crate::startup::{Event, Process, Runtime, What};
+use crate::startup::{Happening, ProcessHistory, Runtime, StartupEvent};
 use crate::supervise::Outcome;
 
 const ADVICE: &str = "Start the workers with exec (in Python, the \"spawn\" method), \
@@ -71,7 +71,7 @@ fn refusal_by_pytorch(outcome: &Outcome) -> Option<String> {
     outcome.record.history.processes.iter().find_map(|child| {
         let parents = &child.events[..child.inherited?];
         parents.iter().find_map(|start| match start.what {
-            What::Call { runtime, .. } if runtime != Runtime::HipCompiler => Some(format!(
+            Happening::Call { runtime, .. } if runtime != Runtime::HipCompiler => Some(format!(
                 "{runtime} had been started in the parent{} before the fork. \
                  PyTorch then refused to use it in a forked child.",
                 child.prompted_by(start)
@@ -82,10 +82,13 @@ fn refusal_by_pytorch(outcome: &Outcome) -> Option<String> {
 }
 
 /// The child's first call that went wrong in a runtime that it had inherited, and that in words.
-fn failure_in<'a>(outcome: &Outcome, child: &'a Process) -> Option<(&'a Event, String)> {
+fn failure_in<'a>(
+    outcome: &Outcome,
+    child: &'a ProcessHistory,
+) -> Option<(&'a StartupEvent, String)> {
     let parents = &child.events[..child.inherited?];
     child.own_events().iter().find_map(|call| {
-        let What::Call {
+        let Happening::Call {
             runtime, function, ..
         } = call.what
         else {
@@ -116,9 +119,9 @@ fn failure_in<'a>(outcome: &Outcome, child: &'a Process) -> Option<(&'a Event, S
 }
 
 /// A start that failed in the parent would fail in the child with or without the fork.
-fn has_started(event: &Event, wanted: Runtime) -> bool {
+fn has_started(event: &StartupEvent, wanted: Runtime) -> bool {
     match event.what {
-        What::Call {
+        Happening::Call {
             runtime, function, ..
         } if runtime == wanted => event
             .result

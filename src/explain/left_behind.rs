@@ -3,7 +3,7 @@
 use itertools::Itertools;
 
 use super::{Explanation, UNPROVED};
-use crate::startup::{Sibling, What};
+use crate::startup::{Happening, Sibling};
 use crate::supervise::{Outcome, Waiting};
 
 const MOST_NAMED: usize = 3;
@@ -29,7 +29,7 @@ fn of_waiter(outcome: &Outcome, waiter: &Waiting, is_alone: bool) -> Option<Expl
         .filter(|child| child.inherited.is_some())?;
     let mut parents = history.ancestors(child).next()?.own_events().iter();
     let (fork, left_behind) = parents.find_map(|event| match &event.what {
-        What::Fork {
+        Happening::Fork {
             child: pid,
             left_behind,
         } if *pid == child.pid => Some((event, left_behind)),

@@ -26,7 +26,7 @@ use crate::finding::{Finding, Kind};
 use crate::journal::Failure;
 use crate::note::Note;
 use crate::scenario::{Scenario, Schedule};
-use crate::startup::Process;
+use crate::startup::ProcessHistory;
 use crate::supervise::{Job, Outcome, Runner, StallRules, ThreadStack};
 
 /// A failure that comes by luck is waited for in this many runs, if they are quick.
@@ -43,7 +43,7 @@ const UNPROVED: &str = "That is the likely cause, but no run has shown that it p
 
 /// The thread that crashed, in its process.
 struct Crash<'a> {
-    process: &'a Process,
+    process: &'a ProcessHistory,
     tid: i32,
     signal: i32,
     address: Option<u64>,

@@ -2,7 +2,7 @@
 
 use crate::checks;
 use crate::finding::Stack;
-use crate::startup::{Event, Process, What, code, table_title};
+use crate::startup::{Happening, ProcessHistory, StartupEvent, code, table_title};
 use crate::supervise::Outcome;
 
 pub(super) fn stacks(outcome: &Outcome) -> Vec<Stack> {
@@ -10,7 +10,7 @@ pub(super) fn stacks(outcome: &Outcome) -> Vec<Stack> {
     processes.find_map(stacks_in).unwrap_or_default()
 }
 
-fn stacks_in(process: &Process) -> Option<Vec<Stack>> {
+fn stacks_in(process: &ProcessHistory) -> Option<Vec<Stack>> {
     let mut events = process.own_events().iter();
     let refused = events.find(|event| {
         event.result == Some(code::OVERLAP) && checks::refusal_in_words(process, event).is_some()
@@ -22,8 +22,8 @@ fn stacks_in(process: &Process) -> Option<Vec<Stack>> {
     let mut stacks = vec![stack(refused, state)];
     // A thread's own outer registration is on that stack already.
     if let Some(rival) = checks::rival(process, refused).filter(|rival| rival.tid != refused.tid) {
-        let is_inside = |event: &&Event| {
-            matches!(event.what, What::Deliver { .. })
+        let is_inside = |event: &&StartupEvent| {
+            matches!(event.what, Happening::Deliver { .. })
                 && process
                     .calls_around(event)
                     .any(|call| std::ptr::eq(call, rival))
@@ -38,7 +38,7 @@ fn stacks_in(process: &Process) -> Option<Vec<Stack>> {
     Some(stacks)
 }
 
-fn stack(event: &Event, state: String) -> Stack {
+fn stack(event: &StartupEvent, state: String) -> Stack {
     let frames = event
         .stack
         .iter()

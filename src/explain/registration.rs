@@ -2,10 +2,10 @@
 
 use super::{Crash, Explanation};
 use crate::environment::obstacle_to_registration;
-use crate::startup::{Event, What, table_title};
+use crate::startup::{Happening, StartupEvent, table_title};
 
 /// With the title of its table.
-fn open_offer<'a>(crash: &Crash<'a>) -> Option<(&'a Event, &'a str)> {
+fn open_offer<'a>(crash: &Crash<'a>) -> Option<(&'a StartupEvent, &'a str)> {
     let mut open = crash.process.open_calls(crash.tid);
     open.find_map(|event| Some((event, table_title(event.registers()?))))
 }
@@ -27,7 +27,7 @@ pub(super) fn re_entry(crash: &Crash) -> Option<Explanation> {
         .process
         .calls_around(offer)
         .find_map(|call| match call.what {
-            What::Call { library, .. } => Some(library),
+            Happening::Call { library, .. } => Some(library),
             _ => None,
         })?;
     let mut frames = crash.thread.stack.tested_frames();

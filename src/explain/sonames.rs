@@ -9,7 +9,7 @@ use super::Explanation;
 use crate::elf::{Elf, demangle, file_name};
 use crate::finding::{Finding, Kind};
 use crate::note::Warning;
-use crate::startup::{Origin, Process, What};
+use crate::startup::{Happening, Origin, ProcessHistory};
 use crate::supervise::Outcome;
 
 /// What the loader did not find.
@@ -53,7 +53,7 @@ struct Mishap {
 }
 
 /// For the loader's `error` at this time.
-fn mishap(process: &Process, time: u64, error: &str) -> Option<Mishap> {
+fn mishap(process: &ProcessHistory, time: u64, error: &str) -> Option<Mishap> {
     let (need, path) = Need::parse(error)?;
     let library = Elf::open(Path::new(path)).ok()?;
     let folders = library.search_path(
@@ -90,9 +90,9 @@ fn mishaps(outcome: &Outcome) -> Vec<Mishap> {
     for process in &outcome.record.history.processes {
         for event in process.own_events() {
             let error = match &event.what {
-                What::Open { error, .. } if event.result == Some(0) => error.as_ref(),
+                Happening::Open { error, .. } if event.result == Some(0) => error.as_ref(),
                 // A lazy binding that fails ends the process.
-                What::Exit(status) if libc::WEXITSTATUS(*status) == 127 => fatal.as_ref(),
+                Happening::Exit(status) if libc::WEXITSTATUS(*status) == 127 => fatal.as_ref(),
                 _ => None,
             };
             found.extend(error.and_then(|error| mishap(process, event.started, error)));

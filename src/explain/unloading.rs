@@ -1,7 +1,7 @@
 //! Crashes over a library that has been unloaded.
 
 use super::{Crash, Explanation, UNPROVED};
-use crate::startup::{Event, Load, Process, What, code, table_title};
+use crate::startup::{Happening, Load, ProcessHistory, StartupEvent, code, table_title};
 
 fn keep_it_loaded(load: &Load) -> Option<String> {
     Some(format!(
@@ -19,13 +19,13 @@ fn doubt(crash: &Crash) -> String {
 }
 
 /// A runtime that was unloaded after the profiler had been given its table.
-struct Departure<'a> {
+struct UnloadedRuntime<'a> {
     table: &'a str,
     load: &'a Load,
-    unload: &'a Event,
+    unload: &'a StartupEvent,
 }
 
-impl Departure<'_> {
+impl UnloadedRuntime<'_> {
     fn explains(&self, crash: &str) -> Explanation {
         let library = self.load.module.name();
         Explanation {
@@ -40,18 +40,18 @@ impl Departure<'_> {
     }
 }
 
-fn departures(process: &Process) -> impl Iterator<Item = Departure<'_>> {
+fn departures(process: &ProcessHistory) -> impl Iterator<Item = UnloadedRuntime<'_>> {
     let departure = |position: usize| {
         let load = process.events[position].loaded()?;
         let unload = process.unload_after(position)?;
         let table = process.events[position..].iter().find_map(|offer| {
-            let What::Register { name, table, .. } = &offer.what else {
+            let Happening::Register { name, table, .. } = &offer.what else {
                 return None;
             };
             let is_its_own = load.addresses.contains(table) && offer.started < unload.started;
             (is_its_own && offer.result == Some(code::DELIVERED)).then_some(name)
         })?;
-        Some(Departure {
+        Some(UnloadedRuntime {
             table,
             load,
             unload,
@@ -74,7 +74,7 @@ pub(super) fn stale_table(crash: &Crash) -> Option<Explanation> {
 pub(super) fn second_table(crash: &Crash) -> Option<Explanation> {
     let mut calls = crash.process.open_calls(crash.tid);
     let (name, profiler) = calls.find_map(|event| match &event.what {
-        What::Deliver { name, profiler } => Some((name, profiler)),
+        Happening::Deliver { name, profiler } => Some((name, profiler)),
         _ => None,
     })?;
     let gone = departures(crash.process).find(|gone| gone.table == name)?;
@@ -87,7 +87,7 @@ pub(super) fn second_table(crash: &Crash) -> Option<Explanation> {
 /// The thread was to run an instruction of a library that is gone.
 pub(super) fn unloaded_code(crash: &Crash) -> Option<Explanation> {
     let (process, address) = (crash.process, crash.thread.stack.stray_address()?);
-    let is_home = |event: &Event| {
+    let is_home = |event: &StartupEvent| {
         event
             .loaded()
             .is_some_and(|load| load.addresses.contains(&address))

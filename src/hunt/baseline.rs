@@ -30,7 +30,7 @@ const STEADY_FAILURES: usize = 4;
 const STEADY_FAILURES_IF_QUICK: usize = 16;
 const QUICK_RUN: Duration = Duration::from_millis(250);
 
-pub struct Baseline {
+pub struct FirstRuns {
     pub budget: Budget,
     pub profile: Profile,
     /// The calls with no two at once, and what came of that. A command has its first run here.
@@ -51,7 +51,7 @@ pub struct Baseline {
     pub variables: OnceLock<BTreeSet<String>>,
 }
 
-impl Baseline {
+impl FirstRuns {
     pub fn take(scenario: &Scenario, settings: &Settings) -> Result<Self> {
         let budget = Budget {
             started: Instant::now(),

@@ -4,8 +4,8 @@ use anyhow::Result;
 use itertools::Itertools;
 
 use super::example::{Cause, Example};
-use super::failures::{Failure, Standing};
-use super::judge::{Judge, Verdict};
+use super::failures::{FailureGroup, FailureStatus};
+use super::judge::{Judge, Judgement};
 use super::overlap::{self, Provoked};
 use super::plan::{Doubt, Obligation, Planner};
 use super::search::Search;
@@ -37,8 +37,9 @@ pub struct Conclusion {
 pub fn conclude(mut search: Search, lab: &dyn Lab) -> Result<Conclusion> {
     let (baseline, mut notes) = (search.baseline, search.baseline.notes.clone());
     if let Some(planner) = &mut search.strategies.planner {
-        let is_known =
-            |failure: &Failure| failure.standing == Standing::Known && failure.excuses.is_empty();
+        let is_known = |failure: &FailureGroup| {
+            failure.standing == FailureStatus::Known && failure.excuses.is_empty()
+        };
         if search.has_doubtful_failure || search.failures.has_unjudged_lookalike() {
             planner.note_gap(Obligation::Judgement, Doubt::NoTime);
         } else if !search.known.is_empty() && search.failures.all.iter().all(is_known) {
@@ -63,10 +64,10 @@ pub fn conclude(mut search: Search, lab: &dyn Lab) -> Result<Conclusion> {
     let mut measured = Vec::new();
     for mut failure in choose(all, search.settings.keep_going) {
         match settle(&judge, &failure)? {
-            Some(Verdict::Excused(excuse)) => excused.push(excuse),
-            Some(Verdict::Fault(example)) => {
+            Some(Judgement::Excused(excuse)) => excused.push(excuse),
+            Some(Judgement::Fault(example)) => {
                 failure.standing = if example.is_confirmed() {
-                    Standing::Fault
+                    FailureStatus::Fault
                 } else {
                     failure.standing
                 };
@@ -131,7 +132,7 @@ pub fn conclude(mut search: Search, lab: &dyn Lab) -> Result<Conclusion> {
 }
 
 /// What was seen and not excused is a fault, whether or not there was time to judge it.
-fn choose(mut all: Vec<Failure>, keep_going: bool) -> Vec<Failure> {
+fn choose(mut all: Vec<FailureGroup>, keep_going: bool) -> Vec<FailureGroup> {
     all.retain(|failure| !failure.is_set_aside());
     if keep_going {
         return all;
@@ -142,7 +143,7 @@ fn choose(mut all: Vec<Failure>, keep_going: bool) -> Vec<Failure> {
     let best = all.first().map(|best| best.best.finding.kind);
     all.retain(|failure| {
         let kind = Some(failure.best.finding.kind);
-        kind == best || kind == first && failure.standing == Standing::Fault
+        kind == best || kind == first && failure.standing == FailureStatus::Fault
     });
     all.into_iter()
         .unique_by(|failure| failure.best.finding.kind)
@@ -150,7 +151,7 @@ fn choose(mut all: Vec<Failure>, keep_going: bool) -> Vec<Failure> {
 }
 
 /// `None` if there is nothing more to learn, or no time for it.
-fn settle(judge: &Judge, failure: &Failure) -> Result<Option<Verdict>> {
+fn settle(judge: &Judge, failure: &FailureGroup) -> Result<Option<Judgement>> {
     let best = &failure.best;
     if best.is_forced() && best.is_steady() || interrupt::requested() {
         return Ok(None);
@@ -162,8 +163,8 @@ fn settle(judge: &Judge, failure: &Failure) -> Result<Option<Verdict>> {
 }
 
 /// Measuring may have shown two failures to be one fault, as may a cause that they share.
-fn one_of_each(faults: Vec<Failure>, notes: &mut Vec<Note>) -> Vec<Failure> {
-    let mut distinct: Vec<Failure> = Vec::new();
+fn one_of_each(faults: Vec<FailureGroup>, notes: &mut Vec<Note>) -> Vec<FailureGroup> {
+    let mut distinct: Vec<FailureGroup> = Vec::new();
     for failure in faults {
         let (id, kind) = (failure.best.id(), failure.best.finding.kind);
         // With no stack, nothing tells it from another crash or hang.
@@ -185,7 +186,7 @@ fn one_of_each(faults: Vec<Failure>, notes: &mut Vec<Note>) -> Vec<Failure> {
     distinct
 }
 
-fn fault(search: &Search, failure: Failure, notes: &mut Vec<Note>) -> Fault {
+fn fault(search: &Search, failure: FailureGroup, notes: &mut Vec<Note>) -> Fault {
     let (strategies, example) = (&search.strategies, failure.best);
     if example.schedule.untraced {
         notes.push(Note::TracingHides { id: example.id() });
@@ -194,7 +195,7 @@ fn fault(search: &Search, failure: Failure, notes: &mut Vec<Note>) -> Fault {
         let stall = example.outcome.suspicious_stall();
         notes.push(Note::HangShortened { stall });
     }
-    if failure.standing == Standing::Unjudged {
+    if failure.standing == FailureStatus::Unjudged {
         notes.push(Note::Unexamined { id: example.id() });
     } else if !example.is_confirmed() {
         notes.push(Note::NotReproduced { id: example.id() });

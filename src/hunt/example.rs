@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use crate::finding::{Finding, Kind, Rate};
-use crate::report::{FaultRow, Part};
+use crate::report::{AuditPart, FaultRow};
 use crate::scenario::{Scenario, Schedule};
 use crate::supervise::Outcome;
 use crate::{known, replay};
@@ -102,7 +102,7 @@ impl Example {
         let is_forced = self.is_steady() && (self.is_forced() || !self.is_race());
         let schedule = is_forced.then(|| replay::anchored(&self.schedule));
         known::row(
-            Part::Hunt,
+            AuditPart::Hunt,
             scenario,
             &self.identified(self.finding.clone()),
             schedule,

@@ -21,12 +21,12 @@ const MOST_FAILURES: usize = 64;
 const MOST_ALTERNATIVES: usize = 3;
 
 /// All trials that have failed in the same way.
-pub struct Failure {
+pub struct FailureGroup {
     /// The ids under which it has shown.
     ids: Vec<String>,
     /// The trial that shows it best.
     pub best: Example,
-    pub standing: Standing,
+    pub standing: FailureStatus,
     /// Why some of its trials are no fault. Others may be one all the same.
     pub excuses: Vec<Excused>,
     /// By strategy; `None` for the run on one thread.
@@ -34,14 +34,14 @@ pub struct Failure {
     /// The functions in which a hold has brought it about, and has been judged.
     tried: Vec<Option<Site>>,
     /// The ways that have been judged to lead to a known fault.
-    known_ways: Vec<Way>,
+    known_ways: Vec<WayToFail>,
 }
 
 /// The last hold that caught a thread, or else the order of the turns.
-type Way = Result<Site, Vec<Actor>>;
+type WayToFail = Result<Site, Vec<Actor>>;
 
 #[derive(Debug, Clone, Copy, PartialEq)]
-pub enum Standing {
+pub enum FailureStatus {
     Unjudged,
     Excused,
     /// The baseline has a fault that ends so. Another race may end alike, so each way to it is judged.
@@ -53,18 +53,18 @@ pub enum Standing {
 pub struct Failures {
     keep_going: bool,
     known: KnownFaults,
-    pub all: Vec<Failure>,
+    pub all: Vec<FailureGroup>,
     waiting: VecDeque<Sighting>,
 }
 
-impl Failure {
+impl FailureGroup {
     pub fn is_set_aside(&self) -> bool {
-        matches!(self.standing, Standing::Excused | Standing::Known)
+        matches!(self.standing, FailureStatus::Excused | FailureStatus::Known)
     }
 
     /// Whether no better example is to be looked for.
     fn is_settled(&self) -> bool {
-        self.standing == Standing::Fault && self.best.is_reliable() && self.best.is_explained()
+        self.standing == FailureStatus::Fault && self.best.is_reliable() && self.best.is_explained()
     }
 
     /// Whether judging this trial could tell anything new.
@@ -74,20 +74,20 @@ impl Failure {
             .iter()
             .any(|excused| excused.reason == Reason::Collision);
         match self.standing {
-            Standing::Unjudged => true,
-            Standing::Excused => sighting.was_alone || !has_collided,
-            Standing::Known => !self.known_ways.contains(&way(sighting)),
-            Standing::Fault if self.best.is_reliable() => {
+            FailureStatus::Unjudged => true,
+            FailureStatus::Excused => sighting.was_alone || !has_collided,
+            FailureStatus::Known => !self.known_ways.contains(&way(sighting)),
+            FailureStatus::Fault if self.best.is_reliable() => {
                 !self.is_settled()
                     && sighting.example.is_forced()
                     && !self.tried.contains(&last_function(sighting))
             }
-            Standing::Fault => sighting.example.schedule.turns.is_some(),
+            FailureStatus::Fault => sighting.example.schedule.turns.is_some(),
         }
     }
 }
 
-fn way(sighting: &Sighting) -> Way {
+fn way(sighting: &Sighting) -> WayToFail {
     let turns = sighting.example.schedule.turns.iter();
     last_site(sighting).ok_or_else(|| turns.flat_map(|turns| turns.order.clone()).collect())
 }
@@ -134,15 +134,15 @@ impl Failures {
         }
     }
 
-    pub fn faults(&self) -> impl Iterator<Item = &Failure> + Clone {
+    pub fn faults(&self) -> impl Iterator<Item = &FailureGroup> + Clone {
         self.all
             .iter()
-            .filter(|failure| failure.standing == Standing::Fault)
+            .filter(|failure| failure.standing == FailureStatus::Fault)
     }
 
     /// Whether a better schedule is wanted for what will be reported.
     pub fn wants_better_example(&self) -> bool {
-        let mut settled = self.faults().map(Failure::is_settled);
+        let mut settled = self.faults().map(FailureGroup::is_settled);
         if self.keep_going {
             settled.any(|is_settled| !is_settled)
         } else {
@@ -186,13 +186,13 @@ impl Failures {
             if !self.knows(&finding.id) && (is_news || self.keep_going) && self.has_room(&example) {
                 let is_known = self.known.has_id(&finding.id);
                 is_news &= is_known;
-                self.all.push(Failure {
+                self.all.push(FailureGroup {
                     ids: vec![finding.id.clone()],
                     best: example.clone(),
                     standing: if is_known {
-                        Standing::Known
+                        FailureStatus::Known
                     } else {
-                        Standing::Unjudged
+                        FailureStatus::Unjudged
                     },
                     excuses: Vec::new(),
                     seen: BTreeMap::new(),
@@ -239,7 +239,8 @@ impl Failures {
         let standing = |sighting: &Sighting| failure_of(sighting).map(|failure| failure.standing);
         let is_due = |sighting: &Sighting| {
             !is_late
-                || standing(sighting) == Some(Standing::Unjudged) && (self.keep_going || !has_fault)
+                || standing(sighting) == Some(FailureStatus::Unjudged)
+                    && (self.keep_going || !has_fault)
         };
         let is_near_crash = |sighting: &Sighting| {
             let crashed_in = sighting.example.outcome.crashed_in();
@@ -255,7 +256,7 @@ impl Failures {
         });
         let mut next = index.and_then(|index| waiting.remove(index));
         if let Some(sighting) = &mut next {
-            sighting.is_familiar = standing(sighting) == Some(Standing::Excused);
+            sighting.is_familiar = standing(sighting) == Some(FailureStatus::Excused);
         }
         self.waiting = waiting;
         next
@@ -281,8 +282,8 @@ impl Failures {
             failure.ids.push(example.finding.id.clone());
         }
         let is_best =
-            failure.standing != Standing::Fault || example.quality() >= failure.best.quality();
-        failure.standing = Standing::Fault;
+            failure.standing != FailureStatus::Fault || example.quality() >= failure.best.quality();
+        failure.standing = FailureStatus::Fault;
         if is_best {
             failure.best = example;
         }
@@ -294,15 +295,15 @@ impl Failures {
         if let Some(index) = self.position(&sighting.example.finding.id) {
             let failure = &mut self.all[index];
             failure.known_ways.push(way(sighting));
-            if failure.standing != Standing::Fault {
-                failure.standing = Standing::Known;
+            if failure.standing != FailureStatus::Fault {
+                failure.standing = FailureStatus::Known;
             }
         }
     }
 
     pub fn is_like_known(&self, sighting: &Sighting) -> bool {
         let index = self.position(&sighting.example.finding.id);
-        index.is_some_and(|index| self.all[index].standing == Standing::Known)
+        index.is_some_and(|index| self.all[index].standing == FailureStatus::Known)
     }
 
     /// The judge has a schedule for it, and is still at work. An interrupt would leave it at that.
@@ -311,24 +312,24 @@ impl Failures {
             .position(&sighting.example.finding.id)
             .map(|index| &mut self.all[index]);
         let Some(failure) = failure.filter(|failure| match failure.standing {
-            Standing::Unjudged => example.quality() >= failure.best.quality(),
-            Standing::Excused => true,
-            Standing::Known => false,
-            Standing::Fault => !failure.best.is_confirmed(),
+            FailureStatus::Unjudged => example.quality() >= failure.best.quality(),
+            FailureStatus::Excused => true,
+            FailureStatus::Known => false,
+            FailureStatus::Fault => !failure.best.is_confirmed(),
         }) else {
             return false;
         };
-        (failure.standing, failure.best) = (Standing::Unjudged, example);
+        (failure.standing, failure.best) = (FailureStatus::Unjudged, example);
         true
     }
 
     pub fn excuse(&mut self, sighting: &Sighting, excused: Excused) {
         if let Some(index) = self.position(&sighting.example.finding.id) {
             let failure = &mut self.all[index];
-            if failure.standing == Standing::Unjudged {
-                failure.standing = Standing::Excused;
+            if failure.standing == FailureStatus::Unjudged {
+                failure.standing = FailureStatus::Excused;
             }
-            if failure.standing == Standing::Known {
+            if failure.standing == FailureStatus::Known {
                 failure.known_ways.push(way(sighting));
             }
             if failure

@@ -34,11 +34,11 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use crossbeam::channel::{self, Receiver, Sender};
 
-pub use baseline::Baseline;
+pub use baseline::FirstRuns;
 pub use conclude::{Conclusion, Fault};
 pub use example::{Cause, Example};
 pub use needs::has_secret_word;
-pub use search::{News, Stage};
+pub use search::{HuntStage, News};
 pub use settings::{Settings, StateFile, Strategy};
 pub use words::schedule_in_words;
 
@@ -48,20 +48,20 @@ use crate::workers;
 use budget::Allowance;
 use judge::{Background, Judge, Sighting};
 use pool::{Closer, Pool};
-use search::{Line, Search, Word};
+use search::{JudgeChannels, JudgeMessage, Search};
 
 /// What one of the hunt's threads does.
 enum Role {
     Worker(usize),
-    Judge(Receiver<(Sighting, Allowance)>, Sender<Word>),
+    Judge(Receiver<(Sighting, Allowance)>, Sender<JudgeMessage>),
 }
 
 pub fn hunt(
     scenario: &Scenario,
     settings: &Settings,
     mut on_news: impl FnMut(News),
-) -> Result<(Baseline, Conclusion)> {
-    let baseline = Baseline::take(scenario, settings)?;
+) -> Result<(FirstRuns, Conclusion)> {
+    let baseline = FirstRuns::take(scenario, settings)?;
     let pool = Pool::new(&baseline, settings.jobs);
     let background = Mutex::new(Background::new(baseline.scope(settings)));
     // With fewer jobs, other hunts may share the machine, and would all choose the same cores.
@@ -82,9 +82,11 @@ pub fn hunt(
                     is_strict: settings.is_strict,
                     may_fork: !sighting.trial.fresh,
                     call_off: &Default::default(),
-                    on_fault: &|example| _ = words.send(Word::SoFar(Box::new(example.clone()))),
+                    on_fault: &|example| {
+                        _ = words.send(JudgeMessage::SoFar(Box::new(example.clone())))
+                    },
                 };
-                let _ = words.send(Word::Last(judge.judge(&sighting)));
+                let _ = words.send(JudgeMessage::Last(judge.judge(&sighting)));
             }
             Ok(())
         }
@@ -94,7 +96,7 @@ pub fn hunt(
     roles.push(Role::Judge(to_judge, from_judge));
     let mut conclusion = None;
     workers::run(roles, play, || {
-        let (_closer, line) = (Closer(&pool), Line { sightings, words });
+        let (_closer, line) = (Closer(&pool), JudgeChannels { sightings, words });
         let mut search = Search::new(&baseline, settings, &pool, &background)?;
         search.run(&line, &mut on_news)?;
         conclusion = Some(conclude::conclude(search, &pool)?);

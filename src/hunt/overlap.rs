@@ -7,7 +7,7 @@ use std::sync::Arc;
 use anyhow::Result;
 use itertools::Itertools;
 
-use super::baseline::Baseline;
+use super::baseline::FirstRuns;
 use super::example::Example;
 use super::settings::{Settings, Strategy};
 use crate::checks;
@@ -25,7 +25,7 @@ pub enum Provoked {
     Fault(Box<Example>, Seen),
 }
 
-pub fn provoke(baseline: &Baseline, settings: &Settings) -> Result<Provoked> {
+pub fn provoke(baseline: &FirstRuns, settings: &Settings) -> Result<Provoked> {
     let scenario = &baseline.profile.scenario;
     let seen = baseline.outcome.record.registrations.iter();
     let runtimes = seen.map(|entry| entry.role).filter(|role| role.is_rocm());

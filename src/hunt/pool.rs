@@ -10,7 +10,7 @@ use crossbeam::channel::{self, Receiver, Sender, select_biased};
 
 use itertools::Itertools;
 
-use super::baseline::Baseline;
+use super::baseline::FirstRuns;
 use super::trial::{Company, Lab, Trial, Watch};
 use crate::cores::Cores;
 use crate::interrupt;
@@ -31,17 +31,17 @@ pub struct Done {
     pub was_alone: bool,
 }
 
-struct Request {
+struct TrialRequest {
     number: u64,
     trial: Trial,
     reply: Sender<Done>,
 }
 
 pub struct Pool<'a> {
-    baseline: &'a Baseline,
+    baseline: &'a FirstRuns,
     /// The judge's trials go before those of the search.
-    urgent: (Sender<Request>, Receiver<Request>),
-    ordinary: (Sender<Request>, Receiver<Request>),
+    urgent: (Sender<TrialRequest>, Receiver<TrialRequest>),
+    ordinary: (Sender<TrialRequest>, Receiver<TrialRequest>),
     /// Workers with a higher number than this stop.
     jobs: AtomicUsize,
     /// Those that have not stopped yet.
@@ -62,7 +62,7 @@ impl Drop for Closer<'_> {
 }
 
 impl<'a> Pool<'a> {
-    pub fn new(baseline: &'a Baseline, jobs: usize) -> Self {
+    pub fn new(baseline: &'a FirstRuns, jobs: usize) -> Self {
         Self {
             baseline,
             urgent: channel::unbounded(),
@@ -86,7 +86,7 @@ impl<'a> Pool<'a> {
     pub fn submit(&self, number: u64, trial: Trial, reply: &Sender<Done>) {
         let reply = reply.clone();
         // The pool has the receiver.
-        let _ = self.ordinary.0.send(Request {
+        let _ = self.ordinary.0.send(TrialRequest {
             number,
             trial,
             reply,
@@ -241,7 +241,7 @@ impl Lab for Pool<'_> {
         let mut outcomes = Vec::from_iter(trials.iter().map(|_| None));
         for (trial, number) in trials.into_iter().zip(0..) {
             let reply = sender.clone();
-            let _ = self.urgent.0.send(Request {
+            let _ = self.urgent.0.send(TrialRequest {
                 number,
                 trial,
                 reply,

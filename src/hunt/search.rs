@@ -9,16 +9,16 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use crossbeam::channel::{self, Receiver, Sender, select};
 
-use super::baseline::Baseline;
+use super::baseline::FirstRuns;
 use super::budget::{Allowance, Budget};
 use super::example::Example;
 use super::failures::Failures;
-use super::judge::{Background, Sighting, Verdict, time_for_replays};
+use super::judge::{Background, Judgement, Sighting, time_for_replays};
 use super::plan::Planner;
 use super::pool::{Done, Pool};
 use super::settings::{Settings, Strategy};
 use super::state::State;
-use super::strategies::{Forking, Strategies, Task};
+use super::strategies::{Forking, Strategies, StrategyTrial};
 use super::trial::{Lab, Trial};
 use crate::checks::{self, Fate};
 use crate::finding::Span;
@@ -39,7 +39,7 @@ const GRACE: Duration = Duration::from_secs(2);
 pub enum News<'a> {
     Progress(Progress),
     /// A fault has a schedule that brings it back, or a better one.
-    Replayable(&'a Baseline, &'a Example),
+    Replayable(&'a FirstRuns, &'a Example),
 }
 
 #[derive(Debug, Clone, Copy)]
@@ -48,11 +48,11 @@ pub struct Progress {
     pub faults: usize,
     /// The part of the budget that is used, from 0 to 1.
     pub share: f64,
-    pub stage: Stage,
+    pub stage: HuntStage,
 }
 
 #[derive(Debug, Clone, Copy, thiserror::Error)]
-pub enum Stage {
+pub enum HuntStage {
     #[error("making the first runs")]
     FirstRuns,
     #[error("recording what the threads touch")]
@@ -66,25 +66,25 @@ pub enum Stage {
 }
 
 /// What the judge's thread says.
-pub enum Word {
+pub enum JudgeMessage {
     SoFar(Box<Example>),
-    Last(Result<Verdict>),
+    Last(Result<Judgement>),
 }
 
 /// The two ways between the search and the judge's thread.
-pub struct Line {
+pub struct JudgeChannels {
     pub sightings: Sender<(Sighting, Allowance)>,
-    pub words: Receiver<Word>,
+    pub words: Receiver<JudgeMessage>,
 }
 
 pub struct Search<'a> {
-    pub baseline: &'a Baseline,
+    pub baseline: &'a FirstRuns,
     pub settings: &'a Settings,
     pub budget: Budget,
     pool: &'a Pool<'a>,
     pub strategies: Strategies<'a>,
     pub failures: Failures,
-    running: BTreeMap<u64, Task>,
+    running: BTreeMap<u64, StrategyTrial>,
     handed_out: u64,
     replies: (Sender<Done>, Receiver<Done>),
     /// The failure that is with the judge.
@@ -107,7 +107,7 @@ pub struct Search<'a> {
 
 impl<'a> Search<'a> {
     pub fn new(
-        baseline: &'a Baseline,
+        baseline: &'a FirstRuns,
         settings: &'a Settings,
         pool: &'a Pool<'a>,
         background: &'a Mutex<Background>,
@@ -160,7 +160,7 @@ impl<'a> Search<'a> {
         })
     }
 
-    pub fn run(&mut self, judge: &Line, on_news: &mut dyn FnMut(News)) -> Result<()> {
+    pub fn run(&mut self, judge: &JudgeChannels, on_news: &mut dyn FnMut(News)) -> Result<()> {
         let ticks = channel::tick(PROGRESS_TICK);
         loop {
             self.pool.check()?;
@@ -211,7 +211,7 @@ impl<'a> Search<'a> {
                 .any(|task| task.trial.recording().is_none())
     }
 
-    fn hand_out(&mut self, judge: &Line) {
+    fn hand_out(&mut self, judge: &JudgeChannels) {
         if self.judged.is_none() {
             if self.is_gathering_failures() {
                 return;
@@ -248,7 +248,7 @@ impl<'a> Search<'a> {
         }
     }
 
-    fn start(&mut self, mut task: Task) {
+    fn start(&mut self, mut task: StrategyTrial) {
         // A hang lasts through the whole time-out only once.
         let outcomes = self.failures.faults().map(|fault| &fault.best.outcome);
         let hangs = outcomes.filter(|outcome| outcome.fate.is_timeout());
@@ -261,7 +261,7 @@ impl<'a> Search<'a> {
         self.submit(task);
     }
 
-    fn submit(&mut self, task: Task) {
+    fn submit(&mut self, task: StrategyTrial) {
         self.handed_out += 1;
         self.pool
             .submit(self.handed_out, task.trial.clone(), &self.replies.0);
@@ -355,18 +355,21 @@ impl<'a> Search<'a> {
         Ok(())
     }
 
-    fn on_word(&mut self, word: Word, on_news: &mut dyn FnMut(News)) -> Result<()> {
+    fn on_word(&mut self, word: JudgeMessage, on_news: &mut dyn FnMut(News)) -> Result<()> {
         let Some(sighting) = self.judged.take() else {
             return Ok(());
         };
-        if matches!(word, Word::SoFar(_)) {
+        if matches!(word, JudgeMessage::SoFar(_)) {
             self.judged = Some(sighting.clone());
         }
         match word {
-            Word::Last(Ok(Verdict::OutOfTime(_))) if self.failures.is_like_known(&sighting) => {
+            JudgeMessage::Last(Ok(Judgement::OutOfTime(_)))
+                if self.failures.is_like_known(&sighting) =>
+            {
                 self.has_doubtful_failure = true;
             }
-            Word::SoFar(example) | Word::Last(Ok(Verdict::OutOfTime(example))) => {
+            JudgeMessage::SoFar(example)
+            | JudgeMessage::Last(Ok(Judgement::OutOfTime(example))) => {
                 if self
                     .failures
                     .keep_for_now(&sighting, Example::clone(&example))
@@ -374,14 +377,14 @@ impl<'a> Search<'a> {
                     on_news(News::Replayable(self.baseline, &example));
                 }
             }
-            Word::Last(Ok(Verdict::Fault(example))) => {
+            JudgeMessage::Last(Ok(Judgement::Fault(example))) => {
                 if !self.sets_aside(&sighting, &example)
                     && self.failures.uphold(&sighting, Example::clone(&example))
                 {
                     on_news(News::Replayable(self.baseline, &example));
                 }
             }
-            Word::Last(Ok(Verdict::Excused(excused))) => {
+            JudgeMessage::Last(Ok(Judgement::Excused(excused))) => {
                 log::debug!("excused: {}", excused.evidence);
                 if excused.reason == Reason::Collision {
                     self.pool.keep_one_worker();
@@ -400,8 +403,10 @@ impl<'a> Search<'a> {
                 }
                 self.failures.excuse(&sighting, excused);
             }
-            Word::Last(Err(error)) if error.is::<Interrupted>() => self.failures.put_back(sighting),
-            Word::Last(Err(error)) => return Err(error),
+            JudgeMessage::Last(Err(error)) if error.is::<Interrupted>() => {
+                self.failures.put_back(sighting)
+            }
+            JudgeMessage::Last(Err(error)) => return Err(error),
         }
         Ok(())
     }
@@ -446,17 +451,17 @@ impl<'a> Search<'a> {
             faults: self.failures.faults().count(),
             share: of_time.max(of_trials).min(1.0),
             stage: match self.strategies.planner.as_ref().map(Planner::open_orders) {
-                _ if self.judged.is_some() => Stage::Judging,
-                Some(open @ 1..) => Stage::Forcing(open),
+                _ if self.judged.is_some() => HuntStage::Judging,
+                Some(open @ 1..) => HuntStage::Forcing(open),
                 _ if self.strategies.has_open_obligations()
                     && self
                         .running
                         .values()
                         .any(|task| task.trial.recording().is_some()) =>
                 {
-                    Stage::Recording
+                    HuntStage::Recording
                 }
-                _ => Stage::Spare,
+                _ => HuntStage::Spare,
             },
         }
     }

@@ -20,7 +20,7 @@ const WORTH_KEEPING: Duration = Duration::from_secs(2);
 
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-enum Line {
+enum StateLine {
     Library { path: String, build_id: String },
     Order(u64, Extent),
 }
@@ -30,7 +30,7 @@ pub struct State {
     pub earlier: BTreeMap<u64, Extent>,
     /// By path.
     build_ids: BTreeMap<String, String>,
-    unwritten: Vec<Line>,
+    unwritten: Vec<StateLine>,
     file: Option<File>,
     opened: Instant,
 }
@@ -58,8 +58,8 @@ impl State {
             .flat_map(serde_json::from_slice)
         {
             match line {
-                Line::Library { path, build_id } => _ = state.build_ids.insert(path, build_id),
-                Line::Order(order, extent) => _ = state.earlier.insert(order, extent),
+                StateLine::Library { path, build_id } => _ = state.build_ids.insert(path, build_id),
+                StateLine::Order(order, extent) => _ = state.earlier.insert(order, extent),
             }
         }
         Ok(state)
@@ -70,7 +70,7 @@ impl State {
         for module in loaded {
             let (path, build_id) = (module.label.clone(), module.build_id().to_owned());
             match self.build_ids.insert(path.clone(), build_id.clone()) {
-                None => self.unwritten.push(Line::Library { path, build_id }),
+                None => self.unwritten.push(StateLine::Library { path, build_id }),
                 Some(known) => ensure!(
                     known == build_id || self.earlier.is_empty(),
                     "cannot resume: {path} is another build than the one that was searched; hunt without --resume"
@@ -80,7 +80,7 @@ impl State {
         self.unwritten.extend(
             orders
                 .into_iter()
-                .map(|(order, extent)| Line::Order(order, extent)),
+                .map(|(order, extent)| StateLine::Order(order, extent)),
         );
         if self.opened.elapsed() < WORTH_KEEPING && self.earlier.is_empty() {
             return Ok(());

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use clap::ValueEnum;
 
-use super::baseline::Baseline;
+use super::baseline::FirstRuns;
 use super::plan::{Doubt, Obligation, Planner};
 use super::settings::{Settings, Strategy};
 use super::trial::Trial;
@@ -29,7 +29,7 @@ pub struct Account {
 }
 
 /// A trial of the search, and who wants it.
-pub struct Task {
+pub struct StrategyTrial {
     pub trial: Trial,
     pub strategy: Strategy,
     /// The number that the planner has given it.
@@ -37,7 +37,7 @@ pub struct Task {
 }
 
 pub struct Strategies<'a> {
-    baseline: &'a Baseline,
+    baseline: &'a FirstRuns,
     settings: &'a Settings,
     /// Holds may run besides these, to force a fault.
     chosen: Vec<Strategy>,
@@ -56,7 +56,7 @@ pub enum Forking {
 }
 
 /// A command that fails every time needs no hold to bring that about.
-fn planner(baseline: &Baseline, settings: &Settings) -> Option<Planner> {
+fn planner(baseline: &FirstRuns, settings: &Settings) -> Option<Planner> {
     let can_pass = !baseline.schedule.is_of_command() || baseline.usual_pass().is_some();
     if !baseline.traced || !can_pass {
         return None;
@@ -81,7 +81,7 @@ fn planner(baseline: &Baseline, settings: &Settings) -> Option<Planner> {
 }
 
 impl<'a> Strategies<'a> {
-    pub fn new(baseline: &'a Baseline, settings: &'a Settings) -> Self {
+    pub fn new(baseline: &'a FirstRuns, settings: &'a Settings) -> Self {
         let (is_command, planner) = (
             baseline.schedule.is_of_command(),
             planner(baseline, settings),
@@ -158,7 +158,7 @@ impl<'a> Strategies<'a> {
     }
 
     /// Time is shared out, not trials.
-    pub fn next(&mut self) -> Option<Task> {
+    pub fn next(&mut self) -> Option<StrategyTrial> {
         let (usual, is_command) = (
             self.baseline.outcome.elapsed,
             self.baseline.schedule.is_of_command(),
@@ -193,7 +193,7 @@ impl<'a> Strategies<'a> {
             .find_map(|strategy| self.next_of(strategy))
     }
 
-    pub fn next_of(&mut self, strategy: Strategy) -> Option<Task> {
+    pub fn next_of(&mut self, strategy: Strategy) -> Option<StrategyTrial> {
         let (profile, seed) = (&self.baseline.profile, self.settings.seed);
         // What no hold can force may come only untraced. Such runs show less, so they come last.
         let tries_untraced = self.baseline.can_repeat_untraced() && !self.owes_holds();
@@ -229,7 +229,7 @@ impl<'a> Strategies<'a> {
         trial.stall = self.baseline.stall_rules();
         let account = self.accounts.entry(strategy).or_default();
         (account.issued, account.running) = (account.issued + 1, account.running + 1);
-        Some(Task {
+        Some(StrategyTrial {
             trial,
             strategy,
             number,

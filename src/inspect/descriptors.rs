@@ -9,7 +9,7 @@ use nix::unistd::Pid;
 use procfs::process::{MMPermissions, MMapPath};
 
 use super::files;
-use crate::lapses::Part;
+use crate::lapses::ProcPart;
 
 /// A mapping through which other processes may see the same bytes.
 #[derive(Clone)]
@@ -37,7 +37,7 @@ pub fn target_of(tid: Pid, descriptor: i32) -> Option<PathBuf> {
         Err(error) if error.kind() == std::io::ErrorKind::NotFound => Ok(None),
         target => target.map(Some),
     };
-    files::reading(tid, Part::Files, read)?
+    files::reading(tid, ProcPart::Files, read)?
 }
 
 /// The link's own mode says how the file was opened.

@@ -8,7 +8,7 @@ use nix::unistd::Pid;
 use procfs::FromRead;
 use procfs::process::{MemoryMaps, Stat, StatFlags, Status};
 
-use crate::lapses::{self, Lapse, Part};
+use crate::lapses::{self, Lapse, ProcPart};
 
 pub(super) fn path(tid: Pid, name: &str) -> String {
     format!("/proc/{tid}/task/{tid}/{name}")
@@ -46,7 +46,7 @@ pub fn status(tid: Pid) -> Option<Status> {
 
 /// Notes a lapse if `attempt` fails for a thread that lives. The files of one that is ending belong
 /// to root, and those of one whose process calls `exec` come and go, so it is made twice.
-pub fn reading<T>(tid: Pid, part: Part, attempt: impl Fn() -> io::Result<T>) -> Option<T> {
+pub fn reading<T>(tid: Pid, part: ProcPart, attempt: impl Fn() -> io::Result<T>) -> Option<T> {
     let living = || {
         stat(tid).filter(|stat| stat.vsize > 0 && stat.flags & StatFlags::PF_EXITING.bits() == 0)
     };
@@ -69,7 +69,9 @@ pub fn reading<T>(tid: Pid, part: Part, attempt: impl Fn() -> io::Result<T>) -> 
 }
 
 pub(super) fn mappings(tid: Pid) -> Option<MemoryMaps> {
-    reading(tid, Part::Mappings, || parse(&fs::read(path(tid, "maps"))?))
+    reading(tid, ProcPart::Mappings, || {
+        parse(&fs::read(path(tid, "maps"))?)
+    })
 }
 
 /// A process's list of mappings. Once open, it can be read even after `PR_SET_DUMPABLE`.
@@ -89,7 +91,7 @@ impl MappingList {
             file.read_to_end(&mut text)?;
             Ok(text)
         };
-        reading(tid, Part::Mappings, || {
+        reading(tid, ProcPart::Mappings, || {
             fs::read(path(tid, "maps")).or_else(read_kept)
         })
     }

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use nix::unistd::Pid;
 
 use super::files;
-use crate::lapses::{self, Part};
+use crate::lapses::{self, ProcPart};
 
 /// Everything gives `None` where nothing is mapped, and once the process has ended. Once open, it
 /// can be used even after `PR_SET_DUMPABLE`.
@@ -22,7 +22,7 @@ impl Memory {
     pub fn of(tid: Pid) -> Self {
         let path = files::path(tid, "mem");
         let open = || File::options().read(true).write(true).open(&path);
-        let file = files::reading(tid, Part::Memory, open).map(Arc::new);
+        let file = files::reading(tid, ProcPart::Memory, open).map(Arc::new);
         Self { tid, file }
     }
 

@@ -19,7 +19,7 @@ use nix::unistd::Pid;
 use procfs::FromRead;
 use procfs::process::{MMapPath, StatFlags};
 
-use crate::lapses::Part;
+use crate::lapses::ProcPart;
 
 pub use descriptors::{
     SharedMapping, is_open_for_writing, lock_holder, shared_mappings, target_of,
@@ -109,7 +109,7 @@ pub fn files_in_use() -> BTreeSet<PathBuf> {
 /// Those that the process began with.
 pub fn variables(process: Pid) -> Option<BTreeMap<String, String>> {
     let read = || fs::read(files::path(process, "environ"));
-    let list = reading(process, Part::Variables, read)?;
+    let list = reading(process, ProcPart::Variables, read)?;
     let list = String::from_utf8_lossy(&list);
     let pairs = list.split('\0').filter_map(|entry| entry.split_once('='));
     Some(

@@ -11,7 +11,7 @@ use procfs::process::{MMPermissions, MMapPath};
 
 use super::files::{self, mappings};
 use super::{Wait, status};
-use crate::lapses::Part;
+use crate::lapses::ProcPart;
 
 /// How open one process is to the outside.
 #[derive(Debug, Default)]
@@ -164,7 +164,9 @@ fn descriptors(tid: Pid) -> Option<Vec<Descriptor>> {
             link,
         })
     };
-    let entries = files::reading(tid, Part::Files, || fs::read_dir(files::path(tid, "fd")))?;
+    let entries = files::reading(tid, ProcPart::Files, || {
+        fs::read_dir(files::path(tid, "fd"))
+    })?;
     Some(
         entries
             .filter_map(|entry| describe(entry.ok()?.path()))

@@ -12,7 +12,7 @@ pub enum Service {
 }
 
 #[derive(PartialEq)]
-enum Address {
+enum SocketAddress {
     Port(u16),
     Path(std::path::PathBuf),
 }
@@ -36,14 +36,14 @@ pub fn service(process: Pid) -> Option<Service> {
         .map(|socket| {
             (
                 socket.inode,
-                Address::Port(socket.local_address.port()),
+                SocketAddress::Port(socket.local_address.port()),
                 socket.state == TcpState::Listen,
             )
         });
     let unix = process.unix().into_iter().flatten().filter_map(|socket| {
         Some((
             socket.inode,
-            Address::Path(socket.path?),
+            SocketAddress::Path(socket.path?),
             socket.state == UnixState::UNCONNECTED,
         ))
     });

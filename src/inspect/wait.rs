@@ -6,7 +6,7 @@ use nix::unistd::Pid;
 
 use super::{Memory, files, own_id, threads_of};
 use crate::arch::Syscall;
-use crate::lapses::Part;
+use crate::lapses::ProcPart;
 
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum Wait {
@@ -39,7 +39,7 @@ pub enum Wait {
 }
 
 fn call_of(tid: Pid) -> Option<String> {
-    files::reading(tid, Part::Waits, || {
+    files::reading(tid, ProcPart::Waits, || {
         fs::read_to_string(files::path(tid, "syscall"))
     })
 }

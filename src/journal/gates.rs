@@ -18,7 +18,7 @@ pub enum Gate {
 }
 
 #[repr(C)]
-pub struct Gates {
+pub struct SharedGates {
     /// How often each gate has been opened.
     openings: [AtomicU32; MAX_THREADS + 2],
     /// The latest round whose barrier is open.
@@ -27,7 +27,7 @@ pub struct Gates {
     reached: [AtomicU32; MAX_THREADS],
 }
 
-impl Gates {
+impl SharedGates {
     fn openings(&self, gate: Gate) -> &AtomicU32 {
         match gate {
             Gate::TestThread(thread) => &self.openings[thread],

@@ -19,11 +19,11 @@ use std::sync::atomic::{AtomicBool, AtomicI32, AtomicI64, AtomicU32, AtomicU64};
 use nix::time::ClockId;
 use regtest_fwd::Role;
 
-pub use gates::{Gate, Gates};
+pub use gates::{Gate, SharedGates};
 pub use mailbox::Mailbox;
 pub use manifest::{BoundStep, Expectation, Failure, LoadedLibrary, Manifest, Sight};
 pub use offers::Offers;
-pub use record::{CallRecord, Record, Registration};
+pub use record::{CallRecord, Record, SeenRegistration};
 pub use shared::SharedJournal;
 pub use stage::{Phase, Stage};
 pub use tools::{MAX_NAMED_TOOLS, ToolFlags, ToolsSeen};
@@ -41,7 +41,7 @@ pub struct Journal {
     pub skips_leak_check: AtomicBool,
     /// Whether the barrier between two stages has had to give way.
     stage_lifted: AtomicBool,
-    pub gates: Gates,
+    pub gates: SharedGates,
     /// Whether the loaded process may fork its trials. Once that is taken back, it exits.
     pub may_fork: AtomicBool,
     /// Whether the supervisor wants to look at the process before even an orderly exit.

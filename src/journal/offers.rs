@@ -4,7 +4,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicI32, AtomicU8, AtomicU64, AtomicUsize};
 
 use super::now;
-use crate::startup::{Event, What};
+use crate::startup::{Happening, StartupEvent};
 
 const MOST_OFFERS: usize = 64;
 const LONGEST_NAME: usize = 24;
@@ -41,8 +41,8 @@ impl Offers {
     }
 
     /// In the order in which they began, on threads that have yet to be named.
-    pub fn read(&self) -> Vec<Event> {
-        let mut events: Vec<Event> = self.offers.iter().filter_map(Offer::read).collect();
+    pub fn read(&self) -> Vec<StartupEvent> {
+        let mut events: Vec<StartupEvent> = self.offers.iter().filter_map(Offer::read).collect();
         events.sort_by_key(|event| event.started);
         events
     }
@@ -61,22 +61,22 @@ impl Offer {
         self.ended.store(now(), Release);
     }
 
-    fn read(&self) -> Option<Event> {
+    fn read(&self) -> Option<StartupEvent> {
         let (ended, started) = (self.ended.load(Acquire), self.started.load(Acquire));
         if started == 0 {
             return None;
         }
         let bytes = self.name.iter().map(|byte| byte.load(Relaxed));
         let name: Vec<u8> = bytes.take_while(|&byte| byte != 0).collect();
-        let what = What::Register {
+        let what = Happening::Register {
             name: String::from_utf8_lossy(&name).into_owned(),
             table: self.table.load(Relaxed),
             version: None,
         };
-        Some(Event {
+        Some(StartupEvent {
             ended: (ended > 0).then_some(ended),
             result: (ended > 0).then(|| self.result.load(Relaxed)),
-            ..Event::new(what, self.tid.load(Relaxed), started)
+            ..StartupEvent::new(what, self.tid.load(Relaxed), started)
         })
     }
 }

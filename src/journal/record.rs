@@ -8,7 +8,7 @@ use super::{Journal, Manifest, Stage, ToolsSeen, role_bit, test_thread_among};
 use crate::embedded::abi::{Api, OPS};
 use crate::finding::{Activity, Span};
 use crate::scenario::{Actor, Call, Plan};
-use crate::startup::{Event, History, Process};
+use crate::startup::{History, ProcessHistory, StartupEvent};
 
 /// From inside, a thread that is no test thread has no name.
 const OTHER_THREAD: &str = "another thread";
@@ -21,7 +21,7 @@ pub struct Record {
     /// One for each of the scenario's checks that began: its result, once it has returned.
     pub checks: Vec<Option<i64>>,
     pub tids: Vec<i32>,
-    pub registrations: Vec<Registration>,
+    pub registrations: Vec<SeenRegistration>,
     /// What the trial saw of its own registrations, or the fuller account of a supervisor.
     pub history: History,
     /// The calls that the probe saw, by [`crate::embedded::abi::Op`].
@@ -59,7 +59,7 @@ impl CallRecord {
 }
 
 #[derive(Debug, Clone, Copy)]
-pub struct Registration {
+pub struct SeenRegistration {
     pub role: Role,
     pub tid: i32,
     pub table: usize,
@@ -112,9 +112,9 @@ impl Journal {
         };
         let events = self.offers.read();
         if !events.is_empty() {
-            let process = Process {
+            let process = ProcessHistory {
                 events,
-                ..Process::default()
+                ..ProcessHistory::default()
             };
             record.set_history(History {
                 processes: vec![process],
@@ -150,12 +150,12 @@ impl Journal {
             .collect()
     }
 
-    pub(super) fn registrations(&self) -> Vec<Registration> {
+    pub(super) fn registrations(&self) -> Vec<SeenRegistration> {
         let mut registrations = Vec::new();
         for entry in &self.counts.registrations {
             let api = entry.api.load(Acquire);
             if let Some(&(_, role)) = ROLES.iter().find(|&&(known, _)| known as u32 == api) {
-                registrations.push(Registration {
+                registrations.push(SeenRegistration {
                     role,
                     tid: entry.tid.load(Relaxed),
                     table: entry.table.load(Relaxed),
@@ -222,7 +222,7 @@ impl Record {
             .history
             .events()
             .filter(|event| event.registers().is_some());
-        spans.extend(offers.clone().map(Event::span));
+        spans.extend(offers.clone().map(StartupEvent::span));
         for registration in &self.registrations {
             if offers
                 .clone()

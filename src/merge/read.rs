@@ -25,7 +25,7 @@ pub struct PartReport {
     pub libraries: Vec<LibraryPath>,
     pub findings: Vec<FindingRow>,
     /// Of a hunt.
-    pub coverage: Option<Extent>,
+    pub coverage: Option<ShardCoverage>,
     /// The rest are the doctor's.
     #[serde(default)]
     pub profilers: Vec<String>,
@@ -34,7 +34,7 @@ pub struct PartReport {
     #[serde(default)]
     pub losses: Vec<String>,
     #[serde(default)]
-    pub processes: Vec<Variables>,
+    pub processes: Vec<RankVariables>,
 }
 
 #[derive(Deserialize)]
@@ -55,12 +55,12 @@ pub struct FindingRow {
 }
 
 #[derive(Deserialize)]
-pub struct Extent {
+pub struct ShardCoverage {
     pub complete: bool,
 }
 
 #[derive(Deserialize)]
-pub struct Variables {
+pub struct RankVariables {
     pub variables: BTreeMap<String, String>,
 }
 

@@ -4,7 +4,7 @@ use std::fmt;
 
 use serde::{Serialize, Serializer};
 
-use crate::environment::{NVTX_INJECTION, Named, Obstacle, REGISTER_LIBRARY, ROCP_TOOLS};
+use crate::environment::{BlockingSwitch, NVTX_INJECTION, Named, REGISTER_LIBRARY, ROCP_TOOLS};
 
 /// Libraries and callers are in words already, as in "start in libfoo.so".
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
@@ -15,7 +15,7 @@ pub enum Warning {
     RegisterLibraryInherited {
         library: String,
     },
-    Obstacle(Obstacle),
+    Obstacle(BlockingSwitch),
     PreloadNeverLoaded(Named),
     ToolNeverLoaded {
         tool: Named,

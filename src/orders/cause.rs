@@ -6,12 +6,12 @@ use anyhow::Result;
 use itertools::Itertools;
 
 use super::rules::differences;
-use super::{Lab, Order, Rule};
+use super::{Order, OrderLab, OrderRule};
 use crate::elf::demangle;
-use crate::report::Cause;
+use crate::report::OrderCause;
 use crate::supervise::LoaderLog;
 
-fn log_of(lab: &Lab, order: &Order) -> Result<LoaderLog> {
+fn log_of(lab: &OrderLab, order: &Order) -> Result<LoaderLog> {
     let scenario = lab.setup.scenario_for(order, lab.via);
     let schedule = lab.setup.schedule();
     // How it ends is known already.
@@ -24,7 +24,7 @@ fn log_of(lab: &Lab, order: &Order) -> Result<LoaderLog> {
     Ok(log)
 }
 
-pub fn causes(lab: &Lab, rule: &Rule) -> Result<Vec<Cause>> {
+pub fn causes(lab: &OrderLab, rule: &OrderRule) -> Result<Vec<OrderCause>> {
     let (passing, failing): (Vec<_>, Vec<_>) =
         lab.tallies().partition(|(_, tally)| tally.failures == 0);
     let pairs = failing
@@ -51,7 +51,7 @@ pub fn causes(lab: &Lab, rule: &Rule) -> Result<Vec<Cause>> {
             .get(name)?
             .as_ref()
             .filter(|&other| Some(other) != found.as_ref())?;
-        Some(Cause::Dependency {
+        Some(OrderCause::Dependency {
             name: name.clone(),
             failing: found.as_ref().map(text),
             passing: text(other),
@@ -64,7 +64,7 @@ pub fn causes(lab: &Lab, rule: &Rule) -> Result<Vec<Cause>> {
             suppliers.difference(others).next()?,
             others.difference(suppliers).next()?,
         );
-        let cause = Cause::Symbol {
+        let cause = OrderCause::Symbol {
             name: demangle(name),
             failing: text(failing),
             passing: text(passing),
@@ -80,7 +80,7 @@ pub fn causes(lab: &Lab, rule: &Rule) -> Result<Vec<Cause>> {
             let mut earlier = good.constructors.iter().take_while(|&path| path != last);
             let missed =
                 earlier.find(|path| suspects.contains(path) && !bad.constructors.contains(path))?;
-            Some(Cause::Constructor {
+            Some(OrderCause::Constructor {
                 of: text(last),
                 ran_before: text(missed),
             })

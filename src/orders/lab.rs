@@ -62,30 +62,30 @@ impl Setup {
 }
 
 /// How well the probe saw a role: not at all, by a callback only, or through a registration.
-type Sight = BTreeMap<String, (u8, Option<String>)>;
+type WitnessLevels = BTreeMap<String, (u8, Option<String>)>;
 
 #[derive(Debug, Clone, Default)]
-pub struct Tally {
+pub struct OrderTally {
     pub runs: u64,
     pub failures: u64,
     /// The id of its first finding.
     pub fault: Option<String>,
 }
 
-impl Tally {
+impl OrderTally {
     pub fn is_flaky(&self) -> bool {
         0 < self.failures && self.failures < self.runs
     }
 }
 
-enum Run {
-    Passed(Sight),
+enum OrderRun {
+    Passed(WitnessLevels),
     Failed(String),
 }
 
-impl Run {
+impl OrderRun {
     fn has_failed_with(&self, id: &str) -> bool {
-        matches!(self, Run::Failed(own) if own == id)
+        matches!(self, OrderRun::Failed(own) if own == id)
     }
 }
 
@@ -97,11 +97,11 @@ pub enum ToolSighting {
     Loaded,
 }
 
-pub struct Lab<'a> {
+pub struct OrderLab<'a> {
     pub setup: &'a Setup,
     pub via: Via,
     on_run: &'a (dyn Fn(f64) + Sync),
-    results: BTreeMap<Order, Vec<Run>>,
+    results: BTreeMap<Order, Vec<OrderRun>>,
     /// The best that the probe saw of each role in any order.
     best_sight: BTreeMap<String, u8>,
     /// The first of each fault, by id.
@@ -115,7 +115,7 @@ pub struct Lab<'a> {
     pub missing_tool: Mutex<ToolSighting>,
 }
 
-impl<'a> Lab<'a> {
+impl<'a> OrderLab<'a> {
     /// `on_run` is told the share of a batch that is done.
     pub fn new(setup: &'a Setup, via: Via, on_run: &'a (dyn Fn(f64) + Sync)) -> Self {
         Self {
@@ -150,7 +150,7 @@ impl<'a> Lab<'a> {
             }
         }
         for (order, run) in batch {
-            if let Run::Passed(sight) = &run {
+            if let OrderRun::Passed(sight) = &run {
                 for (role, &(level, _)) in sight {
                     let best = self.best_sight.entry(role.clone()).or_default();
                     *best = level.max(*best);
@@ -166,7 +166,7 @@ impl<'a> Lab<'a> {
         Ok(orders.iter().map(fresh_failures).collect())
     }
 
-    fn run_batch(&self, orders: &[Order], runs: u64) -> Result<Vec<(Order, Run)>> {
+    fn run_batch(&self, orders: &[Order], runs: u64) -> Result<Vec<(Order, OrderRun)>> {
         let each = orders
             .iter()
             .flat_map(|order| std::iter::repeat_n(order, runs as usize));
@@ -185,13 +185,13 @@ impl<'a> Lab<'a> {
     }
 
     /// A fault that an order had beside other runs, and does not have in `tries` runs alone.
-    fn unconfirmed_fault(&self, batch: &[(Order, Run)], tries: u64) -> Result<Option<String>> {
+    fn unconfirmed_fault(&self, batch: &[(Order, OrderRun)], tries: u64) -> Result<Option<String>> {
         if self.jobs == 1 {
             return Ok(None);
         }
         let failures = batch.iter().filter_map(|(order, run)| match run {
-            Run::Failed(id) => Some((order, id)),
-            Run::Passed(_) => None,
+            OrderRun::Failed(id) => Some((order, id)),
+            OrderRun::Passed(_) => None,
         });
         let mut runner = self.runner()?;
         'failures: for (order, id) in failures.unique() {
@@ -207,7 +207,7 @@ impl<'a> Lab<'a> {
         Ok(None)
     }
 
-    fn run_once(&self, runner: &mut Runner, order: &Order) -> Result<Option<Run>> {
+    fn run_once(&self, runner: &mut Runner, order: &Order) -> Result<Option<OrderRun>> {
         let (scenario, schedule) = (
             self.setup.scenario_for(order, self.via),
             self.setup.schedule(),
@@ -220,7 +220,7 @@ impl<'a> Lab<'a> {
                     .entry(finding.id.clone())
                     .or_insert(explained);
             }
-            anyhow::Ok(Some(Run::Failed(finding.id.clone())))
+            anyhow::Ok(Some(OrderRun::Failed(finding.id.clone())))
         };
         let outcome = match runner.run(Job::new(&schedule)) {
             Ok(outcome) if outcome.fate == Fate::CutOff => return Ok(None),
@@ -247,7 +247,7 @@ impl<'a> Lab<'a> {
                     u8::from(witness.witnessed) * (1 + u8::from(witness.registrations > 0))
                 };
                 let witnesses = checks::witnesses(&scenario, &outcome.manifest, &outcome.record);
-                Some(Run::Passed(
+                Some(OrderRun::Passed(
                     witnesses
                         .into_iter()
                         .map(|witness| {
@@ -268,10 +268,10 @@ impl<'a> Lab<'a> {
     }
 
     /// A run that succeeded has failed all the same if the probe saw less than in another order.
-    fn fault_of(&self, run: &Run) -> Option<String> {
+    fn fault_of(&self, run: &OrderRun) -> Option<String> {
         let sight = match run {
-            Run::Failed(id) => return Some(id.clone()),
-            Run::Passed(sight) => sight,
+            OrderRun::Failed(id) => return Some(id.clone()),
+            OrderRun::Passed(sight) => sight,
         };
         let (role, _) = self
             .best_sight
@@ -295,12 +295,12 @@ impl<'a> Lab<'a> {
         )
     }
 
-    pub fn tallies(&self) -> impl Iterator<Item = (&Order, Tally)> {
+    pub fn tallies(&self) -> impl Iterator<Item = (&Order, OrderTally)> {
         self.results.iter().map(|(order, runs)| {
             let faults: Vec<String> = runs.iter().filter_map(|run| self.fault_of(run)).collect();
             (
                 order,
-                Tally {
+                OrderTally {
                     runs: runs.len() as u64,
                     failures: faults.len() as u64,
                     fault: faults.into_iter().next(),

@@ -14,22 +14,22 @@ use rand_chacha::ChaCha8Rng;
 pub use crate::report::Via;
 pub use cause::causes;
 pub use cover::MOST_LIBRARIES;
-pub use lab::{Lab, Setup, ToolSighting};
-pub use rules::Rule;
+pub use lab::{OrderLab, Setup, ToolSighting};
+pub use rules::OrderRule;
 
 use crate::interrupt;
 use crate::workers::Shard;
-use lab::Tally;
+use lab::OrderTally;
 
 /// Indices of the libraries, first to last.
 pub type Order = Vec<usize>;
 
 #[derive(Debug, PartialEq)]
-pub enum Explanation {
+pub enum OrderExplanation {
     AllPass,
     /// Every order fails, at least now and then.
     AllFail,
-    Rules(Vec<Rule>),
+    Rules(Vec<OrderRule>),
     Unexplained,
 }
 
@@ -38,7 +38,7 @@ pub struct Experiment {
     pub planned: Vec<Order>,
     /// Whether the plan, over all shards, has every order.
     pub is_exhaustive: bool,
-    pub explanation: Explanation,
+    pub explanation: OrderExplanation,
 }
 
 /// Rounds of guessing a rule and trying to refute it.
@@ -46,7 +46,7 @@ const ROUNDS: usize = 16;
 /// Once any order is flaky, a few runs no longer tell the others apart.
 const FLAKY_FACTOR: u64 = 4;
 
-pub fn experiment(lab: &mut Lab, seed: u64, shard: Shard) -> Result<Experiment> {
+pub fn experiment(lab: &mut OrderLab, seed: u64, shard: Shard) -> Result<Experiment> {
     let mut random = ChaCha8Rng::seed_from_u64(seed);
     let count = lab.setup.libraries.len();
     let (orders, is_exhaustive) = cover::plan(count, &mut random);
@@ -73,7 +73,7 @@ enum Failing {
 }
 
 impl Failing {
-    fn includes(self, tally: &Tally) -> bool {
+    fn includes(self, tally: &OrderTally) -> bool {
         if self == Failing::Ever {
             tally.failures > 0
         } else {
@@ -82,7 +82,11 @@ impl Failing {
     }
 }
 
-fn explain(lab: &mut Lab, has_every_order: bool, random: &mut ChaCha8Rng) -> Result<Explanation> {
+fn explain(
+    lab: &mut OrderLab,
+    has_every_order: bool,
+    random: &mut ChaCha8Rng,
+) -> Result<OrderExplanation> {
     let count = lab.setup.libraries.len();
     let (mut standing, mut support) = (None, Support::default());
     for round in (0..ROUNDS).take_while(|_| !interrupt::requested()) {
@@ -95,7 +99,7 @@ fn explain(lab: &mut Lab, has_every_order: bool, random: &mut ChaCha8Rng) -> Res
             .collect();
         lab.run(&thin, runs - lab.setup.runs)?;
         if lab.tallies().all(|(_, tally)| tally.failures == 0) {
-            return Ok(Explanation::AllPass);
+            return Ok(OrderExplanation::AllPass);
         }
         let infer = |failing: Failing| {
             Some((
@@ -140,13 +144,13 @@ fn explain(lab: &mut Lab, has_every_order: bool, random: &mut ChaCha8Rng) -> Res
             && !interrupt::requested()
             && (!is_flaky || support.is_beyond_chance(failing))
         {
-            return Ok(Explanation::Rules(rules));
+            return Ok(OrderExplanation::Rules(rules));
         }
     }
     Ok(if lab.tallies().all(|(_, tally)| tally.failures > 0) {
-        Explanation::AllFail
+        OrderExplanation::AllFail
     } else {
-        Explanation::Unexplained
+        OrderExplanation::Unexplained
     })
 }
 

@@ -12,13 +12,13 @@ const MOST_RULES: usize = 6;
 const SEARCH_BUDGET: usize = 100_000;
 
 /// The first library comes before the second.
-type Pair = (usize, usize);
+type LibraryPair = (usize, usize);
 
 /// An order fails if it has all of these pairs. None is implied by the others.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct Rule(pub Vec<Pair>);
+pub struct OrderRule(pub Vec<LibraryPair>);
 
-fn has(order: &Order, (first, second): Pair) -> bool {
+fn has(order: &Order, (first, second): LibraryPair) -> bool {
     order
         .iter()
         .find(|&&library| library == first || library == second)
@@ -26,7 +26,7 @@ fn has(order: &Order, (first, second): Pair) -> bool {
 }
 
 /// The pairs of `order` that `other` has the other way round.
-pub fn differences(order: &Order, other: &Order) -> Vec<Pair> {
+pub fn differences(order: &Order, other: &Order) -> Vec<LibraryPair> {
     order
         .iter()
         .copied()
@@ -36,7 +36,7 @@ pub fn differences(order: &Order, other: &Order) -> Vec<Pair> {
         .collect()
 }
 
-impl Rule {
+impl OrderRule {
     pub fn holds(&self, order: &Order) -> bool {
         self.0.iter().all(|&pair| has(order, pair))
     }
@@ -83,7 +83,7 @@ impl Rule {
 }
 
 /// `None` unless there are both failing and passing orders, and a few short rules separate them.
-pub fn infer(observations: &[(Order, bool)]) -> Option<Vec<Rule>> {
+pub fn infer(observations: &[(Order, bool)]) -> Option<Vec<OrderRule>> {
     let of_kind = |fails: bool| {
         observations
             .iter()
@@ -93,9 +93,9 @@ pub fn infer(observations: &[(Order, bool)]) -> Option<Vec<Rule>> {
     };
     let (failing, passing) = (of_kind(true), of_kind(false));
     let count = failing.first().and(passing.first())?.len();
-    let coverage = |rule: &Rule| failing.iter().filter(|order| rule.holds(order)).count();
+    let coverage = |rule: &OrderRule| failing.iter().filter(|order| rule.holds(order)).count();
 
-    let mut rules: Vec<Rule> = Vec::new();
+    let mut rules: Vec<OrderRule> = Vec::new();
     while let Some(order) = failing
         .iter()
         .find(|order| !rules.iter().any(|rule| rule.holds(order)))
@@ -113,7 +113,7 @@ pub fn infer(observations: &[(Order, bool)]) -> Option<Vec<Rule>> {
         rules.push(
             smallest
                 .into_iter()
-                .map(|pairs| Rule(pairs.into_iter().sorted().collect()))
+                .map(|pairs| OrderRule(pairs.into_iter().sorted().collect()))
                 .max_by_key(coverage)?,
         );
         if rules.len() > 3 * MOST_RULES.max(count) {
@@ -135,7 +135,11 @@ pub fn infer(observations: &[(Order, bool)]) -> Option<Vec<Rule>> {
 }
 
 /// The ways to choose at most `size` pairs so that each list has one of them.
-fn hitting_sets(lists: &[&Vec<Pair>], size: usize, budget: &mut usize) -> Vec<Vec<Pair>> {
+fn hitting_sets(
+    lists: &[&Vec<LibraryPair>],
+    size: usize,
+    budget: &mut usize,
+) -> Vec<Vec<LibraryPair>> {
     let Some(shortest) = lists.first() else {
         return vec![Vec::new()];
     };
@@ -161,7 +165,12 @@ fn hitting_sets(lists: &[&Vec<Pair>], size: usize, budget: &mut usize) -> Vec<Ve
 }
 
 /// Orders that could refute the rules: some in which each holds, and some with one pair reversed.
-pub fn tests(rules: &[Rule], count: usize, effort: usize, random: &mut ChaCha8Rng) -> Vec<Order> {
+pub fn tests(
+    rules: &[OrderRule],
+    count: usize,
+    effort: usize,
+    random: &mut ChaCha8Rng,
+) -> Vec<Order> {
     let mut orders = Vec::new();
     for rule in rules {
         orders.extend((0..2 * effort).filter_map(|_| rule.sample(count, random)));
@@ -189,7 +198,7 @@ mod tests {
     }
 
     /// Up to three pairs that some order of five libraries has.
-    fn rule() -> impl Strategy<Value = Rule> {
+    fn rule() -> impl Strategy<Value = OrderRule> {
         let pairs = |order: Order| {
             proptest::sample::subsequence(
                 differences(&order, &order.iter().rev().copied().collect()),
@@ -199,7 +208,7 @@ mod tests {
         Just((0..5).collect_vec())
             .prop_shuffle()
             .prop_flat_map(pairs)
-            .prop_map(Rule)
+            .prop_map(OrderRule)
     }
 
     proptest! {
@@ -208,8 +217,8 @@ mod tests {
         #[test]
         fn one_rule_is_recovered_without_its_implied_pairs(planted in rule()) {
             let observations = observe(5, |order| planted.holds(order));
-            let is_needed = |pair: &Pair| observations.iter().any(|(order, fails)| !fails && planted.0.iter().all(|other| other == pair || has(order, *other)));
-            prop_assert_eq!(infer(&observations), Some(vec![Rule(planted.0.iter().copied().filter(is_needed).sorted().collect())]));
+            let is_needed = |pair: &LibraryPair| observations.iter().any(|(order, fails)| !fails && planted.0.iter().all(|other| other == pair || has(order, *other)));
+            prop_assert_eq!(infer(&observations), Some(vec![OrderRule(planted.0.iter().copied().filter(is_needed).sorted().collect())]));
         }
 
         #[test]

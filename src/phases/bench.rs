@@ -5,7 +5,7 @@ use std::time::Duration;
 use regtest_fwd::gpu::{self, Gpu};
 use serde_json::Value;
 
-use super::Options;
+use super::PhaseOptions;
 use super::pace::Pulse;
 use crate::finding::Kind;
 use crate::scenario::Actor;
@@ -13,7 +13,7 @@ use crate::scenario::Actor;
 /// What a phase works with.
 pub struct Bench<'a> {
     pub gpu: &'a Gpu,
-    pub options: &'a Options,
+    pub options: &'a PhaseOptions,
     pub device: usize,
     pub threads: usize,
     pub is_cuda: bool,
@@ -60,18 +60,18 @@ pub struct Measured {
     pub summary: String,
     pub figures: Value,
     pub launches: u64,
-    pub fault: Option<Fault>,
+    pub fault: Option<PhaseFault>,
     /// Whether anything was expected of it, beyond right results.
     pub was_judged: bool,
 }
 
 #[derive(Clone)]
-pub struct Fault {
+pub struct PhaseFault {
     pub kind: Kind,
     pub summary: String,
 }
 
-impl Fault {
+impl PhaseFault {
     pub fn new(kind: Kind, summary: String) -> Self {
         Self { kind, summary }
     }

@@ -5,7 +5,7 @@ use std::time::Instant;
 use regtest_fwd::gpu::{Error, Launch, Result};
 use serde_json::json;
 
-use super::{Bench, Fault, KERNELS, Measured};
+use super::{Bench, KERNELS, Measured, PhaseFault};
 use crate::finding::Kind;
 use crate::report::elapsed;
 
@@ -130,15 +130,15 @@ pub fn run(bench: &Bench) -> Result<Measured> {
     })
 }
 
-fn judge(total: &[u64], expected: u64, threads: u32) -> Option<Fault> {
+fn judge(total: &[u64], expected: u64, threads: u32) -> Option<PhaseFault> {
     let (sum, gave_up) = (total[0], total[1] >> 32 != 0);
     if gave_up {
         let summary = format!("the grid-wide sync timed out with blocks of {threads}");
-        return Some(Fault::new(Kind::Hang, summary));
+        return Some(PhaseFault::new(Kind::Hang, summary));
     }
     if sum != expected {
         let summary = format!("with blocks of {threads} the sum is {sum}, not {expected}");
-        return Some(Fault::new(Kind::WrongResult, summary));
+        return Some(PhaseFault::new(Kind::WrongResult, summary));
     }
     None
 }

@@ -5,8 +5,8 @@ use std::time::Instant;
 use regtest_fwd::gpu::{Error, Launch, Result};
 use serde_json::json;
 
-use super::options::Expect;
-use super::{Bench, Fault, KERNELS, Measured};
+use super::options::ExpectedOverlap;
+use super::{Bench, KERNELS, Measured, PhaseFault};
 use crate::finding::Kind;
 use crate::report::elapsed;
 
@@ -60,20 +60,21 @@ pub fn run(bench: &Bench) -> Result<Measured> {
     };
     let summary = format!("on {place}, the wait {ending} after {}", elapsed(time));
     // Serialising one device is what counter collection does. Serialising across devices never is right.
-    let should_time_out = first == second && bench.options.expect == Some(Expect::Serialized);
+    let should_time_out =
+        first == second && bench.options.expect == Some(ExpectedOverlap::Serialized);
     let fault = match (outcome, should_time_out) {
         (FINISHED, false) | (TIMED_OUT, true) => None,
-        (FINISHED, true) => Some(Fault::new(
+        (FINISHED, true) => Some(PhaseFault::new(
             Kind::WrongResult,
             format!("kernels were expected to be serialised, but {summary}"),
         )),
-        (TIMED_OUT, false) => Some(Fault::new(
+        (TIMED_OUT, false) => Some(PhaseFault::new(
             Kind::Hang,
             format!(
                 "kernels on {place} are serialised, so the one that waits for the other would hang"
             ),
         )),
-        _ => Some(Fault::new(
+        _ => Some(PhaseFault::new(
             Kind::WrongResult,
             "the waiting kernel did not run".into(),
         )),

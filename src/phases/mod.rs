@@ -21,7 +21,7 @@ use regtest_fwd::gpu::{self, Cupti, Gpu, Kernels};
 use regtest_fwd::{Arguments, Role};
 use serde_json::Value;
 
-pub use options::Options;
+pub use options::PhaseOptions;
 
 use crate::devices::{Device, Devices};
 use crate::embedded::abi::Op;
@@ -31,9 +31,9 @@ use crate::note::Note;
 use crate::report::{PhaseRow, Verdict};
 use crate::scenario::Scenario;
 use crate::trial::Loaded;
-use bench::{Bench, Fault, Measured};
+use bench::{Bench, Measured, PhaseFault};
 use pace::Pulse;
-use records::Recorder;
+use records::KernelRecorder;
 
 const KERNELS: Kernels = Kernels {
     source: include_str!("../../kernels/kernels.cu"),
@@ -49,7 +49,7 @@ pub struct Finished {
 /// Runs the phases, handing each to `on_finished` at once, since the next may never return. On CUDA
 /// each comes a second time, with what CUPTI has witnessed.
 pub fn run(
-    options: &Options,
+    options: &PhaseOptions,
     scenario: &Scenario,
     loaded: &Loaded,
     journal: &Journal,
@@ -93,7 +93,7 @@ pub fn run(
         on_finished(finish(phase, started, result)?);
     }
     let recorder = match &gpu {
-        Ok(_) if runner.is_cuda() => Recorder::open(scenario, loaded),
+        Ok(_) if runner.is_cuda() => KernelRecorder::open(scenario, loaded),
         Ok(_) => Err("it needs CUDA's CUPTI".into()),
         Err(error) => Err(error.to_string()),
     };
@@ -127,7 +127,7 @@ pub fn run(
 
 struct PhaseRunner<'a> {
     gpu: &'a gpu::Result<Gpu>,
-    options: &'a Options,
+    options: &'a PhaseOptions,
     scenario: &'a Scenario,
     loaded: &'a Loaded,
     journal: &'a Journal,
@@ -262,7 +262,7 @@ fn finish(phase: Phase, started: u64, result: gpu::Result<Measured>) -> anyhow::
         Err(gpu::Error::Lacking(reason)) => row.summary = reason,
         Err(error @ gpu::Error::Status { .. }) => {
             row.summary = error.to_string();
-            fault = Some(Fault::new(Kind::WrongResult, error.to_string()));
+            fault = Some(PhaseFault::new(Kind::WrongResult, error.to_string()));
         }
         Err(error) => return Err(anyhow!("cannot run the {name} phase: {error}")),
     }
@@ -271,7 +271,7 @@ fn finish(phase: Phase, started: u64, result: gpu::Result<Measured>) -> anyhow::
     }
     Ok(Finished {
         row,
-        finding: fault.map(|Fault { kind, summary }| {
+        finding: fault.map(|PhaseFault { kind, summary }| {
             Finding::new(kind, name, format!("{name}: {summary}")).without_race()
         }),
         span: Span {

@@ -3,9 +3,9 @@
 use regtest_fwd::gpu::{Launch, Result};
 use serde_json::json;
 
-use super::options::Expect;
+use super::options::ExpectedOverlap;
 use super::pace::Depth;
-use super::{Bench, Fault, KERNELS, Measured};
+use super::{Bench, KERNELS, Measured, PhaseFault};
 use crate::finding::Kind;
 
 /// Each kernel adds `i + 1` to float `i` of its stream's own, so overlap cannot excuse a wrong sum.
@@ -57,10 +57,10 @@ pub fn run(bench: &Bench) -> Result<Measured> {
             index / FLOATS,
             expected(index)
         )),
-        (_, Some(Expect::Serialized)) if overlapped > 0 => Some(format!(
+        (_, Some(ExpectedOverlap::Serialized)) if overlapped > 0 => Some(format!(
             "kernels were expected to be serialised, but {summary}"
         )),
-        (_, Some(Expect::Concurrent)) if overlapped == 0 => Some(format!(
+        (_, Some(ExpectedOverlap::Concurrent)) if overlapped == 0 => Some(format!(
             "kernels were expected to run concurrently, but {summary}"
         )),
         _ => None,
@@ -70,7 +70,7 @@ pub fn run(bench: &Bench) -> Result<Measured> {
         summary,
         figures,
         launches: total,
-        fault: fault.map(|summary| Fault::new(Kind::WrongResult, summary)),
+        fault: fault.map(|summary| PhaseFault::new(Kind::WrongResult, summary)),
         was_judged: options.expect.is_some(),
     })
 }

@@ -11,7 +11,7 @@ use crate::journal::Phase;
 use crate::scenario::Scenario;
 
 #[derive(Debug, Clone, Copy, PartialEq, ValueEnum)]
-enum Choice {
+enum PhaseChoice {
     /// Launch 150,000 small kernels, and check every result
     Storm,
     /// Count how many kernels on 100 streams overlap
@@ -26,7 +26,7 @@ enum Choice {
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, ValueEnum)]
-pub enum Expect {
+pub enum ExpectedOverlap {
     /// Kernels on one device run one at a time, as under counter collection
     Serialized,
     /// Kernels on different streams overlap
@@ -36,7 +36,7 @@ pub enum Expect {
 #[derive(Debug, Clone, Args)]
 #[command(next_help_heading = "GPU phases")]
 #[group(id = "phases")]
-pub struct Options {
+pub struct PhaseOptions {
     /// Run GPU work after the call test; repeatable
     #[arg(
         long,
@@ -44,10 +44,10 @@ pub struct Options {
         value_delimiter = ',',
         conflicts_with = "during"
     )]
-    phase: Vec<Choice>,
+    phase: Vec<PhaseChoice>,
     /// multistream, handshake: fail unless kernels behave so
     #[arg(long, requires = "phase")]
-    pub expect: Option<Expect>,
+    pub expect: Option<ExpectedOverlap>,
     /// The device that phases use, and the handshake's second one
     #[arg(long, value_name = "A,B", default_value = "0,1", requires = "phase")]
     #[arg(value_parser = devices)]
@@ -89,21 +89,21 @@ pub struct Options {
     pub wait_limit: Duration,
 }
 
-impl Options {
+impl PhaseOptions {
     /// In the order asked for, each once.
     pub fn phases(&self, scenario: &Scenario) -> Result<Vec<Phase>> {
         let has_cuda = scenario
             .libraries
             .iter()
             .any(|library| library.role == Some(Role::Cuda));
-        let expand = |choice: &Choice| match choice {
-            Choice::Storm => &[Phase::Storm][..],
-            Choice::Multistream => &[Phase::Multistream],
-            Choice::Handshake => &[Phase::Handshake],
-            Choice::Cooperative => &[Phase::Cooperative],
-            Choice::Spans => &[Phase::Spans],
-            Choice::All if has_cuda => &Phase::ALL,
-            Choice::All => &[
+        let expand = |choice: &PhaseChoice| match choice {
+            PhaseChoice::Storm => &[Phase::Storm][..],
+            PhaseChoice::Multistream => &[Phase::Multistream],
+            PhaseChoice::Handshake => &[Phase::Handshake],
+            PhaseChoice::Cooperative => &[Phase::Cooperative],
+            PhaseChoice::Spans => &[Phase::Spans],
+            PhaseChoice::All if has_cuda => &Phase::ALL,
+            PhaseChoice::All => &[
                 Phase::Storm,
                 Phase::Multistream,
                 Phase::Handshake,

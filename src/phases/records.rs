@@ -18,7 +18,7 @@ static CUPTI: OnceLock<Cupti> = OnceLock::new();
 static DELIVERED: Mutex<gpu::Result<Vec<KernelRecord>>> = Mutex::new(Ok(Vec::new()));
 
 #[derive(Clone, Copy)]
-pub struct Recorder(pub &'static Cupti);
+pub struct KernelRecorder(pub &'static Cupti);
 
 pub struct Records {
     pub kernels: Vec<KernelRecord>,
@@ -26,7 +26,7 @@ pub struct Records {
     pub dropped: u64,
 }
 
-impl Recorder {
+impl KernelRecorder {
     /// `Err` says why kernels cannot be recorded. It never takes CUPTI from another tool.
     pub fn open(scenario: &Scenario, loaded: &Loaded) -> Result<Self, String> {
         const TAKEN: &str = "another tool has CUPTI";

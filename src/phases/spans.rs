@@ -9,8 +9,8 @@ use regtest_fwd::gpu::{KernelRecord, Launch, Result, Stream};
 use serde_json::json;
 
 use super::pace::Depth;
-use super::records::Recorder;
-use super::{Bench, Fault, KERNELS, Measured};
+use super::records::KernelRecorder;
+use super::{Bench, KERNELS, Measured, PhaseFault};
 use crate::finding::Kind;
 
 /// How long tracing stays on before a flush, on after it, and off.
@@ -35,13 +35,13 @@ fn launch_of(record: KernelRecord) -> Option<usize> {
 
 struct Spans<'a> {
     bench: &'a Bench<'a>,
-    recorder: Recorder,
+    recorder: KernelRecorder,
     /// Odd from when tracing has started until just before it is stopped.
     epoch: AtomicU64,
     launchers_left: AtomicUsize,
 }
 
-pub fn run(bench: &Bench, recorder: Recorder) -> Result<Measured> {
+pub fn run(bench: &Bench, recorder: KernelRecorder) -> Result<Measured> {
     let (gpu, device) = (bench.gpu, bench.device);
     let module = gpu.module(device, KERNELS)?;
     let mark = module.kernel("mark")?;
@@ -110,16 +110,16 @@ pub fn run(bench: &Bench, recorder: Recorder) -> Result<Measured> {
     let (span_count, dropped) = (spans.epoch.load(SeqCst) / 2, records.dropped);
     let fault = if ran != total {
         let summary = format!("mark was launched {total} times and ran {ran} times");
-        Some(Fault::new(Kind::WrongResult, summary))
+        Some(PhaseFault::new(Kind::WrongResult, summary))
     } else if lost > 0 {
         let summary = format!(
             "{lost} of {inside} kernels that were launched inside a traced span have no record; \
              CUPTI says that it dropped {dropped}"
         );
-        Some(Fault::new(Kind::LostCall, summary))
+        Some(PhaseFault::new(Kind::LostCall, summary))
     } else if doubled > 0 {
         let summary = format!("{doubled} of {total} kernels have more than one record");
-        Some(Fault::new(Kind::WrongResult, summary))
+        Some(PhaseFault::new(Kind::WrongResult, summary))
     } else {
         None
     };

@@ -6,13 +6,13 @@ use regtest_fwd::gpu::{Error, Launch, Result, Stream};
 use serde_json::json;
 
 use super::pace::Depth;
-use super::{Bench, Fault, KERNELS, Measured};
+use super::{Bench, KERNELS, Measured, PhaseFault};
 use crate::finding::Kind;
 use crate::report::elapsed;
 
 const NAMES: [&str; 3] = ["tick", "tock", "square"];
 
-struct Work<'a> {
+struct StormWork<'a> {
     launches_a_round: u64,
     depth: Depth,
     launch: &'a (dyn Fn(&Stream, u64) -> Result<()> + Sync),
@@ -57,7 +57,7 @@ pub fn run(bench: &Bench) -> Result<Measured> {
         output.address(0),
         values.len() as u64,
     ];
-    let trivial = Work {
+    let trivial = StormWork {
         launches_a_round: 2,
         depth: Depth::Fixed(options.in_flight.unwrap_or(u64::MAX)),
         // SAFETY: the arguments are those of kernels.cu, and each stream is drained before the buffers go.
@@ -65,7 +65,7 @@ pub fn run(bench: &Bench) -> Result<Measured> {
             [tick, tock][index as usize % 2].launch(stream, Launch::new(1, 1), counted)
         },
     };
-    let squares = Work {
+    let squares = StormWork {
         launches_a_round: 1,
         depth: options.in_flight.map_or(Depth::Shallow, Depth::Fixed),
         // SAFETY: as above.
@@ -89,7 +89,7 @@ pub fn run(bench: &Bench) -> Result<Measured> {
         && seen < total
     {
         let summary = format!("the profiler saw {seen} of {total} launches");
-        fault = Some(Fault::new(Kind::LostCall, summary));
+        fault = Some(PhaseFault::new(Kind::LostCall, summary));
     }
     let each = |time: Duration, launches: u64| time.as_nanos() as u64 / launches;
     let per_launch = each(trivial_time + square_time, total);
@@ -122,24 +122,24 @@ pub fn run(bench: &Bench) -> Result<Measured> {
 }
 
 /// `ran` has how often each kernel ran.
-fn wrong_result(values: &[u32], squares: &[u32], ran: &[u32], rounds: u64) -> Option<Fault> {
+fn wrong_result(values: &[u32], squares: &[u32], ran: &[u32], rounds: u64) -> Option<PhaseFault> {
     for (value, square) in values.iter().zip(squares) {
         if value.wrapping_mul(*value) != *square {
             let summary = format!("the square of {value} came back as {square}");
-            return Some(Fault::new(Kind::WrongResult, summary));
+            return Some(PhaseFault::new(Kind::WrongResult, summary));
         }
     }
     for (name, &count) in NAMES.iter().zip(ran) {
         if u64::from(count) != rounds {
             let summary = format!("{name} was launched {rounds} times and ran {count} times");
-            return Some(Fault::new(Kind::WrongResult, summary));
+            return Some(PhaseFault::new(Kind::WrongResult, summary));
         }
     }
     None
 }
 
 /// Times the storm's rounds of one kind of work, shared among one thread for each stream.
-fn share_out(bench: &Bench, streams: &[Stream], work: Work) -> Result<Duration> {
+fn share_out(bench: &Bench, streams: &[Stream], work: StormWork) -> Result<Duration> {
     let rounds = u64::from(bench.options.launches);
     let started = Instant::now();
     bench.on_threads(streams.len(), |thread| {

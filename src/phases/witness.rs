@@ -3,14 +3,14 @@
 use regtest_fwd::gpu::Result;
 use serde_json::json;
 
-use super::records::Recorder;
-use super::{Fault, Measured};
+use super::records::KernelRecorder;
+use super::{Measured, PhaseFault};
 use crate::finding::Kind;
 
 /// Adds to `measured`, whose figures are of a run without CUPTI.
 pub fn repeat(
     mut measured: Measured,
-    recorder: Recorder,
+    recorder: KernelRecorder,
     run: impl FnOnce() -> Result<Measured>,
 ) -> Result<Measured> {
     recorder.0.start()?;
@@ -23,9 +23,11 @@ pub fn repeat(
         records.dropped
     );
     measured.fault = match traced.fault {
-        Some(Fault { kind, summary }) => Some(Fault::new(kind, format!("under CUPTI, {summary}"))),
-        None if recorded < launches => Some(Fault::new(Kind::LostCall, account.clone())),
-        None if recorded > launches => Some(Fault::new(Kind::WrongResult, account.clone())),
+        Some(PhaseFault { kind, summary }) => {
+            Some(PhaseFault::new(kind, format!("under CUPTI, {summary}")))
+        }
+        None if recorded < launches => Some(PhaseFault::new(Kind::LostCall, account.clone())),
+        None if recorded > launches => Some(PhaseFault::new(Kind::WrongResult, account.clone())),
         None => None,
     };
     measured.summary += &format!("; {account}");

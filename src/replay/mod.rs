@@ -16,7 +16,7 @@ use crate::scenario::{Anchor, Schedule};
 use crate::supervise::{Outcome, Site};
 
 /// The part of a hold, of the other side of its conflict, or of an entrance that names an instruction.
-struct Address<'a> {
+struct CodePlace<'a> {
     file: &'a mut String,
     build_id: &'a mut String,
     offset: &'a mut u64,
@@ -24,7 +24,7 @@ struct Address<'a> {
     is_hold: bool,
 }
 
-impl Address<'_> {
+impl CodePlace<'_> {
     fn move_to(&mut self, module: &Module, offset: u64) {
         (*self.file, *self.offset) = (module.name(), offset);
         *self.build_id = module.build_id().into();
@@ -32,7 +32,7 @@ impl Address<'_> {
     }
 }
 
-fn addresses(schedule: &mut Schedule) -> Vec<Address<'_>> {
+fn addresses(schedule: &mut Schedule) -> Vec<CodePlace<'_>> {
     let Some(turns) = &mut schedule.turns else {
         return Vec::new();
     };
@@ -40,7 +40,7 @@ fn addresses(schedule: &mut Schedule) -> Vec<Address<'_>> {
     let mut places = turns.entrances.iter_mut().collect_vec();
     for hold in &mut turns.holds {
         places.extend(&mut hold.until);
-        addresses.push(Address {
+        addresses.push(CodePlace {
             file: &mut hold.file,
             build_id: &mut hold.build_id,
             offset: &mut hold.offset,
@@ -48,7 +48,7 @@ fn addresses(schedule: &mut Schedule) -> Vec<Address<'_>> {
             is_hold: true,
         });
     }
-    addresses.extend(places.into_iter().map(|place| Address {
+    addresses.extend(places.into_iter().map(|place| CodePlace {
         file: &mut place.file,
         build_id: &mut place.build_id,
         offset: &mut place.offset,

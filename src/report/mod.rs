@@ -26,7 +26,7 @@ pub use markdown::{BugReport, Machine};
 pub use page::printable;
 pub use part::{JobPart, PartFile, PartKind};
 pub use progress::Bar;
-pub use sink::{Output, Sink, print, save_junit_error};
+pub use sink::{OutputOptions, Sink, print, save_junit_error};
 
 use crate::checks::{self, Witness};
 use crate::devices::{Device, Devices};
@@ -35,7 +35,7 @@ use crate::finding::{Finding, Span};
 use crate::journal::{Manifest, Record};
 use crate::note::{Note, TrialNote};
 use crate::scenario::{Returns, Scenario, Subject};
-use crate::startup::{History, What};
+use crate::startup::{Happening, History};
 use installs::InstallRow;
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
@@ -248,9 +248,12 @@ impl Report {
 
     fn note_missing_profilers(&mut self, history: &History) {
         let processes = || history.processes.iter();
-        let has_offered = history
-            .events()
-            .any(|event| matches!(event.what, What::Register { .. } | What::Attach { .. }));
+        let has_offered = history.events().any(|event| {
+            matches!(
+                event.what,
+                Happening::Register { .. } | Happening::Attach { .. }
+            )
+        });
         if has_offered && !history.has_listener() {
             let has_tool = history.events().any(|event| event.configured().is_some());
             let note = if has_tool {

@@ -11,7 +11,7 @@ use clap::{ArgAction, Args};
 use super::{Report, junit, text, trace};
 
 #[derive(Debug, Args)]
-pub struct Output {
+pub struct OutputOptions {
     /// Print one JSON object on stdout, and whatever the libraries print on stderr
     #[arg(long, help_heading = "Output")]
     pub json: bool,
@@ -36,7 +36,7 @@ pub struct Sink {
 
 impl Sink {
     /// Refuses a path that cannot be written, so that no work is lost to it later.
-    pub fn open(output: &Output) -> Result<Self> {
+    pub fn open(output: &OutputOptions) -> Result<Self> {
         ensure!(
             output.junit.is_none() || output.junit != output.trace,
             "--junit and --trace name the same file"

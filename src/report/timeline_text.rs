@@ -10,7 +10,7 @@ const LANES: usize = 4;
 const ROWS: usize = 10;
 
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
-struct Event {
+struct TimelineEvent {
     time: u64,
     lane: usize,
     text: String,
@@ -85,7 +85,7 @@ fn lanes(spans: &[Span]) -> Vec<&str> {
         .collect()
 }
 
-fn events(spans: &[Span], lanes: &[&str]) -> Vec<Event> {
+fn events(spans: &[Span], lanes: &[&str]) -> Vec<TimelineEvent> {
     let shown: Vec<&Span> = spans
         .iter()
         .filter(|span| lanes.contains(&span.thread.as_str()))
@@ -101,14 +101,14 @@ fn events(spans: &[Span], lanes: &[&str]) -> Vec<Event> {
             let is_key =
                 span.has_failed || span.ended.is_none() || span.activity == Activity::Lifecycle;
             let (opening, closing) = words(span, is_interrupted);
-            events.push(Event {
+            events.push(TimelineEvent {
                 time: span.started,
                 lane,
                 text: opening,
                 is_key,
             });
             if let (Some(time), Some(text)) = (span.ended, closing) {
-                events.push(Event {
+                events.push(TimelineEvent {
                     time,
                     lane,
                     text,

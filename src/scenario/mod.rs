@@ -47,7 +47,7 @@ pub struct Scenario {
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub preload: Vec<String>,
     pub tool: Option<String>,
-    pub fault: Option<Fault>,
+    pub fault: Option<BuiltinFault>,
     pub during: Option<During>,
     /// How often to make the calls, closing and reopening the libraries in between.
     pub reload: Option<u32>,
@@ -254,7 +254,7 @@ pub struct Replay {
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
 #[serde(rename_all = "kebab-case")]
 #[repr(u32)]
-pub enum Fault {
+pub enum BuiltinFault {
     /// A registration that overlaps another is refused, as in rocprofiler-register 0.5.0
     RefusedOverlap = fault::REFUSED_OVERLAP,
     /// Nothing keeps two threads from both registering a runtime
@@ -267,12 +267,16 @@ pub enum Fault {
     LoaderLock = fault::LOADER_LOCK,
 }
 
-impl Fault {
+impl BuiltinFault {
     /// The stand-ins that carry the fault.
     pub fn hosts(self) -> &'static [Role] {
         match self {
-            Fault::DoubleRegistration | Fault::EarlyPublish => &[Role::Hip, Role::Roctx],
-            Fault::RefusedOverlap | Fault::LockOrder | Fault::LoaderLock => &[Role::Register],
+            BuiltinFault::DoubleRegistration | BuiltinFault::EarlyPublish => {
+                &[Role::Hip, Role::Roctx]
+            }
+            BuiltinFault::RefusedOverlap | BuiltinFault::LockOrder | BuiltinFault::LoaderLock => {
+                &[Role::Register]
+            }
         }
     }
 }

@@ -8,7 +8,7 @@ use nix::unistd::Pid;
 pub use breakpoints::{Owner, Owners};
 
 use crate::arch::{Detour, LONGEST_INSTRUCTION, Registers, Split};
-use crate::elf::{Libraries, Mapped};
+use crate::elf::{Mapped, MappedLibraries};
 use crate::inspect::{self, Memory};
 use crate::lapses::{self, Lapse};
 use crate::tracee::{Stopped, Tracer, Workbench};
@@ -19,7 +19,7 @@ const WORD: u64 = 8;
 
 pub struct AddressSpace {
     pub memory: Memory,
-    libraries: Libraries,
+    libraries: MappedLibraries,
     /// The process's very first instructions, which never run again and so can be borrowed.
     scratch: u64,
     modules: Vec<Mapped>,
@@ -39,7 +39,7 @@ impl AddressSpace {
     pub fn new(tid: Pid, scratch: u64) -> Self {
         Self {
             memory: Memory::of(tid),
-            libraries: Libraries::of(tid),
+            libraries: MappedLibraries::of(tid),
             scratch,
             modules: Vec::new(),
             breakpoints: Breakpoints::default(),

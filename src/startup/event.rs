@@ -9,8 +9,8 @@ use crate::embedded::PROBE;
 use crate::finding::{Activity, Span};
 
 #[derive(Debug, Clone)]
-pub struct Event {
-    pub what: What,
+pub struct StartupEvent {
+    pub what: Happening,
     pub tid: i32,
     pub thread: String,
     /// Nanoseconds of the monotonic clock.
@@ -27,7 +27,7 @@ pub struct Event {
 }
 
 #[derive(Debug, Clone)]
-pub enum What {
+pub enum Happening {
     Exec,
     Fork {
         child: i32,
@@ -185,9 +185,9 @@ impl Entry {
     }
 }
 
-impl Event {
+impl StartupEvent {
     /// Something that takes no time, on a thread that has yet to be named.
-    pub fn new(what: What, tid: i32, at: u64) -> Self {
+    pub fn new(what: Happening, tid: i32, at: u64) -> Self {
         Self {
             what,
             tid,
@@ -201,17 +201,17 @@ impl Event {
         }
     }
 
-    pub fn overlaps(&self, other: &Event) -> bool {
+    pub fn overlaps(&self, other: &StartupEvent) -> bool {
         self.started <= other.ended.unwrap_or(u64::MAX)
             && other.started <= self.ended.unwrap_or(u64::MAX)
     }
 
     pub fn span(&self) -> Span {
         let activity = match self.what {
-            What::Exec | What::Fork { .. } | What::Exit(_) => Activity::Lifecycle,
-            What::Load(_) | What::Unload(_) | What::Open { .. } => Activity::Load,
-            What::SetVariable { .. } => Activity::Variable,
-            What::Call { .. } | What::NvtxStart { .. } => Activity::Call,
+            Happening::Exec | Happening::Fork { .. } | Happening::Exit(_) => Activity::Lifecycle,
+            Happening::Load(_) | Happening::Unload(_) | Happening::Open { .. } => Activity::Load,
+            Happening::SetVariable { .. } => Activity::Variable,
+            Happening::Call { .. } | Happening::NvtxStart { .. } => Activity::Call,
             _ => Activity::Registration,
         };
         let is_refused =
@@ -230,7 +230,7 @@ impl Event {
     /// The library that was loaded, unless that failed.
     pub fn loaded(&self) -> Option<&Load> {
         match &self.what {
-            What::Load(load) if !load.has_failed => Some(load),
+            Happening::Load(load) if !load.has_failed => Some(load),
             _ => None,
         }
     }
@@ -238,7 +238,7 @@ impl Event {
     /// The name under which a runtime offered its table.
     pub fn registers(&self) -> Option<&str> {
         match &self.what {
-            What::Register { name, .. } => Some(name),
+            Happening::Register { name, .. } => Some(name),
             _ => None,
         }
     }
@@ -246,18 +246,18 @@ impl Event {
     /// Whether it is a hand-over to a profiler or a tool, and that took it.
     pub fn has_succeeded(&self) -> bool {
         match (&self.what, self.result) {
-            (What::Deliver { .. }, Some(result)) => result == 0,
-            (What::Attach { entry, .. }, Some(result)) => entry.is_success(result),
+            (Happening::Deliver { .. }, Some(result)) => result == 0,
+            (Happening::Attach { entry, .. }, Some(result)) => entry.is_success(result),
             _ => false,
         }
     }
 
     /// The profiler or tool that attached by this event. regtest's own probe is none.
     pub fn attached(&self) -> Option<&'static Module> {
-        let (What::Deliver {
+        let (Happening::Deliver {
             profiler: library, ..
         }
-        | What::Attach { tool: library, .. }) = self.what
+        | Happening::Attach { tool: library, .. }) = self.what
         else {
             return None;
         };
@@ -267,7 +267,7 @@ impl Event {
     /// The tool that attached by this event, through the function that `entry` stands for.
     pub fn attached_by(&self, function: &str) -> Option<&'static Module> {
         match self.what {
-            What::Attach { entry, .. } if entry.function() == function => self.attached(),
+            Happening::Attach { entry, .. } if entry.function() == function => self.attached(),
             _ => None,
         }
     }

@@ -19,7 +19,7 @@ pub enum Class {
 }
 
 #[derive(Debug, Clone)]
-pub struct Family {
+pub struct LibraryFamily {
     pub name: &'static str,
     role: Option<Role>,
     pub class: Class,
@@ -30,18 +30,18 @@ pub struct Family {
 }
 
 /// The libraries that play no role, whose names `fwd` therefore does not have.
-const OTHERS: [Family; 8] = [
-    Family::single("librccl", "rccl", Class::Registering),
-    Family::single("librocprofiler-sdk", "rocprofiler-sdk", Class::Profiler),
-    Family::single("librocprofiler64", "rocprofiler", Class::Profiler),
-    Family::single("libroctracer64", "roctracer", Class::Profiler),
-    Family::copyable("libhiprtc", "hiprtc", Class::Other),
-    Family::copyable("libamd_comgr", "comgr", Class::Other),
-    Family::copyable("libLLVM", "llvm", Class::Other),
-    Family::copyable("libclang-cpp", "clang", Class::Other),
+const OTHERS: [LibraryFamily; 8] = [
+    LibraryFamily::single("librccl", "rccl", Class::Registering),
+    LibraryFamily::single("librocprofiler-sdk", "rocprofiler-sdk", Class::Profiler),
+    LibraryFamily::single("librocprofiler64", "rocprofiler", Class::Profiler),
+    LibraryFamily::single("libroctracer64", "roctracer", Class::Profiler),
+    LibraryFamily::copyable("libhiprtc", "hiprtc", Class::Other),
+    LibraryFamily::copyable("libamd_comgr", "comgr", Class::Other),
+    LibraryFamily::copyable("libLLVM", "llvm", Class::Other),
+    LibraryFamily::copyable("libclang-cpp", "clang", Class::Other),
 ];
 
-impl Family {
+impl LibraryFamily {
     /// A library of which a process must have only one copy.
     const fn single(stem: &'static str, name: &'static str, class: Class) -> Self {
         Self {
@@ -80,7 +80,7 @@ impl Family {
 
     /// Each library is read once, however many processes have it.
     pub fn of(module: &'static Module) -> Option<Self> {
-        static KNOWN: LazyLock<Mutex<HashMap<&'static Module, Option<Family>>>> =
+        static KNOWN: LazyLock<Mutex<HashMap<&'static Module, Option<LibraryFamily>>>> =
             LazyLock::new(Mutex::default);
         let mut known = lock(&KNOWN);
         known

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use super::{History, Process};
+use super::{History, ProcessHistory};
 use crate::elf::{Elf, Module, Purpose, file_name};
 use crate::lapses::Lapse;
 
@@ -14,7 +14,7 @@ const LAUNCHERS: [&str; 15] = [
 impl History {
     /// Of a command with these words, which ran in `folder`.
     pub fn hand_off(&self, words: &[String], folder: &Path) -> Option<Lapse> {
-        let programs = self.processes.iter().map(Process::name);
+        let programs = self.processes.iter().map(ProcessHistory::name);
         let mut names = programs.chain(words.first().map(file_name));
         if let Some(launcher) = names.find(|name| LAUNCHERS.contains(&name.as_str())) {
             return Some(Lapse::HandedOff(launcher));
@@ -51,8 +51,8 @@ impl History {
         else {
             return false;
         };
-        let mut names =
-            (self.modules().map(Module::name)).chain(self.processes.iter().map(Process::name));
+        let mut names = (self.modules().map(Module::name))
+            .chain(self.processes.iter().map(ProcessHistory::name));
         Elf::open(&path).is_ok_and(|elf| elf.is_runnable())
             && !names.any(|name| name == file_name(&path))
     }

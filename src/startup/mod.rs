@@ -12,9 +12,9 @@ mod words;
 use itertools::Itertools;
 
 pub use context::Domain;
-pub use event::{Caller, Entry, Event, Load, Origin, Sibling, What};
-pub use family::{Class, Family};
-pub use process::Process;
+pub use event::{Caller, Entry, Happening, Load, Origin, Sibling, StartupEvent};
+pub use family::{Class, LibraryFamily};
+pub use process::ProcessHistory;
 pub use runtime::{Runtime, code, table_title};
 
 use crate::elf::Module;
@@ -22,53 +22,56 @@ use crate::elf::Module;
 /// Every process of one trial, in the order in which they began.
 #[derive(Debug, Clone, Default)]
 pub struct History {
-    pub processes: Vec<Process>,
+    pub processes: Vec<ProcessHistory>,
 }
 
 impl History {
     /// Each event once, though a forked process has its parent's too.
-    pub fn events(&self) -> impl Iterator<Item = &Event> + Clone {
-        self.processes.iter().flat_map(Process::own_events)
+    pub fn events(&self) -> impl Iterator<Item = &StartupEvent> + Clone {
+        self.processes.iter().flat_map(ProcessHistory::own_events)
     }
 
     /// Each library that any process had, once.
     pub fn modules(&self) -> impl Iterator<Item = &'static Module> {
         self.events()
-            .filter_map(Event::loaded)
+            .filter_map(StartupEvent::loaded)
             .map(|load| load.module)
             .unique()
     }
 
     /// The user's profilers and tools that really attached, in any process.
     pub fn profilers(&self) -> Vec<&'static Module> {
-        let attached = self.events().filter_map(Event::attached);
+        let attached = self.events().filter_map(StartupEvent::attached);
         attached.unique().collect()
     }
 
     /// Whether there can be a trace at all.
     pub fn has_listener(&self) -> bool {
-        self.processes.iter().any(Process::has_listener)
+        self.processes.iter().any(ProcessHistory::has_listener)
     }
 
     /// The process that this one was forked from or replaced, then that one's, and so on.
-    pub fn ancestors<'a>(&'a self, process: &'a Process) -> impl Iterator<Item = &'a Process> {
-        let parent = |process: &Process| Some(&self.processes[process.parent?]);
+    pub fn ancestors<'a>(
+        &'a self,
+        process: &'a ProcessHistory,
+    ) -> impl Iterator<Item = &'a ProcessHistory> {
+        let parent = |process: &ProcessHistory| Some(&self.processes[process.parent?]);
         std::iter::successors(parent(process), move |process| parent(process))
     }
 
     /// The write by which an earlier process left this variable to `process`.
     pub fn writer_of<'a>(
         &'a self,
-        process: &'a Process,
+        process: &'a ProcessHistory,
         variable: &str,
-    ) -> Option<(&'a Process, &'a Event)> {
-        let is_write = |event: &&Event| matches!(&event.what, What::SetVariable { name, .. } if name == variable);
+    ) -> Option<(&'a ProcessHistory, &'a StartupEvent)> {
+        let is_write = |event: &&StartupEvent| matches!(&event.what, Happening::SetVariable { name, .. } if name == variable);
         self.ancestors(process)
             .find_map(|ancestor| Some((ancestor, ancestor.own_events().iter().rfind(is_write)?)))
     }
 
     /// The latest program that this process has run.
-    pub fn process(&self, pid: i32) -> Option<&Process> {
+    pub fn process(&self, pid: i32) -> Option<&ProcessHistory> {
         self.processes.iter().rfind(|process| process.pid == pid)
     }
 
@@ -79,7 +82,7 @@ impl History {
 
     /// How many threads of one process were inside rocprofiler-register at this time, at most.
     pub fn registrations_at(&self, time: u64) -> usize {
-        let threads_inside = |process: &Process| {
+        let threads_inside = |process: &ProcessHistory| {
             let offers = process
                 .own_events()
                 .iter()
@@ -95,13 +98,16 @@ impl History {
     pub fn has_overlapping_deliveries(&self) -> bool {
         self.processes.iter().any(|process| {
             let events = process.own_events().iter();
-            let deliveries = events.filter(|event| matches!(event.what, What::Deliver { .. }));
+            let deliveries = events.filter(|event| matches!(event.what, Happening::Deliver { .. }));
             let mut pairs = deliveries.array_combinations();
             pairs.any(|[one, other]| one.tid != other.tid && one.overlaps(other))
         })
     }
 
-    pub fn descendants<'a>(&'a self, process: &'a Process) -> impl Iterator<Item = &'a Process> {
+    pub fn descendants<'a>(
+        &'a self,
+        process: &'a ProcessHistory,
+    ) -> impl Iterator<Item = &'a ProcessHistory> {
         self.processes.iter().filter(move |other| {
             self.ancestors(other)
                 .any(|ancestor| std::ptr::eq(ancestor, process))

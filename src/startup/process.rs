@@ -2,11 +2,11 @@
 
 use std::collections::BTreeMap;
 
-use super::{Entry, Event, Load, Origin, What, code};
+use super::{Entry, Happening, Load, Origin, StartupEvent, code};
 use crate::elf::{Module, file_name};
 
 #[derive(Debug, Clone, Default)]
-pub struct Process {
+pub struct ProcessHistory {
     pub pid: i32,
     pub program: String,
     /// As it started, and only those that bear on loading and profiling.
@@ -16,7 +16,7 @@ pub struct Process {
     /// It is a fork, and these many of its events are its parent's.
     pub inherited: Option<usize>,
     /// In the order in which they began.
-    pub events: Vec<Event>,
+    pub events: Vec<StartupEvent>,
     /// It had more loads and writes to variables than are kept.
     pub is_truncated: bool,
     /// Only the doctor watches for that, and only in glibc.
@@ -26,22 +26,22 @@ pub struct Process {
     pub has_connected: bool,
 }
 
-impl Process {
+impl ProcessHistory {
     pub fn name(&self) -> String {
         file_name(&self.program)
     }
 
-    pub fn own_events(&self) -> &[Event] {
+    pub fn own_events(&self) -> &[StartupEvent] {
         &self.events[self.inherited.unwrap_or(0)..]
     }
 
     /// Its own events, each with its position among all.
-    pub fn own_positions(&self) -> impl Iterator<Item = (usize, &Event)> {
+    pub fn own_positions(&self) -> impl Iterator<Item = (usize, &StartupEvent)> {
         (self.inherited.unwrap_or(0)..).zip(self.own_events())
     }
 
     pub fn loads(&self) -> impl Iterator<Item = &Load> {
-        self.events.iter().filter_map(Event::loaded)
+        self.events.iter().filter_map(StartupEvent::loaded)
     }
 
     pub fn has_loaded(&self, entry: &str) -> bool {
@@ -49,20 +49,22 @@ impl Process {
     }
 
     /// The event by which `module` first came.
-    pub fn load_of(&self, module: &Module) -> Option<&Event> {
-        let is_it = |event: &&Event| event.loaded().is_some_and(|load| load.module == module);
+    pub fn load_of(&self, module: &Module) -> Option<&StartupEvent> {
+        let is_it =
+            |event: &&StartupEvent| event.loaded().is_some_and(|load| load.module == module);
         self.events.iter().find(is_it)
     }
 
     /// The event by which the library of the load at `position` went again.
-    pub fn unload_after(&self, position: usize) -> Option<&Event> {
+    pub fn unload_after(&self, position: usize) -> Option<&StartupEvent> {
         let module = self.events[position].loaded()?.module;
-        let is_it = |event: &&Event| matches!(event.what, What::Unload(gone) if gone == module);
+        let is_it =
+            |event: &&StartupEvent| matches!(event.what, Happening::Unload(gone) if gone == module);
         self.events[position..].iter().find(is_it)
     }
 
     /// The libraries that were there at this time, each with the event by which it came.
-    pub fn loaded_at(&self, time: u64) -> impl Iterator<Item = (&Event, &Load)> {
+    pub fn loaded_at(&self, time: u64) -> impl Iterator<Item = (&StartupEvent, &Load)> {
         let earlier = self
             .events
             .iter()
@@ -78,7 +80,7 @@ impl Process {
     }
 
     /// The calls from which the thread never returned, outermost first.
-    pub fn open_calls(&self, tid: i32) -> impl Iterator<Item = &Event> {
+    pub fn open_calls(&self, tid: i32) -> impl Iterator<Item = &StartupEvent> {
         let events = self.own_events().iter();
         events.filter(move |event| event.tid == tid && event.ended.is_none())
     }
@@ -92,8 +94,11 @@ impl Process {
     }
 
     /// The calls that the event's thread was in, innermost first.
-    pub fn calls_around<'a>(&'a self, event: &Event) -> impl Iterator<Item = &'a Event> + use<'a> {
-        let outer = |event: &Event| Some(&self.events[event.within?]);
+    pub fn calls_around<'a>(
+        &'a self,
+        event: &StartupEvent,
+    ) -> impl Iterator<Item = &'a StartupEvent> + use<'a> {
+        let outer = |event: &StartupEvent| Some(&self.events[event.within?]);
         std::iter::successors(outer(event), move |event| outer(event))
     }
 
@@ -101,7 +106,7 @@ impl Process {
     pub fn variables_at(&self, time: u64) -> BTreeMap<String, String> {
         let mut variables = self.variables.clone();
         for event in self.events.iter().filter(|event| event.started <= time) {
-            if let What::SetVariable { name, value } = &event.what {
+            if let Happening::SetVariable { name, value } = &event.what {
                 match value {
                     Some(value) => variables.insert(name.clone(), value.clone()),
                     None => variables.remove(name),
@@ -114,7 +119,7 @@ impl Process {
     /// Its wait status, if it ended by itself.
     pub fn status(&self) -> Option<i32> {
         match self.own_events().last()?.what {
-            What::Exit(status) => Some(status),
+            Happening::Exit(status) => Some(status),
             _ => None,
         }
     }
@@ -126,7 +131,7 @@ impl Process {
 
     fn delivered_tables(&self) -> impl Iterator<Item = &String> {
         self.events.iter().filter_map(|event| match &event.what {
-            What::Register { name, .. } | What::Deliver { name, .. } => {
+            Happening::Register { name, .. } | Happening::Deliver { name, .. } => {
                 (event.result == Some(code::DELIVERED)).then_some(name)
             }
             _ => None,
@@ -134,10 +139,10 @@ impl Process {
     }
 
     /// The event by which rocprofiler-sdk came to choose its tools, which it does once.
-    pub fn profiler_start(&self) -> Option<&Event> {
+    pub fn profiler_start(&self) -> Option<&StartupEvent> {
         self.events.iter().find(|event| match event.what {
-            What::Deliver { .. } => event.attached().is_some(),
-            What::Attach { entry, .. } => entry == Entry::Configure,
+            Happening::Deliver { .. } => event.attached().is_some(),
+            Happening::Attach { entry, .. } => entry == Entry::Configure,
             _ => false,
         })
     }
@@ -145,8 +150,8 @@ impl Process {
     /// Whether a tool has been asked to attach, or has been taken on at its own request.
     pub fn has_asked(&self, wanted: &Module) -> bool {
         self.events.iter().any(|event| match event.what {
-            What::Attach { entry, tool } => entry == Entry::Configure && tool == wanted,
-            What::ForceConfigure { tool } => tool == wanted && event.result == Some(0),
+            Happening::Attach { entry, tool } => entry == Entry::Configure && tool == wanted,
+            Happening::ForceConfigure { tool } => tool == wanted && event.result == Some(0),
             _ => false,
         })
     }
@@ -164,17 +169,17 @@ impl Process {
     /// Whether anybody, even regtest's probe, was there to take ROCm's tables.
     pub fn has_rocm_profiler(&self) -> bool {
         self.events.iter().any(|event| match event.what {
-            What::Register { .. } => {
+            Happening::Register { .. } => {
                 matches!(event.result, Some(code::DELIVERED | code::PROFILER_ERROR))
             }
-            What::Deliver { .. } => true,
+            Happening::Deliver { .. } => true,
             _ => event.configured().is_some(),
         })
     }
 }
 
 #[cfg(test)]
-impl Process {
+impl ProcessHistory {
     /// Adds a registration on thread `tid`, which lasts over `times`.
     pub fn example_registration(
         &mut self,
@@ -182,17 +187,17 @@ impl Process {
         tid: i32,
         times: std::ops::Range<u64>,
         result: i32,
-    ) -> &mut Event {
-        let what = What::Register {
+    ) -> &mut StartupEvent {
+        let what = Happening::Register {
             name: name.into(),
             table: 8,
             version: None,
         };
-        self.events.push_mut(Event {
+        self.events.push_mut(StartupEvent {
             thread: format!("thread-{tid}"),
             ended: Some(times.end),
             result: Some(result),
-            ..Event::new(what, tid, times.start)
+            ..StartupEvent::new(what, tid, times.start)
         })
     }
 }

@@ -4,7 +4,7 @@ use std::fmt;
 
 use nix::sys::signal::Signal;
 
-use super::{Caller, Entry, Event, Load, Origin, Process, What};
+use super::{Caller, Entry, Happening, Load, Origin, ProcessHistory, StartupEvent};
 
 impl fmt::Display for Origin {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
@@ -48,10 +48,10 @@ impl Caller {
     }
 }
 
-impl Process {
+impl ProcessHistory {
     /// ` by hipInit, called from …`: what set a runtime's start going, if that is known.
-    pub fn prompted_by(&self, event: &Event) -> String {
-        let is_first_call = |outer: &&Event| matches!(outer.what, What::Call { .. });
+    pub fn prompted_by(&self, event: &StartupEvent) -> String {
+        let is_first_call = |outer: &&StartupEvent| matches!(outer.what, Happening::Call { .. });
         let calls = std::iter::once(event).chain(self.calls_around(event));
         match calls.filter(is_first_call).last() {
             Some(call) => format!(" by {}{}", call.what, call.caller.after("from")),
@@ -61,62 +61,66 @@ impl Process {
 }
 
 /// A line of a timeline, without the thread and the result.
-impl fmt::Display for What {
+impl fmt::Display for Happening {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         match self {
-            What::Exec => write!(f, "starts"),
-            What::Fork { child, .. } => write!(f, "forks process {child}"),
-            What::Exit(status) if libc::WIFSIGNALED(*status) => {
+            Happening::Exec => write!(f, "starts"),
+            Happening::Fork { child, .. } => write!(f, "forks process {child}"),
+            Happening::Exit(status) if libc::WIFSIGNALED(*status) => {
                 match Signal::try_from(libc::WTERMSIG(*status)) {
                     Ok(signal) => write!(f, "dies of {signal}"),
                     Err(_) => write!(f, "dies of signal {}", libc::WTERMSIG(*status)),
                 }
             }
-            What::Exit(status) => write!(f, "exits with status {}", libc::WEXITSTATUS(*status)),
-            What::Load(load) => write!(f, "loads {}", load.module.name()),
-            What::Unload(module) => write!(f, "unloads {}", module.name()),
-            What::Open {
+            Happening::Exit(status) => {
+                write!(f, "exits with status {}", libc::WEXITSTATUS(*status))
+            }
+            Happening::Load(load) => write!(f, "loads {}", load.module.name()),
+            Happening::Unload(module) => write!(f, "unloads {}", module.name()),
+            Happening::Open {
                 name,
                 error: Some(error),
                 ..
             } => write!(f, "cannot load {name}: {error}"),
-            What::Open { name, .. } => write!(f, "opens {name}"),
-            What::SetVariable {
+            Happening::Open { name, .. } => write!(f, "opens {name}"),
+            Happening::SetVariable {
                 name,
                 value: Some(value),
             } => write!(f, "sets {name}={value}"),
-            What::SetVariable { name, .. } => write!(f, "unsets {name}"),
-            What::Call { function, .. } => write!(f, "{function}"),
-            What::Register { name, .. } => write!(f, "{name} registers"),
-            What::Resend => write!(f, "register sends its tables again"),
-            What::Deliver { name, profiler } => {
+            Happening::SetVariable { name, .. } => write!(f, "unsets {name}"),
+            Happening::Call { function, .. } => write!(f, "{function}"),
+            Happening::Register { name, .. } => write!(f, "{name} registers"),
+            Happening::Resend => write!(f, "register sends its tables again"),
+            Happening::Deliver { name, profiler } => {
                 write!(f, "{} gets the {name} table", profiler.name())
             }
-            What::ForceConfigure { tool } => {
+            Happening::ForceConfigure { tool } => {
                 write!(f, "rocprofiler_force_configure for {}", tool.name())
             }
-            What::NvtxStart { copy } => write!(f, "NVTX starts in {}", copy.name()),
-            What::Attach {
+            Happening::NvtxStart { copy } => write!(f, "NVTX starts in {}", copy.name()),
+            Happening::Attach {
                 entry:
                     Entry::NvtxInjection {
                         copy: Some(copy), ..
                     },
                 tool,
             } => write!(f, "{} hooks the NVTX in {}", tool.name(), copy.name()),
-            What::Attach { entry, tool } => write!(f, "{} for {}", entry.function(), tool.name()),
-            What::Unsubscribe => write!(f, "cuptiUnsubscribe"),
-            What::Initialize { tool } => write!(f, "initialize for {}", tool.name()),
-            What::CreateContext => write!(f, "creates a context"),
-            What::AddService { context, domain } => {
+            Happening::Attach { entry, tool } => {
+                write!(f, "{} for {}", entry.function(), tool.name())
+            }
+            Happening::Unsubscribe => write!(f, "cuptiUnsubscribe"),
+            Happening::Initialize { tool } => write!(f, "initialize for {}", tool.name()),
+            Happening::CreateContext => write!(f, "creates a context"),
+            Happening::AddService { context, domain } => {
                 write!(f, "context {context} asks for {domain}")
             }
-            What::SwitchContext {
+            Happening::SwitchContext {
                 context,
                 is_on: true,
             } => write!(f, "starts context {context}"),
-            What::SwitchContext { context, .. } => write!(f, "stops context {context}"),
-            What::Intercept => write!(f, "asks for the tables themselves"),
-            What::WriteFile { tool, path } => {
+            Happening::SwitchContext { context, .. } => write!(f, "stops context {context}"),
+            Happening::Intercept => write!(f, "asks for the tables themselves"),
+            Happening::WriteFile { tool, path } => {
                 write!(f, "{} writes {}", tool.name(), path.display())
             }
         }

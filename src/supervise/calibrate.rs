@@ -14,7 +14,7 @@ use crate::interrupt;
 use crate::journal::Failure;
 use crate::note::Note;
 use crate::scenario::Schedule;
-use crate::startup::Process;
+use crate::startup::ProcessHistory;
 
 /// A flaky command differs now and then; tracing is to blame only if it differs this often in a row.
 const ROUNDS: u32 = 15;
@@ -153,8 +153,9 @@ impl Runner {
             self.watches_hand_overs = true;
             outcome = self.run(Job::new(&schedule))?;
             let images = &outcome.record.history.processes;
-            let lacks_preloads =
-                |image: &&Process| !scenario.preload.iter().all(|entry| image.has_loaded(entry));
+            let lacks_preloads = |image: &&ProcessHistory| {
+                !scenario.preload.iter().all(|entry| image.has_loaded(entry))
+            };
             // A launcher may load them, and then replace itself with a program that does not.
             let first = images.first().map(|image| image.pid);
             let last = images.iter().rfind(|image| Some(image.pid) == first);

@@ -11,7 +11,7 @@ impl ThreadId {
 }
 
 #[derive(Debug, Clone, Default)]
-struct Entry {
+struct ThreadEntry {
     parent: Option<ThreadId>,
     children: Vec<ThreadId>,
     /// As it has said itself.
@@ -24,24 +24,24 @@ struct Entry {
 }
 
 #[derive(Debug, Clone)]
-pub struct Lineage(Vec<Entry>);
+pub struct Lineage(Vec<ThreadEntry>);
 
 impl Lineage {
     pub fn new() -> Self {
-        Self(vec![Entry {
+        Self(vec![ThreadEntry {
             is_main: true,
-            ..Entry::default()
+            ..ThreadEntry::default()
         }])
     }
 
     pub fn add(&mut self, parent: ThreadId, is_in_first_process: bool, is_main: bool) -> ThreadId {
         let id = ThreadId(self.0.len());
         self.0[parent.0].children.push(id);
-        self.0.push(Entry {
+        self.0.push(ThreadEntry {
             parent: Some(parent),
             is_in_first_process,
             is_main,
-            ..Entry::default()
+            ..ThreadEntry::default()
         });
         id
     }
@@ -89,7 +89,7 @@ impl Lineage {
 
     /// Goes back to a test thread, the main thread, or whatever else `is_named`. Test threads do not count among
     /// their parent's children, so their number changes no other name.
-    fn path_from(&self, mut id: ThreadId, is_named: fn(&Entry) -> Option<Ancestor>) -> Actor {
+    fn path_from(&self, mut id: ThreadId, is_named: fn(&ThreadEntry) -> Option<Ancestor>) -> Actor {
         if let Some(test_thread) = self.test_thread(id) {
             return Actor::TestThread(test_thread);
         }
@@ -127,8 +127,9 @@ impl Lineage {
             };
             return actor.includes(&name, self.0[id.0].is_main);
         };
-        let is_helper =
-            |(_, entry): &(usize, &Entry)| entry.is_in_first_process && entry.test_thread.is_none();
+        let is_helper = |(_, entry): &(usize, &ThreadEntry)| {
+            entry.is_in_first_process && entry.test_thread.is_none()
+        };
         let helper = self.0.iter().enumerate().filter(is_helper).nth(number);
         helper.is_some_and(|(index, _)| index == id.0)
     }

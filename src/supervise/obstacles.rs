@@ -24,7 +24,7 @@ pub struct Waiter<'a> {
     pub processes: &'a [Pid],
 }
 
-pub struct Obstacle {
+pub struct WaitReason {
     /// "waits for the mutex `lock`, held by thread-1"
     pub text: String,
     /// Whether the text names a lock or a thread, and so can be part of a cause.
@@ -66,7 +66,7 @@ impl Waiter<'_> {
         &self,
         others: &[(Pid, &RawStack)],
         name: impl Fn(Pid) -> Option<String>,
-    ) -> Obstacle {
+    ) -> WaitReason {
         let name = |tid: Pid| {
             if tid == self.tid {
                 Some("itself".into())
@@ -74,7 +74,7 @@ impl Waiter<'_> {
                 name(tid)
             }
         };
-        let named = |text: String, holder: Option<Pid>| Obstacle {
+        let named = |text: String, holder: Option<Pid>| WaitReason {
             text,
             is_named: true,
             holder,
@@ -185,7 +185,7 @@ fn initialiser(owner: &Module, guard: u64, stacks: &[(Pid, &RawStack)]) -> Optio
     }
 }
 
-fn plain(wait: Wait) -> Obstacle {
+fn plain(wait: Wait) -> WaitReason {
     let text = match wait {
         Wait::Futex { .. } => "waits to be woken",
         Wait::Running => "running",
@@ -199,7 +199,7 @@ fn plain(wait: Wait) -> Obstacle {
         Wait::Other => "in a system call",
         Wait::Gone => "has ended",
     };
-    Obstacle {
+    WaitReason {
         text: text.into(),
         is_named: false,
         holder: None,

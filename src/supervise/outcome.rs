@@ -22,7 +22,7 @@ use crate::lapses::Lapse;
 use crate::note::Note;
 use crate::ranks;
 use crate::scenario::{Actor, During, Scenario, Schedule, Subject};
-use crate::startup::{History, What};
+use crate::startup::{Happening, History};
 
 /// The thread that crashed.
 pub struct Victim {
@@ -290,7 +290,7 @@ impl Outcome {
             .record
             .history
             .events()
-            .filter(|event| matches!(event.what, What::Deliver { .. }));
+            .filter(|event| matches!(event.what, Happening::Deliver { .. }));
         schedule
             .holds()
             .iter()
@@ -470,7 +470,7 @@ fn tells_more(outside: &History, inside: &History) -> bool {
     let mut events = outside.events();
     offers(outside) > offers(inside)
         || events.any(|event| {
-            event.attached().is_some() || matches!(event.what, What::ForceConfigure { .. })
+            event.attached().is_some() || matches!(event.what, Happening::ForceConfigure { .. })
         })
         || !checks::hand_overs(outside).is_empty()
 }

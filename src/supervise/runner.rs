@@ -27,7 +27,7 @@ use crate::cores::{Cores, THIS_THREAD};
 use crate::environment::Environment;
 use crate::journal::{Failure, Manifest, SharedJournal};
 use crate::scenario::{Layer, Plan, Scenario, Schedule, Subject};
-use crate::tracee::{Child, Event, Launch, Stop, Stopped, Tracer, tracing_refused};
+use crate::tracee::{Child, Launch, Stop, Stopped, TraceeEvent, Tracer, tracing_refused};
 use crate::{elf, inspect, trial};
 
 /// Runs one trial at a time. It belongs to the thread that made it, as tracees and timers do.
@@ -223,7 +223,7 @@ impl Runner {
             log::debug!("the command cannot be forked");
             return Ok(None);
         };
-        let first = Some(Event::Stopped(main, Stop::Interrupted));
+        let first = Some(TraceeEvent::Stopped(main, Stop::Interrupted));
         let outcome = self.follow_fork(
             job,
             plan,
@@ -248,7 +248,7 @@ impl Runner {
         job: &Job,
         plan: &Plan,
         family: Family,
-        first: Option<Event>,
+        first: Option<TraceeEvent>,
         output: &mut Capture,
         manifest: Arc<Manifest>,
     ) -> Result<Outcome> {
@@ -326,21 +326,23 @@ impl Runner {
         let root;
         (server.thread, root) = loop {
             match self.tracer.next_event().context("lost track of a trial")? {
-                Some(Event::Stopped(thread, Stop::Birth(child, _))) if thread.tid() == pid => {
+                Some(TraceeEvent::Stopped(thread, Stop::Birth(child, _)))
+                    if thread.tid() == pid =>
+                {
                     break (thread, child);
                 }
-                Some(Event::Stopped(thread, stop)) if thread.tid() == pid => {
+                Some(TraceeEvent::Stopped(thread, stop)) if thread.tid() == pid => {
                     thread.resume(stop.signal());
                 }
-                Some(Event::Ended(tid, _)) if tid == pid => {
+                Some(TraceeEvent::Ended(tid, _)) if tid == pid => {
                     server.process.child.is_ours = false;
                     return Err(self.death_of_server());
                 }
                 // The new trial may report before its parent does.
-                Some(event @ Event::Stopped(..)) => first = Some(event),
+                Some(event @ TraceeEvent::Stopped(..)) => first = Some(event),
                 // A handler of the libraries' may have locked the fork up.
                 None if crate::interrupt::requested() => bail!(crate::interrupt::Interrupted),
-                Some(Event::Ended(..)) | None => {}
+                Some(TraceeEvent::Ended(..)) | None => {}
             }
         };
         let family = Family::new(root, server.lineage.clone(), server.scratch);
@@ -370,8 +372,10 @@ impl Runner {
         let give_up = Instant::now() + LONGEST;
         while process.child.is_ours && Instant::now() < give_up {
             match self.tracer.next_event() {
-                Ok(Some(Event::Stopped(thread, stop))) => _ = thread.resume(stop.signal()),
-                Ok(Some(Event::Ended(tid, _))) => process.child.is_ours = tid != process.child.pid,
+                Ok(Some(TraceeEvent::Stopped(thread, stop))) => _ = thread.resume(stop.signal()),
+                Ok(Some(TraceeEvent::Ended(tid, _))) => {
+                    process.child.is_ours = tid != process.child.pid
+                }
                 Ok(None) => process.output.drain(),
                 Err(_) => break,
             }
@@ -390,7 +394,7 @@ impl Runner {
         job: &Job,
         plan: &Plan,
         family: Family,
-        first: Option<Event>,
+        first: Option<TraceeEvent>,
         output: &mut Capture,
     ) -> Result<Ending> {
         let client = self.scenario.client.clone();

@@ -10,7 +10,7 @@ use super::family::Family;
 use super::output::Capture;
 use crate::arch::{BREAKPOINT, Registers};
 use crate::space::Owners;
-use crate::tracee::{Birth, Child, Event, Stop, Stopped, Tracer};
+use crate::tracee::{Birth, Child, Stop, Stopped, TraceeEvent, Tracer};
 
 /// For the handlers that libraries have registered with `pthread_atfork`.
 const LONGEST_FORK: Duration = Duration::from_secs(2);
@@ -74,18 +74,18 @@ impl Snapshot {
         let (mut children, mut returned) = (BTreeSet::<Pid>::new(), None);
         while Instant::now() < give_up {
             match tracer.next_event().ok()? {
-                Some(Event::Stopped(thread, Stop::Breakpoint)) if thread.tid() == root => {
+                Some(TraceeEvent::Stopped(thread, Stop::Breakpoint)) if thread.tid() == root => {
                     self.family.park(thread);
                 }
-                Some(Event::Stopped(thread, Stop::Breakpoint)) => returned = Some(thread),
-                Some(Event::Stopped(thread, stop)) => {
+                Some(TraceeEvent::Stopped(thread, Stop::Breakpoint)) => returned = Some(thread),
+                Some(TraceeEvent::Stopped(thread, stop)) => {
                     if let Stop::Birth(child, Birth::Fork) = stop {
                         children.insert(child);
                     }
                     // Its signals, such as those for ended trials, are none of the next trial's.
                     thread.resume(0);
                 }
-                Some(Event::Ended(tid, _)) => {
+                Some(TraceeEvent::Ended(tid, _)) => {
                     self.family.remove(tid);
                     children.remove(&tid);
                 }

@@ -57,7 +57,7 @@ impl RawFrame {
     }
 }
 
-fn lazy_call(frames: &[arch::Frame], space: &AddressSpace) -> Option<&'static str> {
+fn lazy_call(frames: &[arch::UnwoundFrame], space: &AddressSpace) -> Option<&'static str> {
     let binding = frames.iter().find_map(|frame| frame.binding)?;
     let bias = space.memory.word(binding.link_map)?;
     let importer = space.modules().iter().find(|mapped| mapped.bias == bias)?;
@@ -81,7 +81,7 @@ impl RawStack {
         let tables = space.modules().iter().map(Mapped::unwind_tables).collect();
         let mut unwound = arch::unwind(registers, tables, |address| space.memory.word(address));
         // Our own frames, and the thread start-up below them, are the same in every report.
-        let is_ours = |frame: &arch::Frame| {
+        let is_ours = |frame: &arch::UnwoundFrame| {
             let mapped = space.module_at(frame.address);
             mapped.is_some_and(|mapped| mapped.module.is_regtest)
         };

@@ -6,7 +6,7 @@ use nix::unistd::Pid;
 use super::{Stopped, heed};
 use crate::arch::{BREAKPOINT_CODE, Request, STEP_CODES};
 
-pub enum Event {
+pub enum TraceeEvent {
     Stopped(Stopped, Stop),
     /// With this wait status.
     Ended(Pid, i32),
@@ -60,7 +60,7 @@ impl SignalInfo {
     };
 }
 
-impl Event {
+impl TraceeEvent {
     /// `None` if the thread has been killed meanwhile.
     pub(super) fn decode(tid: Pid, status: i32) -> Option<Self> {
         const SYSCALL_STOP: i32 = libc::SIGTRAP | 0x80;

@@ -1,7 +1,7 @@
 //! Runs a few bytes of our own in a stopped thread, and leaves no trace of having done so.
 
 use super::thread::interrupt;
-use super::{Event, Stop, Stopped, Tracer, signal_bit, wait_for_any};
+use super::{Stop, Stopped, TraceeEvent, Tracer, signal_bit, wait_for_any};
 use crate::arch::{Excursion, Injection, Registers, SYSTEM_CALL};
 use crate::inspect::Memory;
 
@@ -123,8 +123,8 @@ impl Workbench<'_> {
                 self.tracer.backlog.push_back((other, status));
             }
             if other == tid {
-                return match Event::decode(tid, status) {
-                    Some(Event::Stopped(_, stop)) if !has_ended => Some(stop),
+                return match TraceeEvent::decode(tid, status) {
+                    Some(TraceeEvent::Stopped(_, stop)) if !has_ended => Some(stop),
                     _ => None,
                 };
             }

@@ -21,7 +21,7 @@ use nix::errno::Errno;
 use nix::unistd::Pid;
 
 pub use child::{Child, Launch};
-pub use event::{Birth, Event, SignalInfo, Stop};
+pub use event::{Birth, SignalInfo, Stop, TraceeEvent};
 pub use excursion::Workbench;
 pub use refusal::tracing_refused;
 pub use thread::{Running, Stopped, signal_bit};
@@ -59,12 +59,12 @@ impl Tracer {
     }
 
     /// `None` if a tick came first.
-    pub fn next_event(&mut self) -> nix::Result<Option<Event>> {
+    pub fn next_event(&mut self) -> nix::Result<Option<TraceeEvent>> {
         let next = match self.backlog.pop_front() {
             Some(next) => Some(next),
             None => wait_for_any()?,
         };
-        Ok(next.and_then(|(tid, status)| Event::decode(tid, status)))
+        Ok(next.and_then(|(tid, status)| TraceeEvent::decode(tid, status)))
     }
 }
 

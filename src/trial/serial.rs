@@ -4,7 +4,7 @@ use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
 
 use crate::workers::lock;
 
-pub struct Queue {
+pub struct SerialQueue {
     order: Vec<usize>,
     /// How many turns have been had, over all rounds.
     turns: Mutex<usize>,
@@ -12,12 +12,12 @@ pub struct Queue {
 }
 
 /// The next thread goes when this is dropped.
-pub struct Turn<'a> {
+pub struct SerialTurn<'a> {
     turns: MutexGuard<'a, usize>,
     has_moved: &'a Condvar,
 }
 
-impl Queue {
+impl SerialQueue {
     pub fn new(order: Vec<usize>) -> Self {
         Self {
             order,
@@ -26,17 +26,17 @@ impl Queue {
         }
     }
 
-    pub fn wait_for_turn(&self, thread: usize) -> Turn<'_> {
+    pub fn wait_for_turn(&self, thread: usize) -> SerialTurn<'_> {
         let is_others = |turns: &mut usize| self.order[*turns % self.order.len()] != thread;
         let turns = self.has_moved.wait_while(lock(&self.turns), is_others);
-        Turn {
+        SerialTurn {
             turns: turns.unwrap_or_else(PoisonError::into_inner),
             has_moved: &self.has_moved,
         }
     }
 }
 
-impl Drop for Turn<'_> {
+impl Drop for SerialTurn<'_> {
     fn drop(&mut self) {
         *self.turns += 1;
         self.has_moved.notify_all();

@@ -9,11 +9,11 @@ use std::time::Duration;
 use anyhow::Context;
 use regtest_fwd::{Arguments, Function};
 
-use super::serial::Queue;
+use super::serial::SerialQueue;
 use super::{Loaded, fatal, lifecycle, or_abandon, sanitizer};
 use crate::arch::{Request, request, without_catching};
 use crate::cores::THIS_THREAD;
-use crate::journal::{Gate, Gates, Journal, Slot, now};
+use crate::journal::{Gate, Journal, SharedGates, Slot, now};
 use crate::scenario::{Actor, Argument, Plan, Returns, Scenario, Schedule, Step, ThreadFact};
 
 /// What C libraries expect, where Rust would give 2 MiB.
@@ -43,7 +43,7 @@ impl Prepared<'_> {
 struct StartLine<'a> {
     /// For the first round, before which no thread can hold anything that another wants.
     barrier: Barrier,
-    gates: &'a Gates,
+    gates: &'a SharedGates,
     /// For each round, how many threads have come, and how many have woken again.
     arrived: Vec<AtomicUsize>,
     awake: Vec<AtomicUsize>,
@@ -53,7 +53,7 @@ struct StartLine<'a> {
 }
 
 impl<'a> StartLine<'a> {
-    fn new(plan: &Plan, gates: &'a Gates, cores: usize) -> Self {
+    fn new(plan: &Plan, gates: &'a SharedGates, cores: usize) -> Self {
         let counters = || (0..plan.rounds).map(|_| AtomicUsize::new(0)).collect();
         Self {
             barrier: Barrier::new(plan.threads),
@@ -95,7 +95,7 @@ pub fn run(
     // With turns, the supervisor is the barrier: it lets threads through one at a time.
     let takes_turns = schedule.turns.is_some() && journal.traced.load(Relaxed);
 
-    let queue = journal.serial_order.read().map(Queue::new);
+    let queue = journal.serial_order.read().map(SerialQueue::new);
     let home = loaded.cores.current();
     let test_thread = |thread: usize| {
         journal.tids[thread].store(nix::unistd::gettid().as_raw(), Relaxed);

@@ -5,7 +5,7 @@ use iced_x86::{Decoder, DecoderOptions, FlowControl, InstructionInfoFactory, Mne
 use super::Registers;
 use super::detour::branch_target;
 use super::explore::{is_lendable, only_reads};
-use crate::arch::{Branch, Inputs, Operand, Operands, Syscall};
+use crate::arch::{CodeBranch, Inputs, Operand, Operands, Syscall};
 
 impl Registers {
     /// What the instruction at the start of `code` reads or writes.
@@ -73,7 +73,7 @@ impl Registers {
         if instruction.flow_control() != FlowControl::Next
             && let Some(target) = branch_target(&instruction, self, read)
         {
-            operands.branch = Some(Branch {
+            operands.branch = Some(CodeBranch {
                 target,
                 slot: (instruction.is_ip_rel_memory_operand())
                     .then(|| instruction.ip_rel_memory_address()),

@@ -2,25 +2,25 @@
 //! a child. `read` gives a word of its memory.
 
 use super::Registers;
-use crate::arch::{FileRequest, Target};
+use crate::arch::{FileRequest, FileTarget};
 use crate::file_call::FileCall;
 
-fn descriptor(number: u64) -> Target {
-    Target::Descriptor(number as i32)
+fn descriptor(number: u64) -> FileTarget {
+    FileTarget::Descriptor(number as i32)
 }
 
-fn path(name: u64) -> Target {
+fn path(name: u64) -> FileTarget {
     path_at(libc::AT_FDCWD as u64, name)
 }
 
-fn path_at(folder: u64, name: u64) -> Target {
-    Target::Path {
+fn path_at(folder: u64, name: u64) -> FileTarget {
+    FileTarget::Path {
         folder: folder as i32,
         name,
     }
 }
 
-fn open(target: Target, flags: u64) -> FileRequest {
+fn open(target: FileTarget, flags: u64) -> FileRequest {
     let has = |flag: i32| flags as i32 & flag != 0;
     let may_change = has(libc::O_CREAT) || has(libc::O_TRUNC);
     FileRequest {
@@ -36,7 +36,7 @@ fn open(target: Target, flags: u64) -> FileRequest {
     }
 }
 
-fn flock(target: Target, operation: i32) -> FileRequest {
+fn flock(target: FileTarget, operation: i32) -> FileRequest {
     let call = match operation {
         libc::LOCK_EX => FileCall::Lock,
         libc::LOCK_SH => FileCall::LockShared,
@@ -50,7 +50,7 @@ fn flock(target: Target, operation: i32) -> FileRequest {
 }
 
 /// The path in a socket's address, if it has one.
-fn socket_path(address: u64, read: impl Fn(u64) -> Option<u64>) -> Option<Target> {
+fn socket_path(address: u64, read: impl Fn(u64) -> Option<u64>) -> Option<FileTarget> {
     let [low, high, first, ..] = read(address)?.to_le_bytes();
     let is_path = i32::from(u16::from_le_bytes([low, high])) == libc::AF_UNIX && first != 0;
     is_path.then(|| path(address.wrapping_add(2)))
@@ -58,7 +58,7 @@ fn socket_path(address: u64, read: impl Fn(u64) -> Option<u64>) -> Option<Target
 
 /// `lock` is the address of a `struct flock`.
 fn fcntl(
-    target: Target,
+    target: FileTarget,
     command: i32,
     lock: u64,
     read: impl Fn(u64) -> Option<u64>,
@@ -85,7 +85,7 @@ impl Registers {
     pub fn file_request(&self, read: impl Fn(u64) -> Option<u64>) -> Option<FileRequest> {
         use FileCall::*;
         let [first, second, third, fourth, fifth, _] = self.syscall_arguments();
-        let with_source = |call: FileCall, target: Target, source: Target| FileRequest {
+        let with_source = |call: FileCall, target: FileTarget, source: FileTarget| FileRequest {
             source: Some(source),
             ..FileRequest::new(call, target)
         };

@@ -20,7 +20,7 @@ pub use foresight::Foresight;
 pub use registers::Registers;
 pub use split::Split;
 pub use syscalls::{Injection, SignalAction, exit_calls};
-pub use unwind::{Frame, unwind};
+pub use unwind::{UnwoundFrame, unwind};
 
 pub const BREAKPOINT: u8 = 0xCC;
 pub const SYSTEM_CALL: [u8; 2] = [0x0f, 0x05];

@@ -23,7 +23,7 @@ pub struct LazyBinding {
 }
 
 #[derive(Debug, Clone, Copy)]
-pub struct Frame {
+pub struct UnwoundFrame {
     /// In a caller, it points into the call.
     pub address: u64,
     /// A signal struck here, and the frames before this one are its handler's.
@@ -60,7 +60,7 @@ pub fn unwind(
     registers: Registers,
     modules: Vec<framehop::Module<&'static [u8]>>,
     read: impl Fn(u64) -> Option<u64>,
-) -> Vec<Frame> {
+) -> Vec<UnwoundFrame> {
     let mut unwinder = UnwinderX86_64::new();
     for module in modules {
         unwinder.add_module(module);
@@ -102,7 +102,7 @@ pub fn unwind(
     loop {
         let mut binding = None;
         let caller = caller_of(frame, &mut binding);
-        frames.push(Frame {
+        frames.push(UnwoundFrame {
             address: frame.address_for_lookup(),
             was_interrupted: !frames.is_empty() && !frame.is_return_address(),
             binding,

@@ -4,7 +4,7 @@ use itertools::Itertools;
 
 use super::table_given_twice;
 use crate::finding::Finding;
-use crate::startup::{Entry, Event, Process, Runtime, What, code, table_title};
+use crate::startup::{Entry, Happening, ProcessHistory, Runtime, StartupEvent, code, table_title};
 
 /// Equal for two hand-overs of the same thing to the same profiler.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -16,7 +16,7 @@ struct Identity<'a> {
     reloads: usize,
 }
 
-pub fn check(process: &Process) -> Vec<Finding> {
+pub fn check(process: &ProcessHistory) -> Vec<Finding> {
     let mut hand_overs = Vec::new();
     for (position, event) in process.own_positions() {
         hand_overs.extend(identity(process, position).map(|identity| (identity, event)));
@@ -24,7 +24,7 @@ pub fn check(process: &Process) -> Vec<Finding> {
     let mut findings = Vec::new();
     for identity in hand_overs.iter().map(|&(identity, _)| identity).unique() {
         let alike = hand_overs.iter().filter(|(other, _)| *other == identity);
-        let events: Vec<&Event> = alike.map(|&(_, event)| event).collect();
+        let events: Vec<&StartupEvent> = alike.map(|&(_, event)| event).collect();
         // HSA registers anew after each shutdown, so only two at once are a fault.
         let mut pairs = events.iter().tuple_windows();
         let is_hsa = identity.name == Runtime::Hsa.name();
@@ -36,16 +36,16 @@ pub fn check(process: &Process) -> Vec<Finding> {
     findings
 }
 
-fn identity(process: &Process, position: usize) -> Option<Identity<'_>> {
+fn identity(process: &ProcessHistory, position: usize) -> Option<Identity<'_>> {
     let event = &process.events[position];
     let (name, table, tool) = match &event.what {
-        What::Register { name, table, .. }
+        Happening::Register { name, table, .. }
             if event.result == Some(code::DELIVERED) && !only_wraps(process, position, *table) =>
         {
             (name.as_str(), *table, None)
         }
         // A tool may pass the call on to another, or to another entry point of its own.
-        What::Attach {
+        Happening::Attach {
             entry: Entry::NvtxInjection { tables, .. },
             tool,
         } if event.result? != 0 && !is_passed_on(process, event) => {
@@ -53,13 +53,15 @@ fn identity(process: &Process, position: usize) -> Option<Identity<'_>> {
         }
         _ => return None,
     };
-    let earlier = process.events[..position].iter().filter_map(Event::loaded);
+    let earlier = process.events[..position]
+        .iter()
+        .filter_map(StartupEvent::loaded);
     let mut homes = earlier.filter(|load| load.addresses.contains(&table));
     let reloads = match homes.next() {
         Some(_) => homes.count(),
         // A table on the heap may come from any library.
         None => (process.events[..position].iter())
-            .filter(|earlier| matches!(earlier.what, What::Unload(_)))
+            .filter(|earlier| matches!(earlier.what, Happening::Unload(_)))
             .count(),
     };
     Some(Identity {
@@ -71,19 +73,20 @@ fn identity(process: &Process, position: usize) -> Option<Identity<'_>> {
 }
 
 /// Whether the call at this position went to a wrapper of register's function, which called the real one.
-fn only_wraps(process: &Process, position: usize, table: u64) -> bool {
+fn only_wraps(process: &ProcessHistory, position: usize, table: u64) -> bool {
     let mut inner = process.events[position..]
         .iter()
         .filter(|event| event.within == Some(position));
-    inner.any(|event| matches!(event.what, What::Register { table: same, .. } if same == table))
+    inner
+        .any(|event| matches!(event.what, Happening::Register { table: same, .. } if same == table))
 }
 
-fn is_passed_on(process: &Process, event: &Event) -> bool {
+fn is_passed_on(process: &ProcessHistory, event: &StartupEvent) -> bool {
     let outer = process.calls_around(event).next();
     outer.is_some_and(|outer| {
         matches!(
             outer.what,
-            What::Attach {
+            Happening::Attach {
                 entry: Entry::NvtxInjection { .. },
                 ..
             }
@@ -91,9 +94,9 @@ fn is_passed_on(process: &Process, event: &Event) -> bool {
     })
 }
 
-fn in_words(name: &str, first: &Event, second: &Event) -> String {
+fn in_words(name: &str, first: &StartupEvent, second: &StartupEvent) -> String {
     let deed = match first.what {
-        What::Attach {
+        Happening::Attach {
             entry: Entry::NvtxInjection {
                 copy: Some(copy), ..
             },
@@ -118,7 +121,7 @@ mod tests {
 
     #[test]
     fn only_the_same_table_delivered_twice_is_a_fault() {
-        let mut process = Process::default();
+        let mut process = ProcessHistory::default();
         process.example_registration("hip", 0, 1..2, code::NO_TOOLS);
         process.example_registration("hip", 0, 3..6, code::DELIVERED);
         process.example_registration("hip_compiler", 0, 7..8, code::DELIVERED);
@@ -134,7 +137,7 @@ mod tests {
 
     #[test]
     fn hsa_may_register_again_but_not_twice_at_once() {
-        let mut process = Process::default();
+        let mut process = ProcessHistory::default();
         process.example_registration("hsa", 0, 1..2, code::DELIVERED);
         process.example_registration("hsa", 0, 3..6, code::DELIVERED);
         assert!(check(&process).is_empty());

@@ -5,17 +5,17 @@ use super::missed::Missed;
 use crate::elf::Module;
 use crate::environment::obstacle_to_registration;
 use crate::finding::Finding;
-use crate::startup::{Event, Process, Runtime, What, code, table_title};
+use crate::startup::{Happening, ProcessHistory, Runtime, StartupEvent, code, table_title};
 
 /// Tables that were offered when register saw no tool, in a process that has one.
-pub fn check(process: &Process) -> Vec<Finding> {
+pub fn check(process: &ProcessHistory) -> Vec<Finding> {
     let Some((arrival, tool)) = first_listener(process) else {
         return Vec::new();
     };
     let mut findings = Vec::new();
     for event in &process.events {
         // Every program from hipcc registers that table before `main`, and traces well without it.
-        if let What::Register { name, table, .. } = &event.what
+        if let Happening::Register { name, table, .. } = &event.what
             && event.result == Some(code::NO_TOOLS)
             && name != Runtime::HipCompiler.name()
             && !process.has_delivered(name)
@@ -28,10 +28,10 @@ pub fn check(process: &Process) -> Vec<Finding> {
 }
 
 /// The first tool to attach. A profiler library that takes no tools is its own listener.
-fn first_listener(process: &Process) -> Option<(&Event, &'static Module)> {
+fn first_listener(process: &ProcessHistory) -> Option<(&StartupEvent, &'static Module)> {
     process.own_events().iter().find_map(|event| {
         let listener = match event.what {
-            What::Deliver { profiler, .. } if !profiler.takes_tools() => event.attached(),
+            Happening::Deliver { profiler, .. } if !profiler.takes_tools() => event.attached(),
             _ => event.configured(),
         };
         Some((event, listener?))
@@ -39,7 +39,7 @@ fn first_listener(process: &Process) -> Option<(&Event, &'static Module)> {
 }
 
 /// Whether the library with this table had been unloaded when the profiler came.
-fn has_gone_by(process: &Process, table: u64, arrival: &Event) -> bool {
+fn has_gone_by(process: &ProcessHistory, table: u64, arrival: &StartupEvent) -> bool {
     let home = process.events.iter().position(|event| {
         let load = event.loaded();
         load.is_some_and(|load| load.addresses.contains(&table))
@@ -49,9 +49,9 @@ fn has_gone_by(process: &Process, table: u64, arrival: &Event) -> bool {
 }
 
 fn early_start(
-    process: &Process,
-    (name, offer): (&str, &Event),
-    (tool, arrival): (&Module, &Event),
+    process: &ProcessHistory,
+    (name, offer): (&str, &StartupEvent),
+    (tool, arrival): (&Module, &StartupEvent),
 ) -> Finding {
     let start = format!(
         "{} was started on {}{}, when rocprofiler-register saw no tool (code 1).",
@@ -75,7 +75,7 @@ fn early_start(
         return finding.explained(cause, None);
     }
     let mut calls = process.calls_around(arrival);
-    let how = match calls.find(|outer| matches!(outer.what, What::ForceConfigure { .. })) {
+    let how = match calls.find(|outer| matches!(outer.what, Happening::ForceConfigure { .. })) {
         Some(force) => format!(
             ", through rocprofiler_force_configure{}",
             force.caller.after("from")

@@ -3,7 +3,7 @@
 use crate::elf::Module;
 use crate::environment::{FORCE_LOAD, REGISTER_LIBRARY, ROCP_TOOLS, is_off};
 use crate::finding::{Finding, Kind};
-use crate::startup::{Entry, Event, History, Process, What};
+use crate::startup::{Entry, Happening, History, ProcessHistory, StartupEvent};
 
 /// Why a tool was not found, at the moment when tools were looked for.
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -14,7 +14,7 @@ pub enum Missed {
 }
 
 impl Missed {
-    pub fn at(process: &Process, tool: &Module, moment: &Event) -> Self {
+    pub fn at(process: &ProcessHistory, tool: &Module, moment: &StartupEvent) -> Self {
         let load = process.load_of(tool);
         if load.is_none_or(|load| load.started > moment.started) {
             Missed::LoadedLater
@@ -56,10 +56,10 @@ impl Missed {
 }
 
 /// Tools that asked to be taken on when rocprofiler-sdk had chosen its tools without them.
-pub fn check(history: &History, process: &Process) -> Vec<Finding> {
+pub fn check(history: &History, process: &ProcessHistory) -> Vec<Finding> {
     let mut findings = Vec::new();
     for event in process.own_events() {
-        if let What::ForceConfigure { tool } = event.what
+        if let Happening::ForceConfigure { tool } = event.what
             && let Some(result) = event.result.filter(|&result| result != 0)
             && !process.has_asked(tool)
         {
@@ -79,7 +79,7 @@ pub fn check(history: &History, process: &Process) -> Vec<Finding> {
 }
 
 /// The finding for a tool that rocprofiler-sdk never asked, with the reason if that is known.
-pub fn tool_left_out(history: &History, process: &Process, tool: &Module) -> Finding {
+pub fn tool_left_out(history: &History, process: &ProcessHistory, tool: &Module) -> Finding {
     let name = tool.name();
     let summary = format!("the profiler started without {name}, which therefore records nothing");
     let finding = Finding::new(Kind::LostRegistration, &name, summary).without_race();
@@ -102,7 +102,7 @@ pub fn tool_left_out(history: &History, process: &Process, tool: &Module) -> Fin
         advice = format!("Unset {variable} for this process. {advice}");
     }
     let occasion = match start.what {
-        What::Attach { tool: other, .. } => format!(" for {}", other.name()),
+        Happening::Attach { tool: other, .. } => format!(" for {}", other.name()),
         _ => process.prompted_by(start),
     };
     let cause = format!(
@@ -114,7 +114,7 @@ pub fn tool_left_out(history: &History, process: &Process, tool: &Module) -> Fin
 }
 
 /// The variable that made register start the profiler, in a process where no tool did.
-fn inherited_reason(process: &Process) -> Option<&'static str> {
+fn inherited_reason(process: &ProcessHistory) -> Option<&'static str> {
     if process
         .events
         .iter()

@@ -3,12 +3,12 @@
 use super::lost_table;
 use crate::environment::obstacle_to_registration;
 use crate::finding::Finding;
-use crate::startup::{Event, Process, What, code, table_title};
+use crate::startup::{Happening, ProcessHistory, StartupEvent, code, table_title};
 
 /// Tables that no profiler traces, and that most versions of register do not even know.
 pub const UNTRACED: [&str; 2] = ["hip_tools", "rocattach"];
 
-pub fn check(process: &Process) -> Vec<Finding> {
+pub fn check(process: &ProcessHistory) -> Vec<Finding> {
     if !process.has_rocm_profiler() {
         return Vec::new();
     }
@@ -29,7 +29,7 @@ pub fn check(process: &Process) -> Vec<Finding> {
 }
 
 /// Why a registration was refused, unless it was not, or nothing was lost by that.
-pub fn refusal_in_words(process: &Process, event: &Event) -> Option<String> {
+pub fn refusal_in_words(process: &ProcessHistory, event: &StartupEvent) -> Option<String> {
     let (name, result) = (event.registers()?, event.result?);
     let is_refused = ![code::DELIVERED, code::NO_TOOLS].contains(&result);
     if !is_refused || UNTRACED.contains(&name) || process.has_delivered(name) {
@@ -58,9 +58,9 @@ pub fn refusal_in_words(process: &Process, event: &Event) -> Option<String> {
 }
 
 /// What was under way during `refused`, in register's one critical section.
-pub fn rival<'a>(process: &'a Process, refused: &Event) -> Option<&'a Event> {
-    let is_rival = |other: &&Event| {
-        matches!(other.what, What::Register { .. } | What::Resend)
+pub fn rival<'a>(process: &'a ProcessHistory, refused: &StartupEvent) -> Option<&'a StartupEvent> {
+    let is_rival = |other: &&StartupEvent| {
+        matches!(other.what, Happening::Register { .. } | Happening::Resend)
             && !std::ptr::eq(*other, refused)
             && other.overlaps(refused)
     };
@@ -74,7 +74,7 @@ pub fn rival<'a>(process: &'a Process, refused: &Event) -> Option<&'a Event> {
     })
 }
 
-fn overlap_in_words(process: &Process, refused: &Event) -> String {
+fn overlap_in_words(process: &ProcessHistory, refused: &StartupEvent) -> String {
     let Some(rival) = rival(process, refused) else {
         return String::new();
     };
@@ -85,8 +85,8 @@ fn overlap_in_words(process: &Process, refused: &Event) -> String {
     if rival.tid == refused.tid {
         let mut calls = process.calls_around(refused);
         let through = calls.find_map(|outer| match outer.what {
-            What::Attach { tool, .. } => Some(tool),
-            What::Deliver { profiler, .. } => Some(profiler),
+            Happening::Attach { tool, .. } => Some(tool),
+            Happening::Deliver { profiler, .. } => Some(profiler),
             _ => None,
         });
         let culprit = match (refused.caller.in_words(), through) {
@@ -107,7 +107,7 @@ fn overlap_in_words(process: &Process, refused: &Event) -> String {
     }
 }
 
-fn advice(process: &Process, refused: &Event) -> Option<String> {
+fn advice(process: &ProcessHistory, refused: &StartupEvent) -> Option<String> {
     let advice = match refused.result? {
         code::OVERLAP if rival(process, refused)?.tid == refused.tid => {
             "Call no runtime from a profiler's start-up or from its table callback."
@@ -126,14 +126,14 @@ fn advice(process: &Process, refused: &Event) -> Option<String> {
 mod tests {
     use super::*;
 
-    fn causes(process: &Process) -> Vec<String> {
+    fn causes(process: &ProcessHistory) -> Vec<String> {
         let findings = check(process).into_iter();
         findings.filter_map(|finding| finding.cause).collect()
     }
 
     #[test]
     fn an_overlap_names_the_winner_and_is_told_from_a_re_entry() {
-        let mut process = Process::default();
+        let mut process = ProcessHistory::default();
         process.example_registration("hsa", 2, 11..13, code::OVERLAP);
         process.example_registration("hip", 1, 10..20, code::DELIVERED);
         process.example_registration("roctx", 0, 12..13, code::OVERLAP);
@@ -147,7 +147,7 @@ mod tests {
 
     #[test]
     fn a_refusal_loses_nothing_without_a_profiler_or_after_a_retry() {
-        let mut process = Process::default();
+        let mut process = ProcessHistory::default();
         process.example_registration("hip", 1, 10..20, code::NO_TOOLS);
         process.example_registration("roctx", 0, 12..13, code::OVERLAP);
         assert!(check(&process).is_empty());

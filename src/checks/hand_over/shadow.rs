@@ -2,22 +2,22 @@
 
 use super::lost_table;
 use crate::finding::Finding;
-use crate::startup::{Entry, Origin, Process, Runtime, What};
+use crate::startup::{Entry, Happening, Origin, ProcessHistory, Runtime};
 
-pub fn check(process: &Process) -> Option<Finding> {
+pub fn check(process: &ProcessHistory) -> Option<Finding> {
     let name = Runtime::Roctx.name();
     let (call, legacy) = process
         .own_events()
         .iter()
         .find_map(|event| match event.what {
-            What::Call { library, .. } if library.is_legacy_roctx() => Some((event, library)),
+            Happening::Call { library, .. } if library.is_legacy_roctx() => Some((event, library)),
             _ => None,
         })?;
     let mut later = process.loads().skip_while(|load| load.module != legacy);
     let first = later.next()?;
     let shadowed = later.find(|load| load.module.name().starts_with("librocprofiler-sdk-roctx"))?;
     let has_tracer = process.events.iter().any(
-        |event| matches!(event.what, What::Attach { entry, .. } if entry == Entry::TracerCallback),
+        |event| matches!(event.what, Happening::Attach { entry, .. } if entry == Entry::TracerCallback),
     );
     let has_registered = process
         .events
@@ -44,7 +44,7 @@ pub fn check(process: &Process) -> Option<Finding> {
 }
 
 /// With no table to hand over, a profiler may never be started, though the user has preloaded it.
-fn wants_ranges(process: &Process) -> bool {
+fn wants_ranges(process: &ProcessHistory) -> bool {
     let mut preloads = process
         .loads()
         .filter(|load| load.origin == Origin::Preloaded);

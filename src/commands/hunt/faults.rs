@@ -7,7 +7,7 @@ use anyhow::Result;
 use crate::commands::{program, shell_words};
 use crate::environment::matters;
 use crate::finding::{Finding, Kind, stable_hash};
-use crate::hunt::{Baseline, Cause, Example, Fault, schedule_in_words};
+use crate::hunt::{Cause, Example, Fault, FirstRuns, schedule_in_words};
 use crate::replay;
 use crate::scenario::{Replay, Scenario};
 
@@ -55,7 +55,7 @@ fn cause(example: &Example) -> Option<String> {
 }
 
 /// Writes the replay file of a fault that has come back in a new process, and gives its path.
-pub fn save(baseline: &Baseline, example: &Example, folder: &Path) -> Result<Option<PathBuf>> {
+pub fn save(baseline: &FirstRuns, example: &Example, folder: &Path) -> Result<Option<PathBuf>> {
     replay::remember_builds(&example.schedule);
     let file = replay_file(baseline, example, folder)?;
     file.map(|(path, file)| file.write(&path).map(|()| path))
@@ -63,7 +63,7 @@ pub fn save(baseline: &Baseline, example: &Example, folder: &Path) -> Result<Opt
 }
 
 pub fn replay_file(
-    baseline: &Baseline,
+    baseline: &FirstRuns,
     example: &Example,
     folder: &Path,
 ) -> Result<Option<(PathBuf, Scenario)>> {

@@ -25,7 +25,7 @@ use search::Searched;
 
 const DEFAULT_TIME: Duration = Duration::from_secs(10);
 
-pub fn run(scenario: &Scenario, options: &cli::Hunt) -> Result<Report> {
+pub fn run(scenario: &Scenario, options: &cli::HuntOptions) -> Result<Report> {
     let is_command = scenario.subject() != Subject::CallTest;
     ensure!(
         !is_command
@@ -105,7 +105,7 @@ fn hash_of_scripts(scenario: &Scenario, report: &Report) -> Option<String> {
 }
 
 /// Those of the replay file that was given as the scenario, and of the newest ones in `--out`.
-fn earlier_holds(options: &cli::Hunt) -> Vec<Hold> {
+fn earlier_holds(options: &cli::HuntOptions) -> Vec<Hold> {
     const MOST_FILES: usize = 16;
     let entries = std::fs::read_dir(&options.out)
         .into_iter()
@@ -142,7 +142,7 @@ fn earlier_holds(options: &cli::Hunt) -> Vec<Hold> {
 }
 
 /// Hunts of other targets, and other shards, may share the folder.
-fn state_path(scenario: &Scenario, options: &cli::Hunt) -> Result<PathBuf> {
+fn state_path(scenario: &Scenario, options: &cli::HuntOptions) -> Result<PathBuf> {
     let target = format!("{}{}", scenario.to_toml()?, options.work.shard);
     Ok(options
         .out

@@ -37,7 +37,7 @@ pub fn search(scenario: &Scenario, settings: &Settings, out: &Path) -> Result<Se
     })?;
 
     let bar = Bar::new();
-    bar.show(0.0, hunt::Stage::FirstRuns.to_string());
+    bar.show(0.0, hunt::HuntStage::FirstRuns.to_string());
     // Files that were written along the way, and were not there before.
     let mut early_files = Vec::new();
     let hunted = hunt::hunt(scenario, settings, |news| match news {

@@ -3,7 +3,7 @@
 
 use std::ffi::c_int;
 
-use super::{RUN, Run};
+use super::{PlainRun, RUN};
 use crate::checks::Fate;
 use crate::commands::status_of;
 use crate::journal::Stage;
@@ -14,7 +14,7 @@ use crate::trial::sanitizer;
 use crate::workers::lock;
 use crate::{sigpipe, trial};
 
-pub enum Ending {
+pub enum PlainEnding {
     Fate(Fate),
     Departure(Departure),
     Sanitizer,
@@ -50,7 +50,7 @@ fn on_exit(moment: Moment, status: c_int) {
 
 fn on_departure(departure: Departure) {
     if let Some(run) = RUN.get() {
-        run.end(Ending::Departure(departure));
+        run.end(PlainEnding::Departure(departure));
     }
 }
 
@@ -58,16 +58,16 @@ extern "C" fn on_sanitizer_death() {
     if exits::is_watched()
         && let Some(run) = RUN.get()
     {
-        run.end(Ending::Sanitizer);
+        run.end(PlainEnding::Sanitizer);
     }
 }
 
-impl Run {
+impl PlainRun {
     pub(super) fn conclude(&self, fate: Fate) -> ! {
-        self.end(Ending::Fate(fate))
+        self.end(PlainEnding::Fate(fate))
     }
 
-    fn end(&self, ending: Ending) -> ! {
+    fn end(&self, ending: PlainEnding) -> ! {
         // Of several threads that end the process at once, the one that reports is the one it names.
         let sink = lock(&self.sink);
         self.journal.claim_exit();

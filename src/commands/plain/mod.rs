@@ -23,7 +23,7 @@ use crate::trial::fatal;
 use crate::workers::lock;
 use crate::{cli, sigpipe, trial};
 
-struct Run {
+struct PlainRun {
     scenario: Scenario,
     plan: Plan,
     crossed: bool,
@@ -36,10 +36,10 @@ struct Run {
     sink: Mutex<Sink>,
 }
 
-static RUN: OnceLock<Run> = OnceLock::new();
+static RUN: OnceLock<PlainRun> = OnceLock::new();
 
 /// Returns only with an error; see [`ending`] for who prints the report.
-pub fn run(scenario: Scenario, notes: Vec<Note>, options: &cli::CallTest) -> Result<i32> {
+pub fn run(scenario: Scenario, notes: Vec<Note>, options: &cli::CallTestOptions) -> Result<i32> {
     ensure!(
         scenario.subject() == Subject::CallTest,
         "this scenario runs a command; use it with hunt, orders or doctor"
@@ -62,7 +62,7 @@ pub fn run(scenario: Scenario, notes: Vec<Note>, options: &cli::CallTest) -> Res
     let journal = SharedJournal::create()?.leak();
     journal.counts.dwell_us.store(PROBE_DWELL_US, Relaxed);
     let plan = Plan::new(&scenario, &schedule);
-    let run = RUN.get_or_init(|| Run {
+    let run = RUN.get_or_init(|| PlainRun {
         scenario,
         plan,
         crossed: options.crossed,

@@ -2,8 +2,8 @@
 
 use anyhow::{Result, bail};
 
-use super::Run;
-use super::ending::Ending;
+use super::PlainRun;
+use super::ending::PlainEnding;
 use crate::checks::{self, Evidence, Fate};
 use crate::commands::single;
 use crate::elf::file_name;
@@ -16,8 +16,8 @@ use crate::scenario::Actor;
 use crate::trial::departures::Departure;
 use crate::workers::lock;
 
-impl Run {
-    pub(super) fn report(&self, ending: &Ending) -> Result<Report> {
+impl PlainRun {
+    pub(super) fn report(&self, ending: &PlainEnding) -> Result<Report> {
         if let Some(failure) = self.journal.failure.read::<Failure>() {
             return Err(failure.into());
         }
@@ -53,23 +53,23 @@ impl Run {
 
     fn findings(
         &self,
-        ending: &Ending,
+        ending: &PlainEnding,
         manifest: &Manifest,
         record: &Record,
     ) -> Result<Vec<Finding>> {
         let mut findings = Vec::new();
         let fate = match ending {
-            Ending::Fate(fate) => fate,
-            Ending::Departure(departure) => {
+            PlainEnding::Fate(fate) => fate,
+            PlainEnding::Departure(departure) => {
                 findings.push(departure_finding(departure, manifest, record));
                 &Fate::CutOff
             }
-            Ending::Sanitizer if record.sanitizer.is_none() => {
+            PlainEnding::Sanitizer if record.sanitizer.is_none() => {
                 bail!(
                     "a sanitizer ended the process without summing up a fault; its message says why"
                 )
             }
-            Ending::Sanitizer => &Fate::CutOff,
+            PlainEnding::Sanitizer => &Fate::CutOff,
         };
         for finding in &mut findings {
             finding.race = self.plan.threads > 1;

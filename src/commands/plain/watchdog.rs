@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use nix::sys::signal::SigSet;
 use nix::unistd::{Pid, getpid, gettid};
 
-use super::Run;
+use super::PlainRun;
 use crate::checks::{Fate, Hang, Proof};
 use crate::inspect::{self, Effort, EffortMeter, StallClock, Wait};
 
@@ -14,14 +14,14 @@ const LONGEST_TICK: Duration = Duration::from_millis(100);
 const BARRIER_TICK: Duration = Duration::from_millis(10);
 const BARRIER_PATIENCE: Duration = Duration::from_secs(1);
 
-struct Stall {
+struct PlainStall {
     since: Instant,
     last_look: Instant,
     clock: StallClock,
     meter: EffortMeter,
 }
 
-impl Stall {
+impl PlainStall {
     fn new() -> Self {
         Self {
             since: Instant::now(),
@@ -61,17 +61,17 @@ fn answer_own_signals() {
     let _ = own.thread_unblock().and_then(|()| own.thread_block());
 }
 
-impl Run {
+impl PlainRun {
     pub(super) fn watch(&self) {
         let (journal, plan, timeout) = (self.journal, &self.plan, self.scenario.timeout);
         let interval = (timeout / 10).min(LONGEST_TICK);
-        let (mut seen, mut stall) = (0, Stall::new());
+        let (mut seen, mut stall) = (0, PlainStall::new());
         loop {
             std::thread::sleep(interval.min(BARRIER_TICK));
             let progress = journal.progress(plan);
             let patience = BARRIER_PATIENCE.min(timeout / 2);
             if progress != seen || journal.ease_barrier(plan, stall.since.elapsed(), patience) {
-                (seen, stall) = (progress, Stall::new());
+                (seen, stall) = (progress, PlainStall::new());
             } else if stall.last_look.elapsed() >= interval {
                 answer_own_signals();
                 stall.look(interval);
@@ -80,7 +80,7 @@ impl Run {
                 if !journal.lift_stage_barrier(plan) {
                     break;
                 }
-                stall = Stall::new();
+                stall = PlainStall::new();
             }
         }
         self.conclude(Fate::Hung(Hang {

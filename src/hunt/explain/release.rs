@@ -6,7 +6,7 @@ use crate::supervise::{Deed, Home, Outcome, ThreadId, Touch, Trace, Visit, What}
 /// How far back from a crash to look for the use of released memory.
 const LAST_VISITS: usize = 12;
 
-pub struct Release<'a> {
+pub struct ReleasedMemory<'a> {
     trace: &'a Trace,
     victim: ThreadId,
     position: usize,
@@ -15,7 +15,7 @@ pub struct Release<'a> {
 }
 
 /// The latest release of the memory at which the victim crashed, or that it had just used.
-pub fn find(outcome: &Outcome) -> Option<Release<'_>> {
+pub fn find(outcome: &Outcome) -> Option<ReleasedMemory<'_>> {
     let (trace, crashed) = (&outcome.trace, outcome.victim.as_ref()?);
     let (name, fault) = (&crashed.thread, &crashed.address);
     let (&victim, _) = trace
@@ -37,7 +37,7 @@ pub fn find(outcome: &Outcome) -> Option<Release<'_>> {
     });
     let release = at_fault.or_else(|| {
         uses.find_map(|(position, address)| {
-            release_of(trace, victim, address, position).filter(Release::left_victim_behind)
+            release_of(trace, victim, address, position).filter(ReleasedMemory::left_victim_behind)
         })
     })?;
     // A thread that takes the list of variables after a change has the new one.
@@ -49,7 +49,12 @@ pub fn find(outcome: &Outcome) -> Option<Release<'_>> {
 }
 
 /// A block that has been allocated again is no freed memory.
-fn release_of(trace: &Trace, victim: ThreadId, address: u64, before: usize) -> Option<Release<'_>> {
+fn release_of(
+    trace: &Trace,
+    victim: ThreadId,
+    address: u64,
+    before: usize,
+) -> Option<ReleasedMemory<'_>> {
     let process = trace.threads[&victim].process;
     let events = trace.events[..before].iter().enumerate().rev();
     for (position, event) in
@@ -62,7 +67,7 @@ fn release_of(trace: &Trace, victim: ThreadId, address: u64, before: usize) -> O
                 if let Some(touch) = touches
                     .find(|touch| touch.deed == Deed::Release && touch.addresses.contains(&address))
                 {
-                    return Some(Release {
+                    return Some(ReleasedMemory {
                         trace,
                         victim,
                         position,
@@ -77,7 +82,7 @@ fn release_of(trace: &Trace, victim: ThreadId, address: u64, before: usize) -> O
     None
 }
 
-impl Release<'_> {
+impl ReleasedMemory<'_> {
     /// Whether the victim can have had its pointer from before. A block that another allocator, or
     /// libc for itself, has handed out again shows in no trace.
     fn left_victim_behind(&self) -> bool {

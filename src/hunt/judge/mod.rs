@@ -19,7 +19,7 @@ use anyhow::Result;
 
 pub use replays::time_for_replays;
 
-use super::baseline::Baseline;
+use super::baseline::FirstRuns;
 use super::budget::Allowance;
 use super::example::Example;
 use super::model::Model;
@@ -64,7 +64,7 @@ impl Background {
     }
 }
 
-pub enum Verdict {
+pub enum Judgement {
     Fault(Box<Example>),
     Excused(Excused),
     /// The experiments that might have excused it could not be finished.
@@ -73,7 +73,7 @@ pub enum Verdict {
 
 pub struct Judge<'a> {
     pub lab: &'a dyn Lab,
-    pub baseline: &'a Baseline,
+    pub baseline: &'a FirstRuns,
     /// The search keeps it up to date.
     pub background: &'a Mutex<Background>,
     pub allowance: Allowance,
@@ -91,56 +91,56 @@ impl Judge<'_> {
         lock(self.background).clone()
     }
 
-    pub fn judge(&self, sighting: &Sighting) -> Result<Verdict> {
+    pub fn judge(&self, sighting: &Sighting) -> Result<Judgement> {
         log::debug!("examining {}", sighting.example.finding.summary);
         if sighting.is_familiar
             && let Some(excused) = self.excuse(&sighting.example)?
         {
-            return Ok(Verdict::Excused(excused));
+            return Ok(Judgement::Excused(excused));
         }
         let Some(recalled) = self.recall(sighting)? else {
             return Ok(match self.excuse_unrepeated(sighting)? {
-                Some(excused) => Verdict::Excused(excused),
-                None if self.is_over() => Verdict::OutOfTime(Box::new(sighting.example.clone())),
-                None => Verdict::Fault(Box::new(sighting.example.clone())),
+                Some(excused) => Judgement::Excused(excused),
+                None if self.is_over() => Judgement::OutOfTime(Box::new(sighting.example.clone())),
+                None => Judgement::Fault(Box::new(sighting.example.clone())),
             });
         };
         let smallest = self.shrink(recalled.clone())?;
         let can_explain = smallest.is_forced() && !smallest.explains_itself();
         let (verdict, head_start) = self.with_head_start(
             || self.confirm(smallest.clone(), &recalled),
-            |verdict| matches!(verdict, Verdict::Fault(example) if example.schedule == smallest.schedule),
+            |verdict| matches!(verdict, Judgement::Fault(example) if example.schedule == smallest.schedule),
             |judge| can_explain.then(|| judge.find_accesses(&smallest)).transpose(),
         )?;
         let confirmed = match verdict {
-            Verdict::Fault(example) if example.is_forced() => example,
+            Judgement::Fault(example) if example.is_forced() => example,
             other => return Ok(other),
         };
         let explained = self.beside(
             || self.learn_variables(&confirmed),
             || self.explain_and_measure(&confirmed, &recalled, head_start.flatten()),
         )?;
-        Ok(Verdict::Fault(Box::new(explained)))
+        Ok(Judgement::Fault(Box::new(explained)))
     }
 
     /// Tries the excuses. `recalled` is the same failure before it was shrunk.
-    fn confirm(&self, mut smallest: Example, recalled: &Example) -> Result<Verdict> {
+    fn confirm(&self, mut smallest: Example, recalled: &Example) -> Result<Judgement> {
         // Shrinking may stray from a fault to a time limit that fails in the same words.
         if let Some(excused) = self.excuse(&smallest)? {
             if smallest.schedule == recalled.schedule || self.excuse(recalled)?.is_some() {
-                return Ok(Verdict::Excused(excused));
+                return Ok(Judgement::Excused(excused));
             }
             smallest = recalled.clone();
         }
         smallest.rate = smallest.rate.or(recalled.rate);
         if self.is_over() {
             return Ok(match self.own_wait_ran_out(&smallest)? {
-                Some(excused) => Verdict::Excused(excused),
-                None => Verdict::OutOfTime(Box::new(smallest)),
+                Some(excused) => Judgement::Excused(excused),
+                None => Judgement::OutOfTime(Box::new(smallest)),
             });
         }
         (self.on_fault)(&smallest);
-        Ok(Verdict::Fault(Box::new(smallest)))
+        Ok(Judgement::Fault(Box::new(smallest)))
     }
 
     /// Brings the failure back in a new process, with nothing else running and nothing recorded.

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 
-use super::{Judge, Verdict};
+use super::{Judge, Judgement};
 use crate::checks::Fate;
 use crate::finding::Rate;
 use crate::hunt::example::Example;
@@ -88,9 +88,9 @@ impl Judge<'_> {
     }
 
     /// The last word on a fault that no schedule was found to force.
-    pub fn settle(&self, known: &Example) -> Result<Verdict> {
+    pub fn settle(&self, known: &Example) -> Result<Judgement> {
         if self.is_over() {
-            return Ok(Verdict::OutOfTime(Box::new(known.clone())));
+            return Ok(Judgement::OutOfTime(Box::new(known.clone())));
         }
         let measured = self.measure_luck_both_ways(known)?;
         self.learn_variables(&measured)?;
@@ -103,8 +103,8 @@ impl Judge<'_> {
         };
         Ok(
             match excused.map_or_else(|| self.interruption(&measured), |found| Ok(Some(found)))? {
-                Some(excused) => Verdict::Excused(excused),
-                None => Verdict::Fault(Box::new(measured)),
+                Some(excused) => Judgement::Excused(excused),
+                None => Judgement::Fault(Box::new(measured)),
             },
         )
     }

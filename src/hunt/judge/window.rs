@@ -22,7 +22,7 @@ const LONG_PATH: usize = 512;
 
 /// A visit of the held thread.
 #[derive(Clone, Copy)]
-struct Stop<'a> {
+struct PathVisit<'a> {
     visit: &'a Visit,
     /// How many locks the thread has when it comes here.
     locks: usize,
@@ -96,7 +96,7 @@ impl Judge<'_> {
 
     /// The trial with the hold moved there. Only those count in which all holds up to this one
     /// caught their threads.
-    fn try_at(&self, cursor: &Cursor, stop: Stop, margin: Margin) -> Result<Answer> {
+    fn try_at(&self, cursor: &Cursor, stop: PathVisit, margin: Margin) -> Result<Answer> {
         let mut holds = cursor.example.schedule.holds().to_vec();
         let hold = &mut holds[cursor.index];
         *hold = Hold {
@@ -121,11 +121,11 @@ impl Judge<'_> {
     fn find_look(
         &self,
         cursor: &Cursor,
-        earlier: &[Stop],
+        earlier: &[PathVisit],
         closing: &Visit,
     ) -> Result<Option<Site>> {
         let stored = closing.variables().find(|&(_, deed)| deed == Deed::Write);
-        let is_look = |stop: &Stop| {
+        let is_look = |stop: &PathVisit| {
             stored.is_some_and(|(variable, _)| {
                 stop.visit.variables().contains(&(variable, Deed::Read))
             })
@@ -143,7 +143,7 @@ impl Judge<'_> {
 
     /// A hold at the first of `path` fails. Moves it along for as long as it does, and gives its
     /// index and whether the next one was shown to pass. With no hold, the trial passes.
-    fn find_edge(&self, cursor: &mut Cursor, path: &[Stop]) -> Result<(usize, bool)> {
+    fn find_edge(&self, cursor: &mut Cursor, path: &[PathVisit]) -> Result<(usize, bool)> {
         // An unrelated lock keeps the others out too, and the window then goes on beyond it.
         let outside_locks = (0..path.len())
             .filter(|&at| path[at].locks <= path[0].locks)
@@ -162,7 +162,12 @@ impl Judge<'_> {
     }
 
     /// The last of `places` at which it fails, if it does at the first.
-    fn move_along(&self, cursor: &mut Cursor, path: &[Stop], places: &[usize]) -> Result<usize> {
+    fn move_along(
+        &self,
+        cursor: &mut Cursor,
+        path: &[PathVisit],
+        places: &[usize],
+    ) -> Result<usize> {
         let fails = |at: usize| {
             Ok(self
                 .try_at(cursor, path[places[at]], Margin::Hint)?
@@ -178,7 +183,7 @@ impl Judge<'_> {
 
 /// The path of the thread that `hold` catches, and where on it that is. Of a long one, only the
 /// visits at which a window can begin or end.
-fn path_through<'a>(model: &Model<'a>, hold: &Hold) -> Option<(Vec<Stop<'a>>, usize)> {
+fn path_through<'a>(model: &Model<'a>, hold: &Hold) -> Option<(Vec<PathVisit<'a>>, usize)> {
     let (trace, caught) = (model.trace, model.trace.position_of(hold)?);
     let since = trace.after_last_catch();
     let is_own = |position: usize| {
@@ -212,7 +217,7 @@ fn path_through<'a>(model: &Model<'a>, hold: &Hold) -> Option<(Vec<Stop<'a>>, us
     let start = visits
         .iter()
         .position(|&(position, _)| position == caught)?;
-    let stop = |(position, visit)| Stop {
+    let stop = |(position, visit)| PathVisit {
         visit,
         locks: model.sections.locks_at(position).count(),
     };
@@ -221,9 +226,9 @@ fn path_through<'a>(model: &Model<'a>, hold: &Hold) -> Option<(Vec<Stop<'a>>, us
 
 /// The first of these visits, which go back in time. If that is in a `getenv` that libc called for
 /// itself, as `gmtime` does, it is the library's own call that opens the window.
-fn opener(earlier: &[Stop]) -> Option<Site> {
+fn opener(earlier: &[PathVisit]) -> Option<Site> {
     let caller = earlier.iter().find(|stop| !stop.visit.site.is_in_libc());
-    let calls_other = |stop: &&Stop| {
+    let calls_other = |stop: &&PathVisit| {
         stop.visit
             .call
             .is_some_and(|name| !name.ends_with("getenv"))

@@ -8,7 +8,7 @@ mod primitive;
 
 pub use conflicts::Conflict;
 pub use locks::Sections;
-pub use order::Order;
+pub use order::HappensBefore;
 pub use primitive::Primitive;
 
 use fnv::{FnvHashMap, FnvHashSet};
@@ -17,7 +17,7 @@ use crate::supervise::{ThreadId, Trace, Visit};
 
 pub struct Model<'a> {
     pub trace: &'a Trace,
-    pub order: Order,
+    pub order: HappensBefore,
     pub sections: Sections,
     /// By the position of the earlier visit.
     pub conflicts: Vec<Conflict>,
@@ -42,7 +42,7 @@ impl<'a> Model<'a> {
         }
         let mut model = Self {
             trace,
-            order: Order::of(trace),
+            order: HappensBefore::of(trace),
             sections: Sections::of(trace),
             conflicts: Vec::new(),
             unsteady_locks: Default::default(),

@@ -14,13 +14,13 @@ use crate::supervise::{Deed, Home, ThreadId, Touch, Trace, Visit, What};
 
 /// For each thread, the position up to which its events have come before.
 #[derive(Clone, Default)]
-struct Clock(Vec<usize>);
+struct VectorClock(Vec<usize>);
 
 /// A semaphore, a condition or the like, by its process and address. One in shared memory has no process.
-type Object = (Option<Pid>, u64);
+type SyncObject = (Option<Pid>, u64);
 
-pub struct Order {
-    clocks: Vec<Clock>,
+pub struct HappensBefore {
+    clocks: Vec<VectorClock>,
     /// By position. A clock changes only where threads synchronise, so most events share one.
     clock_at: Vec<usize>,
     /// By the position of each join, the thread that it waited for.
@@ -30,31 +30,31 @@ pub struct Order {
 /// A call that has returned once its thread is seen again.
 enum Awaited {
     End { handle: u64, since: usize },
-    Post(Object),
-    Signal(Object, Option<usize>),
-    Barrier(Object, usize),
-    Guard(Object),
+    Post(SyncObject),
+    Signal(SyncObject, Option<usize>),
+    Barrier(SyncObject, usize),
+    Guard(SyncObject),
 }
 
 struct Builder<'a> {
     trace: &'a Trace,
-    order: Order,
+    order: HappensBefore,
     current: FnvHashMap<ThreadId, usize>,
     /// The position of each thread's latest event, and of a test thread's in each round.
     latest: FnvHashMap<ThreadId, usize>,
     rounds: FnvHashMap<ThreadId, Vec<(usize, usize)>>,
     awaited: FnvHashMap<ThreadId, Awaited>,
-    posts: FnvHashMap<Object, VecDeque<usize>>,
+    posts: FnvHashMap<SyncObject, VecDeque<usize>>,
     /// Where what a guard or a `pthread_once` stands for was finished.
-    finished: FnvHashMap<Object, usize>,
+    finished: FnvHashMap<SyncObject, usize>,
     /// How often each thread has come to a barrier, and all that came before each such meeting.
-    arrivals: FnvHashMap<(Object, ThreadId), usize>,
-    meetings: FnvHashMap<(Object, usize), Clock>,
+    arrivals: FnvHashMap<(SyncObject, ThreadId), usize>,
+    meetings: FnvHashMap<(SyncObject, usize), VectorClock>,
     pipes: Pipes,
 }
 
-impl Clock {
-    fn merge(&mut self, other: &Clock) {
+impl VectorClock {
+    fn merge(&mut self, other: &VectorClock) {
         self.0.resize(self.0.len().max(other.0.len()), 0);
         for (own, theirs) in self.0.iter_mut().zip(&other.0) {
             *own = (*own).max(*theirs);
@@ -62,12 +62,12 @@ impl Clock {
     }
 }
 
-impl Order {
+impl HappensBefore {
     pub fn of(trace: &Trace) -> Self {
         let mut builder = Builder {
             trace,
-            order: Order {
-                clocks: vec![Clock::default()],
+            order: HappensBefore {
+                clocks: vec![VectorClock::default()],
                 clock_at: Vec::new(),
                 joined: FnvHashMap::default(),
             },
@@ -159,7 +159,7 @@ impl Builder<'_> {
         }
     }
 
-    fn object(&self, thread: ThreadId, touch: &Touch) -> Object {
+    fn object(&self, thread: ThreadId, touch: &Touch) -> SyncObject {
         let process = self.trace.threads[&thread].process;
         (
             (touch.home != Home::Shared).then_some(process),
@@ -168,7 +168,7 @@ impl Builder<'_> {
     }
 
     /// The clock of the event at this position, with that event itself.
-    fn clock_after(&self, position: usize) -> Clock {
+    fn clock_after(&self, position: usize) -> VectorClock {
         let mut clock = self.order.clocks[self.order.clock_at[position]].clone();
         let ThreadId(index) = self.trace.events[position].thread;
         clock.0.resize(clock.0.len().max(index + 1), 0);
@@ -181,7 +181,7 @@ impl Builder<'_> {
         self.take_in(thread, self.clock_after(position));
     }
 
-    fn take_in(&mut self, thread: ThreadId, mut clock: Clock) {
+    fn take_in(&mut self, thread: ThreadId, mut clock: VectorClock) {
         let current = self.current.entry(thread).or_default();
         clock.merge(&self.order.clocks[*current]);
         *current = self.order.clocks.len();
@@ -234,7 +234,7 @@ impl Builder<'_> {
         Some(())
     }
 
-    fn hand_over(&mut self, primitive: Primitive, object: Object, position: usize) {
+    fn hand_over(&mut self, primitive: Primitive, object: SyncObject, position: usize) {
         match primitive {
             Primitive::Post => self.posts.entry(object).or_default().push_back(position),
             Primitive::LeaveGuard => _ = self.finished.insert(object, position),

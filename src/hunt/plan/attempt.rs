@@ -24,7 +24,7 @@ const CONFIRMATIONS_LATER: f64 = 100_000.0;
 const SLOW_HOLD: Duration = Duration::from_secs(3);
 
 /// A hold's library, and the thread that is to overtake it.
-pub type Kind = (&'static str, Option<Actor>);
+pub type HoldKind = (&'static str, Option<Actor>);
 
 #[derive(Clone)]
 pub struct Attempt {
@@ -205,7 +205,7 @@ impl Attempt {
     }
 
     /// Holds of one kind tend to end alike.
-    pub fn kind(&self) -> Kind {
+    pub fn kind(&self) -> HoldKind {
         (self.site.file(), self.partner.clone())
     }
 

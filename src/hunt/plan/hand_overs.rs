@@ -15,20 +15,20 @@ use super::obligations::Obligation;
 use super::queue::Work;
 use crate::hunt::model::Model;
 use crate::scenario::{Actor, Crowd, Hold};
-use crate::startup::{Event, History, Process, What};
+use crate::startup::{Happening, History, ProcessHistory, StartupEvent};
 use crate::supervise::{Deed, Location, Site, Visit};
 
 /// Each hand-over that a process made, with the site at which rocprofiler-register called the profiler.
-fn deliveries(process: &Process) -> Vec<(&Event, Site)> {
+fn deliveries(process: &ProcessHistory) -> Vec<(&StartupEvent, Site)> {
     let events = process.own_events().iter();
-    let deliveries = events.filter(|event| matches!(event.what, What::Deliver { .. }));
+    let deliveries = events.filter(|event| matches!(event.what, Happening::Deliver { .. }));
     deliveries
         .filter_map(|event| Some((event, Location::of_call(event.caller.code?)?.into())))
         .collect()
 }
 
 /// Whom to hold where, and at which visit, in a process in which several threads register.
-fn holds_in(process: &Process) -> Vec<(Site, Crowd, u32)> {
+fn holds_in(process: &ProcessHistory) -> Vec<(Site, Crowd, u32)> {
     let offers = process
         .own_events()
         .iter()

@@ -19,7 +19,7 @@ pub enum Extent {
 }
 
 #[derive(Default)]
-pub struct Memory {
+pub struct SettledOrders {
     /// From earlier hunts.
     pub known: BTreeMap<u64, Extent>,
     pub news: Vec<(u64, Extent)>,
@@ -48,7 +48,7 @@ fn name(obligation: &Obligation) -> Option<u64> {
     Some(stable_hash(format!("{parts:?}").as_bytes()))
 }
 
-impl Memory {
+impl SettledOrders {
     /// How far an earlier hunt got with all of these.
     pub fn extent_of(&self, orders: &[Obligation]) -> Option<Extent> {
         self.known.first_key_value()?;

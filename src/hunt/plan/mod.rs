@@ -41,7 +41,7 @@ use super::trial::{Trial, Watch};
 use crate::scenario::{Hold, Layer, Schedule};
 use crate::startup::History;
 use crate::supervise::{Location, Outcome, Recording, Scope, Site, Trace};
-use attempt::{Attempt, Kind};
+use attempt::{Attempt, HoldKind};
 use obligations::{Obligations, Standing};
 use pairs::Roles;
 use queue::{PlannedRecording, Queue, Work};
@@ -139,7 +139,7 @@ pub struct Planner {
     /// threads were and what they waited for.
     recorded_crowds: FnvHashSet<(Vec<Option<Site>>, Vec<Site>)>,
     /// How many holds of each kind have let nobody overtake.
-    blocked: FnvHashMap<Kind, usize>,
+    blocked: FnvHashMap<HoldKind, usize>,
     /// Where rocprofiler-register calls the profiler.
     hand_over_sites: Vec<Site>,
     /// Whether threads have met in files, in shared memory or between lines of Python.
@@ -149,7 +149,7 @@ pub struct Planner {
     /// Where a thread of Python asks for the GIL again.
     gil_request: Option<Site>,
     tally: Tally,
-    pub memory: memory::Memory,
+    pub memory: memory::SettledOrders,
 }
 
 impl Planner {

@@ -36,12 +36,12 @@ pub enum Work {
 }
 
 /// Whether it is out of focus, its cost, and its number. The lowest goes first.
-type Rank = (bool, u64, u64);
+type Priority = (bool, u64, u64);
 
 #[derive(Default)]
 pub struct Queue {
-    owed: BTreeMap<Rank, Work>,
-    spare: BTreeMap<Rank, Work>,
+    owed: BTreeMap<Priority, Work>,
+    spare: BTreeMap<Priority, Work>,
     focus: FnvHashSet<Site>,
     pushed: u64,
     has_dropped: bool,
@@ -105,7 +105,7 @@ impl Queue {
     /// A partner that did not come in time may wait for something that the held thread does later.
     /// Holding that thread even sooner would then only take as long.
     pub fn put_off_those_before(&mut self, timed_out: &Attempt) {
-        let is_before = |_: &Rank, work: &mut Work| match work {
+        let is_before = |_: &Priority, work: &mut Work| match work {
             Work::Holds(attempts) => attempts[0].comes_before(timed_out),
             _ => false,
         };
@@ -124,7 +124,7 @@ impl Queue {
     }
 
     pub fn take_all_of(&mut self, shape: usize) -> Vec<Work> {
-        let is_its = |_: &Rank, work: &mut Work| work.shape() == shape;
+        let is_its = |_: &Priority, work: &mut Work| work.shape() == shape;
         let all = self
             .owed
             .extract_if(.., is_its)
@@ -138,7 +138,7 @@ impl Queue {
 
     /// The cheapest attempt on unlocked data that `is_wanted`, unless some work is in focus.
     pub fn pop_unlocked(&mut self, is_wanted: impl Fn(&Attempt) -> bool) -> Option<Work> {
-        let is_due = |&(is_out_of_focus, ..): &Rank, work: &mut Work| {
+        let is_due = |&(is_out_of_focus, ..): &Priority, work: &mut Work| {
             !is_out_of_focus || work.on_unlocked().is_some_and(&is_wanted)
         };
         Some(self.owed.extract_if(.., is_due).next()?.1)

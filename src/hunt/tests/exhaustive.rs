@@ -8,7 +8,7 @@ use rand::seq::IndexedRandom;
 use super::machine::Subject;
 use super::program::{Ending, Program};
 use super::{planner, verdict};
-use crate::hunt::judge::Verdict;
+use crate::hunt::judge::Judgement;
 
 use crate::hunt::settings::randomness;
 use crate::hunt::trial::Trial;
@@ -66,7 +66,7 @@ fn a_fault_of_few_preemptions_is_found_upheld_and_replayed() {
                 subject.program
             );
         };
-        let Verdict::Fault(example) = verdict(&subject, *trial, outcome, false) else {
+        let Judgement::Fault(example) = verdict(&subject, *trial, outcome, false) else {
             panic!("seed {seed}: a fault was excused");
         };
         let replayed = subject.run_one(&Trial::new(example.schedule.clone()));

@@ -7,7 +7,7 @@ use anyhow::Result;
 
 use super::{site, verdict};
 use crate::checks::Fate;
-use crate::hunt::judge::Verdict;
+use crate::hunt::judge::Judgement;
 use crate::hunt::trial::{Company, Lab, Trial};
 use crate::report::Reason;
 use crate::scenario::{Actor, Crowd, Schedule, Turns};
@@ -50,9 +50,9 @@ impl Scripted {
         let trial = Trial::new(Schedule::default().with_turns(turns));
         let outcome = Arc::new(self.outcome(&trial, true));
         match verdict(self, trial, outcome, is_strict) {
-            Verdict::Excused(excused) => Some(excused.reason),
-            Verdict::Fault(_) => None,
-            Verdict::OutOfTime(_) => {
+            Judgement::Excused(excused) => Some(excused.reason),
+            Judgement::Fault(_) => None,
+            Judgement::OutOfTime(_) => {
                 unreachable!("it has an hour, and forks nothing")
             }
         }

@@ -12,10 +12,10 @@ mod recordings;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::baseline::Baseline;
+use super::baseline::FirstRuns;
 use super::budget::Budget;
 use super::example::Example;
-use super::judge::{Background, Judge, Sighting, Verdict};
+use super::judge::{Background, Judge, Judgement, Sighting};
 use super::plan::Planner;
 use super::settings::{Settings, Strategy};
 use super::trial::{Lab, Trial};
@@ -61,13 +61,13 @@ fn settings(seed: u64) -> Settings {
 }
 
 /// That of a command whose first run passed.
-fn baseline() -> Baseline {
+fn baseline() -> FirstRuns {
     let scenario = Scenario {
         command: vec!["imagined".into()],
         ..Scenario::default()
     };
     let first = Outcome::imagined(Fate::Exited(0), Default::default(), Default::default());
-    Baseline::new(scenario, Schedule::default(), Arc::new(first)).unwrap()
+    FirstRuns::new(scenario, Schedule::default(), Arc::new(first)).unwrap()
 }
 
 fn planner(seed: u64) -> Planner {
@@ -82,7 +82,7 @@ fn planner(seed: u64) -> Planner {
 }
 
 /// What the judge makes of a trial that has failed beside others.
-fn verdict(lab: &dyn Lab, trial: Trial, outcome: Arc<Outcome>, is_strict: bool) -> Verdict {
+fn verdict(lab: &dyn Lab, trial: Trial, outcome: Arc<Outcome>, is_strict: bool) -> Judgement {
     let baseline = baseline();
     let budget = Budget {
         started: Instant::now(),

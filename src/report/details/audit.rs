@@ -18,7 +18,7 @@ pub struct Audit {
 
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
-pub enum Part {
+pub enum AuditPart {
     #[serde(rename = "race")]
     CallTest,
     Hunt,
@@ -30,7 +30,7 @@ pub enum Part {
 
 #[derive(Debug, Serialize)]
 pub struct PartRow {
-    pub name: Part,
+    pub name: AuditPart,
     /// `inconclusive` for a search without a fault that was not complete.
     pub verdict: Verdict,
     pub summary: String,
@@ -44,7 +44,7 @@ pub struct FaultRow {
     pub id: String,
     pub kind: Kind,
     pub summary: String,
-    pub part: Part,
+    pub part: AuditPart,
     pub race: bool,
     #[serde(default)]
     pub data: Vec<String>,
@@ -68,7 +68,7 @@ pub enum Status {
     NotReached,
 }
 
-impl fmt::Display for Part {
+impl fmt::Display for AuditPart {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         self.serialize(f)
     }

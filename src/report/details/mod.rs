@@ -9,12 +9,12 @@ mod orders;
 
 use serde::Serialize;
 
-pub use audit::{Audit, FaultRow, Part, PartRow, Status};
+pub use audit::{Audit, AuditPart, FaultRow, PartRow, Status};
 pub use doctor::{Diagnosis, EventKind, EventRow, LoadRow, ProcessRow, StoryRow};
 pub use export::Export;
 pub use hunt::{Coverage, DroppedOrder, HoldCoverage, LibraryCoverage, Unsettled, UnsettledState};
 pub use merge::{GroupRow, Merged, in_ranges};
-pub use orders::{Cause, OrderRow, Orders, RuleRow, Via, ViaRow};
+pub use orders::{OrderCause, OrderRow, Orders, RuleRow, Via, ViaRow};
 
 use super::page::Page;
 

@@ -41,13 +41,13 @@ pub struct RuleRow {
     /// An order fails when, in every pair, the first comes before the second.
     pub before: Vec<[String; 2]>,
     pub via: Via,
-    pub causes: Vec<Cause>,
+    pub causes: Vec<OrderCause>,
 }
 
 /// Something that differs between a failing order and a passing one.
 #[derive(Debug, Serialize)]
 #[serde(tag = "kind", rename_all = "lowercase")]
-pub enum Cause {
+pub enum OrderCause {
     Symbol {
         name: String,
         failing: String,
@@ -155,18 +155,18 @@ impl Orders {
     }
 }
 
-fn render_causes(page: &mut Page, causes: &[Cause]) {
+fn render_causes(page: &mut Page, causes: &[OrderCause]) {
     const SHOWN: usize = 4;
     for cause in causes.iter().take(SHOWN) {
         let text = match cause {
-            Cause::Symbol {
+            OrderCause::Symbol {
                 name,
                 failing,
                 passing,
             } => {
                 format!("{name} comes from {failing}, but in a passing order from {passing}")
             }
-            Cause::Dependency {
+            OrderCause::Dependency {
                 name,
                 failing,
                 passing,
@@ -174,7 +174,7 @@ fn render_causes(page: &mut Page, causes: &[Cause]) {
                 "{name} is {}, but in a passing order it is {passing}",
                 failing.as_deref().unwrap_or("not found")
             ),
-            Cause::Constructor { of, ran_before } => {
+            OrderCause::Constructor { of, ran_before } => {
                 format!(
                     "the run ends in the constructor of {of}, before that of {ran_before} has run"
                 )

@@ -5,8 +5,8 @@ use std::path::{Path, PathBuf};
 
 use nix::unistd::Pid;
 
-use super::Call;
-use crate::arch::{FileRequest, Target};
+use super::SystemCall;
+use crate::arch::{FileRequest, FileTarget};
 use crate::environment::TRIAL_FOLDER;
 use crate::file_call::FileCall;
 use crate::inspect::{self, Memory};
@@ -40,12 +40,12 @@ fn is_kernels(path: &Path) -> bool {
 
 /// Where a path leads, whether or not anything is there.
 #[derive(Default)]
-struct Way {
+struct ResolvedPath {
     end: PathBuf,
     links: Vec<PathBuf>,
 }
 
-impl Way {
+impl ResolvedPath {
     fn to(path: &Path, follows_last: bool) -> Self {
         /// The kernel gives up after as many.
         const MOST_LINKS: usize = 40;
@@ -71,10 +71,10 @@ impl Way {
         way
     }
 
-    fn of(tid: Pid, memory: &Memory, target: Target, call: FileCall) -> Option<Self> {
+    fn of(tid: Pid, memory: &Memory, target: FileTarget, call: FileCall) -> Option<Self> {
         let (descriptor, name) = match target {
-            Target::Descriptor(descriptor) => (descriptor, PathBuf::new()),
-            Target::Path { folder, name } => (folder, PathBuf::from(memory.text(name)?)),
+            FileTarget::Descriptor(descriptor) => (descriptor, PathBuf::new()),
+            FileTarget::Path { folder, name } => (folder, PathBuf::from(memory.text(name)?)),
         };
         if name.as_os_str().is_empty() {
             return Some(Self {
@@ -96,8 +96,8 @@ impl Way {
 impl Folders {
     pub fn new(own: &Path, trial: &Path) -> Self {
         Self {
-            own: Way::to(own, true).end,
-            trial: Way::to(trial, true).end,
+            own: ResolvedPath::to(own, true).end,
+            trial: ResolvedPath::to(trial, true).end,
         }
     }
 
@@ -110,12 +110,13 @@ impl Folders {
         name.components().as_path().display().to_string()
     }
 
-    pub fn resolve(&self, tid: Pid, memory: &Memory, request: FileRequest) -> Option<Call> {
-        let Way { end: path, links } = Way::of(tid, memory, request.target, request.call)?;
+    pub fn resolve(&self, tid: Pid, memory: &Memory, request: FileRequest) -> Option<SystemCall> {
+        let ResolvedPath { end: path, links } =
+            ResolvedPath::of(tid, memory, request.target, request.call)?;
         if !path.is_absolute() {
             let name = path.display().to_string();
             let is_flow = matches!(request.call, FileCall::Read | FileCall::Write);
-            return (is_flow && name.starts_with("pipe:")).then_some(Call::Pipe {
+            return (is_flow && name.starts_with("pipe:")).then_some(SystemCall::Pipe {
                 name,
                 is_write: request.call == FileCall::Write,
             });
@@ -123,8 +124,8 @@ impl Folders {
         (!is_kernels(&path)).then_some(())?;
         let source = request
             .source
-            .and_then(|source| Some(Way::of(tid, memory, source, request.call)?.end));
-        Some(Call::File(FileUse {
+            .and_then(|source| Some(ResolvedPath::of(tid, memory, source, request.call)?.end));
+        Some(SystemCall::File(FileUse {
             request,
             name: self.name_of(&path),
             source: source

@@ -11,7 +11,7 @@ pub use python::{MOST_VISITS_TO_A_LINE, Message, PYTHON_MODULE, PythonHooks};
 use crate::scenario::Address;
 
 /// What a thread is about to do.
-pub enum Call {
+pub enum SystemCall {
     File(FileUse),
     /// It reads or writes the pipe with this name.
     Pipe {
@@ -21,7 +21,7 @@ pub enum Call {
     Python(Message),
 }
 
-impl Call {
+impl SystemCall {
     pub fn can_be_held(&self) -> bool {
         matches!(self, Self::File(_) | Self::Python(Message::Point(_)))
     }

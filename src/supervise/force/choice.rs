@@ -18,7 +18,7 @@ const SLICE: Duration = Duration::from_millis(20);
 const TURNS_AFTER_SCHEDULE: u32 = 64;
 
 /// The threads that regtest does not keep waiting, and what each does.
-type Look = Vec<(ThreadId, Doing)>;
+type FreeThreads = Vec<(ThreadId, Doing)>;
 
 impl Scheduler<'_> {
     pub fn decide(&mut self, scene: &mut impl Scene) -> Decision {
@@ -176,7 +176,12 @@ impl Scheduler<'_> {
     }
 
     /// The threads that will, by themselves, bring one of those `named` to where it can have a turn.
-    fn on_their_way(&mut self, entry: &Actor, named: &[ThreadId], scene: &mut impl Scene) -> Look {
+    fn on_their_way(
+        &mut self,
+        entry: &Actor,
+        named: &[ThreadId],
+        scene: &mut impl Scene,
+    ) -> FreeThreads {
         let mut coming = Vec::new();
         let mut is_blocked = false;
         for thread in self.moving(scene) {
@@ -318,7 +323,7 @@ impl Scheduler<'_> {
         goes_on && !self.member(thread).is_given_up
     }
 
-    fn give_up_on(&mut self, look: &Look) {
+    fn give_up_on(&mut self, look: &FreeThreads) {
         for &(thread, _) in look {
             self.member(thread).is_given_up = true;
         }
@@ -354,9 +359,10 @@ impl Scheduler<'_> {
         let partners = &self.holds.hold_of(held)?.then;
         let is_partner =
             |thread: ThreadId| partners.iter().any(|actor| scene.answers_to(thread, actor));
-        let (of_partners, of_others): (Look, Look) =
+        let (of_partners, of_others): (FreeThreads, FreeThreads) =
             look.iter().partition(|(thread, _)| is_partner(*thread));
-        let does = |look: &Look, wanted: Doing| look.iter().any(|&(_, doing)| doing == wanted);
+        let does =
+            |look: &FreeThreads, wanted: Doing| look.iter().any(|&(_, doing)| doing == wanted);
         if does(&of_partners, Doing::Behind) {
             return Some(HoldEnding::BlockedBy);
         }
@@ -415,8 +421,8 @@ impl Scheduler<'_> {
         threads
     }
 
-    fn look(&mut self, scene: &mut impl Scene) -> Look {
-        let mut look = || -> Look {
+    fn look(&mut self, scene: &mut impl Scene) -> FreeThreads {
+        let mut look = || -> FreeThreads {
             let threads = self.moving(scene).into_iter();
             threads
                 .map(|thread| (thread, scene.doing(thread)))

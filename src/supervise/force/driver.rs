@@ -18,7 +18,7 @@ use crate::inspect::Wait;
 use crate::journal::{self, Gate};
 use crate::scenario::{Actor, Address, Plan, Turns};
 use crate::space::{Change, Owner};
-use crate::supervise::calls::Call;
+use crate::supervise::calls::SystemCall;
 use crate::supervise::family::Family;
 use crate::supervise::lineage::{Lineage, ThreadId};
 use crate::supervise::observer::{Hit, Observer, Reaction};
@@ -32,7 +32,7 @@ const EAGERNESS: Duration = Duration::from_millis(4);
 
 /// A process in which the schedule applies.
 #[derive(Default)]
-struct Watch<'a> {
+struct ScheduledProcess<'a> {
     /// Where the schedule's places are; `None` for one whose library is not loaded.
     addresses: FnvHashMap<Address<'a>, Option<u64>>,
     idle_stops: FnvHashMap<u64, u32>,
@@ -42,9 +42,9 @@ pub struct Driver<'a> {
     scheduler: Scheduler<'a>,
     seen: Observations,
     /// Where a call test's threads wait. A command has none.
-    shared_gates: Option<&'a journal::Gates>,
+    shared_gates: Option<&'a journal::SharedGates>,
     at_gates: FnvHashMap<ThreadId, Gate>,
-    watches: FnvHashMap<Pid, Watch<'a>>,
+    watches: FnvHashMap<Pid, ScheduledProcess<'a>>,
     /// Whether each hold's library has been seen with a site at its offset.
     are_located: Vec<bool>,
     /// The value that each thread had read when it was held in the middle of an instruction.
@@ -61,7 +61,7 @@ impl<'a> Driver<'a> {
         turns: &'a Turns,
         manner: Manner,
         reach: Reach,
-        call_test: Option<(&Plan, &'a journal::Gates)>,
+        call_test: Option<(&Plan, &'a journal::SharedGates)>,
     ) -> Self {
         let mut scheduler = Scheduler::new(turns, manner, reach);
         if let Some((plan, _)) = call_test {
@@ -262,7 +262,7 @@ impl<'a> Driver<'a> {
     }
 
     /// A thread is entering a system call at which it can be held.
-    pub fn on_call(&mut self, family: &mut Family, hit: &Hit, call: &Call) -> Reaction {
+    pub fn on_call(&mut self, family: &mut Family, hit: &Hit, call: &SystemCall) -> Reaction {
         let mut watched = self.scheduler.watched().into_iter();
         match watched.find(|&address| call.is_at(address)) {
             Some(here) => self.on_arrival(family, hit, here),
@@ -429,7 +429,7 @@ impl<'a> Driver<'a> {
 
 impl Observer for Driver<'_> {
     fn on_begin(&mut self, family: &mut Family, process: Pid, _: Option<&Stopped>) {
-        self.watches.insert(process, Watch::default());
+        self.watches.insert(process, ScheduledProcess::default());
         self.locate_holds(family, process);
         self.set_breakpoints(family, process);
         let space = family.space(process);

@@ -7,7 +7,7 @@ use nix::unistd::Pid;
 use super::live::outside_of;
 use crate::inspect::Outside;
 use crate::supervise::family::Family;
-use crate::supervise::hang::{Loops, Progress, state_of};
+use crate::supervise::hang::{Loops, SpinProgress, state_of};
 use crate::tracee::Stopped;
 
 /// Stepping slows a thread that is merely busy, so each try waits, and may last, this many times
@@ -30,7 +30,7 @@ pub enum Stepping {
     Park,
 }
 
-struct Attempt {
+struct SpinAttempt {
     tid: Pid,
     loops: Loops,
     outside: Outside,
@@ -45,7 +45,7 @@ pub struct SpinCheck {
     /// How many steps have been taken since the last proof of a spin, or the start, and when that was.
     in_vain: (u32, Instant),
     pauses: u32,
-    attempt: Option<Attempt>,
+    attempt: Option<SpinAttempt>,
 }
 
 impl SpinCheck {
@@ -95,7 +95,7 @@ impl SpinCheck {
     }
 
     pub fn start(&mut self, family: &Family, tid: Pid) {
-        self.attempt = Some(Attempt {
+        self.attempt = Some(SpinAttempt {
             tid,
             loops: Loops::of([tid].into_iter()),
             outside: outside_of(family, tid),
@@ -118,12 +118,12 @@ impl SpinCheck {
         attempt.steps_left -= 1;
         self.in_vain.0 += 1;
         match attempt.loops.observe(thread.tid(), state) {
-            Progress::Undecided if attempt.steps_left > 0 => None,
-            Progress::Impossible => {
+            SpinProgress::Undecided if attempt.steps_left > 0 => None,
+            SpinProgress::Impossible => {
                 (self.reluctance, self.in_vain) = (1, (0, Instant::now()));
                 self.attempt.take()?.loops.fingerprint()
             }
-            Progress::Undecided | Progress::Possible => {
+            SpinProgress::Undecided | SpinProgress::Possible => {
                 (self.attempt, self.since) = (None, Instant::now());
                 self.reluctance = MOST_RELUCTANCE.min(2 * self.reluctance);
                 None

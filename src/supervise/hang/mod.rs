@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use nix::unistd::Pid;
 
 pub use proof::{Sample, Suspects};
-pub use spin::{Loops, Progress, state_of};
+pub use spin::{Loops, SpinProgress, state_of};
 
 use crate::checks::Proof;
 use crate::inspect::{self, EffortMeter, Outside, StallClock, Wait};
@@ -42,7 +42,7 @@ struct Stall {
     clock: StallClock,
     meter: EffortMeter,
     suspicion: Option<Sleepers>,
-    spin_check: Option<SpinCheck>,
+    spin_check: Option<SpinProof>,
     next_spin_check: Duration,
     /// An alarm was set, so nothing is proven before the stall has lasted this long.
     no_proof_before: Duration,
@@ -55,7 +55,7 @@ struct Sleepers {
     wake_ups: Vec<u64>,
 }
 
-struct SpinCheck {
+struct SpinProof {
     loops: Loops,
     blocked: Sleepers,
     outside: Surroundings,
@@ -259,7 +259,7 @@ impl HangDetector {
         );
         match blocked {
             Some(blocked) if !looping.is_empty() => {
-                self.stall.spin_check = Some(SpinCheck {
+                self.stall.spin_check = Some(SpinProof {
                     loops: Loops::of(looping.iter().copied()),
                     blocked,
                     outside,
@@ -282,11 +282,11 @@ impl HangDetector {
         };
         let state = state_of(thread, space, check.outside.get(process));
         let progress = check.loops.observe(thread.tid(), state);
-        if progress == Progress::Undecided {
+        if progress == SpinProgress::Undecided {
             return Advice::Step(vec![thread.tid()]);
         }
         let suspects = check.blocked.suspects.clone();
-        let is_hung = progress == Progress::Impossible
+        let is_hung = progress == SpinProgress::Impossible
             && Sleepers::of(suspects.clone(), &[]).as_ref() == Some(&check.blocked);
         self.stop_stepping();
         if is_hung {

@@ -29,7 +29,7 @@ struct Loop {
 pub struct Loops(BTreeMap<Pid, Loop>);
 
 #[derive(Debug, PartialEq)]
-pub enum Progress {
+pub enum SpinProgress {
     Undecided,
     Possible,
     Impossible,
@@ -50,12 +50,12 @@ impl Loops {
     }
 
     /// `state` is `None` if the thread's next instruction depends on something outside the trial.
-    pub fn observe(&mut self, tid: Pid, state: Option<u64>) -> Progress {
+    pub fn observe(&mut self, tid: Pid, state: Option<u64>) -> SpinProgress {
         let (Some(state), Some(this)) = (state, self.0.get_mut(&tid)) else {
-            return Progress::Possible;
+            return SpinProgress::Possible;
         };
         if this.states.len() > MOST_STATES {
-            return Progress::Possible;
+            return SpinProgress::Possible;
         }
         this.repeats += 1;
         if this.states.insert(state) {
@@ -70,9 +70,9 @@ impl Loops {
             .values()
             .all(|other| other.repeats > other.states.len())
         {
-            Progress::Impossible
+            SpinProgress::Impossible
         } else {
-            Progress::Undecided
+            SpinProgress::Undecided
         }
     }
 }
@@ -110,21 +110,21 @@ pub fn state_of(thread: &Stopped, space: &AddressSpace, outside: &Outside) -> Op
 mod tests {
     use super::*;
 
-    fn follow(states: impl Iterator<Item = Option<u64>>) -> Option<Progress> {
+    fn follow(states: impl Iterator<Item = Option<u64>>) -> Option<SpinProgress> {
         let tid = Pid::from_raw(1);
         let mut loops = Loops::of([tid].into_iter());
         let mut verdicts = states.take(10_000).map(|state| loops.observe(tid, state));
-        verdicts.find(|verdict| *verdict != Progress::Undecided)
+        verdicts.find(|verdict| *verdict != SpinProgress::Undecided)
     }
 
     #[test]
     fn only_a_loop_that_repeats_itself_is_stuck() {
         assert_eq!(
             follow((0..).map(|step| Some(step % 5))),
-            Some(Progress::Impossible)
+            Some(SpinProgress::Impossible)
         );
-        assert_eq!(follow((0..).map(Some)), Some(Progress::Possible));
+        assert_eq!(follow((0..).map(Some)), Some(SpinProgress::Possible));
         let reads_clock = (0..).map(|step| (step % 5 != 4).then_some(step % 5));
-        assert_eq!(follow(reads_clock), Some(Progress::Possible));
+        assert_eq!(follow(reads_clock), Some(SpinProgress::Possible));
     }
 }

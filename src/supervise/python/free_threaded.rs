@@ -57,7 +57,7 @@ const LAYOUTS: [(u64, Layout); 2] = [
     ),
 ];
 
-struct Reader<'a> {
+struct FrameReader<'a> {
     memory: &'a Memory,
     runtime: u64,
     layout: &'a Layout,
@@ -73,7 +73,7 @@ pub fn threads(memory: &Memory, runtime: u64) -> Option<Vec<PythonThread>> {
     let (_, layout) = LAYOUTS
         .iter()
         .find(|(known, _)| is_free_threaded && *known == minor)?;
-    let reader = Reader {
+    let reader = FrameReader {
         memory,
         runtime,
         layout,
@@ -94,7 +94,7 @@ pub fn threads(memory: &Memory, runtime: u64) -> Option<Vec<PythonThread>> {
     Some(states.filter_map(thread).collect())
 }
 
-impl Reader<'_> {
+impl FrameReader<'_> {
     /// The address of the field whose offset is this word of the table.
     fn address(&self, record: u64, word: u64) -> Option<u64> {
         record.checked_add(self.memory.word(self.runtime + 8 * word)?)

@@ -14,7 +14,7 @@ use crate::supervise::calls::FileUse;
 use crate::{caches, elf};
 
 #[derive(Default)]
-struct History {
+struct FileHistory {
     name: String,
     is_changed: bool,
     users: BTreeSet<Pid>,
@@ -23,7 +23,7 @@ struct History {
 
 #[derive(Default)]
 pub struct FileGaps {
-    files: BTreeMap<PathBuf, History>,
+    files: BTreeMap<PathBuf, FileHistory>,
     /// The folders that the trial would have made, had they not been there.
     kept_folders: BTreeSet<PathBuf>,
 }
@@ -57,7 +57,7 @@ impl FileGaps {
 
     /// A file that this trial has only used, and that an earlier run must have made.
     fn filled_cache(&self) -> Option<BlindSpot> {
-        let is_cached = |&(path, history): &(&PathBuf, &History)| {
+        let is_cached = |&(path, history): &(&PathBuf, &FileHistory)| {
             // Python writes those under another name first, and they change nothing but its speed.
             let is_bytecode = path.extension().is_some_and(|extension| extension == "pyc");
             let is_new =

@@ -11,7 +11,7 @@ use fnv::FnvHashMap;
 use nix::unistd::Pid;
 
 use super::trace::{Deed, Event, Home, Touch, Trace, What};
-use crate::arch::Target;
+use crate::arch::FileTarget;
 use crate::file_call::FileCall;
 use crate::inspect;
 use crate::supervise::calls::FileUse;
@@ -22,7 +22,7 @@ const MOST_PARTS: u64 = 1 << 24;
 
 /// What of a file is touched, besides its name.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-enum Part {
+enum FilePart {
     Contents,
     /// While it is open for writing, it cannot be run.
     Writers,
@@ -31,21 +31,21 @@ enum Part {
 }
 
 #[derive(Clone, PartialEq, Eq, Hash)]
-enum Group {
+enum AddressGroup {
     NamesIn(String),
     PartsOf(String),
 }
 
 #[derive(Clone, PartialEq, Eq, Hash)]
-enum Member {
+enum GroupMember {
     Name(String),
-    Part(Part),
+    Part(FilePart),
 }
 
 #[derive(Default)]
 pub struct Files {
     /// Each with its first address, and the addresses of its members.
-    groups: FnvHashMap<Group, (u64, FnvHashMap<Member, u64>)>,
+    groups: FnvHashMap<AddressGroup, (u64, FnvHashMap<GroupMember, u64>)>,
     /// What each address stands for.
     pub names: BTreeMap<u64, String>,
     /// The locks that processes have, each with the name of its file.
@@ -65,14 +65,20 @@ fn touch(addresses: Range<u64>, deed: Deed) -> Touch {
 }
 
 impl Files {
-    fn group(&mut self, group: Group) -> &mut (u64, FnvHashMap<Member, u64>) {
+    fn group(&mut self, group: AddressGroup) -> &mut (u64, FnvHashMap<GroupMember, u64>) {
         let start = FIRST_ADDRESS + self.groups.len() as u64 * MOST_PARTS;
         self.groups
             .entry(group)
             .or_insert_with(|| (start, FnvHashMap::default()))
     }
 
-    fn member(&mut self, name: &str, group: Group, member: Member, deed: Deed) -> Touch {
+    fn member(
+        &mut self,
+        name: &str,
+        group: AddressGroup,
+        member: GroupMember,
+        deed: Deed,
+    ) -> Touch {
         let (start, members) = self.group(group);
         let next = *start + 1 + members.len() as u64;
         let address = *members.entry(member).or_insert(next);
@@ -82,16 +88,21 @@ impl Files {
 
     fn name(&mut self, name: &str, deed: Deed) -> Touch {
         let folder = Path::new(name).parent().unwrap_or(Path::new(""));
-        let group = Group::NamesIn(folder.display().to_string());
-        self.member(name, group, Member::Name(name.into()), deed)
+        let group = AddressGroup::NamesIn(folder.display().to_string());
+        self.member(name, group, GroupMember::Name(name.into()), deed)
     }
 
-    fn part(&mut self, name: &str, part: Part, deed: Deed) -> Touch {
-        self.member(name, Group::PartsOf(name.into()), Member::Part(part), deed)
+    fn part(&mut self, name: &str, part: FilePart, deed: Deed) -> Touch {
+        self.member(
+            name,
+            AddressGroup::PartsOf(name.into()),
+            GroupMember::Part(part),
+            deed,
+        )
     }
 
     fn listing(&mut self, folder: &str) -> Touch {
-        let start = self.group(Group::NamesIn(folder.into())).0;
+        let start = self.group(AddressGroup::NamesIn(folder.into())).0;
         self.names.entry(start).or_insert_with(|| folder.into());
         touch(start..start + MOST_PARTS, Deed::Read)
     }
@@ -115,7 +126,7 @@ impl Files {
     fn is_lock_inherited(&self, process: Pid, file: &FileUse) -> bool {
         let is_own = |number: i32| self.opened.get(&(process, number)) == Some(&file.name);
         file.request.locks_open_file
-            && !matches!(file.request.target, Target::Descriptor(number) if is_own(number))
+            && !matches!(file.request.target, FileTarget::Descriptor(number) if is_own(number))
     }
 
     /// What a call of the thread `tid` touches if it succeeds. The first is what matters most.
@@ -129,16 +140,16 @@ impl Files {
             FileCall::Create | FileCall::Rename => {
                 vec![
                     self.name(name, Write),
-                    self.part(whole, Part::Contents, Write),
+                    self.part(whole, FilePart::Contents, Write),
                 ]
             }
             FileCall::Remove => vec![self.name(name, Write)],
-            FileCall::Look | FileCall::Read => vec![self.part(whole, Part::Contents, Read)],
+            FileCall::Look | FileCall::Read => vec![self.part(whole, FilePart::Contents, Read)],
             FileCall::Run => vec![
-                self.part(whole, Part::Contents, Read),
-                self.part(name, Part::Writers, Read),
+                self.part(whole, FilePart::Contents, Read),
+                self.part(name, FilePart::Writers, Read),
             ],
-            FileCall::Write | FileCall::Change => vec![self.part(whole, Part::Contents, Write)],
+            FileCall::Write | FileCall::Change => vec![self.part(whole, FilePart::Contents, Write)],
             FileCall::List => vec![self.listing(name)],
             FileCall::Close => self.closing(process, tid, file),
             FileCall::Lock | FileCall::LockShared | FileCall::TryLock | FileCall::Unlock => {
@@ -147,16 +158,16 @@ impl Files {
                 } else {
                     Synchronise
                 };
-                vec![self.part(whole, Part::Lock(request.locked_byte), deed)]
+                vec![self.part(whole, FilePart::Lock(request.locked_byte), deed)]
             }
         };
         if let Some(source) = &file.source {
             touches.push(match request.call {
                 FileCall::Rename => self.name(source, Write),
-                _ => self.part(source, Part::Contents, Read),
+                _ => self.part(source, FilePart::Contents, Read),
             });
         }
-        if let Target::Path { .. } = request.target {
+        if let FileTarget::Path { .. } = request.target {
             // The way to it must be there.
             let stops = std::iter::once(name).chain(&file.links);
             let folders = stops
@@ -173,8 +184,8 @@ impl Files {
         let lock = self.locks.extract_if(.., is_own).last();
         match (lock, file.request.target) {
             (Some((.., lock)), _) => vec![lock],
-            (None, Target::Descriptor(number)) if inspect::is_open_for_writing(tid, number) => {
-                vec![self.part(&file.name, Part::Writers, Deed::Write)]
+            (None, FileTarget::Descriptor(number)) if inspect::is_open_for_writing(tid, number) => {
+                vec![self.part(&file.name, FilePart::Writers, Deed::Write)]
             }
             _ => Vec::new(),
         }

@@ -17,7 +17,7 @@ const FIRST_ADDRESS: u64 = 1 << 60;
 const LARGEST_OBJECT: u64 = 1 << 44;
 
 /// A file or an anonymous block that is mapped.
-struct Object {
+struct MappedObject {
     start: u64,
     name: String,
     path: Option<PathBuf>,
@@ -29,7 +29,7 @@ struct Object {
 #[derive(Default)]
 pub struct Sharing {
     mappings: FnvHashMap<Pid, Vec<SharedMapping>>,
-    objects: FnvHashMap<((i32, i32), u64), Object>,
+    objects: FnvHashMap<((i32, i32), u64), MappedObject>,
 }
 
 /// libc's named semaphores are locks, and no data.
@@ -49,7 +49,7 @@ impl Sharing {
             let object = self
                 .objects
                 .entry(mapping.object)
-                .or_insert_with(|| Object {
+                .or_insert_with(|| MappedObject {
                     start,
                     name: match mapping
                         .path
@@ -134,7 +134,7 @@ impl Sharing {
     /// The files that a process could write through a mapping, each with all processes that mapped it.
     pub fn written_files(&self) -> impl Iterator<Item = (&PathBuf, &FnvHashSet<Pid>)> {
         let is_written =
-            |object: &&Object| object.mappers.iter().any(|module| !module.is_part_of_mpi());
+            |object: &&MappedObject| object.mappers.iter().any(|module| !module.is_part_of_mpi());
         let written = self.objects.values().filter(is_written);
         written.filter_map(|object| Some((object.path.as_ref()?, &object.processes)))
     }

@@ -14,7 +14,7 @@ const MOST_VARIABLES: usize = 64;
 
 /// One thread's visits to one site since the last hold caught its thread.
 #[derive(Default, Clone)]
-pub struct Tally {
+pub struct VisitCount {
     pub visits: u32,
     /// The visit at which it last touched a variable that it had not before.
     last_news: u32,
@@ -22,7 +22,7 @@ pub struct Tally {
     pub is_closed: bool,
 }
 
-impl Tally {
+impl VisitCount {
     /// Takes in the latest visit, and says whether it is the last that is wanted.
     pub fn close_after(
         &mut self,

@@ -181,7 +181,7 @@ pub(super) fn starts_or_joins(function: &str) -> bool {
 }
 
 /// What is to be learned when a call returns.
-pub enum Sequel {
+pub enum OnReturn {
     /// Where a block of this size is.
     Block(u64),
     /// That what this guards has been done.
@@ -198,11 +198,11 @@ pub enum Callee {
 }
 
 #[derive(Default)]
-pub struct Sighting {
+pub struct SiteTouches {
     pub call: Option<&'static str>,
     pub touches: Vec<Touch>,
     /// With the address to which the call will return.
-    pub sequel: Option<(u64, Sequel)>,
+    pub sequel: Option<(u64, OnReturn)>,
     /// It changes memory without `lock`.
     pub can_be_split: bool,
     /// It only goes to a fixed place in its own library.
@@ -215,18 +215,18 @@ pub struct Sighting {
     pub omission: Option<(Mapped, Omission)>,
 }
 
-struct Look<'a> {
+struct TouchContext<'a> {
     space: &'a AddressSpace,
     registers: &'a Registers,
-    sighting: Sighting,
+    sighting: SiteTouches,
 }
 
 /// `library` has the instruction at the thread's pc.
-pub fn look(space: &AddressSpace, library: Mapped, registers: &Registers) -> Sighting {
-    let mut look = Look {
+pub fn look(space: &AddressSpace, library: Mapped, registers: &Registers) -> SiteTouches {
+    let mut look = TouchContext {
         space,
         registers,
-        sighting: Sighting::default(),
+        sighting: SiteTouches::default(),
     };
     let code = library.module.code_at(registers.pc() - library.bias);
     let operands = registers.operands(code, |address| space.memory.word(address));
@@ -275,7 +275,7 @@ pub fn variable_list(space: &AddressSpace) -> Option<Range<u64>> {
     Some(list..list + (count + 1) * WORD)
 }
 
-impl Look<'_> {
+impl TouchContext<'_> {
     fn touch(&mut self, address: u64, length: u64, deed: Deed) {
         if address < LOWEST_ADDRESS || length == 0 {
             return;
@@ -306,7 +306,7 @@ impl Look<'_> {
         });
     }
 
-    fn follow(&mut self, library: Mapped, branch: arch::Branch) {
+    fn follow(&mut self, library: Mapped, branch: arch::CodeBranch) {
         let target = branch.target;
         let own = target.wrapping_sub(library.bias);
         let slot = arch::stub_slot(library.module.code_at(own), own)
@@ -365,7 +365,7 @@ impl Look<'_> {
             Effect::Once => {
                 self.touch(first, 1, Deed::Synchronise);
                 let guard = self.sighting.touches.last().cloned();
-                self.sighting.sequel = returns_to.zip(guard.map(Sequel::Once));
+                self.sighting.sequel = returns_to.zip(guard.map(OnReturn::Once));
             }
             Effect::First(deed) => self.touch(first, 1, deed),
             Effect::Start => self.touch(first, 1, Deed::Write),
@@ -411,7 +411,7 @@ impl Look<'_> {
                     "mmap" | "mmap64" => second,
                     _ => first,
                 };
-                self.sighting.sequel = returns_to.map(|address| (address, Sequel::Block(size)));
+                self.sighting.sequel = returns_to.map(|address| (address, OnReturn::Block(size)));
             }
             Effect::Free => self.touch(first, self.block_size(first), Deed::Release),
             Effect::Unmap => self.touch(first, second, Deed::Release),

@@ -4,17 +4,17 @@ use super::Session;
 use crate::arch::Registers;
 use crate::scenario::Layer;
 use crate::space::Owners;
-use crate::supervise::calls::{Call, Message};
+use crate::supervise::calls::{Message, SystemCall};
 use crate::supervise::observer::Reaction;
 use crate::tracee::Stopped;
 
 impl Session<'_> {
-    fn read_call(&mut self, thread: &Stopped, registers: &Registers) -> Option<Call> {
+    fn read_call(&mut self, thread: &Stopped, registers: &Registers) -> Option<SystemCall> {
         let (tid, driver) = (thread.tid(), self.observers.driver.as_ref()?);
         let memory = &self.family.space(tid).memory;
         if self.setting.job.schedule.layer() == Layer::Python {
             let text = memory.text(registers.python_message()?)?;
-            return Message::parse(&text).map(Call::Python);
+            return Message::parse(&text).map(SystemCall::Python);
         }
         let request = registers.file_request(|address| memory.word(address))?;
         // Finding the file takes longer than the stop.

@@ -11,7 +11,7 @@ use crate::checks::{Hang, Proof};
 use crate::inspect::Wait;
 use crate::journal::Stage;
 use crate::supervise::hang::{Sample, Suspects};
-use crate::supervise::obstacles::{Obstacle, Waiter};
+use crate::supervise::obstacles::{WaitReason, Waiter};
 use crate::supervise::python;
 use crate::supervise::stacks::{RawStack, ThreadStack, Waiting};
 
@@ -22,7 +22,7 @@ struct Stuck {
     tid: Pid,
     stack: RawStack,
     /// `None` for one that waits in regtest.
-    obstacle: Option<Obstacle>,
+    obstacle: Option<WaitReason>,
     is_blocked: bool,
 }
 

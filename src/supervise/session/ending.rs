@@ -10,7 +10,7 @@ use super::Session;
 use crate::inspect::{self, Wait};
 use crate::space::Owners;
 use crate::supervise::trap_guard;
-use crate::tracee::{Event, Stop, Stopped, signal_bit};
+use crate::tracee::{Stop, Stopped, TraceeEvent, signal_bit};
 
 /// A thread that is stuck in a driver answers to no signal, and must not stall us.
 const LONGEST_WAIT: Duration = Duration::from_secs(2);
@@ -21,12 +21,12 @@ impl Session<'_> {
         let mut awaited = tids.to_vec();
         awaited.retain(|&tid| Wait::of(tid) != Wait::Gone);
         // One may have stopped already, while we waited for another.
-        let is_awaited = |event: &mut Event| match event {
-            Event::Stopped(thread, _) => awaited.contains(&thread.tid()),
-            Event::Ended(..) => false,
+        let is_awaited = |event: &mut TraceeEvent| match event {
+            TraceeEvent::Stopped(thread, _) => awaited.contains(&thread.tid()),
+            TraceeEvent::Ended(..) => false,
         };
         for event in self.postponed.extract_if(.., is_awaited).collect_vec() {
-            if let Event::Stopped(thread, stop) = event {
+            if let TraceeEvent::Stopped(thread, stop) = event {
                 self.settle(thread, stop);
             }
         }
@@ -38,7 +38,7 @@ impl Session<'_> {
             && Instant::now() < give_up
         {
             match self.setting.tracer.next_event() {
-                Ok(Some(Event::Stopped(thread, stop))) if awaited.contains(&thread.tid()) => {
+                Ok(Some(TraceeEvent::Stopped(thread, stop))) if awaited.contains(&thread.tid()) => {
                     self.settle(thread, stop);
                 }
                 Ok(Some(event)) => self.postponed.push(event),
@@ -47,7 +47,7 @@ impl Session<'_> {
             }
             awaited.retain(|tid| {
                 let has_ended =
-                    |event: &Event| matches!(event, Event::Ended(other, _) if other == tid);
+                    |event: &TraceeEvent| matches!(event, TraceeEvent::Ended(other, _) if other == tid);
                 !self.postponed.iter().any(has_ended)
             });
         }
@@ -63,7 +63,7 @@ impl Session<'_> {
             Stop::Birth(child, birth) => {
                 self.family.add_child(thread.tid(), child, birth);
                 if let Some(Some((early, stop))) = self.early.remove(&child) {
-                    self.postponed.push(Event::Stopped(early, stop));
+                    self.postponed.push(TraceeEvent::Stopped(early, stop));
                 }
             }
             // Nothing can be run in a thread that has yet to make its call.
@@ -148,16 +148,16 @@ impl Session<'_> {
         }
     }
 
-    fn bury(&mut self, event: Event) {
+    fn bury(&mut self, event: TraceeEvent) {
         match event {
-            Event::Ended(tid, _) => {
+            TraceeEvent::Ended(tid, _) => {
                 if let Some(client) = &mut self.setting.client {
                     client.note_end(tid);
                 }
                 self.family.remove(tid);
                 self.early.remove(&tid);
             }
-            Event::Stopped(thread, stop) => {
+            TraceeEvent::Stopped(thread, stop) => {
                 let _ = kill(thread.tid(), Signal::SIGKILL);
                 if !self.family.threads.contains_key(&thread.tid()) {
                     self.early.insert(thread.tid(), Some((thread, stop)));

@@ -34,7 +34,7 @@ use crate::inspect::Image;
 use crate::journal::{Journal, now};
 use crate::lapses;
 use crate::scenario::{Layer, Plan};
-use crate::tracee::{Event, Stop, Stopped, Tracer};
+use crate::tracee::{Stop, Stopped, TraceeEvent, Tracer};
 use observers::Observers;
 pub use server::Client;
 
@@ -93,7 +93,7 @@ pub struct Session<'a> {
     /// Threads that reported before their parent announced them; `None` if they have ended.
     early: BTreeMap<Pid, Option<(Stopped, Stop)>>,
     /// What came while we waited for some threads to stop.
-    postponed: Vec<Event>,
+    postponed: Vec<TraceeEvent>,
     /// The libraries that have been loaded at some time. Loading one again is no progress.
     seen_libraries: HashSet<*const Module>,
     /// In an untraced command: the programs that ran at the last look.
@@ -143,11 +143,11 @@ impl<'a> Session<'a> {
     }
 
     /// `first` is the root's first stop, if that has come already.
-    pub fn run(mut self, first: Option<Event>) -> Result<Ending> {
+    pub fn run(mut self, first: Option<TraceeEvent>) -> Result<Ending> {
         let (started, clock, was_traced) = (now(), Instant::now(), self.setting.traced);
         lapses::take();
         // A copy of a command makes no `exec`, at which this is otherwise done.
-        if let (Some(Event::Stopped(copy, _)), None) = (&first, self.setting.call_test)
+        if let (Some(TraceeEvent::Stopped(copy, _)), None) = (&first, self.setting.call_test)
             && self.command_needs_breakpoints()
         {
             self.watch_libraries(copy);
@@ -225,18 +225,19 @@ impl<'a> Session<'a> {
         self.family.take_parked(self.family.root).map(End::Ready)
     }
 
-    fn follow(&mut self, mut event: Option<Event>) -> Result<End> {
+    fn follow(&mut self, mut event: Option<TraceeEvent>) -> Result<End> {
         let mut next_tick = Instant::now() + TICK;
         loop {
             // After a thread was merely waved on, there is no point in asking whether it has blocked.
             let mut may_have_settled = event.is_none();
-            let was_at_breakpoint = matches!(event, Some(Event::Stopped(_, Stop::Breakpoint)));
+            let was_at_breakpoint =
+                matches!(event, Some(TraceeEvent::Stopped(_, Stop::Breakpoint)));
             if let Some(event) = event {
                 let (tid, is_arrival) = match &event {
-                    Event::Stopped(thread, stop) => {
+                    TraceeEvent::Stopped(thread, stop) => {
                         (thread.tid(), matches!(stop, Stop::Request(_)))
                     }
-                    Event::Ended(tid, _) => (*tid, false),
+                    TraceeEvent::Ended(tid, _) => (*tid, false),
                 };
                 if let Some(end) = self.on_event(event).or_else(|| self.end_at_fork_point()) {
                     return Ok(end);

@@ -26,12 +26,12 @@ const BY_SIGNAL: i32 = 128;
 
 pub struct Client {
     shell: Shell,
-    stage: Stage,
+    stage: ClientStage,
     /// 0 as well if it never reached the server, and so says nothing of that.
     status: i32,
 }
 
-enum Stage {
+enum ClientStage {
     Running,
     /// It has ended, and no thread of the server has been held since this time.
     Done(Instant),
@@ -43,7 +43,7 @@ impl Client {
     pub fn new(shell: Shell) -> Self {
         Self {
             shell,
-            stage: Stage::Running,
+            stage: ClientStage::Running,
             status: 0,
         }
     }
@@ -86,17 +86,20 @@ fn handles_sigterm(process: Pid) -> bool {
 }
 
 impl Session<'_> {
-    fn stage(&self) -> Option<&Stage> {
+    fn stage(&self) -> Option<&ClientStage> {
         Some(&self.setting.client.as_ref()?.stage)
     }
 
     /// Whether a SIGTERM is yet to come, which may end any wait.
     pub(super) fn is_serving(&self) -> bool {
-        matches!(self.stage(), Some(Stage::Running | Stage::Done(_)))
+        matches!(
+            self.stage(),
+            Some(ClientStage::Running | ClientStage::Done(_))
+        )
     }
 
     pub(super) fn is_shutting_down(&self) -> bool {
-        matches!(self.stage(), Some(Stage::ShuttingDown(_)))
+        matches!(self.stage(), Some(ClientStage::ShuttingDown(_)))
     }
 
     pub(super) fn on_end_of_client(&mut self, wait_status: i32) -> Option<Fate> {
@@ -113,7 +116,7 @@ impl Session<'_> {
             _ => BY_SIGNAL + libc::WTERMSIG(wait_status),
         };
         let client = self.setting.client.as_mut()?;
-        client.stage = Stage::Done(Instant::now());
+        client.stage = ClientStage::Done(Instant::now());
         if has_served || shell::CANNOT_RUN.contains(&status) {
             client.status = status;
         } else {
@@ -124,7 +127,7 @@ impl Session<'_> {
 
     /// A server with no handler for SIGTERM would take unfinished work with it, and whatever that shows.
     pub(super) fn shut_down_if_due(&mut self) -> Option<Fate> {
-        let &Stage::Done(mut since) = self.stage()? else {
+        let &ClientStage::Done(mut since) = self.stage()? else {
             return None;
         };
         let driver = self.observers.driver.as_ref();
@@ -134,7 +137,7 @@ impl Session<'_> {
         let is_at_work = |tid: &Pid| self.family.wait_of(*tid) == Wait::Running;
         let has_work = since.elapsed() < UNHURRIED && self.family.threads.keys().any(is_at_work);
         if has_work && !self.family.processes.keys().copied().any(handles_sigterm) {
-            self.setting.client.as_mut()?.stage = Stage::Done(since);
+            self.setting.client.as_mut()?.stage = ClientStage::Done(since);
             return None;
         }
         self.ask_to_end(BTreeSet::new())
@@ -162,14 +165,14 @@ impl Session<'_> {
         }
         self.detector.note_progress();
         let is_over = awaited.is_empty();
-        self.setting.client.as_mut()?.stage = Stage::ShuttingDown(awaited);
+        self.setting.client.as_mut()?.stage = ClientStage::ShuttingDown(awaited);
         is_over.then_some(Fate::Exited(0))
     }
 
     /// Gives the trial's fate, if the end of this thread or process settles it.
     pub(super) fn on_end_in_server(&mut self, tid: Pid, fate: Fate) -> Option<Fate> {
         let is_root = tid == self.family.root;
-        let Stage::ShuttingDown(awaited) = &mut self.setting.client.as_mut()?.stage else {
+        let ClientStage::ShuttingDown(awaited) = &mut self.setting.client.as_mut()?.stage else {
             // One that exits with 0 may have been told to by the client, or have left a daemon.
             return Some(fate).filter(|fate| is_root && *fate != Fate::Exited(0));
         };

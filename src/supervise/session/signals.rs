@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use nix::unistd::Pid;
 
 use super::Session;
-use crate::checks::{Fate, Scene, signal_name};
+use crate::checks::{CrashPlace, Fate, signal_name};
 use crate::elf::file_name;
 use crate::inspect;
 use crate::note::Note;
@@ -23,7 +23,7 @@ pub struct Incidents {
     /// The fault that each thread's handler was last given.
     handled: BTreeMap<Pid, SignalInfo>,
     /// The first child that died as a probe would. It is a crash only if the run fails too.
-    probe: Option<(i32, Scene, ThreadStack)>,
+    probe: Option<(i32, CrashPlace, ThreadStack)>,
     /// The first thread of the root that called `exit`.
     exit: Option<ThreadStack>,
     pub met_ignored_signal: bool,
@@ -112,7 +112,7 @@ impl Session<'_> {
         if let Some(address) = signal.address {
             state += &format!(" at address {address:#x}");
         }
-        let scene = Scene {
+        let scene = CrashPlace {
             pid: process.as_raw(),
             tid: tid.as_raw(),
             function: stack.culprit_name(),

@@ -12,18 +12,20 @@ use crate::space::{Owner, Owners};
 use crate::supervise::observer::{Hit, Reaction};
 use crate::supervise::observers::Segments;
 use crate::supervise::trap_guard;
-use crate::tracee::{Birth, Event, SignalInfo, Stop, Stopped};
+use crate::tracee::{Birth, SignalInfo, Stop, Stopped, TraceeEvent};
 use crate::{inspect, lapses};
 
 impl Session<'_> {
-    pub(super) fn on_event(&mut self, event: Event) -> Option<End> {
+    pub(super) fn on_event(&mut self, event: TraceeEvent) -> Option<End> {
         match event {
-            Event::Ended(tid, status) => self.on_end(tid, status).map(End::Fate),
-            Event::Stopped(thread, stop) if !self.family.threads.contains_key(&thread.tid()) => {
+            TraceeEvent::Ended(tid, status) => self.on_end(tid, status).map(End::Fate),
+            TraceeEvent::Stopped(thread, stop)
+                if !self.family.threads.contains_key(&thread.tid()) =>
+            {
                 self.early.insert(thread.tid(), Some((thread, stop)));
                 None
             }
-            Event::Stopped(thread, stop) => self.on_stop(thread, stop),
+            TraceeEvent::Stopped(thread, stop) => self.on_stop(thread, stop),
         }
     }
 

@@ -7,7 +7,7 @@ use crate::journal::Gate;
 use crate::scenario::Layer;
 use crate::supervise::force::Driver;
 use crate::supervise::trap_guard;
-use crate::tracee::{Event, Stop, Stopped};
+use crate::tracee::{Stop, Stopped, TraceeEvent};
 
 impl Session<'_> {
     /// Threads can meet in the process from here on.
@@ -44,7 +44,8 @@ impl Session<'_> {
         let next = next?;
         log::trace!("turn: {}", self.family.lineage.actor(next));
         let before_call = self.family.take_parked_before_call(next);
-        (self.postponed).extend(before_call.map(|thread| Event::Stopped(thread, Stop::Syscall)));
+        (self.postponed)
+            .extend(before_call.map(|thread| TraceeEvent::Stopped(thread, Stop::Syscall)));
         self.observers
             .driver
             .as_mut()?

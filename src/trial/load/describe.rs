@@ -4,7 +4,7 @@ use anyhow::Result;
 use regtest_fwd::Role;
 
 use super::Loaded;
-use super::source::Source;
+use super::source::CallSource;
 use crate::journal::{BoundStep, LoadedLibrary, Manifest};
 use crate::note::TrialNote;
 use crate::scenario::{Library, Returns, Scenario};
@@ -25,12 +25,12 @@ impl Loaded {
         for (library, source) in scenario.libraries.iter().zip(&self.sources) {
             let first_step = steps_of(library, scenario, &manifest).next();
             let path = match (source, first_step) {
-                (Source::Absent(_), _) => {
+                (CallSource::Absent(_), _) => {
                     Err("not installed (-v lists the names tried)".to_owned())
                 }
                 (_, Some(step)) => Ok(step.file.clone()),
-                (Source::Plain(library), None) => Ok(self.stand_ins.label(library.path())),
-                (Source::Role(runtime), None) => {
+                (CallSource::Plain(library), None) => Ok(self.stand_ins.label(library.path())),
+                (CallSource::Role(runtime), None) => {
                     let first_call = runtime.function(runtime.role().first_call())?;
                     Ok(self.stand_ins.label(first_call.file()))
                 }

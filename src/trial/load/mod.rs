@@ -18,7 +18,7 @@ use crate::environment::HSA_NO_REGISTER;
 use crate::journal::{Journal, Manifest};
 use crate::scenario::stacks::FAT_BINARY_CALL;
 use crate::scenario::{During, Range, Scenario, Step};
-use source::{Source, StandIns};
+use source::{CallSource, StandIns};
 
 pub struct Bound {
     pub function: Function,
@@ -37,7 +37,7 @@ pub struct Loaded {
     /// As the libraries left them, and before a supervisor confines the process that forks the trials.
     pub cores: Cores,
     /// One for each of the scenario's libraries.
-    sources: Vec<Source>,
+    sources: Vec<CallSource>,
     stand_ins: StandIns,
     probe: Option<Probe>,
 }
@@ -106,7 +106,7 @@ impl Loaded {
     }
 
     fn runtimes(&self) -> impl Iterator<Item = &Runtime> {
-        self.sources.iter().filter_map(Source::runtime)
+        self.sources.iter().filter_map(CallSource::runtime)
     }
 
     fn called_runtimes(&self, scenario: &Scenario) -> Vec<&Runtime> {
@@ -159,7 +159,7 @@ impl Loaded {
     fn open_libraries(&mut self, scenario: &Scenario, journal: &Journal) -> Result<()> {
         for library in &scenario.libraries {
             self.sources
-                .push(Source::open(scenario, library, &self.stand_ins)?);
+                .push(CallSource::open(scenario, library, &self.stand_ins)?);
             journal.beat();
         }
         for step in scenario.steps() {
@@ -187,7 +187,8 @@ impl Loaded {
             self.checks.push(function.with_context(absent)?);
         }
         if self.steps.iter().all(Option::is_none) {
-            let reasons = itertools::join(self.sources.iter().filter_map(Source::absence), "\n");
+            let reasons =
+                itertools::join(self.sources.iter().filter_map(CallSource::absence), "\n");
             bail!(
                 "no library of the {} stack is installed; \
                  name one with --lib ROLE=PATH, or try --stack builtin\n{reasons}",
@@ -197,7 +198,7 @@ impl Loaded {
         Ok(())
     }
 
-    fn source_of(&self, scenario: &Scenario, step: &Step) -> &Source {
+    fn source_of(&self, scenario: &Scenario, step: &Step) -> &CallSource {
         let index = scenario
             .libraries
             .iter()

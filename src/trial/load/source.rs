@@ -46,14 +46,14 @@ impl StandIns {
     }
 }
 
-pub enum Source {
+pub enum CallSource {
     Role(Runtime),
     Plain(Library),
     /// An optional library that is not installed, and the names that were tried.
     Absent(Error),
 }
 
-impl Source {
+impl CallSource {
     pub fn open(
         scenario: &Scenario,
         library: &scenario::Library,
@@ -67,7 +67,7 @@ impl Source {
         let Some(role) = library.role else {
             let path = given.context("a library has no path")?;
             // SAFETY: running the libraries that the user named is the job.
-            return Ok(Source::Plain(unsafe { Library::open(path, mode) }?));
+            return Ok(CallSource::Plain(unsafe { Library::open(path, mode) }?));
         };
         if role == Role::Register {
             // The stand-ins bind to whichever register library is in the global scope.
@@ -77,7 +77,7 @@ impl Source {
         let runtime = match unsafe { Runtime::resolve(role, stand_ins.path(role).or(given), mode) }
         {
             Err(absent @ Error::NotFound { .. }) if library.optional => {
-                return Ok(Source::Absent(absent));
+                return Ok(CallSource::Absent(absent));
             }
             result => result?,
         };
@@ -90,29 +90,29 @@ impl Source {
             // SAFETY: every stand-in declares it so.
             unsafe { configure.cast::<extern "C" fn(u32)>()(fault) };
         }
-        Ok(Source::Role(runtime))
+        Ok(CallSource::Role(runtime))
     }
 
     /// `None` if the library is absent.
     pub fn function(&self, symbol: &str) -> Result<Option<Function>, Error> {
         match self {
-            Source::Role(runtime) => runtime.function(symbol).map(Some),
-            Source::Plain(library) => library.function(symbol).map(Some),
-            Source::Absent(_) => Ok(None),
+            CallSource::Role(runtime) => runtime.function(symbol).map(Some),
+            CallSource::Plain(library) => library.function(symbol).map(Some),
+            CallSource::Absent(_) => Ok(None),
         }
     }
 
     pub fn runtime(&self) -> Option<&Runtime> {
         match self {
-            Source::Role(runtime) => Some(runtime),
-            Source::Plain(_) | Source::Absent(_) => None,
+            CallSource::Role(runtime) => Some(runtime),
+            CallSource::Plain(_) | CallSource::Absent(_) => None,
         }
     }
 
     pub fn absence(&self) -> Option<&Error> {
         match self {
-            Source::Absent(why) => Some(why),
-            Source::Role(_) | Source::Plain(_) => None,
+            CallSource::Absent(why) => Some(why),
+            CallSource::Role(_) | CallSource::Plain(_) => None,
         }
     }
 
@@ -126,9 +126,9 @@ impl Source {
         // SAFETY: the caller's contract.
         unsafe {
             match self {
-                Source::Role(runtime) => runtime.close(),
-                Source::Plain(library) => library.close(),
-                Source::Absent(_) => {}
+                CallSource::Role(runtime) => runtime.close(),
+                CallSource::Plain(library) => library.close(),
+                CallSource::Absent(_) => {}
             }
         }
     }

@@ -34,7 +34,7 @@ pub fn give_way_to_own_hooks(probe: &Library, journal: &'static Journal) -> Resu
 
 /// The hook that the copy of NVTX at `return_address` would have called without the probe, or 0.
 extern "C" fn own_hook(return_address: usize) -> usize {
-    let mut search = Search {
+    let mut search = CallerSearch {
         return_address,
         hook: 0,
     };
@@ -48,7 +48,7 @@ extern "C" fn own_hook(return_address: usize) -> usize {
     search.hook
 }
 
-struct Search {
+struct CallerSearch {
     return_address: usize,
     hook: usize,
 }
@@ -61,7 +61,7 @@ unsafe extern "C" fn visit(
     search: *mut c_void,
 ) -> c_int {
     // SAFETY: the caller's contract.
-    let (info, search) = unsafe { (&*info, &mut *search.cast::<Search>()) };
+    let (info, search) = unsafe { (&*info, &mut *search.cast::<CallerSearch>()) };
     // SAFETY: the loader gives the headers with their count.
     let headers = unsafe { std::slice::from_raw_parts(info.dlpi_phdr, info.dlpi_phnum.into()) };
     let Some(offset) = (search.return_address as u64).checked_sub(info.dlpi_addr) else {

@@ -41,7 +41,7 @@ pub struct Foresight<'a> {
 }
 
 /// Gives the little-endian number of this many bytes at an address, as it is now.
-pub type Load<'a> = &'a mut dyn FnMut(u64, usize) -> Value;
+pub type LoadMemory<'a> = &'a mut dyn FnMut(u64, usize) -> Value;
 
 fn mask(bytes: usize) -> u64 {
     u64::MAX >> (64 - 8 * bytes)
@@ -204,7 +204,7 @@ impl<'a> Foresight<'a> {
     }
 
     /// Carries out the next instruction. `None` if what comes after it is not known.
-    pub fn step(&mut self, code: impl FnOnce(u64) -> &'a [u8], load: Load) -> Option<()> {
+    pub fn step(&mut self, code: impl FnOnce(u64) -> &'a [u8], load: LoadMemory) -> Option<()> {
         let instruction = self.decode(code)?;
         let next = match instruction.flow_control() {
             FlowControl::Next => {
@@ -232,7 +232,7 @@ impl<'a> Foresight<'a> {
         Some(())
     }
 
-    fn change_data(&mut self, instruction: &Instruction, load: Load) -> Option<()> {
+    fn change_data(&mut self, instruction: &Instruction, load: LoadMemory) -> Option<()> {
         use Mnemonic::{
             Add, And, Cmp, Lea, Mov, Movsx, Movsxd, Movzx, Or, Pop, Push, Sar, Shl, Shr, Sub, Test,
             Xor,
@@ -304,7 +304,7 @@ impl<'a> Foresight<'a> {
         Some(())
     }
 
-    fn count(&mut self, instruction: &Instruction, load: Load) -> Value {
+    fn count(&mut self, instruction: &Instruction, load: LoadMemory) -> Value {
         let (before, bytes) = (self.flags.take(), size_of_operand(instruction, 0));
         let value = self.operand(instruction, 0, load)?;
         let (result, flags) = match instruction.mnemonic() {
@@ -319,7 +319,7 @@ impl<'a> Foresight<'a> {
         Some(result)
     }
 
-    fn move_vector(&mut self, instruction: &Instruction, load: Load) -> Option<()> {
+    fn move_vector(&mut self, instruction: &Instruction, load: LoadMemory) -> Option<()> {
         let length = size_of_operand(instruction, 0);
         let mut bytes = match instruction.op1_kind() {
             _ if is_clearing(instruction) => vec![Some(0); length],
@@ -404,7 +404,7 @@ impl<'a> Foresight<'a> {
         instruction.virtual_address(operand, 0, |register, _, _| self.register(register))
     }
 
-    fn operand(&self, instruction: &Instruction, operand: u32, load: Load) -> Value {
+    fn operand(&self, instruction: &Instruction, operand: u32, load: LoadMemory) -> Value {
         match instruction.op_kind(operand) {
             OpKind::Register => self.register(instruction.op_register(operand)),
             OpKind::Memory => self.stored.load(
@@ -417,7 +417,7 @@ impl<'a> Foresight<'a> {
         }
     }
 
-    fn operands(&self, instruction: &Instruction, load: Load) -> Option<(u64, u64)> {
+    fn operands(&self, instruction: &Instruction, load: LoadMemory) -> Option<(u64, u64)> {
         if is_clearing(instruction) {
             return Some((0, 0));
         }
@@ -432,7 +432,7 @@ impl<'a> Foresight<'a> {
         Some(())
     }
 
-    fn pop(&mut self, load: Load) -> Option<Value> {
+    fn pop(&mut self, load: LoadMemory) -> Option<Value> {
         let top = self.register(Register::RSP)?;
         self.set_register(Register::RSP, Some(top.wrapping_add(8)));
         Some(self.stored.load(top, 8, load))

@@ -1,6 +1,6 @@
 //! What a thread will have stored.
 
-use super::{Load, Value, mask};
+use super::{LoadMemory, Value, mask};
 use crate::nearby::NearbyMap;
 
 /// Eight bytes, at an address that is a multiple of eight.
@@ -32,7 +32,7 @@ impl Stores {
     }
 
     /// Memory is asked only for what has not been stored.
-    pub fn load(&self, address: u64, bytes: usize, load: Load) -> Value {
+    pub fn load(&self, address: u64, bytes: usize, load: LoadMemory) -> Value {
         (1..=8).contains(&bytes).then_some(())?;
         let mut both = [0u128; 3];
         for (start, shift) in words_of(address, bytes) {

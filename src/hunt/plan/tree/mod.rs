@@ -17,7 +17,7 @@ use super::obligations::Doubt;
 use crate::hunt::model::Model;
 use crate::scenario::Turns;
 use path::{Path, StepId};
-use steps::{Cast, Move, Run, Start, Step, Thread};
+use steps::{Cast, Move, Run, Start, ThreadIndex, TreeStep};
 
 /// Keeps memory within bounds.
 const MOST_NODES: usize = 1 << 20;
@@ -30,7 +30,7 @@ struct Node {
     /// The node before, and the step from there.
     origin: Option<(usize, StepId)>,
     /// The thread that it takes a preemption to switch away from.
-    current: Option<Thread>,
+    current: Option<ThreadIndex>,
 }
 
 /// A way to go on from a node.
@@ -38,7 +38,7 @@ struct Node {
 pub struct Branch {
     node: usize,
     /// The thread that preempts the current one. Without one, all ways that need no preemption.
-    preemptor: Option<Thread>,
+    preemptor: Option<ThreadIndex>,
     preemptions: u32,
     tries: u32,
 }
@@ -56,7 +56,7 @@ pub struct Question {
 enum Unknown {
     /// What a thread's next step does.
     Step {
-        thread: Thread,
+        thread: ThreadIndex,
         id: StepId,
         is_wake: bool,
     },
@@ -70,11 +70,11 @@ pub struct Tree {
     /// The latest run.
     run: Option<Run>,
     /// What each step does; `None` for one that cannot be made.
-    steps: FnvHashMap<StepId, Option<Step>>,
+    steps: FnvHashMap<StepId, Option<TreeStep>>,
     endings: FnvHashSet<u64>,
     nodes: Vec<Node>,
     /// The fewest preemptions with which each state has been reached.
-    reached: FnvHashMap<(u64, Option<Thread>), u32>,
+    reached: FnvHashMap<(u64, Option<ThreadIndex>), u32>,
     /// By their preemptions.
     branches: BTreeMap<u32, Vec<Branch>>,
     /// The preemptions of each question that is out.
@@ -300,7 +300,7 @@ impl Tree {
         Some(path)
     }
 
-    fn queue(&mut self, node: usize, preemptor: Option<Thread>, preemptions: u32) {
+    fn queue(&mut self, node: usize, preemptor: Option<ThreadIndex>, preemptions: u32) {
         self.branches.entry(preemptions).or_default().push(Branch {
             node,
             preemptor,
@@ -338,9 +338,9 @@ impl Tree {
         None
     }
 
-    fn sequel(&self, branch: Branch, path: &Path) -> Result<Sequel, Unknown> {
-        let is_wake = |thread: Thread| matches!(path.next_of(thread), Some(Start::Wake(_)));
-        let step_of = |thread: Thread| {
+    fn sequel(&self, branch: Branch, path: &Path) -> Result<Continuation, Unknown> {
+        let is_wake = |thread: ThreadIndex| matches!(path.next_of(thread), Some(Start::Wake(_)));
+        let step_of = |thread: ThreadIndex| {
             let (id, is_wake) = (path.next_id(thread), is_wake(thread));
             let known = self.steps.get(&id).ok_or(Unknown::Step {
                 thread,
@@ -349,7 +349,7 @@ impl Tree {
             })?;
             Ok(known.as_ref().map(|_| id))
         };
-        let mut sequel = Sequel::default();
+        let mut sequel = Continuation::default();
         if let Some(thread) = branch.preemptor {
             sequel
                 .steps
@@ -358,7 +358,7 @@ impl Tree {
         }
         let (able, current) = (path.able_threads(), self.nodes[branch.node].current);
         // A step that begins with no conflict may as well come at once, and switches away from nobody.
-        let is_harmless = |&thread: &Thread| {
+        let is_harmless = |&thread: &ThreadIndex| {
             path.next_of(thread)
                 .is_some_and(|next| next.access().is_none())
         };
@@ -390,8 +390,8 @@ impl Tree {
 
 /// What can come after a branch.
 #[derive(Default)]
-struct Sequel {
+struct Continuation {
     /// Each with the thread that is current after it.
-    steps: Vec<(StepId, Option<Thread>)>,
-    preemptors: Vec<Thread>,
+    steps: Vec<(StepId, Option<ThreadIndex>)>,
+    preemptors: Vec<ThreadIndex>,
 }

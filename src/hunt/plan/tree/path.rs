@@ -7,7 +7,7 @@ use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash};
 
 use fnv::FnvHashMap;
 
-use super::steps::{Access, Cast, Cell, Start, Step, Thread, Use};
+use super::steps::{Cast, Cell, Start, StepAccess, ThreadIndex, TreeStep, Use};
 use crate::hunt::model::Primitive;
 use crate::scenario::{Actor, Hold, Turns};
 use crate::supervise::Site;
@@ -15,7 +15,7 @@ use crate::supervise::Site;
 pub type StepId = u64;
 
 #[derive(Clone, Default)]
-struct Progress<'a> {
+struct ThreadProgress<'a> {
     /// Of its latest step, or of the one that started it.
     latest: StepId,
     next: Option<&'a Start>,
@@ -26,8 +26,8 @@ struct Progress<'a> {
 pub struct Path<'a> {
     cast: &'a Cast,
     /// Each with its id, and the round in which it came.
-    steps: Vec<(&'a Step, StepId, Option<usize>)>,
-    threads: Vec<Progress<'a>>,
+    steps: Vec<(&'a TreeStep, StepId, Option<usize>)>,
+    threads: Vec<ThreadProgress<'a>>,
 }
 
 pub fn hash(value: impl Hash) -> u64 {
@@ -47,7 +47,7 @@ impl Use {
     }
 }
 
-impl Step {
+impl TreeStep {
     fn uses(&self) -> impl DoubleEndedIterator<Item = &Use> {
         let first = self.start.access().map_or(&[][..], |access| &access.uses);
         first.iter().chain(&self.later_uses)
@@ -63,8 +63,8 @@ impl Step {
 }
 
 impl<'a> Path<'a> {
-    pub fn new(cast: &'a Cast, first: &'a [(Thread, Option<Start>)]) -> Self {
-        let mut threads = vec![Progress::default(); cast.actors.len()];
+    pub fn new(cast: &'a Cast, first: &'a [(ThreadIndex, Option<Start>)]) -> Self {
+        let mut threads = vec![ThreadProgress::default(); cast.actors.len()];
         for (thread, start) in first {
             threads[*thread].next = start.as_ref();
         }
@@ -75,7 +75,7 @@ impl<'a> Path<'a> {
         }
     }
 
-    pub fn push(&mut self, step: &'a Step, id: StepId) {
+    pub fn push(&mut self, step: &'a TreeStep, id: StepId) {
         let own = &mut self.threads[step.thread];
         (own.latest, own.next) = (id, step.next.as_ref());
         if let Start::Gate(round) = step.start {
@@ -88,7 +88,7 @@ impl<'a> Path<'a> {
         }
     }
 
-    pub fn next_of(&self, thread: Thread) -> Option<&'a Start> {
+    pub fn next_of(&self, thread: ThreadIndex) -> Option<&'a Start> {
         self.threads[thread].next
     }
 
@@ -105,18 +105,18 @@ impl<'a> Path<'a> {
     }
 
     /// The threads that have a step to make, and are not plainly unable to.
-    pub fn able_threads(&self) -> Vec<Thread> {
+    pub fn able_threads(&self) -> Vec<ThreadIndex> {
         (0..self.threads.len())
             .filter(|&thread| self.is_able(thread))
             .collect()
     }
 
-    fn test_threads(&self) -> impl Iterator<Item = (Thread, &Progress<'a>)> {
+    fn test_threads(&self) -> impl Iterator<Item = (ThreadIndex, &ThreadProgress<'a>)> {
         let threads = self.threads.iter().enumerate();
         threads.filter(|&(thread, _)| matches!(self.cast.actors[thread], Actor::TestThread(_)))
     }
 
-    fn is_able(&self, thread: Thread) -> bool {
+    fn is_able(&self, thread: ThreadIndex) -> bool {
         match self.threads[thread].next {
             None => false,
             Some(Start::Birth) => true,
@@ -141,7 +141,7 @@ impl<'a> Path<'a> {
         }
     }
 
-    fn last_use(&self, object: &Use) -> Option<(Thread, &'a Use)> {
+    fn last_use(&self, object: &Use) -> Option<(ThreadIndex, &'a Use)> {
         self.steps.iter().rev().find_map(|&(step, ..)| {
             Some((
                 step.thread,
@@ -151,7 +151,7 @@ impl<'a> Path<'a> {
     }
 
     /// Where this cannot tell, a run does.
-    fn is_locked(&self, thread: Thread, lock: &Use, wants_to_share: bool) -> bool {
+    fn is_locked(&self, thread: ThreadIndex, lock: &Use, wants_to_share: bool) -> bool {
         lock.cell != Cell::Other
             && self.last_use(lock).is_some_and(|(user, last)| {
                 user != thread
@@ -159,8 +159,9 @@ impl<'a> Path<'a> {
             })
     }
 
-    fn depends(&self, access: &Access, step: &Step) -> bool {
-        let is_pair = |other: &Access| self.cast.heap_pairs.contains(&(access.site, other.site));
+    fn depends(&self, access: &StepAccess, step: &TreeStep) -> bool {
+        let is_pair =
+            |other: &StepAccess| self.cast.heap_pairs.contains(&(access.site, other.site));
         let mut uses = step
             .uses()
             .flat_map(|other| access.uses.iter().map(move |own| (own, other)));
@@ -169,7 +170,7 @@ impl<'a> Path<'a> {
     }
 
     /// The id that the thread's next step would have.
-    pub fn next_id(&self, thread: Thread) -> StepId {
+    pub fn next_id(&self, thread: ThreadIndex) -> StepId {
         let own = &self.threads[thread];
         let mut sources = vec![0; self.threads.len()];
         for &(step, id, round) in self.steps.iter().rev() {
@@ -189,13 +190,13 @@ impl<'a> Path<'a> {
     }
 
     /// Fills in the list and the holds that make a trial take this path, and then give `last` a turn.
-    pub fn write(&self, last: Option<Thread>, turns: &mut Turns) {
+    pub fn write(&self, last: Option<ThreadIndex>, turns: &mut Turns) {
         let steps = self
             .steps
             .iter()
             .map(|&(step, ..)| step)
             .filter(|step| !step.is_silent());
-        let mut previous: Option<&Step> = None;
+        let mut previous: Option<&TreeStep> = None;
         let mut visits = FnvHashMap::default();
         for (thread, step) in steps
             .map(|step| (step.thread, Some(step)))
@@ -228,9 +229,9 @@ impl<'a> Path<'a> {
     /// `visits` are those since the last hold.
     fn hold(
         &self,
-        thread: Thread,
-        next: &Access,
-        visits: &FnvHashMap<(Thread, Site), u32>,
+        thread: ThreadIndex,
+        next: &StepAccess,
+        visits: &FnvHashMap<(ThreadIndex, Site), u32>,
     ) -> Hold {
         let earlier = visits.get(&(thread, next.site)).copied().unwrap_or(0);
         let occurrence = earlier + u32::from(!next.is_second_half);

@@ -9,7 +9,7 @@ use rand::seq::IndexedRandom;
 use rand::{Rng, RngExt};
 
 use super::path::Path;
-use super::steps::{Cast, Move, Run, Step};
+use super::steps::{Cast, Move, Run, TreeStep};
 use crate::scenario::Turns;
 
 /// A schedule with more holds than this is too hard to shrink and to read.
@@ -18,7 +18,7 @@ const MOST_SWITCHES: usize = 24;
 const LONGEST_TURN: usize = 64;
 
 pub fn write(cast: &Cast, run: &Run, random: &mut impl Rng, turns: &mut Turns) -> Option<()> {
-    let mut left: Vec<VecDeque<&Step>> = vec![VecDeque::new(); cast.actors.len()];
+    let mut left: Vec<VecDeque<&TreeStep>> = vec![VecDeque::new(); cast.actors.len()];
     for one in &run.moves {
         if let Move::Step(step) = one {
             left[step.thread].push_back(step);

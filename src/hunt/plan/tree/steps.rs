@@ -11,7 +11,7 @@ use crate::scenario::Actor;
 use crate::supervise::{Deed, Home, Location, Site, ThreadId, Touch, Visit, What};
 
 /// A thread's index among a [`Cast`]'s actors.
-pub type Thread = usize;
+pub type ThreadIndex = usize;
 
 /// What is known of a subject from all its traces.
 #[derive(Default)]
@@ -40,7 +40,7 @@ pub struct Use {
 }
 
 #[derive(Debug, Clone, PartialEq)]
-pub struct Access {
+pub struct StepAccess {
     pub site: Site,
     pub is_second_half: bool,
     pub uses: Vec<Use>,
@@ -50,37 +50,37 @@ pub struct Access {
 #[derive(Debug, Clone, PartialEq)]
 pub enum Start {
     Birth,
-    Access(Access),
+    Access(StepAccess),
     /// The return from a wait on a condition or at a barrier. No hold can be put there.
-    Wake(Access),
-    Join(Thread),
+    Wake(StepAccess),
+    Join(ThreadIndex),
     Gate(usize),
     /// The main thread goes on after a call test.
     Finish,
 }
 
 #[derive(Debug, Clone, PartialEq)]
-pub struct Step {
-    pub thread: Thread,
+pub struct TreeStep {
+    pub thread: ThreadIndex,
     pub start: Start,
     /// The locks and the like that it uses after its start.
     pub later_uses: Vec<Use>,
     /// The threads that it starts, and what each begins with.
-    pub births: Vec<(Thread, Option<Start>)>,
+    pub births: Vec<(ThreadIndex, Option<Start>)>,
     /// `None` if the thread does no more.
     pub next: Option<Start>,
 }
 
 pub enum Move {
-    Step(Step),
+    Step(TreeStep),
     /// The thread tried its next step, and could not make it.
-    Blocked(Thread),
+    Blocked(ThreadIndex),
 }
 
 /// A trace as steps.
 pub struct Run {
     /// The threads that are there from the start.
-    pub first: Vec<(Thread, Option<Start>)>,
+    pub first: Vec<(ThreadIndex, Option<Start>)>,
     pub moves: Vec<Move>,
     /// The order of the steps is all that decides what the threads do, as far as the trace shows.
     pub is_exact: bool,
@@ -101,10 +101,10 @@ struct Draft {
     is_waiting: bool,
 }
 
-struct Reader<'a> {
+struct StepReader<'a> {
     model: &'a Model<'a>,
     cast: &'a Cast,
-    threads: BTreeMap<ThreadId, Thread>,
+    threads: BTreeMap<ThreadId, ThreadIndex>,
     drafts: BTreeMap<ThreadId, Vec<Draft>>,
     /// Where threads were found blocked.
     blocks: Vec<(usize, ThreadId)>,
@@ -150,7 +150,7 @@ impl Cast {
         let threads: BTreeMap<_, _> = threads
             .filter_map(|(&id, thread)| Some((id, index(&thread.actor)?)))
             .collect();
-        let mut reader = Reader {
+        let mut reader = StepReader {
             model,
             cast: self,
             drafts: threads
@@ -197,7 +197,7 @@ fn use_of(touch: &Touch, primitive: Option<Primitive>) -> Option<Use> {
     })
 }
 
-impl Access {
+impl StepAccess {
     fn of(visit: &Visit) -> Self {
         let primitive = Primitive::of(visit);
         Self {
@@ -213,7 +213,7 @@ impl Access {
 }
 
 impl Start {
-    pub fn access(&self) -> Option<&Access> {
+    pub fn access(&self) -> Option<&StepAccess> {
         match self {
             Start::Access(access) | Start::Wake(access) => Some(access),
             _ => None,
@@ -239,7 +239,7 @@ impl Draft {
     }
 }
 
-impl<'a> Reader<'a> {
+impl<'a> StepReader<'a> {
     fn draft(&mut self, thread: ThreadId) -> &mut Draft {
         let drafts = self.drafts.entry(thread).or_default();
         drafts
@@ -298,7 +298,7 @@ impl<'a> Reader<'a> {
         let hides_more = visit.is_last_seen && !visit.touches.is_empty();
         self.is_exact &= !has_limit && !hides_more && !self.stuck.contains(&thread);
         self.calls.insert(thread, Some(visit));
-        let access = Access::of(visit);
+        let access = StepAccess::of(visit);
         if let Some(joined) = self.model.order.joined.get(&position) {
             self.begin(thread, Start::Join(self.threads[joined]), position);
         } else if self.cast.contested.contains(&visit.site) {
@@ -387,7 +387,7 @@ impl<'a> Reader<'a> {
                 .filter(|(_, draft)| !draft.is_waiting)
             {
                 born.extend(&draft.births);
-                let step = Step {
+                let step = TreeStep {
                     thread: self.threads[id],
                     start: draft.start.clone(),
                     later_uses: draft.later_uses.clone(),

@@ -31,7 +31,7 @@ pub enum Hook {
     /// The function that a tool's `rocprofiler_configure` has named.
     Initialize,
     CreateContext,
-    AddService(Service),
+    AddService(TracingService),
     SwitchContext {
         is_on: bool,
     },
@@ -53,13 +53,13 @@ pub enum Hook {
 
 /// How a service of rocprofiler-sdk says what it is to hear of.
 #[derive(Debug, Clone, Copy, PartialEq)]
-pub enum Service {
+pub enum TracingService {
     CallbackKind,
     BufferKind,
     Always(Domain),
 }
 
-impl Service {
+impl TracingService {
     fn of(function: &str) -> Option<Self> {
         let name = function.strip_prefix("rocprofiler_configure_")?;
         Some(match name.strip_suffix("_service")? {
@@ -198,7 +198,7 @@ fn find_hooks(module: &'static Module) -> Vec<(u64, Hook)> {
         let found = named.iter().find(|(known, _)| *known == name);
         let hook = found
             .map(|&(_, hook)| hook)
-            .or_else(|| Service::of(name).map(Hook::AddService));
+            .or_else(|| TracingService::of(name).map(Hook::AddService));
         hooks.extend(hook.map(|hook| (offset, hook)));
     }
 

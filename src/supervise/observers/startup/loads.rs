@@ -3,11 +3,11 @@
 use crate::elf::{Mapped, Module};
 use crate::environment::preloads;
 use crate::space::AddressSpace;
-use crate::startup::{Load, Origin, Process};
+use crate::startup::{Load, Origin, ProcessHistory};
 
 /// The libraries that have just been `added`, in the loader's order. `opener` is whose code is running.
 pub fn explain(
-    process: &Process,
+    process: &ProcessHistory,
     space: &AddressSpace,
     added: &[Mapped],
     opener: Option<&'static Module>,
@@ -47,7 +47,7 @@ pub fn load(mapped: Mapped, origin: Origin) -> Load {
 
 /// The dependencies that were not met before `added` came, each with who needs it.
 fn wanted(
-    process: &Process,
+    process: &ProcessHistory,
     space: &AddressSpace,
     added: &[Mapped],
 ) -> Vec<(&'static Module, String)> {

@@ -14,18 +14,18 @@ pub use hooks::Detail;
 use super::{Hit, Observer, Reaction};
 use crate::environment::matters;
 use crate::inspect;
-use crate::lapses::Part;
+use crate::lapses::ProcPart;
 use crate::space::{Change, Owner};
-use crate::startup::{History, Process, Sibling, What};
+use crate::startup::{Happening, History, ProcessHistory, Sibling};
 use crate::supervise::family::Family;
 use crate::tracee::Stopped;
-use watch::Watch;
+use watch::StartupWatch;
 use writer::HistoryWriter;
 
 pub struct StartUps {
     detail: Detail,
     pub history: History,
-    watches: FnvHashMap<Pid, Watch>,
+    watches: FnvHashMap<Pid, StartupWatch>,
 }
 
 impl StartUps {
@@ -47,7 +47,7 @@ impl StartUps {
     }
 }
 
-fn siblings(family: &Family, watch: &Watch, tid: Pid) -> Vec<Sibling> {
+fn siblings(family: &Family, watch: &StartupWatch, tid: Pid) -> Vec<Sibling> {
     let process = family.threads[&tid].process;
     let others = family
         .threads
@@ -65,21 +65,21 @@ fn siblings(family: &Family, watch: &Watch, tid: Pid) -> Vec<Sibling> {
 impl Observer for StartUps {
     fn on_exec(&mut self, family: &mut Family, pid: Pid) {
         let read = || std::fs::read_link(format!("/proc/{pid}/exe"));
-        let program = inspect::reading(pid, Part::Variables, read).unwrap_or_default();
+        let program = inspect::reading(pid, ProcPart::Variables, read).unwrap_or_default();
         let mut variables = inspect::variables(pid).unwrap_or_default();
         variables.retain(|name, _| matters(name));
         let former = self
             .watches
-            .insert(pid, Watch::new(self.history.processes.len()));
-        self.history.processes.push(Process {
+            .insert(pid, StartupWatch::new(self.history.processes.len()));
+        self.history.processes.push(ProcessHistory {
             pid: pid.as_raw(),
             program: program.display().to_string(),
             variables,
             parent: former.map(|watch| watch.image),
-            ..Process::default()
+            ..ProcessHistory::default()
         });
         if let Some(mut writer) = self.writer(pid) {
-            writer.note(family, pid, What::Exec);
+            writer.note(family, pid, Happening::Exec);
         }
     }
 
@@ -88,14 +88,14 @@ impl Observer for StartUps {
         let Some(mut writer) = self.writer(family.threads[&tid].process) else {
             return;
         };
-        let copy = Process {
+        let copy = ProcessHistory {
             pid: child.as_raw(),
             parent: Some(writer.watch.image),
             inherited: Some(writer.process.events.len()),
             ..writer.process.clone()
         };
         let watch = writer.watch.fork(image, tid, child);
-        let fork = What::Fork {
+        let fork = Happening::Fork {
             child: child.as_raw(),
             left_behind: siblings(family, writer.watch, tid),
         };
@@ -103,7 +103,7 @@ impl Observer for StartUps {
         // A runtime that the parent has started may fail at any call of the child's.
         if writer.detail == Detail::Whole && family.has_own_space(child) {
             for event in &copy.events {
-                if let What::Call {
+                if let Happening::Call {
                     runtime,
                     library,
                     is_first: true,
@@ -130,7 +130,7 @@ impl Observer for StartUps {
 
     fn on_exit(&mut self, family: &mut Family, process: Pid, status: i32) {
         if let Some(mut writer) = self.writer(process) {
-            writer.note(family, process, What::Exit(status));
+            writer.note(family, process, Happening::Exit(status));
         }
         self.watches.remove(&process);
     }

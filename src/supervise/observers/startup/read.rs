@@ -2,23 +2,23 @@
 
 use nix::errno::Errno;
 
-use super::hooks::{Detail, Hook, Service, hooks_in, is_go_between};
+use super::hooks::{Detail, Hook, TracingService, hooks_in, is_go_between};
 use crate::arch::nvtx;
 use crate::elf::{Mapped, Module, Purpose};
 use crate::environment::matters;
 use crate::space::AddressSpace;
-use crate::startup::{Caller, Domain, Entry, Runtime, What};
+use crate::startup::{Caller, Domain, Entry, Happening, Runtime};
 use crate::supervise::observers::Hit;
 use crate::supervise::python;
 use crate::supervise::stacks::RawStack;
 
 /// A thread that is at a breakpoint, and the process around it.
-pub struct Scene<'a> {
+pub struct StoppedCall<'a> {
     pub hit: &'a Hit,
     pub space: &'a AddressSpace,
 }
 
-impl Scene<'_> {
+impl StoppedCall<'_> {
     fn argument(&self, index: usize) -> u64 {
         self.hit.registers.argument(index)
     }
@@ -44,29 +44,29 @@ impl Scene<'_> {
     }
 
     /// What the call of this hook is about; `None` if it is of no interest.
-    pub fn call(&self, hook: Hook) -> Option<What> {
+    pub fn call(&self, hook: Hook) -> Option<Happening> {
         let here = self.module_at(self.hit.registers.pc())?;
         Some(match hook {
-            Hook::Register => What::Register {
+            Hook::Register => Happening::Register {
                 name: self.text(0)?,
                 table: self.space.memory.word(self.argument(3)).unwrap_or(0),
                 version: Some(self.argument(2) as u32),
             },
-            Hook::Resend => What::Resend,
-            Hook::Deliver => What::Deliver {
+            Hook::Resend => Happening::Resend,
+            Hook::Deliver => Happening::Deliver {
                 name: self.text(0)?,
                 profiler: here,
             },
-            Hook::ForceConfigure => What::ForceConfigure {
+            Hook::ForceConfigure => Happening::ForceConfigure {
                 tool: self.owner_of_callback(0)?,
             },
             // Any plugin may have a function of this name.
             Hook::Tool(Entry::OnLoad) if !self.has_hsa_on_stack() => return None,
-            Hook::Tool(entry) => What::Attach { entry, tool: here },
+            Hook::Tool(entry) => Happening::Attach { entry, tool: here },
             Hook::NvtxTool => {
                 let tables = self.argument(0);
                 let copy = self.module_at(tables);
-                What::Attach {
+                Happening::Attach {
                     entry: Entry::NvtxInjection { copy, tables },
                     tool: here,
                 }
@@ -74,28 +74,30 @@ impl Scene<'_> {
             Hook::Subscription(Entry::TracerCallback, index) if self.argument(index) == 0 => {
                 return None;
             }
-            Hook::Subscription(entry, index) => What::Attach {
+            Hook::Subscription(entry, index) => Happening::Attach {
                 entry,
                 tool: self.owner_of_callback(index)?,
             },
-            Hook::Unsubscribe => What::Unsubscribe,
-            Hook::Initialize => What::Initialize { tool: here },
-            Hook::CreateContext => What::CreateContext,
-            Hook::AddService(service) => What::AddService {
+            Hook::Unsubscribe => Happening::Unsubscribe,
+            Hook::Initialize => Happening::Initialize { tool: here },
+            Hook::CreateContext => Happening::CreateContext,
+            Hook::AddService(service) => Happening::AddService {
                 context: self.argument(0),
                 domain: match service {
-                    Service::CallbackKind => Domain::of_callback_kind(self.argument(1) as u32),
-                    Service::BufferKind => Domain::of_buffer_kind(self.argument(1) as u32),
-                    Service::Always(domain) => domain,
+                    TracingService::CallbackKind => {
+                        Domain::of_callback_kind(self.argument(1) as u32)
+                    }
+                    TracingService::BufferKind => Domain::of_buffer_kind(self.argument(1) as u32),
+                    TracingService::Always(domain) => domain,
                 },
             },
-            Hook::SwitchContext { is_on } => What::SwitchContext {
+            Hook::SwitchContext { is_on } => Happening::SwitchContext {
                 context: self.argument(0),
                 is_on,
             },
-            Hook::Intercept => What::Intercept,
+            Hook::Intercept => Happening::Intercept,
             Hook::OpenFile(index) => return self.file_to_empty(index),
-            Hook::Api(runtime, function) => What::Call {
+            Hook::Api(runtime, function) => Happening::Call {
                 runtime,
                 library: here,
                 function,
@@ -123,12 +125,12 @@ impl Scene<'_> {
         hooks.any(|(_, hook)| matches!(hook, Hook::Api(Runtime::Hsa, _)))
     }
 
-    fn open(&self) -> Option<What> {
+    fn open(&self) -> Option<Happening> {
         let flags = self.argument(1) as i32;
         if flags & libc::RTLD_NOLOAD != 0 {
             return None;
         }
-        Some(What::Open {
+        Some(Happening::Open {
             name: self.text(0)?,
             is_global: flags & libc::RTLD_GLOBAL != 0,
             is_deep: flags & libc::RTLD_DEEPBIND != 0,
@@ -137,7 +139,7 @@ impl Scene<'_> {
     }
 
     /// With the library that opens it, which may be no tool.
-    fn file_to_empty(&self, index: usize) -> Option<What> {
+    fn file_to_empty(&self, index: usize) -> Option<Happening> {
         (self.argument(index + 1) as i32 & libc::O_TRUNC != 0).then_some(())?;
         let folder = match self.argument(0) as i32 {
             descriptor @ 0.. if index > 0 => format!("fd/{descriptor}"),
@@ -148,7 +150,7 @@ impl Scene<'_> {
             .own_frames()
             .next()?;
         let path = folder.join(self.text(index)?).components().collect();
-        Some(What::WriteFile { tool, path })
+        Some(Happening::WriteFile { tool, path })
     }
 
     /// At the return of `rocprofiler_configure`: the tool's `initialize`, which it need not export.
@@ -164,7 +166,7 @@ impl Scene<'_> {
             .collect()
     }
 
-    fn write_to_variable(&self, hook: Hook) -> Option<What> {
+    fn write_to_variable(&self, hook: Hook) -> Option<Happening> {
         let first = self.text(0)?;
         let (name, value) = match (hook, first.split_once('=')) {
             (Hook::SetVariable, _) => (first.clone(), Some(self.text(1)?)),
@@ -175,7 +177,7 @@ impl Scene<'_> {
         let is_ours = self
             .module_at(self.return_address()?)
             .is_some_and(|module| module.is_regtest);
-        (matters(&name) && !is_ours).then_some(What::SetVariable { name, value })
+        (matters(&name) && !is_ours).then_some(Happening::SetVariable { name, value })
     }
 
     /// At `setenv`: whether it leaves a variable alone that is set already.
@@ -213,28 +215,28 @@ impl Scene<'_> {
     }
 
     /// The result of the call that has just returned.
-    pub fn result(&self, what: &What) -> i32 {
+    pub fn result(&self, what: &Happening) -> i32 {
         let raw = self.hit.registers.result();
         match what {
-            What::Attach {
+            Happening::Attach {
                 entry: Entry::TracerCallback,
                 ..
             } => 0,
-            What::Attach {
+            Happening::Attach {
                 entry: Entry::OnLoad,
                 ..
             } => i32::from(raw as u8 != 0),
-            What::Attach {
+            Happening::Attach {
                 entry: Entry::Configure,
                 ..
             }
-            | What::Open { .. } => i32::from(raw != 0),
+            | Happening::Open { .. } => i32::from(raw != 0),
             _ => raw as i32,
         }
     }
 
     /// Who is behind `what`, looking through the libraries that only pass its call on.
-    pub fn caller(&self, what: &What, detail: Detail) -> Caller {
+    pub fn caller(&self, what: &Happening, detail: Detail) -> Caller {
         let threads = match detail {
             Detail::Whole => python::threads(self.hit.process, self.space),
             Detail::HandOver => Vec::new(),
@@ -243,10 +245,10 @@ impl Scene<'_> {
         let python = stack.python_line().map(String::from);
         let callee = self.module_at(self.hit.registers.pc());
         let is_skipped = |module: &'static Module| match what {
-            What::Register { .. } => is_go_between(module),
-            What::Call { library, .. } => module == *library,
-            What::ForceConfigure { .. } | What::Attach { .. } => Some(module) == callee,
-            What::SwitchContext { .. } => module.purpose() == Purpose::GpuStack,
+            Happening::Register { .. } => is_go_between(module),
+            Happening::Call { library, .. } => module == *library,
+            Happening::ForceConfigure { .. } | Happening::Attach { .. } => Some(module) == callee,
+            Happening::SwitchContext { .. } => module.purpose() == Purpose::GpuStack,
             _ => false,
         };
         // Python's line says more than the interpreter's function, or that of ctypes.

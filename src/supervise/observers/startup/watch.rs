@@ -23,7 +23,7 @@ pub struct OpenCall {
 }
 
 #[derive(Clone, Default)]
-pub struct Watch {
+pub struct StartupWatch {
     /// The process's position in the history.
     pub image: usize,
     /// Whether the program and the loader themselves have been seen.
@@ -35,7 +35,7 @@ pub struct Watch {
     pub starters: FnvHashMap<Pid, &'static Module>,
 }
 
-impl Watch {
+impl StartupWatch {
     pub fn new(image: usize) -> Self {
         Self {
             image,

@@ -4,13 +4,15 @@ use nix::unistd::Pid;
 
 use super::hooks::{Detail, Hook};
 use super::loads;
-use super::read::Scene;
-use super::watch::Watch;
+use super::read::StoppedCall;
+use super::watch::StartupWatch;
 use crate::elf::Module;
 use crate::environment::NVTX_INJECTION;
 use crate::journal::now;
 use crate::space::{Change, Owner};
-use crate::startup::{Caller, Entry, Event, Origin, Process, Runtime, What, code};
+use crate::startup::{
+    Caller, Entry, Happening, Origin, ProcessHistory, Runtime, StartupEvent, code,
+};
 use crate::supervise::family::Family;
 use crate::supervise::observers::Hit;
 use crate::supervise::stacks::RawStack;
@@ -21,32 +23,32 @@ const MOST_EVENTS: usize = 20_000;
 
 pub struct HistoryWriter<'a> {
     pub detail: Detail,
-    pub process: &'a mut Process,
-    pub watch: &'a mut Watch,
+    pub process: &'a mut ProcessHistory,
+    pub watch: &'a mut StartupWatch,
 }
 
 impl HistoryWriter<'_> {
     /// Adds an event, and gives its position.
-    pub fn note(&mut self, family: &Family, tid: Pid, what: What) -> Option<usize> {
+    pub fn note(&mut self, family: &Family, tid: Pid, what: Happening) -> Option<usize> {
         let may_repeat = matches!(
             what,
-            What::Load(_)
-                | What::Unload(_)
-                | What::Open { .. }
-                | What::SetVariable { .. }
-                | What::Fork { .. }
-                | What::SwitchContext { .. }
-                | What::WriteFile { .. }
+            Happening::Load(_)
+                | Happening::Unload(_)
+                | Happening::Open { .. }
+                | Happening::SetVariable { .. }
+                | Happening::Fork { .. }
+                | Happening::SwitchContext { .. }
+                | Happening::WriteFile { .. }
         );
         if may_repeat && self.process.events.len() >= MOST_EVENTS {
             self.process.is_truncated = true;
             return None;
         }
         let thread = family.lineage.actor(family.threads.get(&tid)?.id);
-        self.process.events.push(Event {
+        self.process.events.push(StartupEvent {
             thread: thread.to_string(),
             within: self.watch.calls_of(tid).next(),
-            ..Event::new(what, tid.as_raw(), now())
+            ..StartupEvent::new(what, tid.as_raw(), now())
         });
         Some(self.process.events.len() - 1)
     }
@@ -63,7 +65,7 @@ impl HistoryWriter<'_> {
         &mut self,
         family: &mut Family,
         thread: &Stopped,
-        what: What,
+        what: Happening,
     ) -> Option<()> {
         let position = self.note(family, thread.tid(), what)?;
         self.process.events[position].caller.code = self.culprit(family, thread);
@@ -74,7 +76,7 @@ impl HistoryWriter<'_> {
         let tid = thread.tid();
         for &gone in &change.removed {
             self.watch.remove_library(gone);
-            self.note_with_caller(family, thread, What::Unload(gone.module));
+            self.note_with_caller(family, thread, Happening::Unload(gone.module));
         }
         if change.added.is_empty() {
             return;
@@ -95,7 +97,7 @@ impl HistoryWriter<'_> {
         };
         self.watch.has_started = true;
         for load in loads {
-            self.note(family, tid, What::Load(load));
+            self.note(family, tid, Happening::Load(load));
         }
     }
 
@@ -103,7 +105,7 @@ impl HistoryWriter<'_> {
         let hook = self.watch.hook_at(hit.registers.pc())?;
         let space = family.space(hit.tid);
         self.watch.forget_abandoned_calls(space, hit.tid);
-        let scene = Scene { hit, space };
+        let scene = StoppedCall { hit, space };
         match hook {
             Hook::GetVariable => return self.note_lookup(family, hit),
             Hook::LoaderError => return self.note_loader_error(&scene),
@@ -129,7 +131,7 @@ impl HistoryWriter<'_> {
         {
             return None;
         }
-        if let What::Call {
+        if let Happening::Call {
             library, is_first, ..
         } = &mut what
         {
@@ -138,33 +140,35 @@ impl HistoryWriter<'_> {
         let mut caller = Caller::default();
         if self.detail == Detail::Whole && has_telling_caller(&what) {
             caller = scene.caller(&what, self.detail);
-        } else if matches!(what, What::Deliver { .. }) {
+        } else if matches!(what, Happening::Deliver { .. }) {
             caller.code = scene.calling_code();
         }
-        let is_hand_over = matches!(what, What::Register { .. } | What::Deliver { .. });
+        let is_hand_over = matches!(what, Happening::Register { .. } | Happening::Deliver { .. });
         let stack = (is_hand_over && self.detail == Detail::Whole).then(|| scene.stack());
         let forced = scene.forced_function();
         match what {
-            What::Attach { .. } if self.detail == Detail::Whole => self.watch.watch_files(space),
+            Happening::Attach { .. } if self.detail == Detail::Whole => {
+                self.watch.watch_files(space)
+            }
             // The first call that a trace would have is yet to come.
-            What::Call { function, .. } if Runtime::only_steers(function) => {
+            Happening::Call { function, .. } if Runtime::only_steers(function) => {
                 space.clear(Owner::StartUpCall, hit.registers.pc())
             }
-            What::ForceConfigure { .. } => {
+            Happening::ForceConfigure { .. } => {
                 self.watch
                     .add_hook(space, forced, Hook::Tool(Entry::Configure));
             }
-            What::Call {
+            Happening::Call {
                 runtime, library, ..
             } if !self.has_inherited(runtime) => self.watch.stop_watching(space, runtime, library),
-            What::Call { .. } => space.clear(Owner::StartUpCall, hit.registers.pc()),
+            Happening::Call { .. } => space.clear(Owner::StartUpCall, hit.registers.pc()),
             _ => {}
         }
 
         let position = self.note(family, hit.tid, what)?;
         let event = &mut self.process.events[position];
         (event.caller, event.stack) = (caller, stack.unwrap_or_default());
-        if !matches!(event.what, What::SetVariable { .. }) {
+        if !matches!(event.what, Happening::SetVariable { .. }) {
             event.ended = None;
             let frame = hit.registers.stack_pointer();
             self.watch
@@ -173,26 +177,30 @@ impl HistoryWriter<'_> {
         Some(())
     }
 
-    fn changes_nothing(&self, scene: &Scene, hook: Hook, what: &What) -> bool {
-        let What::SetVariable { name, value } = what else {
+    fn changes_nothing(&self, scene: &StoppedCall, hook: Hook, what: &Happening) -> bool {
+        let Happening::SetVariable { name, value } = what else {
             return false;
         };
         let old = self.process.variables_at(u64::MAX).remove(name);
         old == *value || old.is_some() && hook == Hook::SetVariable && scene.keeps_old_value()
     }
 
-    fn is_no_tools_file(&self, what: &What) -> bool {
-        let mut tools = self.process.events.iter().filter_map(Event::attached);
-        matches!(what, What::WriteFile { tool, .. } if !tools.any(|known| known == *tool))
+    fn is_no_tools_file(&self, what: &Happening) -> bool {
+        let mut tools = self
+            .process
+            .events
+            .iter()
+            .filter_map(StartupEvent::attached);
+        matches!(what, Happening::WriteFile { tool, .. } if !tools.any(|known| known == *tool))
     }
 
     /// `cuptiSubscribe` calls its own newer version.
-    fn is_passed_on(&self, tid: Pid, what: &What) -> bool {
+    fn is_passed_on(&self, tid: Pid, what: &Happening) -> bool {
         let outer = self.watch.calls_of(tid).next();
         match (what, outer.map(|outer| &self.process.events[outer].what)) {
             (
-                What::Attach { entry, tool },
-                Some(What::Attach {
+                Happening::Attach { entry, tool },
+                Some(Happening::Attach {
                     entry: outer,
                     tool: same,
                 }),
@@ -205,9 +213,9 @@ impl HistoryWriter<'_> {
     fn is_first_call(&self, hook: Hook, module: &Module) -> bool {
         for event in self.process.own_events().iter().rev() {
             match (&event.what, hook) {
-                (What::Unload(gone), _) if *gone == module => break,
+                (Happening::Unload(gone), _) if *gone == module => break,
                 (
-                    What::Call {
+                    Happening::Call {
                         runtime,
                         library,
                         function,
@@ -229,21 +237,21 @@ impl HistoryWriter<'_> {
     /// Whether the runtime was started in the process that this one was forked from.
     fn has_inherited(&self, runtime: Runtime) -> bool {
         let parents = &self.process.events[..self.process.inherited.unwrap_or(0)];
-        parents
-            .iter()
-            .any(|event| matches!(event.what, What::Call { runtime: own, .. } if own == runtime))
+        parents.iter().any(
+            |event| matches!(event.what, Happening::Call { runtime: own, .. } if own == runtime),
+        )
     }
 
     /// A copy of NVTX has no function that could be watched, but it starts by reading its variable.
     fn note_lookup(&mut self, family: &mut Family, hit: &Hit) -> Option<()> {
         let space = family.space(hit.tid);
         self.watch.count_lookup(space, hit.registers.pc());
-        let scene = Scene { hit, space };
+        let scene = StoppedCall { hit, space };
         if scene.text(0)? != NVTX_INJECTION {
             return None;
         }
         let (copy, static_hook) = scene.nvtx_copy()?;
-        let what = What::NvtxStart { copy };
+        let what = Happening::NvtxStart { copy };
         let caller = scene.caller(&what, self.detail);
         self.watch.add_hook(space, static_hook, Hook::NvtxTool);
         let position = self.note(family, hit.tid, what)?;
@@ -251,9 +259,9 @@ impl HistoryWriter<'_> {
         Some(())
     }
 
-    fn note_loader_error(&mut self, scene: &Scene) -> Option<()> {
+    fn note_loader_error(&mut self, scene: &StoppedCall) -> Option<()> {
         let innermost = self.watch.calls_of(scene.hit.tid).next()?;
-        if let What::Open { error, .. } = &mut self.process.events[innermost].what {
+        if let Happening::Open { error, .. } = &mut self.process.events[innermost].what {
             *error = scene.loader_error();
         }
         Some(())
@@ -263,24 +271,24 @@ impl HistoryWriter<'_> {
         let (space, address) = (family.space(hit.tid), hit.registers.pc());
         let stack_pointer = hit.registers.stack_pointer();
         for position in self.watch.close_calls(hit.tid, address, stack_pointer) {
-            let scene = Scene { hit, space };
+            let scene = StoppedCall { hit, space };
             let event = &mut self.process.events[position];
             let result = scene.result(&event.what);
             (event.ended, event.result) = (Some(now()), Some(result));
             let has_failed = match &mut event.what {
-                What::Register { .. } => result != code::DELIVERED,
-                What::Call {
+                Happening::Register { .. } => result != code::DELIVERED,
+                Happening::Call {
                     runtime,
                     function,
                     is_first: false,
                     ..
                 } => runtime.has_failed(function, result),
-                What::Open { error, .. } if result == 0 => {
+                Happening::Open { error, .. } if result == 0 => {
                     error.get_or_insert_with(|| "the loader refused it".into());
                     true
                 }
                 // A constructor may have looked for a symbol in vain.
-                What::Open { error, .. } => {
+                Happening::Open { error, .. } => {
                     *error = None;
                     false
                 }
@@ -289,7 +297,7 @@ impl HistoryWriter<'_> {
             let initialize = event.configured().and_then(|_| scene.initialize_function());
             if has_failed {
                 // Programs try many libraries in vain, and reading Python's frames is slow.
-                let is_open = matches!(event.what, What::Open { .. });
+                let is_open = matches!(event.what, Happening::Open { .. });
                 let detail = if is_open {
                     Detail::HandOver
                 } else {
@@ -308,11 +316,11 @@ impl HistoryWriter<'_> {
     }
 
     fn mark_failed_loads(&mut self, call: usize) {
-        if !matches!(self.process.events[call].what, What::Open { .. }) {
+        if !matches!(self.process.events[call].what, Happening::Open { .. }) {
             return;
         }
         for event in &mut self.process.events[call..] {
-            if let What::Load(load) = &mut event.what {
+            if let Happening::Load(load) = &mut event.what {
                 load.has_failed |= event.within == Some(call);
             }
         }
@@ -320,14 +328,14 @@ impl HistoryWriter<'_> {
 }
 
 /// For the other events the caller goes without saying, or matters only if they fail.
-fn has_telling_caller(what: &What) -> bool {
+fn has_telling_caller(what: &Happening) -> bool {
     matches!(
         what,
-        What::Call { is_first: true, .. }
-            | What::SwitchContext { is_on: false, .. }
-            | What::SetVariable { .. }
-            | What::ForceConfigure { .. }
-            | What::Attach {
+        Happening::Call { is_first: true, .. }
+            | Happening::SwitchContext { is_on: false, .. }
+            | Happening::SetVariable { .. }
+            | Happening::ForceConfigure { .. }
+            | Happening::Attach {
                 entry: Entry::CuptiSubscribe | Entry::CuptiActivity | Entry::TracerCallback,
                 ..
             }

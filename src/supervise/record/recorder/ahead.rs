@@ -20,7 +20,7 @@ const CHUNK: usize = 1024;
 
 /// The parts of a process's memory that have been read, each with the word after it.
 #[derive(Default)]
-struct Snapshot(NearbyMap<u64, Vec<u8>>);
+struct MemoryCopy(NearbyMap<u64, Vec<u8>>);
 
 fn number_at(bytes: &[u8], length: usize) -> Option<u64> {
     let mut value = [0; 8];
@@ -28,7 +28,7 @@ fn number_at(bytes: &[u8], length: usize) -> Option<u64> {
     Some(u64::from_le_bytes(value))
 }
 
-impl Snapshot {
+impl MemoryCopy {
     fn load(&mut self, memory: &Memory, address: u64, length: usize) -> Option<u64> {
         let offset = address as usize % CHUNK;
         let start = address - offset as u64;
@@ -43,7 +43,7 @@ impl Snapshot {
 /// The way that a stopped thread is about to go.
 struct Walk {
     foresight: Foresight<'static>,
-    snapshot: Snapshot,
+    snapshot: MemoryCopy,
     library: Mapped,
     has_turn: bool,
 }
@@ -99,7 +99,7 @@ impl Recorder<'_> {
     ) -> Option<()> {
         let mut walk = Walk {
             foresight: Foresight::new(hit.registers),
-            snapshot: Snapshot::default(),
+            snapshot: MemoryCopy::default(),
             library: family.space(hit.tid).module_at(hit.registers.pc())?,
             has_turn: hit.has_turn,
         };

@@ -4,7 +4,7 @@ use std::os::unix::fs::MetadataExt;
 
 use nix::unistd::Pid;
 
-use super::{Recorder, Watch, half, lines};
+use super::{RecordedProcess, Recorder, half, lines};
 use crate::arch::Syscall;
 use crate::elf::file_name;
 use crate::scenario::Layer;
@@ -40,7 +40,7 @@ impl Observer for Recorder<'_> {
         }
         self.watches.insert(
             process,
-            Watch {
+            RecordedProcess {
                 births: 0,
                 sites,
                 hidden_writes,

@@ -15,8 +15,8 @@ use super::repeats::{self, Repeats};
 use super::scope::{Attention, Libraries, Scope, changes_environment};
 use super::site::{Location, Site};
 use super::sites::{Marked, Sites};
-use super::tally::{LOCK_VISITS, Tally};
-use super::touches::{self, Sequel, Sighting};
+use super::tally::{LOCK_VISITS, VisitCount};
+use super::touches::{self, OnReturn, SiteTouches};
 use super::trace::{
     BlindSpot, Deed, Event, Omission, SMALL_TRACE, Trace, TracedThread, Visit, What,
 };
@@ -27,7 +27,7 @@ use crate::lapses::{self, Lapse};
 use crate::nearby::NearbyMap;
 use crate::scenario::Layer;
 use crate::space::{AddressSpace, Owner};
-use crate::supervise::calls::Call;
+use crate::supervise::calls::SystemCall;
 use crate::supervise::family::Family;
 use crate::supervise::lineage::{Lineage, ThreadId};
 use crate::supervise::observer::{Hit, Reaction};
@@ -61,11 +61,11 @@ struct Follower {
     serves_mpi: bool,
     repeats: Repeats,
     /// The calls that it is in, and where each will return to.
-    calls: Vec<(u64, Location, Sequel)>,
+    calls: Vec<(u64, Location, OnReturn)>,
 }
 
 /// A process that has started a thread.
-struct Watch {
+struct RecordedProcess {
     births: usize,
     sites: Sites,
     hidden_writes: HiddenWrites,
@@ -73,9 +73,9 @@ struct Watch {
 
 pub struct Recorder<'a> {
     recording: &'a Recording,
-    watches: FnvHashMap<Pid, Watch>,
+    watches: FnvHashMap<Pid, RecordedProcess>,
     followers: FnvHashMap<ThreadId, Follower>,
-    tallies: NearbyMap<(ThreadId, Location), Tally>,
+    tallies: NearbyMap<(ThreadId, Location), VisitCount>,
     /// The functions that each thread has entered.
     entered: FnvHashSet<(ThreadId, Location)>,
     last_runner: Option<ThreadId>,
@@ -143,12 +143,12 @@ impl<'a> Recorder<'a> {
         &mut self,
         family: &mut Family,
         hit: &Hit,
-        call: Option<Call>,
+        call: Option<SystemCall>,
         reaction: Reaction,
     ) -> bool {
         self.introduce(family, hit.tid);
         match call {
-            Some(Call::Python(message)) => self.on_message(family, hit, message, reaction),
+            Some(SystemCall::Python(message)) => self.on_message(family, hit, message, reaction),
             call if self.trace.layer == Layer::Processes => {
                 self.on_process_call(family, hit, call, reaction)
             }
@@ -385,7 +385,7 @@ impl<'a> Recorder<'a> {
         space: &AddressSpace,
         registers: &Registers,
         at: Marked,
-    ) -> (Visit, Sighting) {
+    ) -> (Visit, SiteTouches) {
         let mut sighting = touches::look(space, at.library, registers);
         self.trace.reads_own_code |= sighting.reads_code;
         if let Some((library, why)) = sighting.omission {
@@ -445,7 +445,7 @@ impl<'a> Recorder<'a> {
         family: &mut Family,
         hit: &Hit,
         marked: Marked,
-        tally: &mut Tally,
+        tally: &mut VisitCount,
     ) -> Reaction {
         let (mut visit, sighting) = self.look(family.space(hit.tid), &hit.registers, marked);
         tally.visits += 1;
@@ -477,7 +477,13 @@ impl<'a> Recorder<'a> {
         }
     }
 
-    fn add_visit(&mut self, space: &mut AddressSpace, hit: &Hit, visit: Visit, sighting: Sighting) {
+    fn add_visit(
+        &mut self,
+        space: &mut AddressSpace,
+        hit: &Hit,
+        visit: Visit,
+        sighting: SiteTouches,
+    ) {
         // It may still call the user's code, or read a variable that the user's code sets.
         if self.serves_mpi(hit.id) && !visit.site.is_in_libc() && !visit.site.is_users_own() {
             return;
@@ -542,11 +548,11 @@ impl<'a> Recorder<'a> {
             calls.truncate(index);
 
             let what = match sequel {
-                Sequel::Block(size) => What::Allocated {
+                OnReturn::Block(size) => What::Allocated {
                     addresses: result..result.saturating_add(size),
                     site,
                 },
-                Sequel::Once(touch) => What::Returned(touch),
+                OnReturn::Once(touch) => What::Returned(touch),
             };
             self.push(thread, what);
         }

@@ -6,11 +6,11 @@ use fnv::{FnvHashMap, FnvHashSet};
 use itertools::Itertools;
 use nix::unistd::Pid;
 
-use super::{Recorder, Watch};
+use super::{RecordedProcess, Recorder};
 use crate::elf::Purpose;
 use crate::file_call::FileCall;
 use crate::scenario::Place;
-use crate::supervise::calls::{self, Call, FileUse, KnownWords};
+use crate::supervise::calls::{self, FileUse, KnownWords, SystemCall};
 use crate::supervise::family::Family;
 use crate::supervise::lineage::ThreadId;
 use crate::supervise::observer::{Hit, Reaction};
@@ -97,7 +97,7 @@ impl Recorder<'_> {
         &mut self,
         family: &mut Family,
         hit: &Hit,
-        call: Option<Call>,
+        call: Option<SystemCall>,
         reaction: Reaction,
     ) -> bool {
         let (registers, processes) = (&hit.registers, &mut self.processes);
@@ -105,8 +105,8 @@ impl Recorder<'_> {
             .is_some_and(|address| processes.sharing.has(hit.process, address));
         let mut is_new = false;
         match call {
-            Some(Call::File(file)) => is_new = self.on_file(family, hit, file, reaction),
-            Some(Call::Pipe { name, is_write }) => self.on_pipe(family, hit, name, is_write),
+            Some(SystemCall::File(file)) => is_new = self.on_file(family, hit, file, reaction),
+            Some(SystemCall::Pipe { name, is_write }) => self.on_pipe(family, hit, name, is_write),
             _ => {
                 let has_one_child = processes
                     .children
@@ -243,7 +243,7 @@ impl Recorder<'_> {
             let hidden_writes = HiddenWrites::default();
             (
                 child,
-                Watch {
+                RecordedProcess {
                     births: 0,
                     sites,
                     hidden_writes,
