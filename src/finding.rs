@@ -123,6 +123,9 @@ impl Finding {
     }
 }
 
+/// What a finding's `data` begins with if it has no name. The instruction that changes it follows.
+pub const UNNAMED_DATA: &str = "the memory that is changed at ";
+
 /// A hash that is the same in every build, unlike the standard library's.
 pub fn stable_hash(bytes: &[u8]) -> u64 {
     let mut hasher = fnv::FnvHasher::default();

@@ -6,7 +6,7 @@ use anyhow::{Context, Result, ensure};
 use serde::Deserialize;
 
 use crate::elf::stem_of;
-use crate::finding::{Finding, Kind};
+use crate::finding::{Finding, Kind, UNNAMED_DATA};
 use crate::report::{AuditPart, FaultRow, JSON_FORMAT, Status};
 use crate::scenario::{Scenario, Schedule};
 
@@ -94,12 +94,7 @@ impl KnownFaults {
         let has_telling_id =
             !new.race || !matches!(new.kind, Kind::Exit | Kind::WrongResult | Kind::Crash);
         let likeness = |old: &FaultRow| match is_same_fault(old, new) {
-            true if has_telling_id
-                || shares_data(old, new).is_some()
-                || is_held_alike(old, new) =>
-            {
-                Likeness::Known
-            }
+            true if has_telling_id || has_same_cause(old, new) => Likeness::Known,
             true => Likeness::Unsure,
             false => Likeness::New,
         };
@@ -153,10 +148,35 @@ pub fn demands_of(scenario: &Scenario) -> Vec<String> {
     demands.chain(scenario.shell_commands().cloned()).collect()
 }
 
-/// `None` unless the causes of both name their data.
-fn shares_data(old: &FaultRow, new: &FaultRow) -> Option<bool> {
-    (!old.data.is_empty() && !new.data.is_empty())
-        .then(|| old.data.iter().any(|data| new.data.contains(data)))
+/// What the causes of two faults say of their data.
+enum Data {
+    Same,
+    Different,
+    /// It has no name, and different instructions change it. A rebuild may have moved those.
+    Unnamed,
+    NotKnown,
+}
+
+fn compare_data(old: &FaultRow, new: &FaultRow) -> Data {
+    let has_unnamed =
+        |fault: &FaultRow| fault.data.iter().any(|data| data.starts_with(UNNAMED_DATA));
+    if old.data.is_empty() || new.data.is_empty() {
+        Data::NotKnown
+    } else if old.data.iter().any(|data| new.data.contains(data)) {
+        Data::Same
+    } else if has_unnamed(old) && has_unnamed(new) {
+        Data::Unnamed
+    } else {
+        Data::Different
+    }
+}
+
+fn has_same_cause(old: &FaultRow, new: &FaultRow) -> bool {
+    match compare_data(old, new) {
+        Data::Same => true,
+        Data::NotKnown => is_held_alike(old, new),
+        Data::Different | Data::Unnamed => false,
+    }
 }
 
 /// One race has many symptoms, such as a wrong result in one schedule and a crash in the next, and
@@ -170,7 +190,8 @@ pub fn is_same_fault(old: &FaultRow, new: &FaultRow) -> bool {
     if old.race && !new.race && !matches!(new.part, AuditPart::CallTest | AuditPart::Reload) {
         return false;
     }
-    shares_data(old, new).unwrap_or_else(|| old.id == new.id || is_held_alike(old, new))
+    has_same_cause(old, new)
+        || old.id == new.id && !matches!(compare_data(old, new), Data::Different)
 }
 
 /// Whether their first holds are in one function, and agree in data or kind.

@@ -29,7 +29,7 @@ pub enum Lapse {
     HandedOff(String),
     #[error("{0}, which the command names and did not run itself")]
     NeverRan(String),
-    #[error("the server at work, since the client ended before it had taken a connection")]
+    #[error("the server at work, since it or the client ended before it had taken a connection")]
     NoConnection,
 }
 

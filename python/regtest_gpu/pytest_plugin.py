@@ -9,12 +9,15 @@ import shutil
 import subprocess
 import sys
 import sysconfig
+import warnings
 from pathlib import Path
 from typing import Any, Iterator, Sequence
 
 import pytest
 
-FAULT, INCONCLUSIVE, SKIPPED = 1, 3, 77
+FAULT, INCONCLUSIVE = 1, 3
+# The statuses of a trial whose test has called `pytest.xfail` or `pytest.skip`.
+XFAILED, SKIPPED = 76, 77
 FINDINGS_FOLDER = "regtest-findings"
 # The first line counts too, so that a file which was cut short fails, and is not overlooked.
 REPLAY_MARK = re.compile(rb"^\s*\[replay[].]|^# Running this file runs the code", re.MULTILINE)
@@ -22,6 +25,9 @@ REPLAY_MARK = re.compile(rb"^\s*\[replay[].]|^# Running this file runs the code"
 
 class PartialSearchWarning(pytest.PytestWarning):
     """A hunt found no fault, and did not search everything."""
+
+
+HAS_XFAILED = pytest.StashKey[bool]()
 
 
 def run_regtest(command: str, arguments: Sequence[str], folder: Path) -> tuple[int, dict[str, Any]]:
@@ -46,6 +52,18 @@ def fail_with_findings(report: dict[str, Any]) -> None:
     pytest.fail("\n".join(lines), pytrace=False)
 
 
+def interpreter() -> str:
+    """A replay file that names it without its path works on another machine too."""
+    name = os.path.basename(sys.executable)
+    return name if shutil.which(name) == sys.executable else sys.executable
+
+
+def own_options(config: pytest.Config) -> list[str]:
+    """Those on the command line that the project has added to pytest, which lists them nowhere in public."""
+    added = {name for option in config._parser._anonymous.options for name in option.names()}
+    return sorted(added & {word.partition("=")[0] for word in config.invocation_params.args})
+
+
 class HuntedTest(pytest.Item):
     """Takes a marked test's place, so that its fixtures are set up only in the trials."""
 
@@ -65,20 +83,29 @@ class HuntedTest(pytest.Item):
         test = f"{os.path.relpath(self.path, folder)}::{self.nodeid.partition('::')[2]}"
         settings = ["-c", os.path.relpath(self.config.inipath, folder)] if self.config.inipath else []
         strict_threads = "-Werror::pytest.PytestUnhandledThreadExceptionWarning"
-        trial = [sys.executable, "-m", "pytest", "-q", "-pno:cacheprovider", strict_threads, "--in-hunt", *settings, test]
+        trial = [interpreter(), "-m", "pytest", "-q", "-pno:cacheprovider", strict_threads, "--in-hunt", *settings, test]
         status, report = run_regtest("hunt", ["--complete", "--time", str(time), *options, "--", *trial], folder)
 
-        if any(finding["summary"].endswith(f"status {SKIPPED}") for finding in report["findings"]):
+        summaries = [finding["summary"] for finding in report["findings"]]
+        if any(summary.endswith(f"status {SKIPPED}") for summary in summaries):
             pytest.skip("the test skips itself")
+        if any(summary.endswith(f"status {XFAILED}") for summary in summaries):
+            pytest.xfail("the test calls pytest.xfail")
         if status == FAULT:
             fail_with_findings(report)
+
+        coverage = report["coverage"]
+        has_held = bool(coverage["holds"] and coverage["holds"]["sites_held"])
+        gaps = [f"{option}, which its trials do not get (put it into PYTEST_ADDOPTS)" for option in own_options(self.config)]
         if status == INCONCLUSIVE:
-            coverage = report["coverage"]
-            gaps = "; ".join([row["what"] for row in coverage["unsettled"]] + report["notes"])
-            message = f"no fault in {report['trials']} trials, but the search is partial. Not covered: {gaps}"
-            if complete or not (coverage["holds"] and coverage["holds"]["sites_held"]):
+            gaps += [row["what"] for row in coverage["unsettled"]] + report["notes"]
+        if gaps or status == INCONCLUSIVE:
+            message = f"no fault in {report['trials']} trials, but the search is partial. Not covered: {'; '.join(gaps)}"
+            if complete or status == INCONCLUSIVE and not has_held:
                 pytest.fail(message, pytrace=False)
             self.warn(PartialSearchWarning(message))
+        elif not any(library["conflicts"] for library in coverage["libraries"]):
+            self.warn(pytest.PytestWarning("nothing was forced, since no two threads of this test used the same data"))
 
     def reportinfo(self) -> tuple[os.PathLike[str] | str, int | None, str]:
         return self.test.reportinfo()
@@ -126,8 +153,29 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
             items[index] = HuntedTest.from_parent(item.parent, name=item.name, test=item)
 
 
+def pytest_sessionstart(session: pytest.Session) -> None:
+    """The hunt must see a failure, expected or not. `--runxfail` itself would switch `pytest.xfail` off too."""
+    if session.config.getoption("--in-hunt"):
+        session.config.option.runxfail = True
+
+
+def pytest_runtest_setup(item: pytest.Item) -> None:
+    """This comes after the test's own filters, and so outranks them."""
+    if item.config.getoption("--in-hunt"):
+        warnings.simplefilter("error", pytest.PytestUnhandledThreadExceptionWarning)
+
+
+def pytest_runtest_makereport(item: pytest.Item, call: pytest.CallInfo[None]) -> None:
+    if call.excinfo is not None and call.excinfo.errisinstance(pytest.xfail.Exception):
+        item.config.stash[HAS_XFAILED] = True
+
+
 def pytest_sessionfinish(session: pytest.Session) -> None:
-    """A trial whose test skips itself must not pass."""
+    """A trial whose test gives up must neither pass nor look like a fault."""
+    if not session.config.getoption("--in-hunt"):
+        return
     reporter = session.config.pluginmanager.get_plugin("terminalreporter")
-    if session.config.getoption("--in-hunt") and reporter and "skipped" in reporter.stats:
+    if session.config.stash.get(HAS_XFAILED, False):
+        session.exitstatus = XFAILED
+    elif reporter and "skipped" in reporter.stats:
         session.exitstatus = SKIPPED

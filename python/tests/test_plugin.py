@@ -48,7 +48,34 @@ def test_what_was_not_searched_is_no_pass(pytester):
     """)
     result = pytester.runpytest_subprocess()
     result.assert_outcomes(passed=1, skipped=2, failed=2)
-    result.stdout.fnmatch_lines(["*the search is partial*", "*write a time such as*"])
+    result.stdout.fnmatch_lines(["*the search is partial*", "*write a time such as*", "*nothing was forced*"])
+
+
+def test_no_mark_or_option_hides_a_failure(pytester):
+    pytester.makeconftest("def pytest_addoption(parser): parser.addoption('--workers')")
+    pytester.makepyfile("""
+        import threading
+        import pytest
+
+        pytestmark = pytest.mark.hunt(time="2s", options=["--trials", "2"])
+
+        @pytest.mark.filterwarnings("ignore")
+        def test_thread_raises():
+            thread = threading.Thread(target=lambda: 1 / 0)
+            thread.start()
+            thread.join()
+
+        @pytest.mark.xfail(strict=True)
+        def test_expected(): assert False
+
+        def test_gives_up(): pytest.xfail("later")
+
+        @pytest.mark.hunt(time="2min", complete=True)
+        def test_would_get_an_option(): pass
+    """)
+    result = pytester.runpytest_subprocess("--workers=2")
+    result.assert_outcomes(failed=2, xfailed=2)
+    result.stdout.fnmatch_lines(["*exited with status 1*", "*--workers, which its trials do not get*"])
 
 
 def test_only_replay_files_are_collected_and_a_damaged_one_fails(pytester):

@@ -222,10 +222,8 @@ impl TargetOptions {
     }
 
     fn command_scenario(&self, command: &[String]) -> Result<Scenario> {
-        let names_libraries = self.stack.is_some()
-            || self.scenario.is_some()
-            || self.fault.is_some()
-            || self.open_mode.is_some();
+        let names_libraries =
+            self.stack.is_some() || self.fault.is_some() || self.open_mode.is_some();
         ensure!(
             !names_libraries
                 && self.lib.is_empty()
@@ -234,12 +232,22 @@ impl TargetOptions {
                 && self.check.is_empty(),
             "give either libraries to call or a command after --, not both"
         );
+        let rest = match &self.scenario {
+            Some(file) => self.file_scenario(file)?,
+            None => Scenario {
+                name: "command".into(),
+                threads: 1,
+                ..Scenario::default()
+            },
+        };
+        ensure!(
+            rest.groups.is_empty(),
+            "give either libraries to call or a command after --, not both"
+        );
         Ok(Scenario {
-            name: "command".into(),
             command: command.into(),
             directory: Some(here("./")?),
-            threads: 1,
-            ..Scenario::default()
+            ..rest
         })
     }
 

@@ -16,7 +16,7 @@ use crate::note::Note;
 use crate::replay::{Fit, Moved};
 use crate::report::{CommandName, Details, Report, counted};
 use crate::scenario::{Hold, Replay, Scenario, Schedule, Subject};
-use crate::supervise::{Catch, HoldOutcome, Job, Outcome, Runner, StallRules};
+use crate::supervise::{Catch, HoldEnding, HoldOutcome, Job, Outcome, Runner, StallRules};
 use crate::tracee::tracing_refused;
 use crate::workers::Shard;
 use crate::{cli, explain, interrupt};
@@ -111,17 +111,15 @@ pub fn run(options: &ReplaySettings) -> Result<Replayed> {
     tally.run(&mut runner, wanted, options)?;
     let (mut report, outcome) = tally.report(&scenario, options)?;
     aimed.check_loads(&Vec::from_iter(outcome.record.history.modules()))?;
-    if !report.findings.is_empty()
-        && !replay.schedule.holds().is_empty()
-        && outcome.forcing.catches().next().is_none()
-    {
+    if !report.findings.is_empty() && has_missed_all_holds(&replay.schedule, &outcome) {
         if let Some(note) = aimed.callers_variable() {
             bail!(
                 "the run failed before any thread came to a hold ({}), perhaps because {note}",
                 report.findings[0].summary
             );
         }
-        notes.push(Note::FailedBeforeHolds);
+        let folder = scenario.directory.clone();
+        notes.push(Note::FailedBeforeHolds { folder });
     }
     ensure!(
         !report.findings.is_empty() || names.is_empty(),
@@ -167,7 +165,10 @@ fn fit_to_build(
     })?;
     let has_failed = !outcome.findings.is_empty();
     match crate::replay::fit(&replay.schedule, &outcome) {
-        Fit::AsItIs if outcome.fate == Fate::CutOff || outcome.forcing.has_timed_out() => {}
+        Fit::AsItIs
+            if outcome.fate == Fate::CutOff
+                || outcome.forcing.has_timed_out()
+                || may_have_ended_early(&replay.schedule, &outcome) => {}
         Fit::AsItIs => return Ok(Some(outcome)),
         Fit::Moved(choices) => {
             let run = |schedule: &Schedule| {
@@ -188,6 +189,24 @@ fn fit_to_build(
     }
     // It did not run as scheduled, but a failure in any run counts.
     Ok(has_failed.then_some(outcome))
+}
+
+fn has_missed_all_holds(schedule: &Schedule, outcome: &Outcome) -> bool {
+    !schedule.holds().is_empty() && outcome.forcing.catches().next().is_none()
+}
+
+/// Whether a trial has passed after a hold had waited all its patience for threads that only idled. In
+/// a slower run than the recorded one, they may have been about to wake the other side.
+fn may_have_ended_early(schedule: &Schedule, outcome: &Outcome) -> bool {
+    let has_waited = |catch: &Catch| {
+        let lasted = Duration::from_nanos(catch.released().unwrap_or(catch.at) - catch.at);
+        catch.ending() == Some(HoldEnding::AllBlocked)
+            && schedule
+                .turns
+                .as_ref()
+                .is_some_and(|turns| lasted >= turns.patience)
+    };
+    outcome.findings.is_empty() && outcome.forcing.catches().any(has_waited)
 }
 
 fn stall_rules(replay: &Replay) -> StallRules {
@@ -326,6 +345,7 @@ impl<'a> ReplayTally<'a> {
         const MORE_PATIENCE: [u32; 2] = [4, 4];
         let (mut schedule, mut more_patience) =
             (self.replay.schedule.clone(), MORE_PATIENCE.into_iter());
+        let mut fits_this_run = false;
         while self.trials < wanted && !self.is_settled(options) {
             let outcome = runner.run(Job {
                 stop_at: options.stop.then_some(self.replay.kind),
@@ -340,6 +360,13 @@ impl<'a> ReplayTally<'a> {
                 && let Some((turns, factor)) = schedule.turns.as_mut().zip(more_patience.next())
             {
                 turns.patience = turns.patience.saturating_mul(factor);
+                continue;
+            }
+            if !fits_this_run
+                && may_have_ended_early(&schedule, &outcome)
+                && let Some(turns) = &mut schedule.turns
+            {
+                (turns.patience, fits_this_run) = (2 * outcome.elapsed, true);
                 continue;
             }
             self.add(outcome)?;
@@ -370,11 +397,16 @@ impl<'a> ReplayTally<'a> {
             .next();
         let shown = shown.context("interrupted before the first trial ended")?;
         let why = if self.has_timed_out {
-            "a hold gave up before the other thread came"
+            "a hold gave up before the other thread came".into()
         } else if shown.forcing.lacks_partner {
-            "the thread that was to overtake a held one never started"
+            "the thread that was to overtake a held one never started".into()
+        } else if let Some(line) = schedule.holds().first().and_then(|hold| hold.line.as_ref()) {
+            format!(
+                "no trial reached the holds (the first is at `{}` in {}, which may be gone)",
+                line.text, line.function
+            )
         } else {
-            "no trial reached the holds"
+            "no trial reached the holds".into()
         };
         ensure!(
             !shown.findings.is_empty() || self.missed_holds < self.trials,
@@ -396,13 +428,20 @@ impl<'a> ReplayTally<'a> {
             replay.reproduced,
             replay.trials
         );
-        if shown.forcing.catches().any(Catch::is_blocked) {
-            report.conclusion += "; the other thread could not overtake the held one";
-        }
+        let blocked = shown.forcing.catches().find(|catch| catch.is_blocked());
+        report.conclusion += match blocked.and_then(Catch::ending) {
+            Some(HoldEnding::BlockedBy) => "; the other thread waited for a lock of the held one",
+            Some(_) => {
+                "; no thread came to the other side of the conflict meanwhile, which is as it should be \
+                 only if the program still runs that code"
+            }
+            None => "",
+        };
         let describe = |outcome: &Outcome, finding: &Finding| Finding {
             race: replay.race,
             replay: Some(options.file.into()),
-            schedule: schedule_in_words(schedule, outcome),
+            schedule: schedule_in_words(schedule, outcome)
+                .filter(|_| !has_missed_all_holds(schedule, outcome)),
             ..outcome.illustrated(finding, schedule)
         };
         if let Some(outcome) = &self.recorded
@@ -417,7 +456,9 @@ impl<'a> ReplayTally<'a> {
                 true => format!("Not known for this build. In the recorded one: {cause}"),
                 false => cause.clone(),
             });
-            finding.cause = finding.cause.or(recorded);
+            finding.cause = finding
+                .cause
+                .or(recorded.filter(|_| !has_missed_all_holds(schedule, outcome)));
             finding.replay_rate = Some(Rate::new(self.reproduced, self.trials));
             report.findings.push(finding);
         }

@@ -150,7 +150,7 @@ pub fn merge(paths: &[PathBuf]) -> Result<Report> {
     for (parts, remark) in [
         (&missing, "no report from"),
         (&numbers(&doubtful), "no verdict from"),
-        (&lost_trace, "all or some of the trace is missing for"),
+        (&lost_trace, "no profiler got the whole trace of"),
     ] {
         remarks.extend((!parts.is_empty()).then(|| format!("{remark} {}", in_ranges(kind, parts))));
     }

@@ -133,7 +133,10 @@ pub enum Note {
         name: String,
         recorded: String,
     },
-    FailedBeforeHolds,
+    FailedBeforeHolds {
+        /// In which a command ran.
+        folder: Option<String>,
+    },
     LaterRoundsLeftOut {
         place: String,
     },
@@ -398,10 +401,18 @@ impl fmt::Display for Note {
                 f,
                 "your {name} went before the file's, which is {recorded}. To use the file's alone, give it with --env"
             ),
-            Note::FailedBeforeHolds => write!(
-                f,
-                "it failed before any thread came to a hold, so this may not be the recorded fault"
-            ),
+            Note::FailedBeforeHolds { folder } => {
+                write!(
+                    f,
+                    "it failed before any thread came to a hold, so this may not be the recorded fault"
+                )?;
+                folder.iter().try_for_each(|folder| {
+                    write!(
+                        f,
+                        ". It ran in {folder}; if the file has been moved, correct its `directory`"
+                    )
+                })
+            }
             Note::LaterRoundsLeftOut { place } => write!(
                 f,
                 "only the first rounds of a loop were searched ({place}), so a race that needs a later round would go unseen"

@@ -253,12 +253,12 @@ impl Outcome {
         );
         ensure!(
             !self.was_idle_server,
-            "the client has not ended, and the server has only waited for a connection for {timeout}. \
-             Check where the client connects, or raise --timeout"
+            "the client has not ended within {timeout}, and the server only waits for a connection. \
+             Raise --timeout, or check where the client connects"
         );
         ensure!(
             !self.findings.is_empty() || !self.lapses.contains(&Lapse::NoConnection),
-            "the client ended before the server had taken a connection, so nothing was tested. Both start \
+            "the server had taken no connection when it or the client ended, so nothing was tested. Both start \
              together: let the client wait until the server answers, on a TCP or Unix socket"
         );
         Ok(())

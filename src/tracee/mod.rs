@@ -1,6 +1,6 @@
 //! The only code that calls ptrace.
 //!
-//! A [`Tracer`] starts children and yields their [`Event`]s. A thread that stops comes as a
+//! A [`Tracer`] starts children and yields their [`TraceeEvent`]s. A thread that stops comes as a
 //! [`Stopped`], which alone has registers, and which turns into a [`Running`] when it is resumed.
 //!
 //! A thread can be killed at any moment. Then asking anything of it fails, and its end is the next

@@ -35,6 +35,10 @@ fn a_command_or_a_library_with_a_hold_takes_the_files_place() {
     assert_eq!(bench.clean("replay race.toml -- fixed/app")["trials"], 1);
     let early = bench.json("replay race.toml -- false", 1);
     assert_has(&early["notes"], "before any thread came to a hold");
+    assert_eq!(early["findings"][0]["cause"], serde_json::Value::Null);
+    let hunt = "hunt --scenario race.toml --strategy hold --complete --time 3min --out again";
+    bench.finding(&format!("{hunt} -- racy/app"), "crash");
+    bench.clean(&format!("{hunt} -- fixed/app"));
 
     bench.clean("replay race.toml --lib runtime.so=fixed/runtime.so");
     bench.shell("cp fixed/runtime.so mended.so").exits(0);

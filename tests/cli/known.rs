@@ -42,6 +42,33 @@ fn a_known_race_is_passed_and_hides_no_other_that_ends_alike() {
     );
 }
 
+/// With an argument, the command has a second race.
+fn assert_only_second_race_is_new(bench: &Bench, command: &str, second: &str) {
+    let first = bench.json(&format!("{HUNT} -- {command}"), 1);
+    bench.write("known.json", first.to_string());
+    let against = format!("{HUNT} --baseline known.json -- {command}");
+    bench
+        .run(&against)
+        .exits(0)
+        .prints("apart from 1 known fault");
+    let both = bench.json(&format!("{against} second"), 1);
+    assert_has(&both["findings"][0]["cause"], second);
+}
+
+#[test]
+fn a_known_race_on_the_heap_hides_no_other_in_its_function() {
+    let bench = Bench::new();
+    bench.program("app", "two_heap_races.c", "-g");
+    assert_only_second_race_is_new(&bench, "./app", "two_heap_races.c:21");
+}
+
+#[test]
+#[ignore = "needs Debian's Python"]
+fn debian_a_known_race_on_an_attribute_hides_none_of_another_class() {
+    let command = format!("/usr/bin/python3 {ROOT}/tests/fixtures/jobs/two_classes.py");
+    assert_only_second_race_is_new(&Bench::new(), &command, "Ours.look_up");
+}
+
 #[test]
 fn a_known_fault_that_no_trial_gets_past_is_no_pass() {
     let bench = Bench::new();

@@ -62,6 +62,9 @@ fn a_server_that_nobody_uses_is_neither_a_hang_nor_a_pass() {
     hunt("--client ./absent").refuses("the client could not run");
     hunt("--client ' '").refuses("the client is empty");
     bench
+        .run("hunt --client 'sleep 100' -- true")
+        .refuses("had taken no connection");
+    bench
         .run("hunt --client true")
         .refuses("a client needs a server");
     bench
@@ -70,4 +73,37 @@ fn a_server_that_nobody_uses_is_neither_a_hang_nor_a_pass() {
         ))
         .refuses("--client");
     bench.finding("hunt --timeout 1s -- sleep 100", "hang");
+}
+
+#[test]
+fn a_guard_waits_for_a_client_that_has_become_slower() {
+    let bench = bench_with_server("");
+    let line = format!("hunt --time 3min --client ./client.sh -- {SERVER}");
+    let finding = bench.finding(&line, "wrong-result");
+    let replay = format!("replay '{}'", text(&finding["replay"]));
+    bench.write(
+        "client.sh",
+        bench.read("client.sh").replace("sleep 0.03", "sleep 1"),
+    );
+    bench.finding(&replay, "wrong-result");
+    bench
+        .shell(&format!(
+            "cc -g -pthread -DFIXED {ROOT}/examples/server.c -o server"
+        ))
+        .exits(0);
+    bench.clean(&replay);
+}
+
+#[test]
+fn a_wrapper_that_dies_before_its_server_leaves_nothing_unsearched() {
+    bench_with_server("-DFIXED").clean(
+        "hunt --complete --time 3min --client ./client.sh -- sh -c './server $REGTEST_TRIAL_DIR/port; exit'",
+    );
+}
+
+#[test]
+fn a_server_may_end_by_itself_after_its_last_answer() {
+    let bench = Bench::new();
+    bench.program("once", "serves_once.c", "");
+    bench.clean("hunt --trials 30 --client './once client' -- ./once");
 }

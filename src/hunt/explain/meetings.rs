@@ -5,6 +5,7 @@ use itertools::Itertools;
 use super::Window;
 use crate::elf::Module;
 use crate::file_call::FileCall;
+use crate::finding::UNNAMED_DATA;
 use crate::hunt::model::Primitive;
 use crate::supervise::{
     Deed, Home, Location, Site, ThreadId, Touch, Trace, Visit, What, is_name_of,
@@ -97,23 +98,24 @@ impl Edges<'_> {
             .collect()
     }
 
-    /// Memory that has no name goes by the functions that meet in it.
+    /// One name may stand for the attributes of many classes, and most memory has none. So those go by
+    /// the code that changes them.
     pub fn lasting_data(&self) -> Vec<String> {
         let name = |meeting: &Meeting| {
-            let sites = [meeting.own.0.1.site, meeting.other.0.1.site];
-            match meeting.other.1.home {
-                Home::Global(variable) => variable.lasting_variable_name(),
-                Home::Python(line) => format!("{} in {}", data(self.trace, meeting), line.file()),
-                Home::File => format!("`{}`", sites[1].lasting_name()),
-                _ => format!(
-                    "the memory of {}",
-                    sites
-                        .into_iter()
-                        .map(Site::lasting_name)
-                        .sorted()
-                        .dedup()
-                        .join(" and ")
+            let ((_, changer), change) = match meeting.own.1.deed {
+                Deed::Read => meeting.other,
+                _ => meeting.own,
+            };
+            match (meeting.other.1.home, change.home) {
+                (Home::Global(variable), _) => variable.lasting_variable_name(),
+                (_, Home::Python(line)) => format!(
+                    "{} as {} in {} writes it",
+                    data(self.trace, meeting),
+                    line.lasting_name(),
+                    line.file()
                 ),
+                (Home::File, _) => format!("`{}`", meeting.other.0.1.site.lasting_name()),
+                _ => format!("{UNNAMED_DATA}{}", changer.site.lasting_place()),
             }
         };
         self.opening.iter().chain(&self.closing).map(name).collect()
@@ -330,7 +332,7 @@ fn data(trace: &Trace, meeting: &Meeting) -> String {
                     }
                     _ => None,
                 });
-            block.unwrap_or("memory outside any library".into())
+            block.unwrap_or("memory on the heap or a stack".into())
         }
     }
 }

@@ -213,7 +213,7 @@ impl Obligation {
                 "a hold between two lines of Python".into()
             }
             Obligation::BlindHold(..) => {
-                "a hold beside a call into code that is not recorded".into()
+                "a hold at a site without a known conflict, in case threads meet in code that is not recorded".into()
             }
             Obligation::HandOver { .. } | Obligation::WayIn(..) => {
                 "an overlap of two hand-overs to a profiler".into()

@@ -174,7 +174,7 @@ impl Coverage {
             vec![
                 name,
                 format!(
-                    "{} of {conflicts} forced, at {sites}",
+                    "{} of {conflicts} forced both ways, at {sites}",
                     sum(|library| library.forced)
                 ),
             ]
@@ -194,14 +194,11 @@ impl Coverage {
             .map(|&library| row(short_name(&library.path), &[library]))
             .collect_vec();
         if shown < all.len() {
-            rows.push(row(
-                format!(
-                    "{} {}",
-                    all.len() - shown,
-                    if shown == 0 { "searched" } else { "more" }
-                ),
-                &all[shown..],
-            ));
+            let files = counted(
+                all.len() - shown,
+                if shown == 0 { "file" } else { "more file" },
+            );
+            rows.push(row(files, &all[shown..]));
         }
         rows
     }

@@ -167,6 +167,16 @@ impl Site {
         }
     }
 
+    /// `start_runtime+0x1c`, which lasts for as long as that function's code does.
+    pub fn lasting_place(self) -> String {
+        let distance = |site: Location| site.offset - site.function().offset;
+        format!(
+            "{}+{:#x}",
+            self.lasting_name(),
+            self.instruction().map_or(0, distance)
+        )
+    }
+
     /// `start_runtime, hip.c:12`
     pub fn origin(self) -> String {
         let place = match self {

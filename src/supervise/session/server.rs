@@ -174,7 +174,8 @@ impl Session<'_> {
         let is_root = tid == self.family.root;
         let ClientStage::ShuttingDown(awaited) = &mut self.setting.client.as_mut()?.stage else {
             // One that exits with 0 may have been told to by the client, or have left a daemon.
-            return Some(fate).filter(|fate| is_root && *fate != Fate::Exited(0));
+            let failure = Some(fate).filter(|fate| is_root && *fate != Fate::Exited(0));
+            return failure.or_else(|| self.end_if_server_is_gone());
         };
         awaited.remove(&tid).then_some(())?;
         match fate {
@@ -187,6 +188,18 @@ impl Session<'_> {
                 self.ask_to_end(others)
             }
         }
+    }
+
+    /// The client's status still counts, unless it is waiting for a server that it has never reached.
+    fn end_if_server_is_gone(&mut self) -> Option<Fate> {
+        if !self.family.processes.is_empty() {
+            return None;
+        }
+        if self.setting.traced && self.family.awaits_connection {
+            lapses::note(Lapse::NoConnection);
+            return Some(Fate::Exited(0));
+        }
+        self.shut_down_if_due()
     }
 
     /// Whether a trial that has stalled only waits for somebody to connect. Ranks listen for each other.

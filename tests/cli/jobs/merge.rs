@@ -47,7 +47,9 @@ fn a_rank_that_lost_its_trace_is_named_with_what_sets_it_apart() {
         &report["groups"][1]["differences"],
         "lacks ROCP_TOOL_LIBRARIES=./tool.so",
     );
-    bench.run("merge all").prints("trace is missing for rank 1");
+    bench
+        .run("merge all")
+        .prints("no profiler got the whole trace of rank 1");
 }
 
 #[test]

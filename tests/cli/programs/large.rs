@@ -76,7 +76,7 @@ fn a_report_names_ten_libraries_and_says_what_to_run_next() {
         .run("hunt --strategy hold --trials 4 -- ./app")
         .exits(0);
     assert_eq!(
-        run.stdout.matches("forced, at").count(),
+        run.stdout.matches("forced both ways, at").count(),
         11,
         "{}",
         run.stdout

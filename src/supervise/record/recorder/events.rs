@@ -143,9 +143,9 @@ impl Observer for Recorder<'_> {
 
     fn on_end(&mut self, family: &mut Family, tid: Pid, thread: ThreadId) {
         let is_command = matches!(self.recording.scope.libraries, Libraries::OfProgram(_));
-        if is_command && tid == family.root && !family.processes.is_empty() {
-            self.note(BlindSpot::Leftover);
-        }
+        let processes = &family.processes;
+        self.has_leftover =
+            is_command && !processes.contains_key(&family.root) && !processes.is_empty();
         self.watches.remove(&tid);
         self.processes.forget(tid);
         self.followers.remove(&thread);

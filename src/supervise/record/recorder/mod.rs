@@ -81,6 +81,8 @@ pub struct Recorder<'a> {
     last_runner: Option<ThreadId>,
     /// Every visit that touches anything is in the trace so far.
     is_whole: bool,
+    /// The command has ended, and a process of it has not. The children of a server get time for that.
+    has_leftover: bool,
     processes: Processes,
     lines: Lines,
     lending: Lending,
@@ -97,6 +99,7 @@ impl<'a> Recorder<'a> {
             entered: FnvHashSet::default(),
             last_runner: None,
             is_whole: true,
+            has_leftover: false,
             processes: Processes::default(),
             lines: Lines::default(),
             lending: Lending::default(),
@@ -113,6 +116,9 @@ impl<'a> Recorder<'a> {
             thread.actor = lineage.actor(id);
         }
         self.note_unseen_writers();
+        if self.has_leftover {
+            self.note(BlindSpot::Leftover);
+        }
         match self.trace.layer {
             Layer::Native => {}
             Layer::Processes => self.finish_processes(),
