@@ -8,6 +8,7 @@ use itertools::Itertools;
 use super::observers::ForkGoal;
 use super::{Job, LoaderLog, Outcome, Runner, StallRules};
 use crate::checks::{self, Fate};
+use crate::cores::{Cores, THIS_THREAD};
 use crate::elf::file_name;
 use crate::environment::Named;
 use crate::interrupt;
@@ -76,6 +77,12 @@ impl Runner {
         }
         for round in 0..rounds {
             self.traced = round % 2 == 1;
+            // Tracing also delays threads, which can set a race off. So can a single core, without it.
+            let is_on_one_core = traced_kind.is_some() && round % 4 == 2;
+            let cores = Cores::allowed();
+            if is_on_one_core {
+                cores.confine(THIS_THREAD, cores.current());
+            }
             let outcome = self.run(Job {
                 stall,
                 cut_off: &|_| {
@@ -83,7 +90,9 @@ impl Runner {
                         || traced_kind.is_none() && deadline.is_some_and(|end| Instant::now() > end)
                 },
                 ..Job::new(&schedule)
-            })?;
+            });
+            cores.release();
+            let outcome = outcome?;
             let is_cut_off = outcome.fate == Fate::CutOff;
             let follows_tracing = (kind(&outcome) == traced_kind) == self.traced;
             if !is_cut_off {

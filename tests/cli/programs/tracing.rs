@@ -11,6 +11,13 @@ fn a_command_that_tracing_breaks_runs_untraced() {
 }
 
 #[test]
+fn a_failure_that_one_core_brings_about_too_is_not_put_down_to_tracing() {
+    let bench = Bench::new();
+    bench.write("run.sh", format!("{IS_UNTRACED} && [ $(nproc) -gt 1 ]"));
+    bench.finding("hunt --trials 5 -- sh run.sh", "exit");
+}
+
+#[test]
 fn a_race_that_tracing_hides_is_still_forced() {
     let bench = Bench::new();
     bench.program("racy", "programs/dispatch.c", "-g");
