@@ -71,7 +71,7 @@ pub fn make_calls(
         journal.clear_calls(plan);
         journal.finished_cycles.store(cycle, Relaxed);
     }
-    loaded.note_lost_seats(journal);
+    loaded.note_lost_variables(journal);
     journal.enter(Stage::Called);
     threads::check(scenario, loaded, journal);
     or_abandon(tools::look_after_calls(journal), journal);

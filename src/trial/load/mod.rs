@@ -67,7 +67,7 @@ impl Loaded {
         }
         loaded.open_libraries(scenario, journal)?;
         if let Some(probe) = &loaded.probe {
-            probe.take_remaining_seats()?;
+            probe.take_remaining_variables()?;
             if loaded.can_reach_register() {
                 offers::watch(journal);
             }
@@ -97,10 +97,10 @@ impl Loaded {
         }
     }
 
-    /// Records the probe's seats that a library took over during the call test.
-    pub fn note_lost_seats(&self, journal: &Journal) {
+    /// Records the probe's tool variables that a library took over during the call test.
+    pub fn note_lost_variables(&self, journal: &Journal) {
         if let Some(probe) = &self.probe {
-            probe.note_lost_seats(journal);
+            probe.note_lost_variables(journal);
             offers::note_other_takers(&self.manifest, journal);
         }
     }

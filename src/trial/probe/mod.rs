@@ -1,4 +1,4 @@
-//! Seats the probe wherever neither the user's profiler nor a library's own hook is sitting.
+//! Attaches the probe wherever neither the user's profiler nor a library's own hook is attached.
 
 mod nvtx_hook;
 pub mod offers;
@@ -20,35 +20,39 @@ use crate::scenario::Scenario;
 
 /// A variable that names the one library to which some runtimes report.
 #[derive(Debug, Clone, Copy, PartialEq)]
-enum Seat {
+enum ToolVariable {
     Register,
     Nvtx,
     Cuda,
 }
 
-impl Seat {
-    const ALL: [Seat; 3] = [Seat::Register, Seat::Nvtx, Seat::Cuda];
+impl ToolVariable {
+    const ALL: [ToolVariable; 3] = [
+        ToolVariable::Register,
+        ToolVariable::Nvtx,
+        ToolVariable::Cuda,
+    ];
 
     fn of(role: Role) -> Self {
         match role {
-            Role::Nvtx => Seat::Nvtx,
-            Role::Cuda | Role::Cudart | Role::Cupti => Seat::Cuda,
-            _ => Seat::Register,
+            Role::Nvtx => ToolVariable::Nvtx,
+            Role::Cuda | Role::Cudart | Role::Cupti => ToolVariable::Cuda,
+            _ => ToolVariable::Register,
         }
     }
 
-    fn variable(self) -> &'static str {
+    fn name(self) -> &'static str {
         match self {
-            Seat::Register => REGISTER_LIBRARY,
-            Seat::Nvtx => NVTX_INJECTION,
-            Seat::Cuda => CUDA_INJECTION,
+            ToolVariable::Register => REGISTER_LIBRARY,
+            ToolVariable::Nvtx => NVTX_INJECTION,
+            ToolVariable::Cuda => CUDA_INJECTION,
         }
     }
 }
 
-/// A library that may name a hook of its own in a seat's variable, if it finds that unset.
+/// A library that may name a hook of its own in a tool variable, if it finds that unset.
 struct Claim {
-    seat: Seat,
+    tool_variable: ToolVariable,
     library: String,
 }
 
@@ -57,12 +61,12 @@ pub struct Probe {
     attach: Function,
     roctx_callback: Function,
     claims: Vec<Claim>,
-    /// The seats that the probe had when the libraries were loaded.
-    seats: Vec<Seat>,
+    /// The tool variables that the probe had when the libraries were loaded.
+    tool_variables: Vec<ToolVariable>,
 }
 
 impl Probe {
-    /// Loads the probe, and takes the free seats of the scenario's roles.
+    /// Loads the probe, and takes the free tool variables of the scenario's roles.
     pub fn install(scenario: &Scenario, journal: &'static Journal) -> Result<Self> {
         let path = PROBE.path_to_load(Profiler::may_be_sdk())?;
         // SAFETY: the probe is ours.
@@ -72,20 +76,20 @@ impl Probe {
             roctx_callback: library.function("regtest_probe_roctx_callback")?,
             path,
             claims: claims(scenario),
-            seats: Vec::new(),
+            tool_variables: Vec::new(),
         };
         probe.attach(journal);
         nvtx_hook::give_way_to_own_hooks(&library, journal)?;
         for role in scenario.libraries.iter().filter_map(|library| library.role) {
-            probe.take_if_free(Seat::of(role))?;
+            probe.take_if_free(ToolVariable::of(role))?;
         }
         Ok(probe)
     }
 
-    /// Takes the other seats, now that the libraries' constructors have had the first choice.
-    pub fn take_remaining_seats(&self) -> Result<()> {
-        for seat in Seat::ALL {
-            self.take_if_free(seat)?;
+    /// Takes the other tool variables, now that the libraries' constructors have had the first choice.
+    pub fn take_remaining_variables(&self) -> Result<()> {
+        for tool_variable in ToolVariable::ALL {
+            self.take_if_free(tool_variable)?;
         }
         Ok(())
     }
@@ -99,40 +103,44 @@ impl Probe {
         unsafe { self.attach.cast::<unsafe extern "C" fn(*const Counts)>()(&journal.counts) }
     }
 
-    /// A runtime that started after a library had put itself in the probe's seat reported to that.
-    pub fn note_lost_seats(&self, journal: &Journal) {
+    /// A runtime that started after a library had put itself in the probe's place reported to that.
+    pub fn note_lost_variables(&self, journal: &Journal) {
         for &role in Role::ALL {
-            let seat = Seat::of(role);
-            if self.seats.contains(&seat) && !self.sits_in(seat) {
+            let tool_variable = ToolVariable::of(role);
+            if self.tool_variables.contains(&tool_variable) && !self.is_named_in(tool_variable) {
                 journal.cede_hook(role);
             }
         }
     }
 
-    fn sits_in(&self, seat: Seat) -> bool {
-        variable(seat.variable()).is_some_and(|value| Path::new(&value) == self.path)
+    fn is_named_in(&self, tool_variable: ToolVariable) -> bool {
+        variable(tool_variable.name()).is_some_and(|value| Path::new(&value) == self.path)
     }
 
-    fn claimant(&self, seat: Seat) -> Option<&str> {
-        let claim = self.claims.iter().find(|claim| claim.seat == seat)?;
+    fn claimant(&self, tool_variable: ToolVariable) -> Option<&str> {
+        let claim = self
+            .claims
+            .iter()
+            .find(|claim| claim.tool_variable == tool_variable)?;
         Some(&claim.library)
     }
 
-    fn take_if_free(&self, seat: Seat) -> Result<()> {
-        if variable(seat.variable()).is_some() || self.claimant(seat).is_some() {
+    fn take_if_free(&self, tool_variable: ToolVariable) -> Result<()> {
+        if variable(tool_variable.name()).is_some() || self.claimant(tool_variable).is_some() {
             return Ok(());
         }
-        let is_free = match seat {
-            Seat::Register => Profiler::find(None, Some(&self.path))? == Profiler::Nobody,
+        let is_free = match tool_variable {
+            ToolVariable::Register => Profiler::find(None, Some(&self.path))? == Profiler::Nobody,
             // A CUDA tool may claim NVTX when it starts, so it keeps both variables.
-            Seat::Nvtx => {
-                let has_cuda_tool = variable(CUDA_INJECTION).is_some() && !self.sits_in(Seat::Cuda);
+            ToolVariable::Nvtx => {
+                let has_cuda_tool =
+                    variable(CUDA_INJECTION).is_some() && !self.is_named_in(ToolVariable::Cuda);
                 !has_cuda_tool && !process_injects_nvtx()
             }
-            Seat::Cuda => true,
+            ToolVariable::Cuda => true,
         };
         if is_free {
-            set_variable(seat.variable(), self.path.to_str());
+            set_variable(tool_variable.name(), self.path.to_str());
         }
         Ok(())
     }
@@ -157,10 +165,10 @@ fn claims(scenario: &Scenario) -> Vec<Claim> {
             && let Ok(elf) = Elf::open(Path::new(path))
             && (elf.links_to("setenv") || elf.links_to("putenv"))
         {
-            for seat in Seat::ALL {
-                if elf.mentions(seat.variable()) {
+            for tool_variable in ToolVariable::ALL {
+                if elf.mentions(tool_variable.name()) {
                     claims.push(Claim {
-                        seat,
+                        tool_variable,
                         library: file_name(path),
                     });
                 }

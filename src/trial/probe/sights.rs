@@ -6,7 +6,7 @@ use itertools::Itertools;
 use procfs::process::{MMPermissions, MMapPath, Process};
 use regtest_fwd::{Library, Role, Runtime};
 
-use super::{Probe, Seat};
+use super::{Probe, ToolVariable};
 use crate::elf::{self, Elf, file_name};
 use crate::environment::{
     HSA_NO_REGISTER, HSA_TOOLS, REGISTER_LIBRARY, ROCP_TOOLS, named_tools, obstacle_to_hsa,
@@ -19,7 +19,7 @@ use crate::trial::set_variable;
 const LEGACY_HOOK: &str = "roctxRegisterTracerCallback";
 
 impl Probe {
-    /// Takes the seats that depend on what was loaded, and says what to expect of each runtime.
+    /// Takes the tool variables that depend on what was loaded, and says what to expect of each runtime.
     pub fn sights(
         probe: Option<&mut Self>,
         runtimes: &[&Runtime],
@@ -33,10 +33,10 @@ impl Probe {
             };
             return runtimes.iter().map(unseen).collect();
         };
-        let under_register = probe.seat_under_register(profiler);
-        probe.seats = Seat::ALL
+        let under_register = probe.expectation_under_register(profiler);
+        probe.tool_variables = ToolVariable::ALL
             .into_iter()
-            .filter(|&seat| probe.sits_in(seat))
+            .filter(|&tool_variable| probe.is_named_in(tool_variable))
             .collect();
 
         let mut sights = Vec::new();
@@ -55,7 +55,7 @@ impl Probe {
         }
         // Any library may have NVTX compiled in, so the report says when the probe is not listening.
         if sights.iter().all(|sight| sight.role != Role::Nvtx)
-            && let Some(expectation) = probe.left_to_claimant(Seat::Nvtx)
+            && let Some(expectation) = probe.left_to_claimant(ToolVariable::Nvtx)
         {
             sights.push(Sight {
                 role: Role::Nvtx,
@@ -65,22 +65,22 @@ impl Probe {
         sights
     }
 
-    fn left_to_claimant(&self, seat: Seat) -> Option<Expectation> {
+    fn left_to_claimant(&self, tool_variable: ToolVariable) -> Option<Expectation> {
         Some(Expectation::Blind(format!(
             "{} may set {} itself",
-            self.claimant(seat)?,
-            seat.variable()
+            self.claimant(tool_variable)?,
+            tool_variable.name()
         )))
     }
 
     /// What to expect of a runtime that speaks rocprofiler-register's protocol.
-    fn seat_under_register(&self, profiler: &Profiler) -> Expectation {
-        if *profiler != Profiler::Nobody && self.sits_in(Seat::Register) {
+    fn expectation_under_register(&self, profiler: &Profiler) -> Expectation {
+        if *profiler != Profiler::Nobody && self.is_named_in(ToolVariable::Register) {
             // The profiler came with the libraries, after the probe had sat down.
             set_variable(REGISTER_LIBRARY, None);
         }
         let expectation = match profiler {
-            Profiler::Nobody => match self.left_to_claimant(Seat::Register) {
+            Profiler::Nobody => match self.left_to_claimant(ToolVariable::Register) {
                 Some(blind) => return blind,
                 None => Expectation::Registration,
             },
@@ -114,11 +114,11 @@ impl Probe {
         profiler: &Profiler,
     ) -> Expectation {
         let role = runtime.role();
-        let seat = Seat::of(role);
-        if seat != Seat::Register && !self.sits_in(seat) {
+        let tool_variable = ToolVariable::of(role);
+        if tool_variable != ToolVariable::Register && !self.is_named_in(tool_variable) {
             return self
-                .left_to_claimant(seat)
-                .unwrap_or_else(|| taken_by_tool(seat));
+                .left_to_claimant(tool_variable)
+                .unwrap_or_else(|| taken_by_tool(tool_variable));
         }
         if role == Role::Cuda {
             // The driver is closed source, so its silence proves nothing.
@@ -187,14 +187,14 @@ impl Probe {
     }
 }
 
-fn taken_by_tool(seat: Seat) -> Expectation {
+fn taken_by_tool(tool_variable: ToolVariable) -> Expectation {
     let mut tools = named_tools(variable).into_iter();
-    let tool = tools.find(|tool| tool.variable == seat.variable());
+    let tool = tools.find(|tool| tool.variable == tool_variable.name());
     match tool.filter(|tool| !Library::is_loaded(Path::new(&tool.entry))) {
         Some(tool) => Expectation::Tool(tool),
         None => Expectation::Blind(format!(
             "your tool has {}, and only hunt and doctor see one attach that is loaded already",
-            seat.variable()
+            tool_variable.name()
         )),
     }
 }

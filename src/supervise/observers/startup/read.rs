@@ -173,7 +173,7 @@ impl StoppedCall<'_> {
             (Hook::PutVariable, Some((name, value))) => (name.into(), Some(value.into())),
             _ => (first.clone(), None),
         };
-        // regtest's own writes seat the probe, and are no part of the start-up.
+        // regtest's own writes attach the probe, and are no part of the start-up.
         let is_ours = self
             .module_at(self.return_address()?)
             .is_some_and(|module| module.is_regtest);
