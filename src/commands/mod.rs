@@ -218,7 +218,8 @@ fn start_logging(output: &OutputOptions) {
         1 => _ = logger.filter_module("regtest", log::LevelFilter::Debug),
         _ => _ = logger.filter_module("regtest", log::LevelFilter::Trace),
     }
-    logger.filter_module("py_spy", log::LevelFilter::Off).init();
+    logger.filter_module("py_spy", log::LevelFilter::Off);
+    logger.format_timestamp_millis().init();
 }
 
 /// What sets the scenario apart from an ordinary call test, for a headline.

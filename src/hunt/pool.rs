@@ -260,26 +260,32 @@ impl Lab for Pool<'_> {
     }
 }
 
-/// For the log.
+/// For the log. Of a run that many holds share, only those that caught a thread.
 fn in_words(trial: &Trial, outcome: &Outcome, is_urgent: bool) -> String {
-    let turns = trial.schedule.turns.iter();
+    let order = trial.schedule.turns.iter().flat_map(|turns| &turns.order);
     let holds = trial.schedule.holds().iter().zip(&outcome.forcing.holds);
-    let holds = holds.map(|(hold, held)| {
-        let (ending, then) = (held.ending(), hold.then.iter().format(" "));
-        format!(
-            "; {} at {:x?}#{} {ending:?}, then {then}",
+    let catches = holds.filter_map(|(hold, held)| {
+        let catch = held.catch()?;
+        let length = Duration::from_nanos(catch.released().unwrap_or(outcome.ended) - catch.at);
+        Some(format!(
+            "; {} at {}+{:#x}#{} for {length:.1?} {:?}, then {}",
             hold.thread,
-            hold.address(),
-            hold.occurrence
-        )
+            hold.file,
+            hold.offset,
+            hold.occurrence,
+            catch.ending(),
+            hold.then.iter().format(" ")
+        ))
     });
     format!(
-        "{} trial: {:.3} s, {} events, {} findings, order {}{}",
+        "{} trial{}: {:.3} s, {} events, {} findings, {} holds, order {}{}",
         if is_urgent { "judge's" } else { "search" },
+        if trial.fresh { "" } else { ", forked" },
         outcome.elapsed.as_secs_f64(),
         outcome.trace.events.len(),
         outcome.findings.len(),
-        turns.flat_map(|turns| &turns.order).format(" "),
-        holds.format("")
+        trial.schedule.holds().len(),
+        order.format(" "),
+        catches.format("")
     )
 }

@@ -166,6 +166,16 @@ impl Planner {
             &mut random,
         );
 
+        log::debug!(
+            "{} conflicts give {} new holds, {} of them on unlocked globals",
+            model.conflicts.len(),
+            found.len(),
+            found
+                .iter()
+                .filter(|pair| !pair.unlocked.is_empty())
+                .count()
+        );
+
         // Where two threads are seen to set one thing up, the rest of that schedule is promising.
         let (lead, pace) = match (parent, store) {
             (None, _) => (0.0, 1.0),
