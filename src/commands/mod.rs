@@ -16,6 +16,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::FileTypeExt;
 use std::path::PathBuf;
 use std::sync::OnceLock;
+use std::time::Instant;
 
 use anyhow::{Result, anyhow};
 use clap::Parser;
@@ -218,8 +219,12 @@ fn start_logging(output: &OutputOptions) {
         1 => _ = logger.filter_module("regtest", log::LevelFilter::Debug),
         _ => _ = logger.filter_module("regtest", log::LevelFilter::Trace),
     }
-    logger.filter_module("py_spy", log::LevelFilter::Off);
-    logger.format_timestamp_millis().init();
+    let started = Instant::now();
+    logger.format(move |line, record| {
+        let seconds = started.elapsed().as_secs_f64();
+        writeln!(line, "[{seconds:.3} {}] {}", record.level(), record.args())
+    });
+    logger.filter_module("py_spy", log::LevelFilter::Off).init();
 }
 
 /// What sets the scenario apart from an ordinary call test, for a headline.
