@@ -128,7 +128,8 @@ fn later_stores(passing: &Trace, hold: &Hold) -> FnvHashMap<Location, Site> {
 }
 
 /// Each other thread's reads of those variables while nobody has set them, in their order. A thread
-/// that reads many of them does the same work as the held one, and comes first.
+/// that reads many of them does the same work as the held one, and comes first. One that begins only
+/// when the held thread has done all it will, as at the exit, most likely sees what the fault has left.
 fn suspects<'a>(failing: &'a Trace, stores: &FnvHashMap<Location, Site>) -> Vec<Vec<Suspect<'a>>> {
     let Some((caught, writer, _)) = failing.catches().next() else {
         return Vec::new();
@@ -156,8 +157,12 @@ fn suspects<'a>(failing: &'a Trace, stores: &FnvHashMap<Location, Site>) -> Vec<
             }
         }
     }
+    let writer_ends = (failing.events.iter()).rposition(|event| event.thread == writer);
     let readers = found.into_iter().into_group_map().into_values();
     readers
-        .sorted_by_key(|suspects| (Reverse(suspects.len()), suspects[0].read.position))
+        .sorted_by_key(|suspects| {
+            let first = suspects[0].read.position;
+            (Some(first) > writer_ends, Reverse(suspects.len()), first)
+        })
         .collect()
 }
