@@ -175,7 +175,7 @@ impl<'a> Strategies<'a> {
         }
         if self.owes_holds() && is_command && self.baseline.usual_pass() > Some(SLOW_COMMAND) {
             // Runs that wait for luck would only slow down the recording that all holds wait for.
-            return self.next_of(Strategy::Hold);
+            return self.next_of(Strategy::Hold).or_else(|| self.warm_up());
         }
         let mut strategies = self.chosen.clone();
         strategies.sort_by_key(|strategy| {
@@ -191,6 +191,20 @@ impl<'a> Strategies<'a> {
         strategies
             .into_iter()
             .find_map(|strategy| self.next_of(strategy))
+    }
+
+    /// A forked run with no hold, for a worker that would only wait for the first recording. The worker
+    /// then has the command's start-up behind it when the holds come.
+    fn warm_up(&mut self) -> Option<StrategyTrial> {
+        let issued: u64 = self.accounts.values().map(|account| account.issued).sum();
+        if self.forking != Forking::Allowed || issued >= self.settings.jobs as u64 {
+            return None;
+        }
+        let trial = Trial {
+            fresh: false,
+            ..Trial::new(Schedule::default().with_turns(self.baseline.profile.turns(0)))
+        };
+        Some(self.issue(Strategy::Lockstep, None, trial))
     }
 
     pub fn next_of(&mut self, strategy: Strategy) -> Option<StrategyTrial> {
@@ -226,14 +240,23 @@ impl<'a> Strategies<'a> {
             None => trial.schedule.moves_variables(),
         };
         trial.fresh = self.forking != Forking::Allowed || is_first || needs_start_up;
+        Some(self.issue(strategy, number, trial))
+    }
+
+    fn issue(
+        &mut self,
+        strategy: Strategy,
+        number: Option<u64>,
+        mut trial: Trial,
+    ) -> StrategyTrial {
         trial.stall = self.baseline.stall_rules();
         let account = self.accounts.entry(strategy).or_default();
         (account.issued, account.running) = (account.issued + 1, account.running + 1);
-        Some(StrategyTrial {
+        StrategyTrial {
             trial,
             strategy,
             number,
-        })
+        }
     }
 
     /// `counts` is false for a trial that was cut off.
