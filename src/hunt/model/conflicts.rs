@@ -30,8 +30,19 @@ struct Users<'a> {
     first: Option<ThreadId>,
     are_several: bool,
     does_any_write: bool,
-    /// For each thread, its touches after the visit that is looked at, the nearest last.
-    later: Vec<(ThreadId, Vec<(usize, &'a Touch)>)>,
+    /// The touches after the visit that is looked at.
+    later: Vec<AlikeTouches<'a>>,
+}
+
+/// One thread's touches that do the same under the same locks. If one of them is no conflict with an
+/// earlier touch, then none after it is, so a long run of reads or of locked accesses costs one look.
+#[derive(Clone)]
+struct AlikeTouches<'a> {
+    thread: ThreadId,
+    deed: Deed,
+    locks: Vec<(u64, bool)>,
+    /// With their positions, the nearest last.
+    touches: Vec<(usize, &'a Touch)>,
 }
 
 impl Starts {
@@ -53,24 +64,29 @@ impl Starts {
 }
 
 impl<'a> Users<'a> {
-    /// `is_repeat` says whether the visit at a position adds nothing to this one.
-    fn add(
-        &mut self,
-        thread: ThreadId,
-        position: usize,
-        touch: &'a Touch,
-        is_repeat: impl Fn(usize) -> bool,
-    ) {
+    /// The touch takes the place of its thread's later ones from the same site.
+    fn add(&mut self, model: &Model, position: usize, touch: &'a Touch) {
         const LONGEST_ROUND: usize = 64;
-        let Some((_, own)) = self.later.iter_mut().find(|(user, _)| *user == thread) else {
-            return self.later.push((thread, vec![(position, touch)]));
+        let thread = model.trace.events[position].thread;
+        let locks = Vec::from_iter(model.sections.locks_at(position));
+        let is_alike = |group: &&mut AlikeTouches| {
+            (group.thread, group.deed, &group.locks) == (thread, touch.deed, &locks)
         };
-        let nearest = own.len().saturating_sub(LONGEST_ROUND)..;
-        own.extract_if(nearest, |&mut (later, other)| {
-            other == touch && is_repeat(later)
-        })
-        .for_each(drop);
-        own.push((position, touch));
+        let Some(AlikeTouches { touches, .. }) = self.later.iter_mut().find(is_alike) else {
+            return self.later.push(AlikeTouches {
+                thread,
+                deed: touch.deed,
+                locks,
+                touches: vec![(position, touch)],
+            });
+        };
+        let site_at = |position: usize| model.visit(position).map(|visit| visit.site);
+        let nearest = touches.len().saturating_sub(LONGEST_ROUND)..;
+        let is_repeat = |&mut (later, other): &mut (usize, &Touch)| {
+            other == touch && site_at(later) == site_at(position)
+        };
+        touches.extract_if(nearest, is_repeat).for_each(drop);
+        touches.push((position, touch));
     }
 
     /// Adds the conflicts of a touch with the later ones of other threads.
@@ -80,27 +96,31 @@ impl<'a> Users<'a> {
         } else {
             MOST_PARTNERS
         };
-        for (_, touches) in &self.later {
-            // Once one of a thread's touches must come after, so must the rest.
-            let concurrent = touches
-                .iter()
-                .rev()
-                .take_while(|&&(later, _)| model.are_concurrent(earlier, later));
-            let conflicting = concurrent.filter(|&&(later, other)| {
-                touch.conflicts_with(other) && !model.sections.keep_apart(earlier, later)
-            });
-            found.extend(
+        let is_conflict = |&&(later, other): &&(usize, &Touch)| {
+            touch.conflicts_with(other)
+                && model.are_concurrent(earlier, later)
+                && !model.sections.keep_apart(earlier, later)
+        };
+        let mut partners = Vec::new();
+        for group in &self.later {
+            let conflicting = group.touches.iter().rev().take_while(is_conflict);
+            partners.extend(
                 conflicting
                     .take(most)
-                    .map(|&(later, _)| Conflict { earlier, later }),
+                    .map(|&(later, _)| (group.thread, later)),
             );
+        }
+        partners.sort_unstable();
+        for of_one_thread in partners.chunk_by(|one, other| one.0 == other.0) {
+            let nearest = of_one_thread.iter().take(most);
+            found.extend(nearest.map(|&(_, later)| Conflict { earlier, later }));
         }
     }
 }
 
 /// Of one thread's later visits to a site with the same data and locks, only the first counts.
 pub fn find(model: &Model) -> Vec<Conflict> {
-    let (events, sections, starts) = (&model.trace.events, &model.sections, Starts::of(model));
+    let (events, starts) = (&model.trace.events, Starts::of(model));
     let mut all = vec![Users::default(); starts.0.len()];
     for (position, visit) in model.visits() {
         let thread = events[position].thread;
@@ -113,12 +133,6 @@ pub fn find(model: &Model) -> Vec<Conflict> {
     }
     let mut found = with_forks(model);
     for (earlier, visit) in model.visits().rev() {
-        let is_repeat = |later: usize| {
-            model
-                .visit(later)
-                .is_some_and(|second| second.site == visit.site)
-                && sections.locks_at(later).eq(sections.locks_at(earlier))
-        };
         for touch in &visit.touches {
             let covered = all[starts.covered_by(touch)].iter_mut();
             for users in covered.filter(|users| users.are_several && users.does_any_write) {
@@ -128,7 +142,7 @@ pub fn find(model: &Model) -> Vec<Conflict> {
                     users.later.clear();
                 }
                 users.pair(model, earlier, touch, &mut found);
-                users.add(events[earlier].thread, earlier, touch, is_repeat);
+                users.add(model, earlier, touch);
             }
         }
     }

@@ -117,7 +117,6 @@ impl Tree {
                     Entry::Occupied(entry) if entry.get().as_ref() == step => {}
                     Entry::Occupied(entry) => {
                         log::debug!("a step was {:x?}, and is now {step:x?}", entry.get());
-
                         self.gap = Some((0, Doubt::Diverged));
                     }
                 }

@@ -269,7 +269,6 @@ impl<'a> StepReader<'a> {
                 return;
             }
             What::Spun { since } => return self.on_spin(position, thread, *since),
-
             _ => {}
         }
         self.draft(thread).is_waiting = false;
@@ -397,16 +396,6 @@ impl<'a> StepReader<'a> {
                 moves.push((draft.begins, Move::Step(step)));
             }
         }
-        for &(position, id) in &self.blocks {
-            // In the middle of a step, its thread may have a lock that it never has between two.
-            let others = self.drafts.iter().filter(|(other, _)| **other != id);
-            let others = others.flat_map(|(_, drafts)| drafts);
-            let mut others = others.filter(|draft| draft.start != Start::Birth);
-            if !others.any(|draft| (draft.begins..draft.ends).contains(&position)) {
-                moves.push((position, Move::Blocked(self.threads[&id])));
-            }
-        }
-        moves.sort_by_key(|&(position, _)| position);
         let first = self
             .threads
             .keys()
@@ -418,10 +407,22 @@ impl<'a> StepReader<'a> {
             let actor = &self.cast.actors[*thread];
             start.is_some() && !actor.is_main() && !matches!(actor, Actor::TestThread(_))
         });
+        let is_exact = self.is_exact && !is_helper_at_work && self.cut.is_empty();
+        // Only an exact run is asked who was blocked, and in a large one that takes long to tell.
+        for &(position, id) in self.blocks.iter().filter(|_| is_exact) {
+            // In the middle of a step, its thread may have a lock that it never has between two.
+            let others = self.drafts.iter().filter(|(other, _)| **other != id);
+            let others = others.flat_map(|(_, drafts)| drafts);
+            let mut others = others.filter(|draft| draft.start != Start::Birth);
+            if !others.any(|draft| (draft.begins..draft.ends).contains(&position)) {
+                moves.push((position, Move::Blocked(self.threads[&id])));
+            }
+        }
+        moves.sort_by_key(|&(position, _)| position);
         Run {
             first,
             moves: moves.into_iter().map(|(_, one)| one).collect(),
-            is_exact: self.is_exact && !is_helper_at_work && self.cut.is_empty(),
+            is_exact,
             has_wide_spin: self.has_wide_spin,
         }
     }
