@@ -102,6 +102,10 @@ impl Scope {
         }
     }
 
+    pub(super) fn is_of_command(&self) -> bool {
+        matches!(self.libraries, Libraries::OfProgram(_))
+    }
+
     /// In a recording of what processes share.
     pub fn attention_for_sharing(&self, module: &'static Module) -> Attention {
         let may_share = module.is_users_own()

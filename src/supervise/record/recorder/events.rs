@@ -4,7 +4,8 @@ use std::os::unix::fs::MetadataExt;
 
 use nix::unistd::Pid;
 
-use super::{RecordedProcess, Recorder, half, lines};
+use super::visits::half;
+use super::{RecordedProcess, Recorder, lines};
 use crate::arch::Syscall;
 use crate::elf::file_name;
 use crate::scenario::Layer;
@@ -14,7 +15,7 @@ use crate::supervise::lineage::ThreadId;
 use crate::supervise::observer::{Hit, Observer, Reaction};
 use crate::supervise::record::hidden::HiddenWrites;
 use crate::supervise::record::sites::Sites;
-use crate::supervise::record::{BlindSpot, Deed, Libraries, What};
+use crate::supervise::record::{BlindSpot, Deed, What};
 use crate::tracee::Stopped;
 
 /// Start-up is the subject, and a program may start threads for ever.
@@ -142,7 +143,7 @@ impl Observer for Recorder<'_> {
     }
 
     fn on_end(&mut self, family: &mut Family, tid: Pid, thread: ThreadId) {
-        let is_command = matches!(self.recording.scope.libraries, Libraries::OfProgram(_));
+        let is_command = self.recording.scope.is_of_command();
         let processes = &family.processes;
         self.has_leftover =
             is_command && !processes.contains_key(&family.root) && !processes.is_empty();

@@ -1,0 +1,203 @@
+//! Records a thread's visit to an instruction, and the return of a call that it makes there.
+
+use super::Recorder;
+use crate::arch::Registers;
+use crate::inspect::Outside;
+use crate::scenario::Layer;
+use crate::space::{AddressSpace, Owner};
+use crate::supervise::family::Family;
+use crate::supervise::lineage::ThreadId;
+use crate::supervise::observer::{Hit, Reaction};
+use crate::supervise::record::repeats;
+use crate::supervise::record::sites::Marked;
+use crate::supervise::record::tally::{LOCK_VISITS, VisitCount};
+use crate::supervise::record::touches::{self, OnReturn, SiteTouches};
+use crate::supervise::record::trace::{BlindSpot, Deed, Event, Omission, SMALL_TRACE, Visit, What};
+
+impl Recorder<'_> {
+    pub(super) fn on_site(&mut self, family: &mut Family, hit: &Hit) -> Option<Reaction> {
+        let address = hit.registers.pc();
+        let marked = self.watches.get(&hit.process)?.sites.at(address)?;
+        if marked.access.via_frame && hit.registers.has_frame_pointer() {
+            return None;
+        }
+        if !self.has_room() {
+            self.note(BlindSpot::Code(
+                marked.library.module,
+                Omission::TooManyVisits,
+            ));
+            return None;
+        }
+        let mut tally = self
+            .tallies
+            .remove(&(hit.id, marked.site()))
+            .unwrap_or_default();
+        let reaction = if tally.is_closed {
+            Reaction::Pass
+        } else {
+            self.record(family, hit, marked, &mut tally)
+        };
+        if tally.is_closed {
+            let sites = &mut self.watches.get_mut(&hit.process)?.sites;
+            sites.rest(family.space(hit.tid), vec![address]);
+            self.last_runner = Some(hit.id);
+        }
+        self.tallies.insert((hit.id, marked.site()), tally);
+        Some(reaction)
+    }
+
+    fn record(
+        &mut self,
+        family: &mut Family,
+        hit: &Hit,
+        marked: Marked,
+        tally: &mut VisitCount,
+    ) -> Reaction {
+        let (mut visit, sighting) = self.look(family.space(hit.tid), &hit.registers, marked);
+        tally.visits += 1;
+        visit.occurrence = tally.visits;
+        if let Some(spin) = self.spin_at(family, hit, &visit, sighting.is_opaque) {
+            self.push(hit.id, What::Spun { since: spin.since });
+            return Reaction::Spin(spin.fingerprint);
+        }
+        let is_plain_call = sighting.is_plain_call;
+        let is_needed = self.trace.layer == Layer::Native || self.processes.sift(hit, &mut visit);
+        // The visits that are left out cost as much as those in the trace.
+        let follows_loops =
+            self.trace.is_small() && (is_needed || self.tallies.len() < SMALL_TRACE);
+        visit.is_last_seen = tally.close_after(&visit, marked.access, follows_loops, is_plain_call);
+        self.is_whole &= !visit.is_last_seen || is_plain_call;
+        if is_needed
+            && self.recording.stacks_at.contains(&visit.site)
+            && visit.occurrence <= LOCK_VISITS
+        {
+            self.take_stack(family, hit);
+        }
+        if is_needed {
+            self.add_visit(family.space(hit.tid), hit, visit, sighting);
+        }
+        if tally.visits == 1 {
+            Reaction::News
+        } else {
+            Reaction::Repeat
+        }
+    }
+
+    pub(super) fn look(
+        &mut self,
+        space: &AddressSpace,
+        registers: &Registers,
+        at: Marked,
+    ) -> (Visit, SiteTouches) {
+        let mut sighting = touches::look(space, at.library, registers);
+        self.trace.reads_own_code |= sighting.reads_code;
+        if let Some((library, why)) = sighting.omission {
+            self.note(BlindSpot::Code(library.module, why));
+        }
+        let visit = Visit {
+            call: sighting.call,
+            touches: std::mem::take(&mut sighting.touches),
+            ..Visit::at(at.site().into(), 0)
+        };
+        (visit, sighting)
+    }
+
+    pub(super) fn add_visit(
+        &mut self,
+        space: &mut AddressSpace,
+        hit: &Hit,
+        visit: Visit,
+        sighting: SiteTouches,
+    ) {
+        // It may still call the user's code, or read a variable that the user's code sets.
+        if self.serves_mpi(hit.id) && !visit.site.is_in_libc() && !visit.site.is_users_own() {
+            return;
+        }
+        if self.trace.layer == Layer::Native {
+            self.trace.has_lending =
+                self.trace.has_lending || self.lending.shows_in(hit.id, &visit);
+            self.check_variables(space, hit, &visit, sighting.callee);
+        }
+        if let Some(((returns_to, sequel), site)) = sighting.sequel.zip(visit.site.instruction()) {
+            let follower = self.followers.entry(hit.id).or_default();
+            follower.calls.push((returns_to, site, sequel));
+            space.set(Owner::Return, [returns_to]);
+        }
+        if !sighting.can_be_split {
+            return self.push(hit.id, What::Visit(visit));
+        }
+        let first = self.trace.events.len();
+        if !hit.is_second_half {
+            self.push(hit.id, What::Visit(half(&visit, Deed::Read)));
+        }
+        if let Some(stack) = self.trace.stacks.get(&first).cloned() {
+            self.trace.stacks.insert(self.trace.events.len(), stack);
+        }
+        self.push(hit.id, What::Visit(half(&visit, Deed::Write)));
+    }
+
+    fn spin_at(
+        &mut self,
+        family: &mut Family,
+        hit: &Hit,
+        visit: &Visit,
+        is_opaque: bool,
+    ) -> Option<repeats::Spin> {
+        let repeats = &mut self.followers.entry(hit.id).or_default().repeats;
+        if is_opaque || !self.is_whole || !hit.has_turn {
+            repeats.clear();
+            return None;
+        }
+        let state = repeats::state_at(
+            &hit.registers,
+            &family.space(hit.tid).memory,
+            &visit.touches,
+        );
+        let spin = repeats.observe(state, self.trace.events.len())?;
+        let outside = Outside::of(hit.tid, &[]);
+        let rounds = self.trace.events[spin.since..]
+            .iter()
+            .filter_map(Event::visit);
+        let mut touches = rounds.flat_map(|visit| &visit.touches);
+        (!touches.any(|touch| outside.can_write(touch.addresses.start))).then_some(spin)
+    }
+
+    pub(super) fn on_return(
+        &mut self,
+        space: &mut AddressSpace,
+        thread: ThreadId,
+        address: u64,
+        result: u64,
+    ) {
+        let calls = &mut self.followers.entry(thread).or_default().calls;
+        if let Some(index) = calls
+            .iter()
+            .rposition(|(returns_to, ..)| *returns_to == address)
+        {
+            let (_, site, sequel) = calls.remove(index);
+            calls.truncate(index);
+            let what = match sequel {
+                OnReturn::Block(size) => What::Allocated {
+                    addresses: result..result.saturating_add(size),
+                    site,
+                },
+                OnReturn::Once(touch) => What::Returned(touch),
+            };
+            self.push(thread, what);
+        }
+        let mut calls = self.followers.values().flat_map(|follower| &follower.calls);
+        if !calls.any(|(returns_to, ..)| *returns_to == address) {
+            space.clear(Owner::Return, address);
+        }
+    }
+}
+
+/// The read or the write of an instruction that does both without `lock`.
+pub(super) fn half(whole: &Visit, deed: Deed) -> Visit {
+    let mut half = whole.clone();
+    half.is_second_half = deed == Deed::Write;
+    for touch in &mut half.touches {
+        touch.deed = deed;
+    }
+    half
+}
