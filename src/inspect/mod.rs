@@ -138,9 +138,14 @@ pub fn image(process: Pid) -> Option<Image> {
     })
 }
 
+/// A signal's place in a mask.
+pub const fn signal_bit(signal: i32) -> u64 {
+    1 << (signal - 1)
+}
+
 /// Whether the thread's process handles or ignores the signal.
 pub fn survives(tid: Pid, signal: i32) -> bool {
-    status(tid).is_some_and(|status| (status.sigcgt | status.sigign) & 1 << (signal - 1) != 0)
+    status(tid).is_some_and(|status| (status.sigcgt | status.sigign) & signal_bit(signal) != 0)
 }
 
 pub fn parent_of(process: Pid) -> Option<Pid> {

@@ -10,7 +10,7 @@ use nix::unistd::{Pid, gettid};
 use procfs::process::{MMPermissions, MMapPath};
 
 use super::files::{self, mappings};
-use super::{Wait, status};
+use super::{Wait, signal_bit, status};
 use crate::lapses::ProcPart;
 
 /// How open one process is to the outside.
@@ -186,12 +186,12 @@ fn expects_signals(tid: Pid) -> bool {
     ];
     let mask = (messages.into_iter())
         .chain(libc::SIGRTMIN()..=libc::SIGRTMAX())
-        .fold(0u64, |mask, signal| mask | 1 << (signal - 1));
+        .fold(0u64, |mask, signal| mask | signal_bit(signal));
     let handles = |mask: u64| status(tid).is_none_or(|status| status.sigcgt & mask != 0);
     let may_have_timers = match fs::read(format!("/proc/{tid}/timers")) {
         Ok(timers) => !timers.is_empty(),
         // Not every kernel lists them.
-        Err(_) => handles(1 << (libc::SIGALRM - 1)),
+        Err(_) => handles(signal_bit(libc::SIGALRM)),
     };
     may_have_timers || handles(mask)
 }

@@ -20,6 +20,7 @@ use crate::startup::ProcessHistory;
 /// A flaky command differs now and then; tracing is to blame only if it differs this often in a row.
 const ROUNDS: u32 = 15;
 const ROUNDS_OF_A_SLOW_COMMAND: u32 = 5;
+const QUICK_RUN: Duration = Duration::from_millis(300);
 const SLOW_RUN: Duration = Duration::from_secs(1);
 
 pub struct Calibration {
@@ -43,6 +44,10 @@ impl Calibration {
     }
 }
 
+fn is_crash_of_child(fate: &Fate) -> bool {
+    matches!(fate, Fate::Killed(_, place) if place.child.is_some())
+}
+
 impl Runner {
     /// Stops tracing if that is what makes the command fail or pass, as under LeakSanitizer.
     /// If the first run passes, the others end at the `deadline`.
@@ -54,16 +59,13 @@ impl Runner {
             ..Job::new(&schedule)
         })?;
         let kind = Outcome::kind_seen_untraced;
-        let rounds = if first.elapsed.as_millis() < 300 {
+        let rounds = if first.elapsed < QUICK_RUN {
             ROUNDS
         } else {
             ROUNDS_OF_A_SLOW_COMMAND
         };
         // Untraced, a child's crash goes unseen, so there is nothing to compare it with.
-        let is_beyond_doubt = match &first.fate {
-            Fate::Killed(_, scene) => scene.child.is_some(),
-            fate => *fate == Fate::CutOff,
-        };
+        let is_beyond_doubt = is_crash_of_child(&first.fate) || first.fate == Fate::CutOff;
         let (traced_kind, stall) = (kind(&first), first.stall_rules_after());
         let mut runs = vec![first];
         if can_trace && runs[0].has_passed() && runs[0].elapsed > SLOW_RUN {
@@ -116,8 +118,8 @@ impl Runner {
     /// Whether a call test that has failed steadily passes untraced and fails traced, as a library
     /// that uses ptrace itself does.
     pub fn tracing_causes(&mut self, schedule: &Schedule, failed: &Outcome) -> Result<bool> {
-        let is_childs = matches!(&failed.fate, Fate::Killed(_, scene) if scene.child.is_some());
-        if !self.traced || failed.kind_seen_untraced().is_none() || is_childs {
+        if !self.traced || failed.kind_seen_untraced().is_none() || is_crash_of_child(&failed.fate)
+        {
             return Ok(false);
         }
         let suspicious = Some(failed.suspicious_stall());

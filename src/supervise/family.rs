@@ -111,16 +111,22 @@ impl Thread {
     }
 }
 
+impl Process {
+    fn new(pid: Pid, scratch: Option<u64>) -> Self {
+        Self {
+            space_owner: pid,
+            scratch,
+            trap_action: None,
+            has_unknown_libc: false,
+        }
+    }
+}
+
 impl Family {
     /// `root` is traced already, or never will be.
     pub fn new(root: Pid, lineage: Lineage, scratch: Option<u64>) -> Self {
         let main = Thread::new(ThreadId::MAIN, root, Control::Newborn);
-        let process = Process {
-            space_owner: root,
-            scratch,
-            trap_action: None,
-            has_unknown_libc: false,
-        };
+        let process = Process::new(root, scratch);
         Self {
             root,
             lineage,
@@ -166,6 +172,14 @@ impl Family {
         Some(tid)
     }
 
+    pub fn tids_in(&self, process: Pid) -> Vec<Pid> {
+        let own = self
+            .threads
+            .iter()
+            .filter(|(_, thread)| thread.process == process);
+        own.map(|(&tid, _)| tid).collect()
+    }
+
     pub fn process_mut(&mut self, tid: Pid) -> Option<&mut Process> {
         self.processes.get_mut(&self.threads.get(&tid)?.process)
     }
@@ -208,12 +222,7 @@ impl Family {
             .and_modify(|thread| thread.is_recorded = false);
         self.spaces.remove(&pid);
         let registers = leader.registers().filter(|registers| registers.is_native());
-        let process = Process {
-            space_owner: pid,
-            scratch: registers.map(|registers| registers.pc()),
-            trap_action: None,
-            has_unknown_libc: false,
-        };
+        let process = Process::new(pid, registers.map(|registers| registers.pc()));
         self.processes.insert(pid, process);
     }
 

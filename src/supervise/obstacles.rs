@@ -100,11 +100,8 @@ impl Waiter<'_> {
                 holder,
             );
         }
-        let is_at_mutex = self
-            .wait
-            .mutex_owner(self.tid, &self.space.memory)
-            .is_some();
-        if let Some((function, ..)) = self.stack.mpi_call().filter(|_| !is_at_mutex) {
+        let mutex_owner = self.wait.mutex_owner(self.tid, &self.space.memory);
+        if let Some((function, ..)) = self.stack.mpi_call().filter(|_| mutex_owner.is_none()) {
             return named(format!("waits in {function}"), None);
         }
         let Wait::Futex { address, .. } = self.wait else {
@@ -115,7 +112,7 @@ impl Waiter<'_> {
         if let Some(name) = self.joined().and_then(name) {
             return named(format!("waits for {name} to end"), self.joined());
         }
-        if let Some(owner) = self.wait.mutex_owner(self.tid, &self.space.memory) {
+        if let Some(owner) = mutex_owner {
             let lock = match variable {
                 _ if library.is_some_and(|mapped| mapped.module.is_loader()) => {
                     "the loader lock".into()

@@ -144,7 +144,7 @@ impl RawStack {
     }
 
     /// The innermost frame that is under test.
-    pub fn culprit(&self) -> Option<(&'static Module, u64)> {
+    fn culprit(&self) -> Option<(&'static Module, u64)> {
         self.suspects().next()
     }
 

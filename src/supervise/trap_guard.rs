@@ -9,9 +9,9 @@ use nix::unistd::Pid;
 use super::family::{Family, SignalSetting};
 use crate::arch::{Injection, Registers, SignalAction, Syscall};
 use crate::elf::Mapped;
-use crate::inspect;
+use crate::inspect::{self, signal_bit};
 use crate::space::Owner;
-use crate::tracee::{Stopped, Tracer, signal_bit};
+use crate::tracee::{Stopped, Tracer};
 
 const TRAP: u64 = signal_bit(libc::SIGTRAP);
 const SET_ACTION: &str = "sigaction";

@@ -1,9 +1,9 @@
 //! Runs a few bytes of our own in a stopped thread, and leaves no trace of having done so.
 
 use super::thread::interrupt;
-use super::{Stop, Stopped, TraceeEvent, Tracer, signal_bit, wait_for_any};
+use super::{Stop, Stopped, TraceeEvent, Tracer, wait_for_any};
 use crate::arch::{Excursion, Injection, Registers, SYSTEM_CALL};
-use crate::inspect::Memory;
+use crate::inspect::{Memory, signal_bit};
 
 /// The kernel would reset the handler of one of these if it struck while blocked.
 const FAULTS: u64 = signal_bit(libc::SIGTRAP)

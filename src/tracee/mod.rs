@@ -24,7 +24,7 @@ pub use child::{Child, Launch};
 pub use event::{Birth, SignalInfo, Stop, TraceeEvent};
 pub use excursion::Workbench;
 pub use refusal::tracing_refused;
-pub use thread::{Running, Stopped, signal_bit};
+pub use thread::{Running, Stopped};
 
 use ticker::Ticker;
 

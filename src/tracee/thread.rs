@@ -7,11 +7,6 @@ use nix::unistd::Pid;
 use super::heed;
 use crate::arch::{Registers, SHADOW_STACK_REGISTER, VECTOR_REGISTERS};
 
-/// A signal's place in a mask.
-pub const fn signal_bit(signal: i32) -> u64 {
-    1 << (signal - 1)
-}
-
 /// It stays stopped until it is resumed or killed.
 #[derive(Debug)]
 #[must_use]
@@ -139,8 +134,8 @@ impl Stopped {
         Running(self.0)
     }
 
-    pub fn detach(self, signal: i32) {
-        self.restart(libc::PTRACE_DETACH, signal);
+    pub fn detach(self) {
+        self.restart(libc::PTRACE_DETACH, 0);
     }
 
     pub(super) fn restart(&self, request: libc::c_uint, signal: i32) {

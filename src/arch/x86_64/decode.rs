@@ -1,16 +1,23 @@
 //! What instructions touch.
 
-use iced_x86::{Decoder, DecoderOptions, FlowControl, InstructionInfoFactory, Mnemonic, OpAccess};
+use iced_x86::{
+    Decoder, DecoderOptions, FlowControl, Instruction, InstructionInfoFactory, Mnemonic, OpAccess,
+};
 
 use super::Registers;
 use super::detour::branch_target;
 use super::explore::{is_lendable, only_reads};
 use crate::arch::{CodeBranch, Inputs, Operand, Operands, Syscall};
 
+/// The instruction at the start of `code`, which lies at `address`.
+pub(super) fn instruction_at(code: &[u8], address: u64) -> Instruction {
+    Decoder::with_ip(64, code, address, DecoderOptions::NONE).decode()
+}
+
 impl Registers {
     /// What the instruction at the start of `code` reads or writes.
     pub fn inputs(&self, code: &[u8]) -> Inputs {
-        let instruction = Decoder::with_ip(64, code, self.pc(), DecoderOptions::NONE).decode();
+        let instruction = instruction_at(code, self.pc());
         match instruction.mnemonic() {
             Mnemonic::Syscall => {
                 let number = self.0.rax as i64;
@@ -41,7 +48,7 @@ impl Registers {
     /// The memory that other threads may share, of all that the instruction at the start of `code`
     /// touches, and where it branches to. `read` gives a word of the thread's memory.
     pub fn operands(&self, code: &[u8], read: impl Fn(u64) -> Option<u64>) -> Operands {
-        let instruction = Decoder::with_ip(64, code, self.pc(), DecoderOptions::NONE).decode();
+        let instruction = instruction_at(code, self.pc());
         let mut factory = InstructionInfoFactory::new();
         let mut operands = Operands::default();
         for place in factory.info(&instruction).used_memory() {
@@ -63,7 +70,7 @@ impl Registers {
                 address,
                 length: repeats.saturating_mul(size as u64),
                 reads: !matches!(place.access(), OpAccess::Write | OpAccess::CondWrite),
-                writes: !only_reads(place),
+                writes: !only_reads(place.access()),
             });
         }
         let is_call = matches!(

@@ -6,6 +6,7 @@ use iced_x86::{
     Register,
 };
 
+use super::decode::instruction_at;
 use super::{BREAKPOINT, Registers};
 
 pub enum Detour {
@@ -38,7 +39,7 @@ impl Detour {
         scratch: u64,
         read: impl Fn(u64) -> Option<u64>,
     ) -> Option<Self> {
-        let instruction = Decoder::with_ip(64, code, registers.pc(), DecoderOptions::NONE).decode();
+        let instruction = instruction_at(code, registers.pc());
         let mut after = registers;
         let mut pushed = None;
         match instruction.flow_control() {
@@ -165,9 +166,7 @@ fn rebase(code: &mut [u8], instruction: &Instruction) -> Option<Register> {
     for base in [6, 7, 3, 1] {
         code[modrm] = code[modrm] & OPERAND_BITS | BASE_PLUS_32_BITS | base;
         // A prefix may extend the number, so the decoder has the last word.
-        let register = Decoder::new(64, code, DecoderOptions::NONE)
-            .decode()
-            .memory_base();
+        let register = instruction_at(code, 0).memory_base();
         let is_used = used
             .iter()
             .any(|other| other.register().full_register() == register);

@@ -9,6 +9,7 @@ use iced_x86::{
     OpKind, Register, UsedMemory,
 };
 
+use super::decode::instruction_at;
 use crate::arch::{Access, Reference};
 
 /// One function's instructions, by address.
@@ -134,7 +135,8 @@ impl Body {
             if leaves || !shared.is_empty() {
                 accesses.push(Access {
                     address: instruction.ip(),
-                    changes_things: leaves || shared.iter().any(|place| !only_reads(place)),
+                    changes_things: leaves
+                        || shared.iter().any(|place| !only_reads(place.access())),
                     via_frame: !leaves && shared.iter().all(|place| place.base() == Register::RBP),
                     is_fixed: false,
                 });
@@ -173,9 +175,7 @@ impl Body {
                 fixed.clear();
             } else if !fixed.is_empty() {
                 let used = factory.info(instruction).used_registers().iter();
-                for changed in used
-                    .filter(|used| !matches!(used.access(), OpAccess::Read | OpAccess::CondRead))
-                {
+                for changed in used.filter(|used| !only_reads(used.access())) {
                     fixed.retain(|&register| register != changed.register().full_register());
                 }
             }
@@ -234,7 +234,7 @@ impl Body {
             })?;
             Some(Access {
                 address: instruction.ip(),
-                changes_things: !only_reads(place),
+                changes_things: !only_reads(place.access()),
                 via_frame: false,
                 is_fixed: false,
             })
@@ -273,8 +273,7 @@ impl Body {
             let mut used = factory.info(instruction).used_registers().iter();
             instruction.is_call_near() && pointer == Register::RAX
                 || used.any(|used| {
-                    used.register().full_register() == pointer
-                        && !matches!(used.access(), OpAccess::Read | OpAccess::CondRead)
+                    used.register().full_register() == pointer && !only_reads(used.access())
                 })
         })?;
         reference(setter).filter(|source| !matches!(source, Reference::Branch(_)))
@@ -294,8 +293,8 @@ pub(super) fn is_lendable(instruction: &Instruction, place: &UsedMemory) -> bool
     }
 }
 
-pub(super) fn only_reads(place: &UsedMemory) -> bool {
-    matches!(place.access(), OpAccess::Read | OpAccess::CondRead)
+pub(super) fn only_reads(access: OpAccess) -> bool {
+    matches!(access, OpAccess::Read | OpAccess::CondRead)
 }
 
 fn reference(instruction: &Instruction) -> Option<Reference> {
@@ -324,7 +323,7 @@ pub fn references_in(code: &[u8], address: u64) -> impl Iterator<Item = Referenc
 
 /// The fixed address that the first instruction of `code` names.
 pub fn first_reference(code: &[u8], address: u64) -> Option<Reference> {
-    reference(&Decoder::with_ip(64, code, address, DecoderOptions::NONE).decode())
+    reference(&instruction_at(code, address))
 }
 
 /// If `code` is a stub that only jumps through a fixed slot, as in the PLT: that slot.

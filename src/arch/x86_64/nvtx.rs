@@ -8,7 +8,10 @@
 //! if (init) init(nvtxGetExportTable);
 //! ```
 
-use iced_x86::{Decoder, DecoderOptions, FlowControl, Instruction, Mnemonic, OpKind};
+use iced_x86::{FlowControl, Instruction, Mnemonic, OpKind};
+
+use super::LONGEST_INSTRUCTION;
+use super::decode::instruction_at;
 
 const VARIABLE: &[u8] = b"NVTX_INJECTION64_PATH\0";
 /// How far from the call of `init` the variable's name may be used.
@@ -17,7 +20,7 @@ const MOST_INSTRUCTIONS: usize = 48;
 
 /// The decoder takes 2 ms to build its tables, which forked trials need not each spend.
 pub fn prepare() {
-    let _ = Decoder::new(64, &[0x90], DecoderOptions::NONE).decode();
+    let _ = instruction_at(&[0x90], 0);
 }
 
 /// Where the pointer is, given an address in that code. `constant_from` gives the library's code
@@ -28,15 +31,8 @@ pub fn hook_pointer<'a>(
 ) -> Option<usize> {
     let decode = |address: usize| {
         let code = constant_from(address)?;
-        Some(
-            Decoder::with_ip(
-                64,
-                &code[..code.len().min(15)],
-                address as u64,
-                DecoderOptions::NONE,
-            )
-            .decode(),
-        )
+        let code = &code[..code.len().min(LONGEST_INSTRUCTION)];
+        Some(instruction_at(code, address as u64))
     };
     let names_variable = |&address: &usize| {
         // They are told by their bytes, since we do not know where instructions start.

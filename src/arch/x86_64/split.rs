@@ -1,11 +1,9 @@
 //! An instruction that changes memory without `lock` reads it, and then writes it. Another core can
 //! come between the two, and this lets a hold do the same.
 
-use iced_x86::{
-    Decoder, DecoderOptions, Encoder, Instruction, InstructionInfoFactory, Mnemonic, OpAccess,
-    Register,
-};
+use iced_x86::{Encoder, Instruction, InstructionInfoFactory, Mnemonic, OpAccess, Register};
 
+use super::decode::instruction_at;
 use super::explore::is_private;
 use super::{Excursion, Registers};
 
@@ -20,7 +18,7 @@ pub struct Split {
 impl Split {
     /// `None` unless the instruction at the start of `code`, and at the thread's pc, is of this kind.
     pub fn of(code: &[u8], registers: &Registers) -> Option<Self> {
-        let instruction = Decoder::with_ip(64, code, registers.pc(), DecoderOptions::NONE).decode();
+        let instruction = instruction_at(code, registers.pc());
         // An exchange is locked without saying so, and a bit's number may lead beyond the operand.
         let is_excepted = matches!(
             instruction.mnemonic(),
@@ -48,7 +46,7 @@ impl Split {
     /// For an exported C file: the operand of the instruction at the start of `code`, as the fields of
     /// a `struct operand`.
     pub fn operand_in_c(code: &[u8]) -> String {
-        let instruction = Decoder::new(64, code, DecoderOptions::NONE).decode();
+        let instruction = instruction_at(code, 0);
         let name = |register: Register| match register {
             Register::None => "NO_REGISTER".into(),
             register => format!("REG_{register:?}"),
@@ -101,7 +99,7 @@ mod tests {
         let split = Split::of(&ADD_TO_GLOBAL, &Registers::at(0x1000)).unwrap();
         assert_eq!((split.address, split.length), (0x1017, 4));
         let code = split.excursion(0x2000).unwrap().code;
-        let redone = Decoder::new(64, &code, DecoderOptions::NONE).decode();
+        let redone = instruction_at(&code, 0);
         assert_eq!(redone.mnemonic(), Mnemonic::Add);
         assert_eq!(redone.memory_base(), Register::RSP);
     }

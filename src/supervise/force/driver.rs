@@ -414,12 +414,9 @@ impl<'a> Driver<'a> {
     /// Its exit handlers have run, and the threads that we keep waiting are yet to meet what those freed.
     fn on_process_exit(&mut self, family: &mut Family, hit: &Hit) -> Reaction {
         family.space(hit.tid).clear(Owner::Exit, hit.registers.pc());
-        let threads = family
-            .threads
-            .values()
-            .filter(|thread| thread.process == hit.process);
+        let is_alone = family.tids_in(hit.process).len() == 1;
         let has_failed = hit.registers.argument(0) as u8 != 0;
-        if has_failed || threads.count() == 1 || !self.watches.contains_key(&hit.process) {
+        if has_failed || is_alone || !self.watches.contains_key(&hit.process) {
             return Reaction::Pass;
         }
         self.with_scene(family, |scheduler, scene| scheduler.on_exit(hit.id, scene));

@@ -114,10 +114,7 @@ impl Scope {
                 .iter()
                 .flatten()
                 .any(|&sharer| sharer == module);
-        let is_runtime = matches!(
-            module.purpose(),
-            Purpose::Interpreter | Purpose::Infrastructure
-        );
+        let is_runtime = is_language_runtime(module);
         match may_share && !is_runtime && self.choice.includes(|name| module.is_meant_by(name)) {
             true => Attention::Recorded,
             false => Attention::Ignored,
@@ -127,10 +124,7 @@ impl Scope {
     /// `births` is how many threads the library's process has started.
     pub fn attention(&self, module: &Module, births: usize) -> Attention {
         let is_among = |names: &[String]| names.iter().any(|name| module.is_meant_by(name));
-        let is_runtime = matches!(
-            module.purpose(),
-            Purpose::Interpreter | Purpose::Infrastructure
-        );
+        let is_runtime = is_language_runtime(module);
         let is_recorded = match &self.libraries {
             _ if is_among(&self.choice.skipped) => false,
             _ if !self.choice.only.is_empty() => is_among(&self.choice.only),
@@ -219,6 +213,13 @@ fn builds_of(holds: &[Hold]) -> Vec<String> {
         .chain(sides.map(|place| &place.build_id))
         .cloned()
         .collect()
+}
+
+fn is_language_runtime(module: &Module) -> bool {
+    matches!(
+        module.purpose(),
+        Purpose::Interpreter | Purpose::Infrastructure
+    )
 }
 
 /// These are recorded from the first run on, since races are likeliest there and cost little to see.

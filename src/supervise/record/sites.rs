@@ -91,7 +91,7 @@ fn entries(library: Mapped, attention: Attention) -> Vec<u64> {
 }
 
 impl Sites {
-    /// `with_own_data`, a thread's accesses to its own stack and thread-local variables are sites too.
+    /// With `with_own_data`, a thread's accesses to its own stack and thread-local variables are sites too.
     pub fn new(with_own_data: bool) -> Self {
         Self {
             with_own_data,
@@ -104,15 +104,18 @@ impl Sites {
         Some(known?.1)
     }
 
-    /// Says whether that is more attention than the library had.
+    /// Says whether anything has changed. A recorded library stays so, and an ignored one is not watched again.
     pub fn attend(
         &mut self,
         space: &mut AddressSpace,
         library: Mapped,
         attention: Attention,
     ) -> bool {
-        if matches!(self.attention(library), Some(known) if known == attention || known == Attention::Recorded || known == Attention::Ignored && attention == Attention::Watched)
-        {
+        let stays = match (self.attention(library), attention) {
+            (Some(Attention::Recorded), _) | (Some(Attention::Ignored), Attention::Watched) => true,
+            (known, _) => known == Some(attention),
+        };
+        if stays {
             return false;
         }
         self.libraries.retain(|(known, _)| *known != library);

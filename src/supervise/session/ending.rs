@@ -7,10 +7,10 @@ use nix::sys::signal::{Signal, kill, killpg};
 use nix::unistd::Pid;
 
 use super::Session;
-use crate::inspect::{self, Wait};
+use crate::inspect::{self, Wait, signal_bit};
 use crate::space::Owners;
 use crate::supervise::trap_guard;
-use crate::tracee::{Stop, Stopped, TraceeEvent, signal_bit};
+use crate::tracee::{Stop, Stopped, TraceeEvent};
 
 /// A thread that is stuck in a driver answers to no signal, and must not stall us.
 const LONGEST_WAIT: Duration = Duration::from_secs(2);
@@ -89,18 +89,13 @@ impl Session<'_> {
     /// Stops tracing the first process, and takes every breakpoint out of it.
     pub(super) fn detach_root(&mut self) {
         let root = self.family.root;
-        let own = self
-            .family
-            .threads
-            .iter()
-            .filter(|(_, thread)| thread.process == root);
-        let tids: Vec<Pid> = own.map(|(&tid, _)| tid).collect();
+        let tids = self.family.tids_in(root);
         self.stop_threads(&tids);
         self.family.stop_sharing_core();
         self.family.space(root).clear_all(Owners::ALL);
         for tid in tids {
             if let Some(thread) = self.family.take_parked(tid) {
-                thread.detach(0);
+                thread.detach();
                 if tid != root {
                     self.family.remove(tid);
                 }

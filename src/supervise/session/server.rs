@@ -13,13 +13,12 @@ use nix::unistd::Pid;
 use super::{Session, UNHURRIED};
 use crate::checks::Fate;
 use crate::finding::Finding;
-use crate::inspect::{self, Service, Wait};
+use crate::inspect::{self, Service, Wait, signal_bit};
 use crate::lapses::{self, Lapse};
 use crate::supervise::force::Driver;
 use crate::supervise::hang::Sample;
 use crate::supervise::output::Output;
 use crate::supervise::shell::{self, Shell};
-use crate::tracee::signal_bit;
 
 /// A shell gives this plus a signal's number as the status of what that signal has ended.
 const BY_SIGNAL: i32 = 128;

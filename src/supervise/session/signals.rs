@@ -7,12 +7,12 @@ use nix::unistd::Pid;
 use super::Session;
 use crate::checks::{CrashPlace, Fate, signal_name};
 use crate::elf::file_name;
-use crate::inspect;
+use crate::inspect::{self, signal_bit};
 use crate::note::Note;
 use crate::supervise::outcome::Victim;
 use crate::supervise::stacks::{RawStack, ThreadStack};
 use crate::supervise::{python, trap_guard};
-use crate::tracee::{SignalInfo, Stopped, signal_bit};
+use crate::tracee::{SignalInfo, Stopped};
 use crate::trial::fatal;
 
 /// A child that tries an instruction or a system call, to see whether the machine has it.

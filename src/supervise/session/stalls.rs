@@ -9,12 +9,12 @@ use nix::unistd::Pid;
 use super::{CallTest, Session, UNHURRIED};
 use crate::arch::{Injection, Inputs};
 use crate::checks::{Fate, Proof};
-use crate::inspect::{self, Memory, Wait};
+use crate::inspect::{self, Memory, Wait, signal_bit};
 use crate::supervise::force::{Driver, Scheduler, Stepping};
 use crate::supervise::hang::{Advice, Sample, Suspects};
 use crate::supervise::observer::Observer;
 use crate::supervise::python;
-use crate::tracee::{Stopped, signal_bit};
+use crate::tracee::Stopped;
 
 /// Untraced, we cannot ask a process whether it has set an alarm, and give one this long to ring.
 const UNSEEN_ALARM: Duration = Duration::from_secs(10);

@@ -9,10 +9,11 @@ use std::ops::Range;
 use fnv::FnvHashMap;
 use iced_x86::{
     ConditionCode, Decoder, DecoderOptions, FlowControl, Instruction, InstructionInfoFactory,
-    Mnemonic, OpAccess, OpKind, Register,
+    Mnemonic, OpKind, Register,
 };
 
 use super::Registers;
+use super::decode::instruction_at;
 use super::explore::only_reads;
 use stores::Stores;
 
@@ -161,7 +162,7 @@ impl<'a> Foresight<'a> {
     /// The registers before the instruction at the start of `code`, if they are known as far as they
     /// say what it touches: its address, and for a call the first arguments.
     pub fn registers_at(&self, code: &[u8]) -> Option<Registers> {
-        let instruction = Decoder::with_ip(64, code, self.pc(), DecoderOptions::NONE).decode();
+        let instruction = instruction_at(code, self.pc());
         let mut needed = vec![instruction.memory_base(), instruction.memory_index()];
         if instruction.flow_control() != FlowControl::Next || instruction.is_string_instruction() {
             needed.extend([Register::RDI, Register::RSI, Register::RDX, Register::RCX]);
@@ -352,14 +353,18 @@ impl<'a> Foresight<'a> {
 
     fn forget_results(&mut self, instruction: &Instruction) -> Option<()> {
         let info = self.factory.info(instruction).clone();
-        for place in info.used_memory().iter().filter(|place| !only_reads(place)) {
+        for place in info
+            .used_memory()
+            .iter()
+            .filter(|place| !only_reads(place.access()))
+        {
             let address = place.virtual_address(0, |register, _, _| self.register(register))?;
             // A repeated instruction's size is not given.
             let bytes = Some(place.memory_size().size()).filter(|&bytes| bytes > 0)?;
             self.stored.store(address, bytes, None);
         }
         for used in info.used_registers() {
-            if !matches!(used.access(), OpAccess::Read | OpAccess::CondRead) {
+            if !only_reads(used.access()) {
                 self.set_register(used.register().full_register(), None);
                 if used.register().is_vector_register() {
                     self.vectors.remove(&used.register().number());

@@ -13,10 +13,10 @@ use crate::startup::Runtime;
 const LOOKUPS_AFTER_A_LOAD: u32 = 1000;
 
 #[derive(Clone)]
-pub struct OpenCall {
-    pub tid: Pid,
+struct OpenCall {
+    tid: Pid,
     /// Its position among the process's events.
-    pub event: usize,
+    event: usize,
     returns_to: u64,
     /// Where its return address is.
     frame: u64,

@@ -34,7 +34,9 @@ impl Recorder<'_> {
                 closed = Some(BlindSpot::Closed(module.name()));
             }
         }
-        closed.into_iter().for_each(|program| self.note(program));
+        if let Some(program) = closed {
+            self.note(program);
+        }
         Some(has_more)
     }
 

@@ -48,11 +48,7 @@ impl Observer for Recorder<'_> {
             },
         );
         self.attend(family, process);
-        let threads = family
-            .threads
-            .iter()
-            .filter(|(_, thread)| thread.process == process);
-        for tid in Vec::from_iter(threads.map(|(&tid, _)| tid)) {
+        for tid in family.tids_in(process) {
             self.introduce(family, tid);
         }
         if let Some(starter) = starter {

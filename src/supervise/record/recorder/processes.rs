@@ -237,19 +237,16 @@ impl Recorder<'_> {
         }
         self.processes.sharing.on_fork(process, child);
         // It has copies of its parent's breakpoints.
-        let sites = self.watches.get(&process).map(|watch| watch.sites.clone());
-        self.watches.extend(sites.map(|mut sites| {
+        if let Some(watch) = self.watches.get(&process) {
+            let mut sites = watch.sites.clone();
             sites.renew(family.space(child), true, |_| true);
-            let hidden_writes = HiddenWrites::default();
-            (
-                child,
-                RecordedProcess {
-                    births: 0,
-                    sites,
-                    hidden_writes,
-                },
-            )
-        }));
+            let copy = RecordedProcess {
+                births: 0,
+                sites,
+                hidden_writes: HiddenWrites::default(),
+            };
+            self.watches.insert(child, copy);
+        }
     }
 
     pub(super) fn finish_processes(&mut self) {
@@ -268,10 +265,9 @@ impl Recorder<'_> {
         let unseen = interpreters
             .map(|module| BlindSpot::SharedMemory(module))
             .chain(gaps.blind_spots(&sharing));
-        unseen
-            .collect_vec()
-            .into_iter()
-            .for_each(|blind_spot| self.note(blind_spot));
+        for blind_spot in unseen.collect_vec() {
+            self.note(blind_spot);
+        }
         self.trace.names = files.names;
         self.trace.names.extend(sharing.names());
         files::keep_what_processes_share(&mut self.trace);
