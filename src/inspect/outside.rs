@@ -137,7 +137,6 @@ impl Descriptor {
         if is_channel && is_ours || target == "anon_inode:[eventpoll]" {
             return File::Internal;
         }
-
         let is_on_disk = self.target.is_absolute() && (self.link.is_file() || self.link.is_dir());
         if self.has_no_state() || is_on_disk {
             File::Ready

@@ -20,8 +20,9 @@ pub enum Owner {
     Return,
     /// Where a variable of the environment is looked up.
     Lookup,
-    /// Where a variable is added to the environment, and where the list then grows.
+    /// Where a variable is added to the environment.
     Setting,
+    /// The `realloc` by which the list of variables then grows.
     Growing,
     /// A function whose call is an event of the start-up, and where such a call returns to.
     StartUpCall,
@@ -36,6 +37,7 @@ pub enum Owner {
     PythonCallback,
 }
 
+/// A bit for each [`Owner`]. All sixteen are taken.
 #[derive(Debug, Clone, Copy, Default, PartialEq)]
 pub struct Owners(u16);
 

@@ -201,7 +201,8 @@ impl AddressSpace {
             .is_some()
     }
 
-    /// If so, it would never get past a breakpoint there, and none is set again. Says whether it is so.
+    /// Takes all breakpoints out of the restartable sequence that the thread is in, for good, since
+    /// it would never get past one. Says whether it is in one.
     pub fn keep_out_of_sequence(&mut self, thread: &Stopped, registers: &Registers) -> bool {
         let Some(sequence) = self.sequences.around(thread, registers, &self.memory) else {
             return false;

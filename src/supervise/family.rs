@@ -150,7 +150,7 @@ impl Family {
     }
 
     /// A look at a thread's memory and libraries as they are now, of which no observer hears.
-    pub fn snapshot(&self, tid: Pid) -> AddressSpace {
+    pub fn current_view(&self, tid: Pid) -> AddressSpace {
         let process = self
             .threads
             .get(&tid)

@@ -14,7 +14,6 @@ mod lineage;
 mod loader_log;
 mod observer;
 mod observers;
-mod obstacles;
 mod outcome;
 mod output;
 mod python;
@@ -27,6 +26,7 @@ mod shell;
 mod snapshot;
 mod stacks;
 mod trap_guard;
+mod wait_reason;
 
 pub use calls::is_name_of;
 #[cfg(test)]

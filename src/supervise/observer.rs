@@ -8,7 +8,8 @@ use crate::arch::{Registers, Syscall};
 use crate::space::{Change, Owners};
 use crate::tracee::Stopped;
 
-/// A thread that is about to run the instruction under a breakpoint.
+/// A thread that is about to run the instruction under a breakpoint, or to make a system call
+/// that is a site.
 pub struct Hit {
     pub tid: Pid,
     pub id: ThreadId,
@@ -25,7 +26,8 @@ pub enum Reaction {
     Pass,
     /// The thread has got somewhere new, so the time that the stop took is not held against it.
     News,
-    /// The same, but it has been here before, which a thread that only ticks beside a hang has too.
+    /// The same for the scheduler, but it has been here before. That is no progress, since a
+    /// thread may go round a loop beside a hang.
     Repeat,
     /// It has entered `realloc`, which is to give it this many bytes.
     Enlarge(u64),

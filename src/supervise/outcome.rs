@@ -66,7 +66,7 @@ pub struct Observed {
     /// Whether it was seen to start a process. Untraced, that could crash or stay behind unseen.
     pub has_children: bool,
     /// On a child whose death was taken for a test of the machine.
-    pub probes: Option<Note>,
+    pub feature_test: Option<Note>,
     /// On what would have crashed it under an older glibc.
     pub survival: Option<Note>,
     /// The process that was left stopped for a debugger.
@@ -190,7 +190,7 @@ impl Outcome {
             fork_point: None,
             has_helpers: true,
             has_children: false,
-            probes: None,
+            feature_test: None,
             survival: None,
             stopped: None,
             started: 0,
@@ -215,7 +215,7 @@ impl Outcome {
     /// What is to be said of it whatever its verdict.
     pub fn notes(&self) -> impl Iterator<Item = Note> {
         let unseen = self.lapses.iter().cloned().map(Note::Unseen);
-        unseen.chain(self.probes.clone())
+        unseen.chain(self.feature_test.clone())
     }
 
     /// Whether it took part in the MPI or PyTorch job that regtest itself is a rank of.

@@ -45,14 +45,14 @@ pub struct Runner {
     pub(super) folder: Option<TrialFolder>,
     folders: Folders,
     python_hooks: Option<PythonHooks>,
-    /// The core that this thread and its server keep to, if any.
-    home: Option<(Cores, usize)>,
-    server: Option<Server>,
+    /// The core that this thread and its fork server keep to, if any.
+    own_core: Option<(Cores, usize)>,
+    server: Option<ForkServer>,
     pub(super) serial: SerialResults,
 }
 
 /// A process that has loaded a call test's libraries and forks the trials. Between them it is stopped.
-struct Server {
+struct ForkServer {
     process: Started,
     thread: Stopped,
     manifest: Arc<Manifest>,
@@ -85,7 +85,7 @@ impl Runner {
             folder: None,
             folders: Folders::default(),
             python_hooks: None,
-            home: None,
+            own_core: None,
             server: None,
             serial: SerialResults::default(),
         };
@@ -96,7 +96,7 @@ impl Runner {
     /// Keeps this thread, and the process that forks its trials, on one of `cores`.
     pub fn settle(&mut self, cores: Cores, position: usize) {
         cores.confine(THIS_THREAD, position);
-        self.home = Some((cores, position));
+        self.own_core = Some((cores, position));
     }
 
     pub fn switch_to(&mut self, scenario: &Scenario) -> Result<()> {
@@ -176,11 +176,11 @@ impl Runner {
         let (process, ending) = self.follow_new_process(&job, &plan)?;
         match ending {
             Ending::Trial(observed) => self.conclude(&plan, process, *observed),
-            Ending::Server(thread, family) => {
-                if let Some((cores, position)) = &self.home {
+            Ending::Ready(thread, family) => {
+                if let Some((cores, position)) = &self.own_core {
                     cores.confine(process.child.pid, *position);
                 }
-                let server = Server {
+                let server = ForkServer {
                     process,
                     thread,
                     manifest: Arc::new(journal.manifest.read().unwrap_or_default()),
@@ -206,7 +206,7 @@ impl Runner {
             };
             let (process, ending) = self.follow_new_process(&start_up, plan)?;
             match ending {
-                Ending::Server(main, family) => {
+                Ending::Ready(main, family) => {
                     self.snapshot = Snapshot::new(process.child, process.output, main, *family);
                 }
                 Ending::Trial(observed) => {
@@ -309,17 +309,17 @@ impl Runner {
     pub(super) fn launch(&mut self, launch: &Launch) -> Result<Child> {
         self.tracer.tick_every(Duration::ZERO);
         // The child must not inherit the confinement.
-        if let Some((cores, _)) = &self.home {
+        if let Some((cores, _)) = &self.own_core {
             cores.release();
         }
         let child = Child::start(launch);
-        if let Some((cores, position)) = &self.home {
+        if let Some((cores, position)) = &self.own_core {
             cores.confine(THIS_THREAD, *position);
         }
         child
     }
 
-    fn run_forked(&mut self, job: &Job, plan: &Plan, mut server: Server) -> Result<Outcome> {
+    fn run_forked(&mut self, job: &Job, plan: &Plan, mut server: ForkServer) -> Result<Outcome> {
         let pid = server.process.child.pid;
         server.thread.resume(0);
         let mut first = None;
@@ -356,10 +356,10 @@ impl Runner {
         self.server.is_some()
     }
 
-    /// Lets the server exit as any program would. Its libraries may have a lock file to remove.
+    /// Lets the fork server exit as any program would. Its libraries may have a lock file to remove.
     pub fn retire_server(&mut self) {
         const LONGEST: Duration = Duration::from_secs(2);
-        let Some(Server {
+        let Some(ForkServer {
             mut process,
             thread,
             ..

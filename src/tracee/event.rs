@@ -3,7 +3,7 @@
 use nix::sys::ptrace;
 use nix::unistd::Pid;
 
-use super::{Stopped, heed};
+use super::{Stopped, checked};
 use crate::arch::{BREAKPOINT_CODE, Request, STEP_CODES};
 
 pub enum TraceeEvent {
@@ -70,7 +70,7 @@ impl TraceeEvent {
         let thread = Stopped::new(tid);
         let other = || {
             Some(Pid::from_raw(
-                heed("read an event", ptrace::getevent(tid))? as i32
+                checked("read an event", ptrace::getevent(tid))? as i32,
             ))
         };
         let stop = match (status >> 16, libc::WSTOPSIG(status)) {
@@ -93,7 +93,7 @@ fn signal_stop(thread: &Stopped, number: i32) -> Option<Stop> {
     {
         return Some(Stop::Request(request));
     }
-    let info = heed("read a signal", ptrace::getsiginfo(thread.tid()))?;
+    let info = checked("read a signal", ptrace::getsiginfo(thread.tid()))?;
     if number == libc::SIGTRAP && info.si_code == BREAKPOINT_CODE {
         return Some(Stop::Breakpoint);
     }

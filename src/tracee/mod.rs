@@ -1,6 +1,6 @@
 //! The only code that calls ptrace.
 //!
-//! A [`Tracer`] starts children and yields their [`TraceeEvent`]s. A thread that stops comes as a
+//! A [`Tracer`] yields the [`TraceeEvent`]s of each [`Child`]. A thread that stops comes as a
 //! [`Stopped`], which alone has registers, and which turns into a [`Running`] when it is resumed.
 //!
 //! A thread can be killed at any moment. Then asking anything of it fails, and its end is the next
@@ -28,8 +28,8 @@ pub use thread::{Running, Stopped};
 
 use ticker::Ticker;
 
-/// Gives what a request gave. If the thread has not just been killed, a failure is a breakdown.
-fn heed<T>(request: &str, result: nix::Result<T>) -> Option<T> {
+/// The result of a request. A failure is a breakdown, unless the thread has just been killed.
+fn checked<T>(request: &str, result: nix::Result<T>) -> Option<T> {
     if let Err(errno) = result
         && errno != Errno::ESRCH
     {

@@ -4,7 +4,7 @@ use nix::errno::Errno;
 use nix::sys::ptrace;
 use nix::unistd::Pid;
 
-use super::heed;
+use super::checked;
 use crate::arch::{Registers, SHADOW_STACK_REGISTER, VECTOR_REGISTERS};
 
 /// It stays stopped until it is resumed or killed.
@@ -25,11 +25,11 @@ impl Stopped {
     }
 
     pub fn registers(&self) -> Option<Registers> {
-        heed("read registers", ptrace::getregs(self.0)).map(Registers)
+        checked("read registers", ptrace::getregs(self.0)).map(Registers)
     }
 
     pub fn set_registers(&self, registers: Registers) {
-        heed("set registers", ptrace::setregs(self.0, registers.0));
+        checked("set registers", ptrace::setregs(self.0, registers.0));
     }
 
     /// Reads or writes a set of registers, and gives its length. A machine may lack any of them.
@@ -67,7 +67,7 @@ impl Stopped {
             SHADOW_STACK_REGISTER,
             &mut pointer.to_ne_bytes(),
         );
-        heed("move a shadow stack", result);
+        checked("move a shadow stack", result);
     }
 
     /// Where the thread tells the kernel which restartable sequence it is in. `None` if it has not
@@ -86,14 +86,14 @@ impl Stopped {
         let (tid, size) = (self.0.as_raw(), size_of::<u64>());
         // SAFETY: the kernel writes `size` bytes.
         let result = unsafe { libc::ptrace(libc::PTRACE_GETSIGMASK, tid, size, &raw mut mask) };
-        heed("read a signal mask", Errno::result(result)).map(|_| mask)
+        checked("read a signal mask", Errno::result(result)).map(|_| mask)
     }
 
     pub fn set_signal_mask(&self, mask: u64) {
         let (tid, size) = (self.0.as_raw(), size_of::<u64>());
         // SAFETY: the kernel reads `size` bytes.
         let result = unsafe { libc::ptrace(libc::PTRACE_SETSIGMASK, tid, size, &raw const mask) };
-        heed("set a signal mask", Errno::result(result));
+        checked("set a signal mask", Errno::result(result));
     }
 
     /// Keeps the call that this stop interrupted from failing, which untraced it would not.
@@ -141,7 +141,7 @@ impl Stopped {
     pub(super) fn restart(&self, request: libc::c_uint, signal: i32) {
         // SAFETY: these requests take integers. nix's wrappers cannot name real-time signals.
         let result = unsafe { libc::ptrace(request, self.0.as_raw(), 0usize, signal as usize) };
-        heed("resume a thread", Errno::result(result));
+        checked("resume a thread", Errno::result(result));
     }
 }
 
@@ -153,5 +153,5 @@ impl Running {
 }
 
 pub(super) fn interrupt(tid: Pid) -> Option<()> {
-    heed("stop a thread", ptrace::interrupt(tid))
+    checked("stop a thread", ptrace::interrupt(tid))
 }

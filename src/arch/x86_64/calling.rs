@@ -1,4 +1,4 @@
-//! The two things that a trial itself does in assembly.
+//! How a trial calls on its supervisor, and how it calls code that may throw. Both take assembly.
 
 use crate::arch::Request;
 

@@ -6,6 +6,8 @@ use std::ffi::c_int;
 /// arguments as they were, to the address that `$before` returns.
 macro_rules! forward {
     ($name:ident, $before:path) => {
+        // SAFETY: it gives back the stack and the integer registers that carry arguments. The user of
+        // the macro must see to it that `$before` returns a function with the signature of `$name`.
         #[unsafe(naked)]
         #[unsafe(no_mangle)]
         unsafe extern "C" fn $name() {
@@ -31,9 +33,11 @@ macro_rules! forward {
 }
 
 /// Exports `syscall`. It jumps to `$on_exit` for `exit_group`, and else to the address in the
-/// static `$next`. Locks and spin loops come through here, so it touches neither stack nor memory.
+/// static `$next`. Locks and spin loops come through here, so it leaves the stack alone and writes nothing.
 macro_rules! forward_syscall {
     ($on_exit:path, $next:path) => {
+        // SAFETY: it changes only the flags. The user of the macro must see to it that `$on_exit`,
+        // and whatever `$next` points to, can be called as `syscall` is.
         #[unsafe(naked)]
         #[unsafe(no_mangle)]
         unsafe extern "C" fn syscall() {

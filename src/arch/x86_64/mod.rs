@@ -30,7 +30,7 @@ pub const ELF_MACHINE: object::elf::Machine = object::elf::EM_X86_64;
 
 /// The `si_code` of the SIGTRAP that a breakpoint raises.
 pub const BREAKPOINT_CODE: i32 = libc::SI_KERNEL;
-/// The same for a single step, which is the second after a system call.
+/// The same for a single step. A step over a system call gives the second.
 pub const STEP_CODES: [i32; 2] = [libc::TRAP_TRACE, libc::TRAP_BRKPT];
 
 /// The set of registers that has all of the vector ones, and the most bytes that it takes.

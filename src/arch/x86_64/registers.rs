@@ -42,8 +42,8 @@ impl Registers {
         self.0.rsi = value;
     }
 
-    /// With which a thread at the start of one function first calls another. Its return address
-    /// goes where the stack pointer then points.
+    /// The registers with which a thread at the start of a function calls `function` first. The
+    /// return address is to be put where their stack pointer points.
     pub fn calling(mut self, function: u64, arguments: [u64; 3]) -> Self {
         const STACK_ALIGNMENT: u64 = 16;
         let all = &mut self.0;

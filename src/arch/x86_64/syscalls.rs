@@ -70,6 +70,16 @@ impl Syscall {
         }
     }
 
+    /// Whether the call has returned because its time was up.
+    pub fn has_run_out(self, result: i64) -> bool {
+        match self {
+            Self::FutexWait { .. } => result == -i64::from(libc::ETIMEDOUT),
+            Self::Poll { has_limit } => has_limit && result == 0,
+            Self::WaitForSignal { .. } => result == -i64::from(libc::EAGAIN),
+            _ => false,
+        }
+    }
+
     fn futex(address: u64, operation: i32, value: u32, has_limit: bool) -> Self {
         let command = operation & !(libc::FUTEX_PRIVATE_FLAG | libc::FUTEX_CLOCK_REALTIME);
         match command {
@@ -88,16 +98,6 @@ impl Syscall {
         match flags as i32 & (libc::O_ACCMODE | libc::O_CREAT) {
             libc::O_RDONLY => Self::Other,
             _ => Self::Claim,
-        }
-    }
-
-    /// Whether the call has returned because its time was up.
-    pub fn has_run_out(self, result: i64) -> bool {
-        match self {
-            Self::FutexWait { .. } => result == -i64::from(libc::ETIMEDOUT),
-            Self::Poll { has_limit } => has_limit && result == 0,
-            Self::WaitForSignal { .. } => result == -i64::from(libc::EAGAIN),
-            _ => false,
         }
     }
 

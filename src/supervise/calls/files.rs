@@ -26,12 +26,12 @@ pub struct FileUse {
 #[derive(Default)]
 pub struct Folders {
     /// Where the command runs.
-    own: PathBuf,
+    working: PathBuf,
     trial: PathBuf,
 }
 
 /// What is in them is no data that two processes could race on.
-fn is_kernels(path: &Path) -> bool {
+fn belongs_to_kernel(path: &Path) -> bool {
     let is_special = ["/proc", "/sys", "/dev"]
         .iter()
         .any(|top| path.starts_with(top));
@@ -50,25 +50,26 @@ impl ResolvedPath {
         /// The kernel gives up after as many.
         const MOST_LINKS: usize = 40;
         let backwards = |path: &Path| Vec::from_iter(path.iter().rev().map(OsString::from));
-        let (mut way, mut rest) = (Self::default(), backwards(path));
+        let (mut resolved, mut rest) = (Self::default(), backwards(path));
         while let Some(part) = rest.pop() {
             match part.to_str() {
                 Some(".") => continue,
-                Some("..") => _ = way.end.pop(),
-                _ => way.end.push(part),
+                Some("..") => _ = resolved.end.pop(),
+                _ => resolved.end.push(part),
             }
-            let may_follow = (follows_last || !rest.is_empty()) && way.links.len() < MOST_LINKS;
+            let may_follow =
+                (follows_last || !rest.is_empty()) && resolved.links.len() < MOST_LINKS;
             // The kernel's links would lead to what is regtest's own.
             if may_follow
-                && !is_kernels(&way.end)
-                && let Ok(target) = way.end.read_link()
+                && !belongs_to_kernel(&resolved.end)
+                && let Ok(target) = resolved.end.read_link()
             {
-                way.links.push(way.end.clone());
-                way.end.pop();
+                resolved.links.push(resolved.end.clone());
+                resolved.end.pop();
                 rest.extend(backwards(&target));
             }
         }
-        way
+        resolved
     }
 
     fn of(tid: Pid, memory: &Memory, target: FileTarget, call: FileCall) -> Option<Self> {
@@ -94,15 +95,18 @@ impl ResolvedPath {
 }
 
 impl Folders {
-    pub fn new(own: &Path, trial: &Path) -> Self {
+    pub fn new(working: &Path, trial: &Path) -> Self {
         Self {
-            own: ResolvedPath::to(own, true).end,
+            working: ResolvedPath::to(working, true).end,
             trial: ResolvedPath::to(trial, true).end,
         }
     }
 
     fn name_of(&self, path: &Path) -> String {
-        let name = match (path.strip_prefix(&self.trial), path.strip_prefix(&self.own)) {
+        let name = match (
+            path.strip_prefix(&self.trial),
+            path.strip_prefix(&self.working),
+        ) {
             (Ok(rest), _) => Path::new(&format!("${TRIAL_FOLDER}")).join(rest),
             (_, Ok(rest)) => Path::new(".").join(rest),
             _ => path.to_owned(),
@@ -121,7 +125,7 @@ impl Folders {
                 is_write: request.call == FileCall::Write,
             });
         }
-        (!is_kernels(&path)).then_some(())?;
+        (!belongs_to_kernel(&path)).then_some(())?;
         let source = request
             .source
             .and_then(|source| Some(ResolvedPath::of(tid, memory, source, request.call)?.end));

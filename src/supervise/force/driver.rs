@@ -44,7 +44,7 @@ pub struct Driver<'a> {
     /// Where a call test's threads wait. A command has none.
     shared_gates: Option<&'a journal::SharedGates>,
     at_gates: FnvHashMap<ThreadId, Gate>,
-    watches: FnvHashMap<Pid, ScheduledProcess<'a>>,
+    processes: FnvHashMap<Pid, ScheduledProcess<'a>>,
     /// Whether each hold's library has been seen with a site at its offset.
     are_located: Vec<bool>,
     /// The value that each thread had read when it was held in the middle of an instruction.
@@ -76,7 +76,7 @@ impl<'a> Driver<'a> {
             seen: Observations::new(),
             shared_gates: call_test.map(|(_, shared_gates)| shared_gates),
             at_gates: FnvHashMap::default(),
-            watches: FnvHashMap::default(),
+            processes: FnvHashMap::default(),
             are_located: (turns.holds.iter())
                 .map(|hold| !matches!(hold.address(), Address::Instruction(..)))
                 .collect(),
@@ -335,10 +335,10 @@ impl<'a> Driver<'a> {
     }
 
     fn set_breakpoints(&mut self, family: &mut Family, tid: Pid) -> Option<()> {
-        let watch = self.watches.get_mut(&family.threads.get(&tid)?.process)?;
+        let scheduled = self.processes.get_mut(&family.threads.get(&tid)?.process)?;
         let space = family.space(tid);
         let locate = |place: Address<'a>| {
-            let address = watch.addresses.entry(place);
+            let address = scheduled.addresses.entry(place);
             *address.or_insert_with(|| match place {
                 Address::Instruction(offset, build_id) => space.site(build_id, offset),
                 Address::Call(..) | Address::Line { .. } => None,
@@ -346,7 +346,7 @@ impl<'a> Driver<'a> {
         };
         let addresses = Vec::from_iter(self.scheduler.watched().into_iter().filter_map(locate));
         space.set(Owner::Schedule, addresses);
-        watch.idle_stops.clear();
+        scheduled.idle_stops.clear();
         Some(())
     }
 
@@ -372,7 +372,7 @@ impl<'a> Driver<'a> {
         {
             self.pause_everybody(family, hit.id, length);
         }
-        for process in Vec::from_iter(self.watches.keys().copied()) {
+        for process in Vec::from_iter(self.processes.keys().copied()) {
             self.set_breakpoints(family, process);
         }
         Reaction::Hold { is_split }
@@ -399,13 +399,13 @@ impl<'a> Driver<'a> {
     fn note_idle_stop(&mut self, family: &mut Family, hit: &Hit, here: Address) -> Option<()> {
         let address = hit.registers.pc();
         let stops = self
-            .watches
+            .processes
             .get_mut(&hit.process)?
             .idle_stops
             .entry(address);
         let stops = stops.and_modify(|stops| *stops += 1).or_insert(1);
-        let is_tiresome = *stops > MOST_IDLE_STOPS && self.scheduler.manner != Manner::Sham;
-        if is_tiresome || !self.scheduler.watched().contains(&here) {
+        let is_too_frequent = *stops > MOST_IDLE_STOPS && self.scheduler.manner != Manner::Sham;
+        if is_too_frequent || !self.scheduler.watched().contains(&here) {
             family.space(hit.tid).clear(Owner::Schedule, address);
         }
         Some(())
@@ -416,7 +416,7 @@ impl<'a> Driver<'a> {
         family.space(hit.tid).clear(Owner::Exit, hit.registers.pc());
         let is_alone = family.tids_in(hit.process).len() == 1;
         let has_failed = hit.registers.argument(0) as u8 != 0;
-        if has_failed || is_alone || !self.watches.contains_key(&hit.process) {
+        if has_failed || is_alone || !self.processes.contains_key(&hit.process) {
             return Reaction::Pass;
         }
         self.with_scene(family, |scheduler, scene| scheduler.on_exit(hit.id, scene));
@@ -426,7 +426,7 @@ impl<'a> Driver<'a> {
 
 impl Observer for Driver<'_> {
     fn on_begin(&mut self, family: &mut Family, process: Pid, _: Option<&Stopped>) {
-        self.watches.insert(process, ScheduledProcess::default());
+        self.processes.insert(process, ScheduledProcess::default());
         self.locate_holds(family, process);
         self.set_breakpoints(family, process);
         let space = family.space(process);
@@ -435,7 +435,7 @@ impl Observer for Driver<'_> {
     }
 
     fn on_exec(&mut self, family: &mut Family, process: Pid) {
-        self.watches.remove(&process);
+        self.processes.remove(&process);
         // The program that it runs now has not entered anything.
         if let Some(thread) = family.threads.get_mut(&process) {
             thread.stops_at_syscalls = false;
@@ -449,7 +449,7 @@ impl Observer for Driver<'_> {
     }
 
     fn on_end(&mut self, family: &mut Family, tid: Pid, thread: ThreadId) {
-        self.watches.remove(&tid);
+        self.processes.remove(&tid);
         self.at_gates.remove(&thread);
         self.last_change = Instant::now();
         self.with_scene(family, |scheduler, scene| scheduler.on_end(thread, scene));
@@ -462,8 +462,12 @@ impl Observer for Driver<'_> {
         self.mpi_calls
             .on_libraries(family.threads[&thread.tid()].process, change);
         self.locate_holds(family, thread.tid());
-        if let Some(watch) = self.watches.get_mut(&family.threads[&thread.tid()].process) {
-            (watch.addresses).retain(|_, address| address.is_some() && change.removed.is_empty());
+        if let Some(scheduled) = self
+            .processes
+            .get_mut(&family.threads[&thread.tid()].process)
+        {
+            (scheduled.addresses)
+                .retain(|_, address| address.is_some() && change.removed.is_empty());
             self.set_breakpoints(family, thread.tid());
         }
     }
@@ -482,7 +486,7 @@ impl Observer for Driver<'_> {
             }
         }
         let (space, address) = (family.space(hit.tid), hit.registers.pc());
-        if !self.watches.contains_key(&hit.process) {
+        if !self.processes.contains_key(&hit.process) {
             // A forked child has copies of the breakpoints, and no thread to race with yet.
             space.clear(Owner::Schedule, address);
             return Reaction::Pass;

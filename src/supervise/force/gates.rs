@@ -1,4 +1,4 @@
-//! Which gates of a call test may open. This is all that the scheduler knows about call tests.
+//! Which gates of a call test may open.
 
 use crate::supervise::lineage::ThreadId;
 

@@ -37,7 +37,7 @@ fn other_sides(hold: &Hold) -> impl Iterator<Item = Address<'_>> {
 }
 
 /// It takes whichever thread comes, and names none that is to overtake.
-fn is_free(hold: &Hold) -> bool {
+fn is_for_anybody(hold: &Hold) -> bool {
     matches!(hold.thread, Actor::AnyOf(_)) && hold.then.is_empty()
 }
 
@@ -76,7 +76,7 @@ impl<'a> Holds<'a> {
         let holds = self.holds;
         let mut watched = Vec::from_iter(self.set.iter().map(|(index, _)| holds[*index].address()));
         watched.extend(
-            self.free_sides()
+            self.sides_for_anybody()
                 .filter(|&side| self.passers.is_worth_watching(side)),
         );
         if !self.holding.is_empty() {
@@ -96,10 +96,11 @@ impl<'a> Holds<'a> {
         (has_met && self.holds[holding.index].independent).then_some(holding.thread)
     }
 
-    fn free_sides(&self) -> impl Iterator<Item = Address<'a>> {
+    fn sides_for_anybody(&self) -> impl Iterator<Item = Address<'a>> {
         let holds = self.holds;
         let set = self.set.iter().map(move |(index, _)| &holds[*index]);
-        set.filter(|hold| is_free(hold)).flat_map(other_sides)
+        set.filter(|hold| is_for_anybody(hold))
+            .flat_map(other_sides)
     }
 
     fn later_sides(&self) -> impl Iterator<Item = Address<'a>> {
@@ -136,7 +137,7 @@ impl<'a> Holds<'a> {
         let due = Vec::from_iter(self.set.extract_if(.., is_due).map(|(index, _)| index));
         let mut catcher = None;
         for index in due {
-            if catcher.is_some() || holds[index].independent && self.is_in_the_way() {
+            if catcher.is_some() || holds[index].independent && self.skips_independent_holds() {
                 self.outcomes[index] = HoldOutcome::Skipped;
             } else {
                 catcher = Some(index);
@@ -147,7 +148,7 @@ impl<'a> Holds<'a> {
     }
 
     /// After one has timed out, each further one might take as long.
-    fn is_in_the_way(&self) -> bool {
+    fn skips_independent_holds(&self) -> bool {
         let mut endings = self.outcomes.iter().map(HoldOutcome::ending);
         !self.holding.is_empty() || endings.any(|ending| ending == Some(HoldEnding::TimedOut))
     }
@@ -168,7 +169,7 @@ impl<'a> Holds<'a> {
         let is_preceded =
             other_sides(hold).any(|side| self.passers.may_include_others(side, thread));
         self.outcomes[index] = HoldOutcome::Caught(Catch {
-            was_first: is_free(hold) && !is_preceded,
+            was_first: is_for_anybody(hold) && !is_preceded,
             thread: scene.actor(thread),
             at: scene.now(),
             release: None,
@@ -182,7 +183,7 @@ impl<'a> Holds<'a> {
     /// The thread goes on past what may be the other side of some holds.
     pub fn note_passing(&mut self, thread: ThreadId, here: Address, scene: &impl Scene) {
         self.skip_spoilt(here);
-        let side = self.free_sides().find(|&side| side == here);
+        let side = self.sides_for_anybody().find(|&side| side == here);
         if let Some(side) = side {
             self.passers.note(side, thread);
         }

@@ -15,9 +15,9 @@ mod scope;
 mod sharing;
 mod site;
 mod sites;
-mod tally;
 mod touches;
 mod trace;
+mod visit_count;
 
 pub use recorder::{Recorder, Recording};
 pub use scope::{Choice, Libraries, Scope, is_script_meant_by};

@@ -202,7 +202,7 @@ pub struct SiteTouches {
     pub call: Option<&'static str>,
     pub touches: Vec<Touch>,
     /// With the address to which the call will return.
-    pub sequel: Option<(u64, OnReturn)>,
+    pub on_return: Option<(u64, OnReturn)>,
     /// It changes memory without `lock`.
     pub can_be_split: bool,
     /// It only goes to a fixed place in its own library.
@@ -218,15 +218,15 @@ pub struct SiteTouches {
 struct TouchContext<'a> {
     space: &'a AddressSpace,
     registers: &'a Registers,
-    sighting: SiteTouches,
+    touched: SiteTouches,
 }
 
 /// `library` has the instruction at the thread's pc.
 pub fn look(space: &AddressSpace, library: Mapped, registers: &Registers) -> SiteTouches {
-    let mut look = TouchContext {
+    let mut context = TouchContext {
         space,
         registers,
-        sighting: SiteTouches::default(),
+        touched: SiteTouches::default(),
     };
     let code = library.module.code_at(registers.pc() - library.bias);
     let operands = registers.operands(code, |address| space.memory.word(address));
@@ -237,17 +237,17 @@ pub fn look(space: &AddressSpace, library: Mapped, registers: &Registers) -> Sit
             (false, true) => Deed::Write,
             (_, false) => Deed::Read,
         };
-        look.touch(operand.address, operand.length, deed);
+        context.touch(operand.address, operand.length, deed);
     }
-    look.sighting.can_be_split =
-        look.sighting.touches.len() == 1 && Split::of(code, registers).is_some();
-    look.sighting.is_plain_call = is_direct;
+    context.touched.can_be_split =
+        context.touched.touches.len() == 1 && Split::of(code, registers).is_some();
+    context.touched.is_plain_call = is_direct;
     if let Some(branch) = operands.branch {
-        look.follow(library, branch);
+        context.follow(library, branch);
     } else if code.starts_with(&arch::SYSTEM_CALL) {
-        look.sighting.callee = Some(Callee::Kernel);
+        context.touched.callee = Some(Callee::Kernel);
     }
-    look.sighting
+    context.touched
 }
 
 /// Only libc and programs have an `environ`, and listing a large library's exports takes long.
@@ -291,7 +291,7 @@ impl TouchContext<'_> {
             }
             Some(Mapped { module, bias }) => {
                 let is_code = !module.code_at(address - bias).is_empty();
-                self.sighting.reads_code |= is_code && deed == Deed::Read;
+                self.touched.reads_code |= is_code && deed == Deed::Read;
                 return;
             }
         };
@@ -299,7 +299,7 @@ impl TouchContext<'_> {
     }
 
     fn push(&mut self, address: u64, length: u64, deed: Deed, home: Home) {
-        self.sighting.touches.push(Touch {
+        self.touched.touches.push(Touch {
             addresses: address..address.saturating_add(length),
             deed,
             home,
@@ -312,15 +312,15 @@ impl TouchContext<'_> {
         let slot = arch::stub_slot(library.module.code_at(own), own)
             .or(branch.slot.map(|slot| slot.wrapping_sub(library.bias)));
         let import = slot.and_then(|slot| library.module.links().imports.get(&slot));
-        self.sighting.is_opaque = import.is_some() || !library.contains(target);
-        self.sighting.is_plain_call &= import.is_none();
-        self.sighting.callee = match slot.filter(|_| import.is_some()) {
+        self.touched.is_opaque = import.is_some() || !library.contains(target);
+        self.touched.is_plain_call &= import.is_none();
+        self.touched.callee = match slot.filter(|_| import.is_some()) {
             Some(slot) => Some(Callee::Behind(library.bias + slot)),
             None => (!library.contains(target)).then_some(Callee::At(target)),
         };
         match (import, self.space.module_at(target)) {
             (Some(name), _) => self.call(name, branch.returns_to),
-            (None, None) => self.sighting.omission = Some((library, Omission::GeneratedCode)),
+            (None, None) => self.touched.omission = Some((library, Omission::GeneratedCode)),
             (None, Some(callee)) if callee.module.is_infrastructure() => {
                 // A function that is called twice may have its address kept in a register.
                 let mut names = library.module.links().imports.values();
@@ -338,7 +338,7 @@ impl TouchContext<'_> {
                             .is_some_and(|body| body.contains(offset))
                 });
                 if !is_listed && slot.is_none() && callee.module.purpose() != Purpose::Interpreter {
-                    self.sighting.omission = Some((callee, Omission::UnlistedCode));
+                    self.touched.omission = Some((callee, Omission::UnlistedCode));
                 }
             }
         }
@@ -349,13 +349,13 @@ impl TouchContext<'_> {
             Some(effect) => effect,
             None if self.space.c_functions(name).next().is_some() => Effect::Unknown,
             None => {
-                self.sighting.call = GIL_REQUESTS.contains(&name).then_some(name);
+                self.touched.call = GIL_REQUESTS.contains(&name).then_some(name);
                 return;
             }
         };
-        self.sighting.call = Some(name);
-        self.sighting.callee.take_if(|_| effect.is_known_in_full());
-        self.sighting.is_opaque = !matches!(
+        self.touched.call = Some(name);
+        self.touched.callee.take_if(|_| effect.is_known_in_full());
+        self.touched.is_opaque = !matches!(
             effect,
             Effect::Pause | Effect::Once | Effect::First(Deed::Synchronise)
         );
@@ -364,8 +364,8 @@ impl TouchContext<'_> {
             Effect::Nothing | Effect::Pause => {}
             Effect::Once => {
                 self.touch(first, 1, Deed::Synchronise);
-                let guard = self.sighting.touches.last().cloned();
-                self.sighting.sequel = returns_to.zip(guard.map(OnReturn::Once));
+                let guard = self.touched.touches.last().cloned();
+                self.touched.on_return = returns_to.zip(guard.map(OnReturn::Once));
             }
             Effect::First(deed) => self.touch(first, 1, deed),
             Effect::Start => self.touch(first, 1, Deed::Write),
@@ -411,7 +411,7 @@ impl TouchContext<'_> {
                     "mmap" | "mmap64" => second,
                     _ => first,
                 };
-                self.sighting.sequel = returns_to.map(|address| (address, OnReturn::Block(size)));
+                self.touched.on_return = returns_to.map(|address| (address, OnReturn::Block(size)));
             }
             Effect::Free => self.touch(first, self.block_size(first), Deed::Release),
             Effect::Unmap => self.touch(first, second, Deed::Release),

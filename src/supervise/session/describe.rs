@@ -11,9 +11,9 @@ use crate::checks::{Hang, Proof};
 use crate::inspect::Wait;
 use crate::journal::Stage;
 use crate::supervise::hang::{Sample, Suspects};
-use crate::supervise::obstacles::{WaitReason, Waiter};
 use crate::supervise::python;
 use crate::supervise::stacks::{RawStack, ThreadStack, Waiting};
+use crate::supervise::wait_reason::{WaitReason, Waiter};
 
 /// With many threads, most wait behind the same few.
 const MOST_LINKS: usize = 5;
@@ -22,14 +22,14 @@ struct Stuck {
     tid: Pid,
     stack: RawStack,
     /// `None` for one that waits in regtest.
-    obstacle: Option<WaitReason>,
+    reason: Option<WaitReason>,
     is_blocked: bool,
 }
 
 /// Whether the holder of what it waits for waits in turn, and so on, until that leads back to it.
 fn waits_for_itself(stuck: &Stuck, all: &[Stuck]) -> bool {
     let holder_of = |waiter: &Stuck| {
-        let holder = waiter.obstacle.as_ref()?.holder?;
+        let holder = waiter.reason.as_ref()?.holder?;
         all.iter().find(|other| other.tid == holder)
     };
     let holders = std::iter::successors(holder_of(stuck), |holder| holder_of(holder));
@@ -130,10 +130,7 @@ impl Session<'_> {
             .chain(self.chain_in_words(telling, &threads));
         self.hang_cause = sentences.reduce(|first, second| format!("{first} {second}"));
         for Stuck {
-            tid,
-            stack,
-            obstacle,
-            ..
+            tid, stack, reason, ..
         } in threads
         {
             let sample = samples.iter().find(|sample| sample.tid == tid);
@@ -147,12 +144,12 @@ impl Session<'_> {
                         ..
                     }
                 ),
-                holder: obstacle
+                holder: reason
                     .as_ref()
                     .and_then(|found| found.holder)
                     .map(Pid::as_raw),
             });
-            let state = obstacle.map_or("waits in regtest for the other threads".into(), |found| {
+            let state = reason.map_or("waits in regtest for the other threads".into(), |found| {
                 found.text
             });
             self.stacks.push(ThreadStack {
@@ -169,19 +166,19 @@ impl Session<'_> {
         mut chain: Vec<&'t Stuck>,
         threads: &'t [Stuck],
     ) -> Option<String> {
-        chain.retain(|stuck| stuck.obstacle.as_ref().is_some_and(|found| found.is_named));
+        chain.retain(|stuck| stuck.reason.as_ref().is_some_and(|found| found.is_named));
         let mut links = Vec::new();
         while let Some(&stuck) = chain.get(links.len()).filter(|_| links.len() < MOST_LINKS) {
             let mut link = self.name_of(stuck.tid);
             if let Some(place) = stuck.stack.outside_mpi().whereabouts() {
                 link += &format!(" ({place})");
             }
-            let obstacle = stuck.obstacle.as_ref();
+            let reason = stuck.reason.as_ref();
             links.push(format!(
                 "{link} {}",
-                obstacle.map_or("has returned", |found| &found.text)
+                reason.map_or("has returned", |found| &found.text)
             ));
-            let holder = obstacle.and_then(|found| found.holder);
+            let holder = reason.and_then(|found| found.holder);
             if chain.iter().all(|known| Some(known.tid) != holder) {
                 let next = threads.iter().find(|other| Some(other.tid) == holder);
                 chain.splice(links.len()..links.len(), next);
@@ -223,7 +220,7 @@ impl Session<'_> {
         );
         by_process.retain(|_, threads| !threads.is_empty());
         for (&process, threads) in &by_process {
-            let space = self.family.snapshot(threads[0].tid());
+            let space = self.family.current_view(threads[0].tid());
             let python = python::threads(process, &space);
             let gil_holder = threads.iter().find_map(|thread| {
                 let has_gil = python::find(&python, &thread.registers()?)?.has_gil;
@@ -260,7 +257,7 @@ impl Session<'_> {
                     tid,
                     stack: stack.clone(),
                     is_blocked: waiter.as_ref().is_some_and(Waiter::is_blocked),
-                    obstacle: waiter.map(|waiter| waiter.obstacle(&all, name)),
+                    reason: waiter.map(|waiter| waiter.reason(&all, name)),
                 });
             }
         }

@@ -27,7 +27,7 @@ impl Session<'_> {
         };
         for event in self.postponed.extract_if(.., is_awaited).collect_vec() {
             if let TraceeEvent::Stopped(thread, stop) = event {
-                self.settle(thread, stop);
+                self.park_safely(thread, stop);
             }
         }
         for &tid in &awaited {
@@ -39,7 +39,7 @@ impl Session<'_> {
         {
             match self.setting.tracer.next_event() {
                 Ok(Some(TraceeEvent::Stopped(thread, stop))) if awaited.contains(&thread.tid()) => {
-                    self.settle(thread, stop);
+                    self.park_safely(thread, stop);
                 }
                 Ok(Some(event)) => self.postponed.push(event),
                 Ok(None) => {}
@@ -53,7 +53,7 @@ impl Session<'_> {
         }
     }
 
-    fn settle(&mut self, thread: Stopped, stop: Stop) {
+    fn park_safely(&mut self, thread: Stopped, stop: Stop) {
         match stop {
             Stop::Breakpoint if let Some((registers, _)) = self.our_breakpoint(&thread) => {
                 thread.set_registers(registers);
@@ -119,7 +119,7 @@ impl Session<'_> {
     /// Ends whatever is left of the trial, with the one signal that no handler can turn into a hang.
     pub(super) fn kill_all(&mut self) {
         for event in std::mem::take(&mut self.postponed) {
-            self.bury(event);
+            self.on_event_while_killing(event);
         }
         self.early.retain(|_, stop| stop.is_some());
         let is_cut_short = !self.family.processes.is_empty();
@@ -133,7 +133,7 @@ impl Session<'_> {
         while !(self.family.threads.is_empty() && self.early.is_empty()) && Instant::now() < give_up
         {
             match self.setting.tracer.next_event() {
-                Ok(Some(event)) => self.bury(event),
+                Ok(Some(event)) => self.on_event_while_killing(event),
                 Ok(None) => {}
                 Err(_) => break,
             }
@@ -143,7 +143,7 @@ impl Session<'_> {
         }
     }
 
-    fn bury(&mut self, event: TraceeEvent) {
+    fn on_event_while_killing(&mut self, event: TraceeEvent) {
         match event {
             TraceeEvent::Ended(tid, _) => {
                 if let Some(client) = &mut self.setting.client {

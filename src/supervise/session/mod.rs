@@ -27,7 +27,6 @@ use super::output::Capture;
 use super::record::Recorder;
 use super::shared_core::SharedCore;
 use super::stacks::ThreadStack;
-
 use crate::checks::Fate;
 use crate::elf::Module;
 use crate::inspect::Image;
@@ -71,8 +70,8 @@ pub struct Setting<'a> {
 
 pub enum Ending {
     Trial(Box<Observed>),
-    /// The process has loaded its libraries, and is stopped for trials to be forked from it.
-    Server(Stopped, Box<Family>),
+    /// The process has loaded its libraries or come to its fork point, and is stopped for trials to be forked from it.
+    Ready(Stopped, Box<Family>),
 }
 
 /// Why the loop ends.
@@ -160,7 +159,7 @@ impl<'a> Session<'a> {
         self.family.shared_core = None;
         self.setting.tracer.tick_every(TICK);
         let fate = match end {
-            Ok(End::Ready(server)) => return Ok(Ending::Server(server, Box::new(self.family))),
+            Ok(End::Ready(thread)) => return Ok(Ending::Ready(thread, Box::new(self.family))),
             Ok(End::Fate(fate)) => Ok(self.final_fate(fate)),
             Err(error) => Err(error),
         };
@@ -180,7 +179,6 @@ impl<'a> Session<'a> {
             .flatten();
         let (observers, lineage) = (self.observers, &self.family.lineage);
         let waits = observers.waits.unwrap_or_default().waits.into_iter();
-
         Ok(Ending::Trial(Box::new(Observed {
             fate: fate?,
             was_traced,
@@ -206,7 +204,7 @@ impl<'a> Session<'a> {
             hang_cause: self.hang_cause,
             was_idle_server: self.was_idle_server,
             client_failure,
-            probes: self.incidents.probes(),
+            feature_test: self.incidents.feature_test_note(),
             survival: observers.moving_list.and_then(|observer| observer.survival),
             stopped,
             started,

@@ -85,20 +85,20 @@ fn handles_sigterm(process: Pid) -> bool {
 }
 
 impl Session<'_> {
-    fn stage(&self) -> Option<&ClientStage> {
+    fn client_stage(&self) -> Option<&ClientStage> {
         Some(&self.setting.client.as_ref()?.stage)
     }
 
     /// Whether a SIGTERM is yet to come, which may end any wait.
     pub(super) fn is_serving(&self) -> bool {
         matches!(
-            self.stage(),
+            self.client_stage(),
             Some(ClientStage::Running | ClientStage::Done(_))
         )
     }
 
     pub(super) fn is_shutting_down(&self) -> bool {
-        matches!(self.stage(), Some(ClientStage::ShuttingDown(_)))
+        matches!(self.client_stage(), Some(ClientStage::ShuttingDown(_)))
     }
 
     pub(super) fn on_end_of_client(&mut self, wait_status: i32) -> Option<Fate> {
@@ -126,7 +126,7 @@ impl Session<'_> {
 
     /// A server with no handler for SIGTERM would take unfinished work with it, and whatever that shows.
     pub(super) fn shut_down_if_due(&mut self) -> Option<Fate> {
-        let &ClientStage::Done(mut since) = self.stage()? else {
+        let &ClientStage::Done(mut since) = self.client_stage()? else {
             return None;
         };
         let driver = self.observers.driver.as_ref();

@@ -15,15 +15,15 @@ use crate::supervise::{python, trap_guard};
 use crate::tracee::{SignalInfo, Stopped};
 use crate::trial::fatal;
 
-/// A child that tries an instruction or a system call, to see whether the machine has it.
-const PROBING: [i32; 2] = [libc::SIGILL, libc::SIGSYS];
+/// What kills a child that tries an instruction or a system call, to see whether the machine has it.
+const FEATURE_TESTS: [i32; 2] = [libc::SIGILL, libc::SIGSYS];
 
 #[derive(Default)]
 pub struct Incidents {
     /// The fault that each thread's handler was last given.
     handled: BTreeMap<Pid, SignalInfo>,
-    /// The first child that died as a probe would. It is a crash only if the run fails too.
-    probe: Option<(i32, CrashPlace, ThreadStack)>,
+    /// The first child that died as such a test would. It is a crash only if the run fails too.
+    feature_test: Option<(i32, CrashPlace, ThreadStack)>,
     /// The first thread of the root that called `exit`.
     exit: Option<ThreadStack>,
     pub met_ignored_signal: bool,
@@ -31,8 +31,8 @@ pub struct Incidents {
 }
 
 impl Incidents {
-    pub fn probes(&self) -> Option<Note> {
-        let (signal, ..) = self.probe.as_ref()?;
+    pub fn feature_test_note(&self) -> Option<Note> {
+        let (signal, ..) = self.feature_test.as_ref()?;
         Some(Note::ChildProbed {
             signal: signal_name(*signal),
         })
@@ -47,7 +47,7 @@ impl Session<'_> {
             if let Some((registers, owners)) = self.our_breakpoint(&thread) {
                 let is_parked = self.on_hit(&thread, registers, owners);
                 thread.send(libc::SIGTRAP);
-                return self.after_hit(thread, is_parked);
+                return self.park_or_go_on(thread, is_parked);
             }
             if self.family.take_step_trap(thread.tid()) {
                 trap_guard::repair(&mut self.family, self.setting.tracer, &thread);
@@ -112,7 +112,7 @@ impl Session<'_> {
         if let Some(address) = signal.address {
             state += &format!(" at address {address:#x}");
         }
-        let scene = CrashPlace {
+        let place = CrashPlace {
             pid: process.as_raw(),
             tid: tid.as_raw(),
             function: stack.culprit_name(),
@@ -121,10 +121,13 @@ impl Session<'_> {
             child: is_child.then(|| program_of(tid)),
         };
         let stack = self.label(tid, state, stack);
-        if is_child && PROBING.contains(&signal.number) && self.forked_child() != Some(process) {
+        if is_child
+            && FEATURE_TESTS.contains(&signal.number)
+            && self.forked_child() != Some(process)
+        {
             self.incidents
-                .probe
-                .get_or_insert((signal.number, scene, stack));
+                .feature_test
+                .get_or_insert((signal.number, place, stack));
             return None;
         }
         let cause = self.late_request_for_gil(tid, &stack.stack);
@@ -136,7 +139,7 @@ impl Session<'_> {
             cause,
         });
         self.stacks = vec![stack];
-        Some(Fate::Killed(signal.number, scene))
+        Some(Fate::Killed(signal.number, place))
     }
 
     /// Python ends a thread that asks for the GIL while it exits, and once it has, there is no GIL to ask for.
@@ -146,7 +149,7 @@ impl Session<'_> {
         (tid != process).then_some(())?;
         self.stop_threads(&[process]);
         let main = self.family.threads.get(&process)?.parked()?;
-        RawStack::take(main, &self.family.snapshot(tid)).is_exiting().then(|| {
+        RawStack::take(main, &self.family.current_view(tid)).is_exiting().then(|| {
             format!(
                 "{} asked for the GIL ({}) while {} was shutting Python down at exit, which a thread in {} does not survive.",
                 self.name_of(tid),
@@ -168,9 +171,9 @@ impl Session<'_> {
     /// The fate that is reported, with the stack that belongs to it.
     pub(super) fn final_fate(&mut self, fate: Fate) -> Fate {
         let has_failed = !matches!(fate, Fate::Exited(0) | Fate::CutOff | Fate::Killed(..));
-        if has_failed && let Some((signal, scene, stack)) = self.incidents.probe.take() {
+        if has_failed && let Some((signal, place, stack)) = self.incidents.feature_test.take() {
             self.stacks = vec![stack];
-            return Fate::Killed(signal, scene);
+            return Fate::Killed(signal, place);
         }
         if matches!(fate, Fate::Exited(_)) {
             self.stacks.extend(self.incidents.exit.take());
@@ -179,7 +182,7 @@ impl Session<'_> {
     }
 
     fn take_stack(&mut self, thread: &Stopped) -> RawStack {
-        let space = self.family.snapshot(thread.tid());
+        let space = self.family.current_view(thread.tid());
         let python = python::threads(self.family.threads[&thread.tid()].process, &space);
         RawStack::take_with(thread, &space, &python)
     }

@@ -198,19 +198,19 @@ impl Session<'_> {
     /// A wait for the GIL is endless if the thread that has it is blocked. That is only worth finding
     /// out when no other thread can go on.
     fn note_waits_for_gil(&mut self, samples: &mut [Sample]) -> Option<()> {
-        let mut restless = samples
+        let mut unblocked = samples
             .iter_mut()
             .filter(|sample| !sample.wait.is_endless())
             .collect_vec();
-        let (tid, process) = restless
+        let (tid, process) = unblocked
             .first()
             .map(|sample| (sample.tid, sample.process))?;
-        let are_timed = restless
+        let are_timed = unblocked
             .iter()
             .all(|sample| (sample.process, sample.wait) == (process, Wait::Timed));
         (self.setting.traced && are_timed && self.detector.quiet() > UNHURRIED).then_some(())?;
-        let space = self.family.snapshot(tid);
-        restless
+        let space = self.family.current_view(tid);
+        unblocked
             .iter()
             .all(|sample| python::waits_for_gil(sample.tid, sample.wait, &space))
             .then_some(())?;
@@ -222,8 +222,8 @@ impl Session<'_> {
         let worker = threads
             .find(|(_, thread)| (thread.process, thread.handle) == (process, Some(holder.pointer)));
         let holder = worker.map_or(process, |(&tid, _)| tid);
-        if restless.iter().all(|sample| sample.tid != holder) {
-            restless
+        if unblocked.iter().all(|sample| sample.tid != holder) {
+            unblocked
                 .iter_mut()
                 .for_each(|sample| sample.wait = Wait::Gil);
         }
@@ -248,8 +248,8 @@ impl Session<'_> {
             return None;
         }
         let yields_to_alarm = matches!(suspects.proof, Proof::AllBlocked | Proof::Spinning);
-        let is_untidy = self.early.values().any(Option::is_some);
-        if yields_to_alarm && is_untidy {
+        let has_unannounced_thread = self.early.values().any(Option::is_some);
+        if yields_to_alarm && has_unannounced_thread {
             return None;
         }
         let alive = samples.iter().filter(|sample| sample.wait != Wait::Gone);

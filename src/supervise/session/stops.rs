@@ -212,7 +212,6 @@ impl Session<'_> {
                 self.detach_root();
                 self.setting.traced = false;
                 self.detector.lose_sight();
-
                 return None;
             }
         }
@@ -252,7 +251,7 @@ impl Session<'_> {
         if !is_parked {
             self.prepare_for_steps(&thread);
         }
-        self.after_hit(thread, is_parked)
+        self.park_or_go_on(thread, is_parked)
     }
 
     fn on_interruption(&mut self, thread: Stopped) -> Option<Fate> {
@@ -283,7 +282,7 @@ impl Session<'_> {
         };
         self.family.share_core_with(thread.tid());
         let is_parked = self.on_hit(&thread, registers, owners);
-        self.after_hit(thread, is_parked)
+        self.park_or_go_on(thread, is_parked)
     }
 
     /// Shows a hit to the observers, and gets the thread ready to go on. Says whether it may not yet.
@@ -326,7 +325,7 @@ impl Session<'_> {
             }
         }
         let hit = self.hit(tid, registers, owners);
-        let reaction = self.show(&hit);
+        let reaction = self.show_to_observers(&hit);
         match (reaction, &mut self.observers.driver) {
             (Reaction::Hold { is_split }, _) => {
                 for observer in self.observers.each() {
@@ -388,7 +387,7 @@ impl Session<'_> {
         finished.unwrap_or_else(|| space.step_over(tracer, thread, registers))
     }
 
-    pub(super) fn after_hit(&mut self, thread: Stopped, is_parked: bool) -> Option<Fate> {
+    pub(super) fn park_or_go_on(&mut self, thread: Stopped, is_parked: bool) -> Option<Fate> {
         if is_parked {
             self.family.park(thread);
             return None;
@@ -396,7 +395,7 @@ impl Session<'_> {
         self.step_or_resume(thread)
     }
 
-    fn show(&mut self, hit: &Hit) -> Reaction {
+    fn show_to_observers(&mut self, hit: &Hit) -> Reaction {
         let mut strongest = Reaction::Pass;
         for observer in self.observers.each() {
             match observer.on_breakpoint(&mut self.family, hit) {

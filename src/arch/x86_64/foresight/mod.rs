@@ -95,7 +95,7 @@ impl Flags {
         }
     }
 
-    fn hold(self, condition: ConditionCode) -> Option<bool> {
+    fn satisfy(self, condition: ConditionCode) -> Option<bool> {
         let is_less = self.sign != self.overflow;
         Some(match condition {
             ConditionCode::e => self.zero,
@@ -213,7 +213,7 @@ impl<'a> Foresight<'a> {
                 instruction.next_ip()
             }
             FlowControl::ConditionalBranch if instruction.is_jcc_short_or_near() => {
-                match self.flags?.hold(instruction.condition_code())? {
+                match self.flags?.satisfy(instruction.condition_code())? {
                     true => instruction.near_branch_target(),
                     false => instruction.next_ip(),
                 }
@@ -242,7 +242,7 @@ impl<'a> Foresight<'a> {
         let is_conditional = instruction.condition_code() != ConditionCode::None;
         let condition = self
             .flags
-            .and_then(|flags| flags.hold(instruction.condition_code()));
+            .and_then(|flags| flags.satisfy(instruction.condition_code()));
         let result = match operation {
             Mnemonic::Nop | Mnemonic::Endbr64 => return Some(()),
             Push if instruction.stack_pointer_increment() == -8 => {
@@ -266,7 +266,9 @@ impl<'a> Foresight<'a> {
                 factors.map(|(left, right)| left.wrapping_mul(right))
             }
             Mnemonic::Not => self.operand(instruction, 0, load).map(|value| !value),
-            Mnemonic::Neg | Mnemonic::Inc | Mnemonic::Dec => self.count(instruction, load),
+            Mnemonic::Neg | Mnemonic::Inc | Mnemonic::Dec => {
+                self.increment_or_negate(instruction, load)
+            }
             _ if is_vector_move(instruction) => return self.move_vector(instruction, load),
             Add | Sub | And | Or | Xor | Cmp | Test => {
                 let calculated = self
@@ -305,7 +307,7 @@ impl<'a> Foresight<'a> {
         Some(())
     }
 
-    fn count(&mut self, instruction: &Instruction, load: LoadMemory) -> Value {
+    fn increment_or_negate(&mut self, instruction: &Instruction, load: LoadMemory) -> Value {
         let (before, bytes) = (self.flags.take(), size_of_operand(instruction, 0));
         let value = self.operand(instruction, 0, load)?;
         let (result, flags) = match instruction.mnemonic() {

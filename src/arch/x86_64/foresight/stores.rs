@@ -34,15 +34,18 @@ impl Stores {
     /// Memory is asked only for what has not been stored.
     pub fn load(&self, address: u64, bytes: usize, load: LoadMemory) -> Value {
         (1..=8).contains(&bytes).then_some(())?;
-        let mut both = [0u128; 3];
+        let mut fields = [0u128; 3];
         for (start, shift) in words_of(address, bytes) {
             let word = self.0.get(&start).copied().unwrap_or_default();
-            for (all, part) in both.iter_mut().zip([word.bits, word.stored, word.unknown]) {
+            for (all, part) in fields
+                .iter_mut()
+                .zip([word.bits, word.stored, word.unknown])
+            {
                 *all |= u128::from(part) << shift;
             }
         }
         let [bits, stored, unknown] =
-            both.map(|all| (all >> (address % 8 * 8)) as u64 & mask(bytes));
+            fields.map(|all| (all >> (address % 8 * 8)) as u64 & mask(bytes));
         match unknown {
             0 if stored == mask(bytes) => Some(bits),
             0 => Some(load(address, bytes)? & !stored | bits),

@@ -1,11 +1,12 @@
+use std::os::unix::fs::FileExt;
+
 use proptest::prelude::*;
 
 use super::*;
-use std::os::unix::fs::FileExt;
 
 /// Uses each kind of instruction that is known, and adds the result of each comparison to rax.
-#[unsafe(naked)]
 // SAFETY: it keeps to the calling convention, and touches only its own stack.
+#[unsafe(naked)]
 extern "C" fn sample(left: u64, right: u64) -> u64 {
     std::arch::naked_asm!(
         "push rbx",

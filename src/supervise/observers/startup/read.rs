@@ -44,7 +44,7 @@ impl StoppedCall<'_> {
     }
 
     /// What the call of this hook is about; `None` if it is of no interest.
-    pub fn call(&self, hook: Hook) -> Option<Happening> {
+    pub fn happening(&self, hook: Hook) -> Option<Happening> {
         let here = self.module_at(self.hit.registers.pc())?;
         Some(match hook {
             Hook::Register => Happening::Register {

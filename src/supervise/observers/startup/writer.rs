@@ -105,14 +105,14 @@ impl HistoryWriter<'_> {
         let hook = self.watch.hook_at(hit.registers.pc())?;
         let space = family.space(hit.tid);
         self.watch.forget_abandoned_calls(space, hit.tid);
-        let scene = StoppedCall { hit, space };
+        let call = StoppedCall { hit, space };
         match hook {
             Hook::GetVariable => return self.note_lookup(family, hit),
-            Hook::LoaderError => return self.note_loader_error(&scene),
+            Hook::LoaderError => return self.note_loader_error(&call),
             Hook::Exit => self.process.ran_exit_handlers = true,
             // libc itself asks a daemon for the names of users.
             Hook::Connect
-                if scene
+                if call
                     .calling_code()
                     .is_some_and(|(caller, _)| !caller.is_c_library()) =>
             {
@@ -124,8 +124,8 @@ impl HistoryWriter<'_> {
             }
             _ => {}
         }
-        let mut what = scene.call(hook)?;
-        if self.changes_nothing(&scene, hook, &what)
+        let mut what = call.happening(hook)?;
+        if self.changes_nothing(&call, hook, &what)
             || self.is_passed_on(hit.tid, &what)
             || self.is_no_tools_file(&what)
         {
@@ -139,13 +139,13 @@ impl HistoryWriter<'_> {
         }
         let mut caller = Caller::default();
         if self.detail == Detail::Whole && has_telling_caller(&what) {
-            caller = scene.caller(&what, self.detail);
+            caller = call.caller(&what, self.detail);
         } else if matches!(what, Happening::Deliver { .. }) {
-            caller.code = scene.calling_code();
+            caller.code = call.calling_code();
         }
         let is_hand_over = matches!(what, Happening::Register { .. } | Happening::Deliver { .. });
-        let stack = (is_hand_over && self.detail == Detail::Whole).then(|| scene.stack());
-        let forced = scene.forced_function();
+        let stack = (is_hand_over && self.detail == Detail::Whole).then(|| call.stack());
+        let forced = call.forced_function();
         match what {
             Happening::Attach { .. } if self.detail == Detail::Whole => {
                 self.watch.watch_files(space)
@@ -177,12 +177,12 @@ impl HistoryWriter<'_> {
         Some(())
     }
 
-    fn changes_nothing(&self, scene: &StoppedCall, hook: Hook, what: &Happening) -> bool {
+    fn changes_nothing(&self, call: &StoppedCall, hook: Hook, what: &Happening) -> bool {
         let Happening::SetVariable { name, value } = what else {
             return false;
         };
         let old = self.process.variables_at(u64::MAX).remove(name);
-        old == *value || old.is_some() && hook == Hook::SetVariable && scene.keeps_old_value()
+        old == *value || old.is_some() && hook == Hook::SetVariable && call.keeps_old_value()
     }
 
     fn is_no_tools_file(&self, what: &Happening) -> bool {
@@ -246,23 +246,23 @@ impl HistoryWriter<'_> {
     fn note_lookup(&mut self, family: &mut Family, hit: &Hit) -> Option<()> {
         let space = family.space(hit.tid);
         self.watch.count_lookup(space, hit.registers.pc());
-        let scene = StoppedCall { hit, space };
-        if scene.text(0)? != NVTX_INJECTION {
+        let call = StoppedCall { hit, space };
+        if call.text(0)? != NVTX_INJECTION {
             return None;
         }
-        let (copy, static_hook) = scene.nvtx_copy()?;
+        let (copy, static_hook) = call.nvtx_copy()?;
         let what = Happening::NvtxStart { copy };
-        let caller = scene.caller(&what, self.detail);
+        let caller = call.caller(&what, self.detail);
         self.watch.add_hook(space, static_hook, Hook::NvtxTool);
         let position = self.note(family, hit.tid, what)?;
         self.process.events[position].caller = caller;
         Some(())
     }
 
-    fn note_loader_error(&mut self, scene: &StoppedCall) -> Option<()> {
-        let innermost = self.watch.calls_of(scene.hit.tid).next()?;
+    fn note_loader_error(&mut self, call: &StoppedCall) -> Option<()> {
+        let innermost = self.watch.calls_of(call.hit.tid).next()?;
         if let Happening::Open { error, .. } = &mut self.process.events[innermost].what {
-            *error = scene.loader_error();
+            *error = call.loader_error();
         }
         Some(())
     }
@@ -271,9 +271,9 @@ impl HistoryWriter<'_> {
         let (space, address) = (family.space(hit.tid), hit.registers.pc());
         let stack_pointer = hit.registers.stack_pointer();
         for position in self.watch.close_calls(hit.tid, address, stack_pointer) {
-            let scene = StoppedCall { hit, space };
+            let call = StoppedCall { hit, space };
             let event = &mut self.process.events[position];
-            let result = scene.result(&event.what);
+            let result = call.result(&event.what);
             (event.ended, event.result) = (Some(now()), Some(result));
             let has_failed = match &mut event.what {
                 Happening::Register { .. } => result != code::DELIVERED,
@@ -294,7 +294,7 @@ impl HistoryWriter<'_> {
                 }
                 _ => false,
             };
-            let initialize = event.configured().and_then(|_| scene.initialize_function());
+            let initialize = event.configured().and_then(|_| call.initialize_function());
             if has_failed {
                 // Programs try many libraries in vain, and reading Python's frames is slow.
                 let is_open = matches!(event.what, Happening::Open { .. });
@@ -303,7 +303,7 @@ impl HistoryWriter<'_> {
                 } else {
                     self.detail
                 };
-                event.caller = scene.caller(&event.what, detail);
+                event.caller = call.caller(&event.what, detail);
                 self.mark_failed_loads(position);
             }
             if let Some(function) = initialize.filter(|_| self.detail == Detail::Whole) {

@@ -43,7 +43,7 @@ impl MemoryCopy {
 /// The way that a stopped thread is about to go.
 struct Walk {
     foresight: Foresight<'static>,
-    snapshot: MemoryCopy,
+    loaded: MemoryCopy,
     library: Mapped,
     has_turn: bool,
 }
@@ -71,7 +71,7 @@ impl Walk {
         let mut load = |address: u64, length: usize| {
             // Without the turn, another thread may change a variable meanwhile.
             let may_change = !self.has_turn && module.is_writable(address.wrapping_sub(bias));
-            self.snapshot
+            self.loaded
                 .load(memory, address, length)
                 .filter(|_| !may_change)
         };
@@ -99,7 +99,7 @@ impl Recorder<'_> {
     ) -> Option<()> {
         let mut walk = Walk {
             foresight: Foresight::new(hit.registers),
-            snapshot: MemoryCopy::default(),
+            loaded: MemoryCopy::default(),
             library: family.space(hit.tid).module_at(hit.registers.pc())?,
             has_turn: hit.has_turn,
         };
@@ -132,12 +132,12 @@ impl Recorder<'_> {
     ) -> Option<()> {
         let marked = self.watches.get(&hit.process)?.sites.at(foresight.pc())?;
         let site = marked.site();
-        let mut tally = self
-            .tallies
+        let mut count = self
+            .visit_counts
             .get(&(hit.id, site))
             .cloned()
             .unwrap_or_default();
-        if tally.is_closed {
+        if count.is_closed {
             return Some(());
         }
         (self.has_room() && !self.recording.stacks_at.contains(&site.into())).then_some(())?;
@@ -145,16 +145,15 @@ impl Recorder<'_> {
         if marked.access.via_frame && registers.has_frame_pointer() {
             return Some(());
         }
-        let (mut visit, sighting) = self.look(space, &registers, marked);
-        tally.visits += 1;
-        visit.occurrence = tally.visits;
-        visit.is_last_seen =
-            tally.close_after(&visit, marked.access, false, sighting.is_plain_call);
+        let (mut visit, touched) = self.visit_at(space, &registers, marked);
+        count.visits += 1;
+        visit.occurrence = count.visits;
+        visit.is_last_seen = count.close_after(&visit, marked.access, false, touched.is_plain_call);
         visit.is_last_seen.then_some(())?;
         self.is_whole = false;
-        self.tallies.insert((hit.id, site), tally);
+        self.visit_counts.insert((hit.id, site), count);
         if !visit.touches.is_empty() || visit.call.is_some() {
-            self.add_visit(space, hit, visit, sighting);
+            self.add_visit(space, hit, visit, touched);
         }
         Some(())
     }

@@ -35,7 +35,7 @@ impl Recorder<'_> {
             }
         }
         if let Some(program) = closed {
-            self.note(program);
+            self.note_blind_spot(program);
         }
         Some(has_more)
     }
@@ -68,11 +68,8 @@ impl Recorder<'_> {
             return None;
         };
         watch.hidden_writes.copy(space, library);
-        let follower = self
-            .followers
-            .get(&thread)
-            .filter(|known| !known.serves_mpi);
-        let number = follower.map_or(0, |known| known.number);
+        let recorded = self.threads.get(&thread).filter(|known| !known.serves_mpi);
+        let number = recorded.map_or(0, |known| known.number);
         if watch.sites.attention(library) != Some(Attention::Watched) {
             watch.sites.mark_function(space, library, entry);
         } else if number > 0 || changes_environment(library.module) {
@@ -93,21 +90,21 @@ impl Recorder<'_> {
     /// The thread is about to run, and may come to sites that others have passed often enough.
     pub(super) fn renew_for(&mut self, family: &mut Family, tid: Pid) -> Option<()> {
         let (thread, process) = (family.threads[&tid].id, family.threads[&tid].process);
-        let follower = self.followers.entry(thread).or_default();
-        follower.repeats.clear();
+        let recorded = self.threads.entry(thread).or_default();
+        recorded.repeats.clear();
         if self.last_runner.replace(thread) == Some(thread) {
             return None;
         }
-        follower.starts += 1;
-        let is_thorough = self.trace.is_small() || follower.starts.is_power_of_two();
+        recorded.starts += 1;
+        let is_thorough = self.trace.is_small() || recorded.starts.is_power_of_two();
         let is_wanted = |site: Location| {
-            self.tallies
+            self.visit_counts
                 .get(&(thread, site))
-                .is_none_or(|tally| !tally.is_closed)
+                .is_none_or(|count| !count.is_closed)
         };
         let sites = &mut self.watches.get_mut(&process)?.sites;
         sites.renew(family.space(tid), is_thorough, is_wanted);
-        if follower.number > 0 && follower.starts.is_power_of_two() {
+        if recorded.number > 0 && recorded.starts.is_power_of_two() {
             sites.renew_entries(family.space(tid));
         }
         Some(())

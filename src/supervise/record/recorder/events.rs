@@ -71,7 +71,7 @@ impl Observer for Recorder<'_> {
             let name = std::fs::read_link(program)
                 .map(file_name)
                 .or_else(|_| std::fs::read_to_string(format!("/proc/{process}/comm")));
-            self.note(BlindSpot::Closed(
+            self.note_blind_spot(BlindSpot::Closed(
                 name.unwrap_or_default().trim_end().into(),
             ));
         }
@@ -89,7 +89,7 @@ impl Observer for Recorder<'_> {
             return;
         };
         watch.births += 1;
-        self.followers.entry(id).or_default().number = watch.births;
+        self.threads.entry(id).or_default().number = watch.births;
         let is_newcomer = watch.births <= MOST_NEWCOMERS;
         self.note_mpi_thread(family, parent, id);
         self.introduce(family, child);
@@ -123,16 +123,16 @@ impl Observer for Recorder<'_> {
     fn on_syscall(&mut self, family: &mut Family, tid: Pid, call: Syscall, result: i64) {
         let thread = &family.threads[&tid];
         if !matches!(call, Syscall::Sleep | Syscall::Yield) {
-            self.followers.entry(thread.id).or_default().repeats.clear();
+            self.threads.entry(thread.id).or_default().repeats.clear();
         }
         if self.trace.layer != Layer::Native {
             let is_wait = call == Syscall::WaitForChild;
             return self.on_process_result(tid, thread.id, thread.process, result, is_wait);
         }
         let takes_turns = self
-            .followers
+            .threads
             .get(&thread.id)
-            .is_some_and(|follower| follower.takes_turns);
+            .is_some_and(|recorded| recorded.takes_turns);
         if !takes_turns && !self.trace.is_small() {
             self.renew_for(family, tid);
         }
@@ -145,7 +145,7 @@ impl Observer for Recorder<'_> {
             is_command && !processes.contains_key(&family.root) && !processes.is_empty();
         self.watches.remove(&tid);
         self.processes.forget(tid);
-        self.followers.remove(&thread);
+        self.threads.remove(&thread);
         self.lending.forget(thread);
         self.push(thread, What::Ended);
     }
@@ -189,16 +189,16 @@ impl Observer for Recorder<'_> {
             watch.sites.at(address)
         });
         if let Some(marked) = marked {
-            let (mut visit, sighting) = self.look(family.space(hit.tid), &hit.registers, marked);
-            let earlier = self.tallies.get(&(hit.id, marked.site()));
-            visit.occurrence = earlier.map_or(0, |tally| tally.visits) + 1;
+            let (mut visit, touched) = self.visit_at(family.space(hit.tid), &hit.registers, marked);
+            let earlier = self.visit_counts.get(&(hit.id, marked.site()));
+            visit.occurrence = earlier.map_or(0, |count| count.visits) + 1;
             if self.trace.layer == Layer::Processes {
                 self.processes.sift(hit, &mut visit);
             }
             if is_split {
                 self.push(hit.id, What::Visit(half(&visit, Deed::Read)));
             }
-            if sighting.can_be_split {
+            if touched.can_be_split {
                 visit = half(&visit, if is_split { Deed::Write } else { Deed::Read });
             }
             if !self.recording.stacks_at.is_empty() {

@@ -99,10 +99,10 @@ impl Recorder<'_> {
             Message::Followed => _ = self.lines.followed.insert(hit.id),
             Message::Replaced => {
                 self.lines.followed.insert(hit.id);
-                self.note(BlindSpot::TracedPython);
+                self.note_blind_spot(BlindSpot::TracedPython);
             }
             Message::TooBusy(file) if choice.includes_script(&file) => {
-                self.note(BlindSpot::BusyPython(file))
+                self.note_blind_spot(BlindSpot::BusyPython(file))
             }
             Message::TooBusy(_) => {}
             Message::InPackage => self.trace.has_unfollowed_packages = true,
@@ -145,7 +145,7 @@ impl Recorder<'_> {
 
     pub(super) fn on_callback(&mut self, family: &mut Family, hit: &Hit) {
         if hit.tid != hit.process && !self.lines.followed.contains(&hit.id) {
-            self.note(BlindSpot::PythonCallback);
+            self.note_blind_spot(BlindSpot::PythonCallback);
             family
                 .space(hit.tid)
                 .clear(Owner::PythonCallback, hit.registers.pc());

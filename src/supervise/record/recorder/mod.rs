@@ -18,9 +18,9 @@ use super::repeats::Repeats;
 use super::scope::Scope;
 use super::site::{Location, Site};
 use super::sites::Sites;
-use super::tally::VisitCount;
 use super::touches::OnReturn;
 use super::trace::{BlindSpot, Event, Trace, TracedThread, Visit, What};
+use super::visit_count::VisitCount;
 use crate::nearby::NearbyMap;
 use crate::scenario::Layer;
 use crate::supervise::calls::SystemCall;
@@ -46,11 +46,12 @@ pub struct Recording {
 }
 
 #[derive(Default)]
-struct Follower {
+struct RecordedThread {
     /// How many threads its process had started when it began; 0 for a main thread.
     number: usize,
-    /// How often it has begun to run after another thread, and whether that was ever in a turn.
+    /// How often it has begun to run after another thread.
     starts: u32,
+    /// It has had a turn.
     takes_turns: bool,
     /// MPI has started it for its own work, which is left out as the C runtime is.
     serves_mpi: bool,
@@ -70,8 +71,8 @@ struct RecordedProcess {
 pub struct Recorder<'a> {
     recording: &'a Recording,
     watches: FnvHashMap<Pid, RecordedProcess>,
-    followers: FnvHashMap<ThreadId, Follower>,
-    tallies: NearbyMap<(ThreadId, Location), VisitCount>,
+    threads: FnvHashMap<ThreadId, RecordedThread>,
+    visit_counts: NearbyMap<(ThreadId, Location), VisitCount>,
     /// The functions that each thread has entered.
     entered: FnvHashSet<(ThreadId, Location)>,
     last_runner: Option<ThreadId>,
@@ -90,8 +91,8 @@ impl<'a> Recorder<'a> {
         Self {
             recording,
             watches: FnvHashMap::default(),
-            followers: FnvHashMap::default(),
-            tallies: NearbyMap::default(),
+            threads: FnvHashMap::default(),
+            visit_counts: NearbyMap::default(),
             entered: FnvHashSet::default(),
             last_runner: None,
             is_whole: true,
@@ -113,7 +114,7 @@ impl<'a> Recorder<'a> {
         }
         self.note_unseen_writers();
         if self.has_leftover {
-            self.note(BlindSpot::Leftover);
+            self.note_blind_spot(BlindSpot::Leftover);
         }
         match self.trace.layer {
             Layer::Native => {}
@@ -127,7 +128,7 @@ impl<'a> Recorder<'a> {
         !self.trace.is_small() && self.trace.layer == Layer::Native
     }
 
-    fn note(&mut self, blind_spot: BlindSpot) {
+    fn note_blind_spot(&mut self, blind_spot: BlindSpot) {
         if !self.trace.blind_spots.contains(&blind_spot) {
             self.trace.blind_spots.push(blind_spot);
         }
@@ -175,7 +176,7 @@ impl<'a> Recorder<'a> {
             return None;
         }
         if !self.has_room() {
-            self.note(BlindSpot::TooManyCalls);
+            self.note_blind_spot(BlindSpot::TooManyCalls);
             return None;
         }
         self.push(hit.id, What::Visit(visit));
@@ -184,11 +185,11 @@ impl<'a> Recorder<'a> {
 
     /// A hold has caught its thread, and the next counts visits from here.
     fn restart_counts(&mut self) {
-        self.tallies.clear();
+        self.visit_counts.clear();
         self.processes.restart_counts();
         self.lines.restart_counts();
-        for follower in self.followers.values_mut() {
-            follower.starts = 0;
+        for recorded in self.threads.values_mut() {
+            recorded.starts = 0;
         }
     }
 
@@ -217,7 +218,7 @@ impl<'a> Recorder<'a> {
         let is_turn = matches!(what, What::Turn);
         self.push(thread, what);
         is_turn.then_some(())?;
-        self.followers.entry(thread).or_default().takes_turns = true;
+        self.threads.entry(thread).or_default().takes_turns = true;
         let tid = family.tid_of(thread)?;
         self.review_variables(family, tid);
         self.renew_for(family, tid)

@@ -266,7 +266,7 @@ impl Recorder<'_> {
             .map(|module| BlindSpot::SharedMemory(module))
             .chain(gaps.blind_spots(&sharing));
         for blind_spot in unseen.collect_vec() {
-            self.note(blind_spot);
+            self.note_blind_spot(blind_spot);
         }
         self.trace.names = files.names;
         self.trace.names.extend(sharing.names());

@@ -38,7 +38,7 @@ impl Recorder<'_> {
 
     pub(super) fn note_unfollowed(&mut self, core: &'static Module) {
         if self.recording.scope.choice.only.is_empty() {
-            self.note(BlindSpot::Interpreter(core));
+            self.note_blind_spot(BlindSpot::Interpreter(core));
         }
     }
 
@@ -56,14 +56,14 @@ impl Recorder<'_> {
             .any(|library| library.module.is_part_of_mpi());
         (has_mpi && scope.choice.only.is_empty() && scope.is_of_command()).then_some(())?;
         let (starter, _) = RawStack::take(parent, space).own_frames().next()?;
-        self.followers.entry(child).or_default().serves_mpi = starter.is_part_of_mpi();
+        self.threads.entry(child).or_default().serves_mpi = starter.is_part_of_mpi();
         self.trace.has_mpi_threads |= starter.is_part_of_mpi();
         Some(())
     }
 
     pub(super) fn serves_mpi(&self, thread: ThreadId) -> bool {
-        self.followers
+        self.threads
             .get(&thread)
-            .is_some_and(|follower| follower.serves_mpi)
+            .is_some_and(|recorded| recorded.serves_mpi)
     }
 }

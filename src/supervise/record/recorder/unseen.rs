@@ -59,7 +59,7 @@ impl Recorder<'_> {
             log::debug!("{write:x?} was made by no recorded visit");
             self.trace.changed_unseen.push(write.module);
             if !has_suspect {
-                self.note(BlindSpot::Writer(write.module));
+                self.note_blind_spot(BlindSpot::Writer(write.module));
             }
         }
         Some(())
@@ -76,7 +76,7 @@ impl Recorder<'_> {
             .any(|event| matches!(event.what, What::Started(child) if !visitors.contains(&child)))
         {
             for module in self.trace.changed_unseen.clone() {
-                self.note(BlindSpot::Writer(module));
+                self.note_blind_spot(BlindSpot::Writer(module));
             }
         }
     }

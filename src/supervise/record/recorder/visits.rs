@@ -10,9 +10,9 @@ use crate::supervise::lineage::ThreadId;
 use crate::supervise::observer::{Hit, Reaction};
 use crate::supervise::record::repeats;
 use crate::supervise::record::sites::Marked;
-use crate::supervise::record::tally::{LOCK_VISITS, VisitCount};
 use crate::supervise::record::touches::{self, OnReturn, SiteTouches};
 use crate::supervise::record::trace::{BlindSpot, Deed, Event, Omission, SMALL_TRACE, Visit, What};
+use crate::supervise::record::visit_count::{LOCK_VISITS, VisitCount};
 
 impl Recorder<'_> {
     pub(super) fn on_site(&mut self, family: &mut Family, hit: &Hit) -> Option<Reaction> {
@@ -22,50 +22,50 @@ impl Recorder<'_> {
             return None;
         }
         if !self.has_room() {
-            self.note(BlindSpot::Code(
+            self.note_blind_spot(BlindSpot::Code(
                 marked.library.module,
                 Omission::TooManyVisits,
             ));
             return None;
         }
-        let mut tally = self
-            .tallies
+        let mut count = self
+            .visit_counts
             .remove(&(hit.id, marked.site()))
             .unwrap_or_default();
-        let reaction = if tally.is_closed {
+        let reaction = if count.is_closed {
             Reaction::Pass
         } else {
-            self.record(family, hit, marked, &mut tally)
+            self.record_visit(family, hit, marked, &mut count)
         };
-        if tally.is_closed {
+        if count.is_closed {
             let sites = &mut self.watches.get_mut(&hit.process)?.sites;
             sites.rest(family.space(hit.tid), vec![address]);
             self.last_runner = Some(hit.id);
         }
-        self.tallies.insert((hit.id, marked.site()), tally);
+        self.visit_counts.insert((hit.id, marked.site()), count);
         Some(reaction)
     }
 
-    fn record(
+    fn record_visit(
         &mut self,
         family: &mut Family,
         hit: &Hit,
         marked: Marked,
-        tally: &mut VisitCount,
+        count: &mut VisitCount,
     ) -> Reaction {
-        let (mut visit, sighting) = self.look(family.space(hit.tid), &hit.registers, marked);
-        tally.visits += 1;
-        visit.occurrence = tally.visits;
-        if let Some(spin) = self.spin_at(family, hit, &visit, sighting.is_opaque) {
+        let (mut visit, touched) = self.visit_at(family.space(hit.tid), &hit.registers, marked);
+        count.visits += 1;
+        visit.occurrence = count.visits;
+        if let Some(spin) = self.spin_at(family, hit, &visit, touched.is_opaque) {
             self.push(hit.id, What::Spun { since: spin.since });
             return Reaction::Spin(spin.fingerprint);
         }
-        let is_plain_call = sighting.is_plain_call;
+        let is_plain_call = touched.is_plain_call;
         let is_needed = self.trace.layer == Layer::Native || self.processes.sift(hit, &mut visit);
         // The visits that are left out cost as much as those in the trace.
         let follows_loops =
-            self.trace.is_small() && (is_needed || self.tallies.len() < SMALL_TRACE);
-        visit.is_last_seen = tally.close_after(&visit, marked.access, follows_loops, is_plain_call);
+            self.trace.is_small() && (is_needed || self.visit_counts.len() < SMALL_TRACE);
+        visit.is_last_seen = count.close_after(&visit, marked.access, follows_loops, is_plain_call);
         self.is_whole &= !visit.is_last_seen || is_plain_call;
         if is_needed
             && self.recording.stacks_at.contains(&visit.site)
@@ -74,32 +74,32 @@ impl Recorder<'_> {
             self.take_stack(family, hit);
         }
         if is_needed {
-            self.add_visit(family.space(hit.tid), hit, visit, sighting);
+            self.add_visit(family.space(hit.tid), hit, visit, touched);
         }
-        if tally.visits == 1 {
+        if count.visits == 1 {
             Reaction::News
         } else {
             Reaction::Repeat
         }
     }
 
-    pub(super) fn look(
+    pub(super) fn visit_at(
         &mut self,
         space: &AddressSpace,
         registers: &Registers,
         at: Marked,
     ) -> (Visit, SiteTouches) {
-        let mut sighting = touches::look(space, at.library, registers);
-        self.trace.reads_own_code |= sighting.reads_code;
-        if let Some((library, why)) = sighting.omission {
-            self.note(BlindSpot::Code(library.module, why));
+        let mut touched = touches::look(space, at.library, registers);
+        self.trace.reads_own_code |= touched.reads_code;
+        if let Some((library, why)) = touched.omission {
+            self.note_blind_spot(BlindSpot::Code(library.module, why));
         }
         let visit = Visit {
-            call: sighting.call,
-            touches: std::mem::take(&mut sighting.touches),
+            call: touched.call,
+            touches: std::mem::take(&mut touched.touches),
             ..Visit::at(at.site().into(), 0)
         };
-        (visit, sighting)
+        (visit, touched)
     }
 
     pub(super) fn add_visit(
@@ -107,7 +107,7 @@ impl Recorder<'_> {
         space: &mut AddressSpace,
         hit: &Hit,
         visit: Visit,
-        sighting: SiteTouches,
+        touched: SiteTouches,
     ) {
         // It may still call the user's code, or read a variable that the user's code sets.
         if self.serves_mpi(hit.id) && !visit.site.is_in_libc() && !visit.site.is_users_own() {
@@ -116,14 +116,16 @@ impl Recorder<'_> {
         if self.trace.layer == Layer::Native {
             self.trace.has_lending =
                 self.trace.has_lending || self.lending.shows_in(hit.id, &visit);
-            self.check_variables(space, hit, &visit, sighting.callee);
+            self.check_variables(space, hit, &visit, touched.callee);
         }
-        if let Some(((returns_to, sequel), site)) = sighting.sequel.zip(visit.site.instruction()) {
-            let follower = self.followers.entry(hit.id).or_default();
-            follower.calls.push((returns_to, site, sequel));
+        if let Some(((returns_to, on_return), site)) =
+            touched.on_return.zip(visit.site.instruction())
+        {
+            let recorded = self.threads.entry(hit.id).or_default();
+            recorded.calls.push((returns_to, site, on_return));
             space.set(Owner::Return, [returns_to]);
         }
-        if !sighting.can_be_split {
+        if !touched.can_be_split {
             return self.push(hit.id, What::Visit(visit));
         }
         let first = self.trace.events.len();
@@ -143,7 +145,7 @@ impl Recorder<'_> {
         visit: &Visit,
         is_opaque: bool,
     ) -> Option<repeats::Spin> {
-        let repeats = &mut self.followers.entry(hit.id).or_default().repeats;
+        let repeats = &mut self.threads.entry(hit.id).or_default().repeats;
         if is_opaque || !self.is_whole || !hit.has_turn {
             repeats.clear();
             return None;
@@ -169,14 +171,14 @@ impl Recorder<'_> {
         address: u64,
         result: u64,
     ) {
-        let calls = &mut self.followers.entry(thread).or_default().calls;
+        let calls = &mut self.threads.entry(thread).or_default().calls;
         if let Some(index) = calls
             .iter()
             .rposition(|(returns_to, ..)| *returns_to == address)
         {
-            let (_, site, sequel) = calls.remove(index);
+            let (_, site, on_return) = calls.remove(index);
             calls.truncate(index);
-            let what = match sequel {
+            let what = match on_return {
                 OnReturn::Block(size) => What::Allocated {
                     addresses: result..result.saturating_add(size),
                     site,
@@ -185,7 +187,7 @@ impl Recorder<'_> {
             };
             self.push(thread, what);
         }
-        let mut calls = self.followers.values().flat_map(|follower| &follower.calls);
+        let mut calls = self.threads.values().flat_map(|recorded| &recorded.calls);
         if !calls.any(|(returns_to, ..)| *returns_to == address) {
             space.clear(Owner::Return, address);
         }

@@ -62,7 +62,7 @@ impl Waiter<'_> {
     }
 
     /// `others` are the stacks of its process, and `name` gives a thread's name if it is in the trial.
-    pub fn obstacle(
+    pub fn reason(
         &self,
         others: &[(Pid, &RawStack)],
         name: impl Fn(Pid) -> Option<String>,

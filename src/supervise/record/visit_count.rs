@@ -28,7 +28,7 @@ impl VisitCount {
         &mut self,
         visit: &Visit,
         access: Access,
-        is_small: bool,
+        follows_loops: bool,
         is_plain_call: bool,
     ) -> bool {
         // What is only left over in a register is another variable in nearly every call.
@@ -39,7 +39,7 @@ impl VisitCount {
                 self.last_news = self.visits;
             }
         }
-        let wanted = if is_small && !is_plain_call {
+        let wanted = if follows_loops && !is_plain_call {
             LOOP_VISITS
         } else if visit.is_at_lock() || visit.does(Deed::Join) || visit.asks_for_gil() {
             LOCK_VISITS
