@@ -111,16 +111,22 @@ impl Thread {
     }
 }
 
+impl Process {
+    fn new(pid: Pid, scratch: Option<u64>) -> Self {
+        Self {
+            space_owner: pid,
+            scratch,
+            trap_action: None,
+            has_unknown_libc: false,
+        }
+    }
+}
+
 impl Family {
     /// `root` is traced already, or never will be.
     pub fn new(root: Pid, lineage: Lineage, scratch: Option<u64>) -> Self {
         let main = Thread::new(ThreadId::MAIN, root, Control::Newborn);
-        let process = Process {
-            space_owner: root,
-            scratch,
-            trap_action: None,
-            has_unknown_libc: false,
-        };
+        let process = Process::new(root, scratch);
         Self {
             root,
             lineage,
@@ -144,7 +150,7 @@ impl Family {
     }
 
     /// A look at a thread's memory and libraries as they are now, of which no observer hears.
-    pub fn snapshot(&self, tid: Pid) -> AddressSpace {
+    pub fn current_view(&self, tid: Pid) -> AddressSpace {
         let process = self
             .threads
             .get(&tid)
@@ -164,6 +170,14 @@ impl Family {
     pub fn tid_of(&self, id: ThreadId) -> Option<Pid> {
         let (&tid, _) = self.threads.iter().find(|(_, thread)| thread.id == id)?;
         Some(tid)
+    }
+
+    pub fn tids_in(&self, process: Pid) -> Vec<Pid> {
+        let own = self
+            .threads
+            .iter()
+            .filter(|(_, thread)| thread.process == process);
+        own.map(|(&tid, _)| tid).collect()
     }
 
     pub fn process_mut(&mut self, tid: Pid) -> Option<&mut Process> {
@@ -208,12 +222,7 @@ impl Family {
             .and_modify(|thread| thread.is_recorded = false);
         self.spaces.remove(&pid);
         let registers = leader.registers().filter(|registers| registers.is_native());
-        let process = Process {
-            space_owner: pid,
-            scratch: registers.map(|registers| registers.pc()),
-            trap_action: None,
-            has_unknown_libc: false,
-        };
+        let process = Process::new(pid, registers.map(|registers| registers.pc()));
         self.processes.insert(pid, process);
     }
 

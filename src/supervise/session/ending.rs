@@ -7,10 +7,10 @@ use nix::sys::signal::{Signal, kill, killpg};
 use nix::unistd::Pid;
 
 use super::Session;
-use crate::inspect::{self, Wait};
+use crate::inspect::{self, Wait, signal_bit};
 use crate::space::Owners;
 use crate::supervise::trap_guard;
-use crate::tracee::{Stop, Stopped, TraceeEvent, signal_bit};
+use crate::tracee::{Stop, Stopped, TraceeEvent};
 
 /// A thread that is stuck in a driver answers to no signal, and must not stall us.
 const LONGEST_WAIT: Duration = Duration::from_secs(2);
@@ -27,7 +27,7 @@ impl Session<'_> {
         };
         for event in self.postponed.extract_if(.., is_awaited).collect_vec() {
             if let TraceeEvent::Stopped(thread, stop) = event {
-                self.settle(thread, stop);
+                self.park_safely(thread, stop);
             }
         }
         for &tid in &awaited {
@@ -39,7 +39,7 @@ impl Session<'_> {
         {
             match self.setting.tracer.next_event() {
                 Ok(Some(TraceeEvent::Stopped(thread, stop))) if awaited.contains(&thread.tid()) => {
-                    self.settle(thread, stop);
+                    self.park_safely(thread, stop);
                 }
                 Ok(Some(event)) => self.postponed.push(event),
                 Ok(None) => {}
@@ -53,7 +53,7 @@ impl Session<'_> {
         }
     }
 
-    fn settle(&mut self, thread: Stopped, stop: Stop) {
+    fn park_safely(&mut self, thread: Stopped, stop: Stop) {
         match stop {
             Stop::Breakpoint if let Some((registers, _)) = self.our_breakpoint(&thread) => {
                 thread.set_registers(registers);
@@ -89,18 +89,13 @@ impl Session<'_> {
     /// Stops tracing the first process, and takes every breakpoint out of it.
     pub(super) fn detach_root(&mut self) {
         let root = self.family.root;
-        let own = self
-            .family
-            .threads
-            .iter()
-            .filter(|(_, thread)| thread.process == root);
-        let tids: Vec<Pid> = own.map(|(&tid, _)| tid).collect();
+        let tids = self.family.tids_in(root);
         self.stop_threads(&tids);
         self.family.stop_sharing_core();
         self.family.space(root).clear_all(Owners::ALL);
         for tid in tids {
             if let Some(thread) = self.family.take_parked(tid) {
-                thread.detach(0);
+                thread.detach();
                 if tid != root {
                     self.family.remove(tid);
                 }
@@ -124,7 +119,7 @@ impl Session<'_> {
     /// Ends whatever is left of the trial, with the one signal that no handler can turn into a hang.
     pub(super) fn kill_all(&mut self) {
         for event in std::mem::take(&mut self.postponed) {
-            self.bury(event);
+            self.on_event_while_killing(event);
         }
         self.early.retain(|_, stop| stop.is_some());
         let is_cut_short = !self.family.processes.is_empty();
@@ -138,7 +133,7 @@ impl Session<'_> {
         while !(self.family.threads.is_empty() && self.early.is_empty()) && Instant::now() < give_up
         {
             match self.setting.tracer.next_event() {
-                Ok(Some(event)) => self.bury(event),
+                Ok(Some(event)) => self.on_event_while_killing(event),
                 Ok(None) => {}
                 Err(_) => break,
             }
@@ -148,7 +143,7 @@ impl Session<'_> {
         }
     }
 
-    fn bury(&mut self, event: TraceeEvent) {
+    fn on_event_while_killing(&mut self, event: TraceeEvent) {
         match event {
             TraceeEvent::Ended(tid, _) => {
                 if let Some(client) = &mut self.setting.client {

@@ -9,10 +9,11 @@ use std::ops::Range;
 use fnv::FnvHashMap;
 use iced_x86::{
     ConditionCode, Decoder, DecoderOptions, FlowControl, Instruction, InstructionInfoFactory,
-    Mnemonic, OpAccess, OpKind, Register,
+    Mnemonic, OpKind, Register,
 };
 
 use super::Registers;
+use super::decode::instruction_at;
 use super::explore::only_reads;
 use stores::Stores;
 
@@ -94,7 +95,7 @@ impl Flags {
         }
     }
 
-    fn hold(self, condition: ConditionCode) -> Option<bool> {
+    fn satisfy(self, condition: ConditionCode) -> Option<bool> {
         let is_less = self.sign != self.overflow;
         Some(match condition {
             ConditionCode::e => self.zero,
@@ -161,7 +162,7 @@ impl<'a> Foresight<'a> {
     /// The registers before the instruction at the start of `code`, if they are known as far as they
     /// say what it touches: its address, and for a call the first arguments.
     pub fn registers_at(&self, code: &[u8]) -> Option<Registers> {
-        let instruction = Decoder::with_ip(64, code, self.pc(), DecoderOptions::NONE).decode();
+        let instruction = instruction_at(code, self.pc());
         let mut needed = vec![instruction.memory_base(), instruction.memory_index()];
         if instruction.flow_control() != FlowControl::Next || instruction.is_string_instruction() {
             needed.extend([Register::RDI, Register::RSI, Register::RDX, Register::RCX]);
@@ -212,7 +213,7 @@ impl<'a> Foresight<'a> {
                 instruction.next_ip()
             }
             FlowControl::ConditionalBranch if instruction.is_jcc_short_or_near() => {
-                match self.flags?.hold(instruction.condition_code())? {
+                match self.flags?.satisfy(instruction.condition_code())? {
                     true => instruction.near_branch_target(),
                     false => instruction.next_ip(),
                 }
@@ -241,7 +242,7 @@ impl<'a> Foresight<'a> {
         let is_conditional = instruction.condition_code() != ConditionCode::None;
         let condition = self
             .flags
-            .and_then(|flags| flags.hold(instruction.condition_code()));
+            .and_then(|flags| flags.satisfy(instruction.condition_code()));
         let result = match operation {
             Mnemonic::Nop | Mnemonic::Endbr64 => return Some(()),
             Push if instruction.stack_pointer_increment() == -8 => {
@@ -265,7 +266,9 @@ impl<'a> Foresight<'a> {
                 factors.map(|(left, right)| left.wrapping_mul(right))
             }
             Mnemonic::Not => self.operand(instruction, 0, load).map(|value| !value),
-            Mnemonic::Neg | Mnemonic::Inc | Mnemonic::Dec => self.count(instruction, load),
+            Mnemonic::Neg | Mnemonic::Inc | Mnemonic::Dec => {
+                self.increment_or_negate(instruction, load)
+            }
             _ if is_vector_move(instruction) => return self.move_vector(instruction, load),
             Add | Sub | And | Or | Xor | Cmp | Test => {
                 let calculated = self
@@ -304,7 +307,7 @@ impl<'a> Foresight<'a> {
         Some(())
     }
 
-    fn count(&mut self, instruction: &Instruction, load: LoadMemory) -> Value {
+    fn increment_or_negate(&mut self, instruction: &Instruction, load: LoadMemory) -> Value {
         let (before, bytes) = (self.flags.take(), size_of_operand(instruction, 0));
         let value = self.operand(instruction, 0, load)?;
         let (result, flags) = match instruction.mnemonic() {
@@ -352,14 +355,18 @@ impl<'a> Foresight<'a> {
 
     fn forget_results(&mut self, instruction: &Instruction) -> Option<()> {
         let info = self.factory.info(instruction).clone();
-        for place in info.used_memory().iter().filter(|place| !only_reads(place)) {
+        for place in info
+            .used_memory()
+            .iter()
+            .filter(|place| !only_reads(place.access()))
+        {
             let address = place.virtual_address(0, |register, _, _| self.register(register))?;
             // A repeated instruction's size is not given.
             let bytes = Some(place.memory_size().size()).filter(|&bytes| bytes > 0)?;
             self.stored.store(address, bytes, None);
         }
         for used in info.used_registers() {
-            if !matches!(used.access(), OpAccess::Read | OpAccess::CondRead) {
+            if !only_reads(used.access()) {
                 self.set_register(used.register().full_register(), None);
                 if used.register().is_vector_register() {
                     self.vectors.remove(&used.register().number());
