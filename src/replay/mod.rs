@@ -167,12 +167,17 @@ fn moved_holds(before: &Schedule, after: &Schedule) -> Vec<String> {
 /// In a slower build, a hold would otherwise end before the other threads have overtaken it.
 fn patience_for(schedule: &Schedule, trial: &Outcome) -> Duration {
     if schedule.is_of_command() {
-        return trial.elapsed * 2;
+        return patience_for_whole_run(trial);
     }
     let calls = trial.record.finished_calls();
     let times = calls.map(|call| (call.call.thread, call.nanoseconds()));
     let slowest_thread = times.into_grouping_map().sum().into_values().max();
     Duration::from_nanos(slowest_thread.unwrap_or(0)) * 3
+}
+
+/// Long enough for any thread to come, in a run like `trial`.
+pub fn patience_for_whole_run(trial: &Outcome) -> Duration {
+    trial.elapsed * 2
 }
 
 /// The library that has taken the place of `file`, if only by having its function.

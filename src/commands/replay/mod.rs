@@ -20,10 +20,7 @@ use crate::supervise::{Job, Outcome, Runner};
 use crate::tracee::tracing_refused;
 use crate::workers::Shard;
 use crate::{cli, explain, interrupt};
-use tally::{
-    ReplayTally, check_build, has_missed_all_holds, may_have_ended_early, stall_rules,
-    trials_needed,
-};
+use tally::{ReplayTally, check_build, has_missed_all_holds, stall_rules, trials_needed};
 
 /// How to run a replay file.
 pub struct ReplaySettings<'a> {
@@ -155,7 +152,7 @@ pub fn run(options: &ReplaySettings) -> Result<Replayed> {
 }
 
 /// Runs a trial to learn which builds load, and moves the holds if those are others. Gives the
-/// trial if it counts.
+/// trial, unless it has passed without running the schedule.
 fn fit_to_build(
     replay: &mut Replay,
     runner: &mut Runner,
@@ -169,10 +166,7 @@ fn fit_to_build(
     })?;
     let has_failed = !outcome.findings.is_empty();
     match crate::replay::fit(&replay.schedule, &outcome) {
-        Fit::AsItIs
-            if outcome.fate == Fate::CutOff
-                || outcome.forcing.has_timed_out()
-                || may_have_ended_early(&replay.schedule, &outcome) => {}
+        Fit::AsItIs if outcome.fate == Fate::CutOff => {}
         Fit::AsItIs => return Ok(Some(outcome)),
         Fit::Moved(choices) => {
             let run = |schedule: &Schedule| {

@@ -35,11 +35,18 @@ pub fn trials_needed(replay: &Replay) -> u64 {
     ((0.01f64.ln() / (-rate).ln_1p()).ceil() as u64).clamp(1, MOST)
 }
 
+/// On a slower machine, a thread may come much later than it did in the hunt.
+const MOST_RETRIES_OF_A_HOLD: u32 = 2;
+
 /// What the trials have shown so far.
 pub struct ReplayTally<'a> {
     replay: &'a Replay,
     /// The holds were found again in another build.
     has_moved: bool,
+    /// The replay's, with as much patience as the trials have turned out to need.
+    schedule: Schedule,
+    retries_left: u32,
+    has_measured_patience: bool,
     trials: u64,
     reproduced: u64,
     /// The trials that passed without having tested the schedule, and whether a hold gave up in any.
@@ -56,6 +63,9 @@ impl<'a> ReplayTally<'a> {
         Self {
             replay,
             has_moved,
+            schedule: replay.schedule.clone(),
+            retries_left: MOST_RETRIES_OF_A_HOLD,
+            has_measured_patience: false,
             trials: 0,
             reproduced: 0,
             missed_holds: 0,
@@ -66,7 +76,11 @@ impl<'a> ReplayTally<'a> {
         }
     }
 
+    /// Counts a trial, unless it may have passed only for want of patience.
     pub fn add(&mut self, outcome: Outcome) -> Result<()> {
+        if self.raise_patience(&outcome) {
+            return Ok(());
+        }
         let kind = self.replay.kind;
         if let Some(missing) = outcome.missing_tool.clone()
             && kind != Kind::LoadError
@@ -92,39 +106,41 @@ impl<'a> ReplayTally<'a> {
         Ok(())
     }
 
+    /// Whether the next trial gets more patience than this one had.
+    fn raise_patience(&mut self, outcome: &Outcome) -> bool {
+        let Some(turns) = &mut self.schedule.turns else {
+            return false;
+        };
+        if !outcome.findings.is_empty() {
+            return false;
+        }
+        if outcome.forcing.has_timed_out() && self.retries_left > 0 {
+            self.retries_left -= 1;
+            turns.patience = turns.patience.saturating_mul(4);
+            true
+        } else if !self.has_measured_patience && may_have_ended_early(turns.patience, outcome) {
+            self.has_measured_patience = true;
+            turns.patience = crate::replay::patience_for_whole_run(outcome);
+            true
+        } else {
+            false
+        }
+    }
+
     pub fn run(
         &mut self,
         runner: &mut Runner,
         wanted: u64,
         options: &ReplaySettings,
     ) -> Result<()> {
-        /// On a slower machine, a thread may come much later than it did in the hunt.
-        const MORE_PATIENCE: [u32; 2] = [4, 4];
-        let (mut schedule, mut more_patience) =
-            (self.replay.schedule.clone(), MORE_PATIENCE.into_iter());
-        let mut fits_this_run = false;
         while self.trials < wanted && !self.is_settled(options) {
             let outcome = runner.run(Job {
                 stop_at: options.stop.then_some(self.replay.kind),
                 stall: self.stall_rules(),
-                ..Job::new(&schedule)
+                ..Job::new(&self.schedule)
             })?;
             if outcome.fate == Fate::CutOff {
                 break;
-            }
-            if outcome.findings.is_empty()
-                && outcome.forcing.has_timed_out()
-                && let Some((turns, factor)) = schedule.turns.as_mut().zip(more_patience.next())
-            {
-                turns.patience = turns.patience.saturating_mul(factor);
-                continue;
-            }
-            if !fits_this_run
-                && may_have_ended_early(&schedule, &outcome)
-                && let Some(turns) = &mut schedule.turns
-            {
-                (turns.patience, fits_this_run) = (2 * outcome.elapsed, true);
-                continue;
             }
             self.add(outcome)?;
         }
@@ -284,18 +300,13 @@ pub fn has_missed_all_holds(schedule: &Schedule, outcome: &Outcome) -> bool {
     !schedule.holds().is_empty() && outcome.forcing.catches().next().is_none()
 }
 
-/// Whether a trial has passed after a hold had waited all its patience for threads that only idled. In
-/// a slower run than the recorded one, they may have been about to wake the other side.
-pub fn may_have_ended_early(schedule: &Schedule, outcome: &Outcome) -> bool {
-    let has_waited = |catch: &Catch| {
+/// Whether a hold has waited all its patience for threads that only idled. In a slower run than the
+/// recorded one, they may have been about to wake the other side.
+fn may_have_ended_early(patience: Duration, outcome: &Outcome) -> bool {
+    outcome.forcing.catches().any(|catch| {
         let lasted = Duration::from_nanos(catch.released().unwrap_or(catch.at) - catch.at);
-        catch.ending() == Some(HoldEnding::AllBlocked)
-            && schedule
-                .turns
-                .as_ref()
-                .is_some_and(|turns| lasted >= turns.patience)
-    };
-    outcome.findings.is_empty() && outcome.forcing.catches().any(has_waited)
+        catch.ending() == Some(HoldEnding::AllBlocked) && lasted >= patience
+    })
 }
 
 pub fn stall_rules(replay: &Replay) -> StallRules {
