@@ -6,7 +6,7 @@ use anyhow::{Context, Result, bail, ensure};
 use clap::Args;
 use itertools::Itertools;
 
-use super::target::{here, pair, redirect};
+use super::target::{pair, redirect, set_command};
 use crate::elf::{Elf, Module, file_name, stem_of};
 use crate::environment::variable;
 use crate::note::Note;
@@ -43,10 +43,10 @@ impl Aim {
                 scenario.subject() != Subject::CallTest,
                 "the file calls libraries, and has no command to replace; use --lib NAME=PATH"
             );
-            (scenario.command, scenario.directory) = (self.command.clone(), Some(here("./")?));
+            set_command(scenario, &self.command)?;
         }
         let mut aimed = Aimed {
-            notes: self.weigh_variables(scenario),
+            notes: self.merge_callers_variables(scenario),
             ..Aimed::default()
         };
         scenario.env.extend(self.env.clone());
@@ -76,8 +76,8 @@ impl Aim {
     }
 
     /// Where the caller and the file both set a variable, it is said which has won.
-    fn weigh_variables(&self, scenario: &mut Scenario) -> Vec<Note> {
-        let (mut notes, mut names) = (Vec::new(), Vec::new());
+    fn merge_callers_variables(&self, scenario: &mut Scenario) -> Vec<Note> {
+        let (mut notes, mut set_aside) = (Vec::new(), Vec::new());
         let program = scenario
             .command
             .first()
@@ -93,12 +93,13 @@ impl Aim {
             } else if INSTALLS.contains(&&**name) {
                 *value = own;
             } else {
-                names.push(name.clone());
+                set_aside.push(name.clone());
                 continue;
             }
             // No two machines have the same PATH.
-            let is_same_program =
-                program.is_none_or(|program| find(program, value) == find(program, &recorded));
+            let is_same_program = program.is_none_or(|program| {
+                find_program(program, value) == find_program(program, &recorded)
+            });
             if name != "PATH" || !is_same_program {
                 notes.push(Note::CallersVariable {
                     name: name.clone(),
@@ -106,12 +107,14 @@ impl Aim {
                 });
             }
         }
-        notes.extend((!names.is_empty()).then_some(Note::VariablesSetAside { names }));
+        notes.extend(
+            (!set_aside.is_empty()).then_some(Note::VariablesSetAside { names: set_aside }),
+        );
         notes
     }
 }
 
-fn find(program: &str, search_path: &str) -> Option<PathBuf> {
+fn find_program(program: &str, search_path: &str) -> Option<PathBuf> {
     std::env::split_paths(search_path).find_map(|folder| folder.join(program).canonicalize().ok())
 }
 

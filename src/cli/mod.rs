@@ -11,7 +11,6 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use crate::supervise::Choice;
 use clap::builder::NonEmptyStringValueParser;
 use clap::{Args, Parser, Subcommand, value_parser};
 
@@ -21,6 +20,7 @@ pub use target::{TargetOptions, check_files};
 use crate::hunt::Strategy;
 use crate::report::OutputOptions;
 use crate::scenario::parse_duration;
+use crate::supervise::Choice;
 use crate::workers::Shard;
 
 const EXAMPLES: &str = "\

@@ -8,7 +8,7 @@ use itertools::Itertools;
 use regtest_fwd::{Role, Search};
 
 use super::TargetOptions;
-use super::target::here;
+use super::target::locate_here;
 use crate::devices::Devices;
 use crate::elf::Elf;
 use crate::scenario::{Library, Scenario, stacks};
@@ -36,7 +36,7 @@ impl TargetOptions {
             let role = parse_role(name)?;
             ensure!(!named.contains(&role), "--lib names two files for {role}");
             named.push(role);
-            paths.push(here(path)?);
+            paths.push(locate_here(path)?);
         }
         let only: Vec<Role> = self
             .only

@@ -172,7 +172,7 @@ impl TargetOptions {
         }
         scenario.reload = self.reload.or(scenario.reload);
         if let Some(tool) = self.tool.first() {
-            scenario.tool = Some(here(tool)?);
+            scenario.tool = Some(locate_here(tool)?);
         }
         if let Some(check) = self.check_command.first() {
             scenario.check_command = Some(check.clone());
@@ -182,7 +182,7 @@ impl TargetOptions {
         }
         scenario.env.extend(self.env.clone());
         for library in self.preloads() {
-            scenario.preload.push(here(&library)?);
+            scenario.preload.push(locate_here(&library)?);
         }
         for library in &mut scenario.libraries {
             library.open = self.open_mode.or(library.open);
@@ -222,17 +222,16 @@ impl TargetOptions {
     }
 
     fn command_scenario(&self, command: &[String]) -> Result<Scenario> {
-        let names_libraries =
-            self.stack.is_some() || self.fault.is_some() || self.open_mode.is_some();
-        ensure!(
-            !names_libraries
-                && self.lib.is_empty()
-                && self.call.is_empty()
-                && self.only.is_empty()
-                && self.check.is_empty(),
-            "give either libraries to call or a command after --, not both"
-        );
-        let rest = match &self.scenario {
+        const NOT_BOTH: &str = "give either libraries to call or a command after --, not both";
+        let names_libraries = self.stack.is_some()
+            || self.fault.is_some()
+            || self.open_mode.is_some()
+            || !self.lib.is_empty()
+            || !self.call.is_empty()
+            || !self.only.is_empty()
+            || !self.check.is_empty();
+        ensure!(!names_libraries, NOT_BOTH);
+        let mut scenario = match &self.scenario {
             Some(file) => self.file_scenario(file)?,
             None => Scenario {
                 name: "command".into(),
@@ -240,15 +239,9 @@ impl TargetOptions {
                 ..Scenario::default()
             },
         };
-        ensure!(
-            rest.groups.is_empty(),
-            "give either libraries to call or a command after --, not both"
-        );
-        Ok(Scenario {
-            command: command.into(),
-            directory: Some(here("./")?),
-            ..rest
-        })
+        ensure!(scenario.groups.is_empty(), NOT_BOTH);
+        set_command(&mut scenario, command)?;
+        Ok(scenario)
     }
 
     fn file_scenario(&self, file: &Path) -> Result<Scenario> {
@@ -290,7 +283,7 @@ impl TargetOptions {
 
 /// The step with its library's name in place of the path as typed. A new library is added.
 fn with_library(scenario: &mut Scenario, step: &Step) -> Result<Step> {
-    let path = Some(here(&step.library)?);
+    let path = Some(locate_here(&step.library)?);
     let mut libraries = scenario.libraries.iter();
     let known = libraries.find(|library| {
         library.path == path || library.name == step.library && library.path.is_none()
@@ -308,6 +301,13 @@ fn with_library(scenario: &mut Scenario, step: &Step) -> Result<Step> {
     })
 }
 
+/// A command from the command line runs in the current folder, whatever a file says.
+pub(super) fn set_command(scenario: &mut Scenario, command: &[String]) -> Result<()> {
+    scenario.command = command.into();
+    scenario.directory = Some(locate_here("./")?);
+    Ok(())
+}
+
 /// Makes the library called `name` come from `path`.
 pub(super) fn redirect(scenario: &mut Scenario, name: &str, path: &str) -> Result<()> {
     let names = scenario
@@ -322,7 +322,7 @@ pub(super) fn redirect(scenario: &mut Scenario, name: &str, path: &str) -> Resul
     });
     let library = library
         .with_context(|| format!("the file has no library called `{name}`; it has {names}"))?;
-    library.path = Some(here(path)?);
+    library.path = Some(locate_here(path)?);
     library.builtin = false;
     Ok(())
 }
@@ -343,6 +343,6 @@ pub fn check_files(scenario: &Scenario) -> Result<()> {
     Ok(())
 }
 
-pub(super) fn here(path: &str) -> Result<String> {
+pub(super) fn locate_here(path: &str) -> Result<String> {
     locate(path, Path::new("."))
 }

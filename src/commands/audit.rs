@@ -55,17 +55,13 @@ pub fn run(scenario: &Scenario, options: &cli::AuditOptions) -> Result<Report> {
     };
     let mut shares_left: u32 = PARTS.iter().map(|&(_, share)| share).sum();
     for (part, share) in PARTS {
-        ensure!(
-            !interrupt::requested(),
-            "interrupted before every part had run"
-        );
+        stop_if_interrupted()?;
         match audit::scenario_for(part, scenario, options.subject.target.is_stack()) {
             Ok(scenario) => {
-                let share = f64::from(share) / f64::from(shares_left);
-                let share = if scenario.subject() == Subject::CallTest {
-                    share
-                } else {
-                    1.0
+                let share = match scenario.subject() {
+                    Subject::CallTest => f64::from(share) / f64::from(shares_left),
+                    // Of the parts that take a share, only the hunt applies to a command.
+                    Subject::Command(_) => 1.0,
                 };
                 auditor.run_part(part, &scenario, share)?;
             }
@@ -79,11 +75,16 @@ pub fn run(scenario: &Scenario, options: &cli::AuditOptions) -> Result<Report> {
         }
         shares_left -= share;
     }
+    stop_if_interrupted()?;
+    Ok(auditor.conclude(scenario))
+}
+
+fn stop_if_interrupted() -> Result<()> {
     ensure!(
         !interrupt::requested(),
         "interrupted before every part had run"
     );
-    Ok(auditor.conclude(scenario))
+    Ok(())
 }
 
 impl Auditor<'_> {

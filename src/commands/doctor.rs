@@ -54,17 +54,10 @@ pub fn run(scenario: &Scenario, shows_output: bool) -> Result<Report> {
     report.part = JobPart::of_rank();
     report.observe(scenario, &outcome.manifest, &outcome.record);
     report.add_steps(scenario, &outcome.manifest, &outcome.record);
-    report.headline = format!(
-        "doctor {}{}",
-        env!("CARGO_PKG_VERSION"),
-        if scenario.subject() != Subject::CallTest {
-            format!(" on {}", super::shell_words(&scenario.command))
-        } else {
-            String::new()
-        }
-    );
+    report.headline = format!("doctor {}", env!("CARGO_PKG_VERSION"));
     report.conclusion = diagnosis.in_short();
-    if scenario.subject() != Subject::CallTest {
+    if let Subject::Command(words) = scenario.subject() {
+        report.headline += &format!(" on {}", super::shell_words(words));
         let loaded = diagnosis
             .processes
             .iter()

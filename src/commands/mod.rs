@@ -34,9 +34,7 @@ static JUNIT: OnceLock<PathBuf> = OnceLock::new();
 
 pub fn run() -> Result<i32> {
     crate::sigpipe::ignore()?;
-    if let Some(path) = cli::junit_path(std::env::args_os()) {
-        JUNIT.get_or_init(|| path);
-    }
+    remember_junit_path(std::env::args_os());
     let cli = match Cli::try_parse() {
         Ok(cli) => cli,
         Err(error) => {
@@ -59,11 +57,11 @@ pub fn run() -> Result<i32> {
                 .reports
                 .as_ref()
                 .map(|folder| PartFile::claim(folder, &part));
-            supervise(&options.subject, file.transpose()?, |scenario| {
+            report_on_subject(&options.subject, file.transpose()?, |scenario| {
                 hunt::run(scenario, options)
             })
         }
-        Some(Command::Orders(options)) => supervise(&options.subject, None, |scenario| {
+        Some(Command::Orders(options)) => report_on_subject(&options.subject, None, |scenario| {
             orders::run(scenario, options)
         }),
         Some(Command::Doctor(options)) => {
@@ -72,7 +70,7 @@ pub fn run() -> Result<i32> {
                 .as_deref()
                 .map(doctor::claim_file)
                 .transpose()?;
-            supervise(&options.subject, file, |scenario| {
+            report_on_subject(&options.subject, file, |scenario| {
                 doctor::run(scenario, options.show_output)
             })
         }
@@ -80,7 +78,7 @@ pub fn run() -> Result<i32> {
             start_logging(&options.output);
             Sink::open(&options.output)?.emit(&merge::merge(&options.reports)?)
         }
-        Some(Command::Audit(options)) => supervise(&options.subject, None, |scenario| {
+        Some(Command::Audit(options)) => report_on_subject(&options.subject, None, |scenario| {
             audit::run(scenario, options)
         }),
         Some(Command::Export(options)) => {
@@ -121,7 +119,8 @@ fn with_scenario(
     work(scenario, notes)
 }
 
-fn supervise(
+/// `file` takes a copy of the report, for `regtest merge`.
+fn report_on_subject(
     subject: &SubjectOptions,
     file: Option<PartFile>,
     work: impl FnOnce(&Scenario) -> Result<Report>,
@@ -194,13 +193,17 @@ pub fn fail_before_main(status: i32) -> i32 {
     // The standard library has not been given the arguments yet.
     let line = std::fs::read("/proc/self/cmdline").unwrap_or_default();
     let words = line.split(|&byte| byte == 0);
-    if let Some(path) = cli::junit_path(words.map(|word| OsStr::from_bytes(word).into())) {
-        JUNIT.get_or_init(|| path);
-    }
+    remember_junit_path(words.map(|word| OsStr::from_bytes(word).into()));
     status_of(Err(anyhow!(
         "a preloaded library exited with status {status} before main; \
          `regtest hunt --preload` shows where"
     )))
+}
+
+fn remember_junit_path(arguments: impl Iterator<Item = std::ffi::OsString>) {
+    if let Some(path) = cli::junit_path(arguments) {
+        JUNIT.get_or_init(|| path);
+    }
 }
 
 fn save_error(message: &str) {

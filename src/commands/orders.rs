@@ -212,9 +212,9 @@ fn check_something_loaded(
     notes: &mut Vec<Note>,
 ) -> Result<()> {
     let labs = || experiments.iter().map(|(lab, _)| lab);
-    if !labs().any(|lab| matches!(*lock(&lab.missing_tool), ToolSighting::Loaded)) {
+    if !labs().any(|lab| matches!(*lock(&lab.tool), ToolSighting::Loaded)) {
         for lab in labs() {
-            if let ToolSighting::Missing(missing) = &*lock(&lab.missing_tool) {
+            if let ToolSighting::Missing(missing) = &*lock(&lab.tool) {
                 return Err(missing.clone().into());
             }
         }
@@ -308,11 +308,10 @@ fn add_details(
             kind,
         };
         if experiment.planned.contains(order) {
-            &mut details.orders
+            details.orders.push(row);
         } else {
-            &mut details.further_orders
+            details.further_orders.push(row);
         }
-        .push(row);
     }
     let explanation = match &experiment.explanation {
         OrderExplanation::AllPass if shard != Shard::WHOLE => "every order of this shard passes",

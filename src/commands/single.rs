@@ -4,6 +4,7 @@ use anyhow::{Result, ensure};
 
 use crate::checks::Fate;
 use crate::explain;
+use crate::journal::{Manifest, Record};
 use crate::note::Note;
 use crate::report::{CommandName, Report, counted};
 use crate::scenario::{Scenario, Schedule, Subject};
@@ -20,10 +21,22 @@ pub fn schedule(scenario: &Scenario, is_crossed: bool) -> Schedule {
     }
 }
 
-pub fn headline(scenario: &Scenario, is_crossed: bool) -> String {
+/// The report of one call test, with no steps or findings yet.
+pub fn new_report(
+    scenario: &Scenario,
+    is_crossed: bool,
+    manifest: &Manifest,
+    record: &Record,
+) -> Report {
     let manner = if is_crossed { "crossed" } else { "in lockstep" };
     let threads = counted(scenario.threads, "thread");
-    format!("{threads} {manner}{}", super::circumstances(scenario))
+    let call_tests = counted(record.finished_cycles + 1, "call test");
+    Report {
+        trials: 1,
+        headline: format!("{threads} {manner}{}", super::circumstances(scenario)),
+        conclusion: format!("no fault in {call_tests}"),
+        ..Report::new(CommandName::CallTest, scenario, manifest)
+    }
 }
 
 pub fn run(scenario: &Scenario, is_crossed: bool) -> Result<Report> {
@@ -47,13 +60,7 @@ pub fn run(scenario: &Scenario, is_crossed: bool) -> Result<Report> {
     if let Some(missing) = outcome.missing_tool.clone() {
         return Err(missing.into());
     }
-    let mut report = Report::new(CommandName::CallTest, scenario, &outcome.manifest);
-    report.trials = 1;
-    report.headline = headline(scenario, is_crossed);
-    report.conclusion = format!(
-        "no fault in {}",
-        counted(outcome.record.finished_cycles + 1, "call test")
-    );
+    let mut report = new_report(scenario, is_crossed, &outcome.manifest, &outcome.record);
     report.add_steps(scenario, &outcome.manifest, &outcome.record);
     report.observe(scenario, &outcome.manifest, &outcome.record);
     report.notes.extend(notes);

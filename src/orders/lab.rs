@@ -1,4 +1,4 @@
-//! Runs orders, and keeps the score.
+//! Runs orders, and counts how often each fails.
 
 use std::collections::BTreeMap;
 use std::sync::Mutex;
@@ -8,7 +8,7 @@ use itertools::Itertools;
 use regtest_fwd::{OpenMode, Scope};
 
 use super::{Order, Via};
-use crate::checks::{self, Fate, ToolNeverLoaded};
+use crate::checks::{self, Fate, ToolNeverLoaded, Witness};
 use crate::explain;
 use crate::finding::{Finding, Kind};
 use crate::journal::Failure;
@@ -49,20 +49,39 @@ impl Setup {
             .libraries
             .iter()
             .any(|library| library.open.is_some_and(|mode| mode.now));
-        paths.for_each(|path| {
-            _ = scenario.add_library(Library {
+        for path in paths {
+            scenario.add_library(Library {
                 path: Some(path),
                 open: Some(OpenMode { scope, now }),
                 ..Library::default()
-            })
-        });
+            });
+        }
         scenario.libraries.rotate_right(order.len());
         scenario
     }
 }
 
-/// How well the probe saw a role: not at all, by a callback only, or through a registration.
-type WitnessLevels = BTreeMap<String, (u8, Option<String>)>;
+/// How well the probe saw a role, from worst to best.
+#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+enum Sight {
+    #[default]
+    Nothing,
+    Callback,
+    Registration,
+}
+
+impl Sight {
+    fn of(witness: &Witness) -> Self {
+        match (witness.witnessed, witness.registrations) {
+            (false, _) => Self::Nothing,
+            (true, 0) => Self::Callback,
+            (true, _) => Self::Registration,
+        }
+    }
+}
+
+/// By role, each with the reason if it was not witnessed.
+type Sights = BTreeMap<String, (Sight, Option<String>)>;
 
 #[derive(Debug, Clone, Default)]
 pub struct OrderTally {
@@ -79,7 +98,7 @@ impl OrderTally {
 }
 
 enum OrderRun {
-    Passed(WitnessLevels),
+    Passed(Sights),
     Failed(String),
 }
 
@@ -103,7 +122,7 @@ pub struct OrderLab<'a> {
     on_run: &'a (dyn Fn(f64) + Sync),
     results: BTreeMap<Order, Vec<OrderRun>>,
     /// The best that the probe saw of each role in any order.
-    best_sight: BTreeMap<String, u8>,
+    best_sight: BTreeMap<String, Sight>,
     /// The first of each fault, by id.
     findings: Mutex<BTreeMap<String, Finding>>,
     /// One that passed, or failing that any, to say what was loaded.
@@ -112,7 +131,7 @@ pub struct OrderLab<'a> {
     /// A fault that came only while runs were made side by side.
     pub collision: Option<Note>,
     /// Why the tool did not load, until a run shows that it can.
-    pub missing_tool: Mutex<ToolSighting>,
+    pub tool: Mutex<ToolSighting>,
 }
 
 impl<'a> OrderLab<'a> {
@@ -128,7 +147,7 @@ impl<'a> OrderLab<'a> {
             example: Mutex::default(),
             jobs: setup.jobs,
             collision: None,
-            missing_tool: Mutex::default(),
+            tool: Mutex::default(),
         }
     }
 
@@ -233,7 +252,7 @@ impl<'a> OrderLab<'a> {
                 return failed(&finding, None);
             }
         };
-        let mut sighting = workers::lock(&self.missing_tool);
+        let mut sighting = workers::lock(&self.tool);
         match (&*sighting, outcome.missing_tool.clone()) {
             _ if outcome.record.tools.required => *sighting = ToolSighting::Loaded,
             (ToolSighting::Unknown, Some(missing)) => *sighting = ToolSighting::Missing(missing),
@@ -243,18 +262,14 @@ impl<'a> OrderLab<'a> {
         let run = match outcome.findings.first() {
             Some(finding) => failed(finding, Some(&outcome))?,
             None => {
-                let level = |witness: &checks::Witness| {
-                    u8::from(witness.witnessed) * (1 + u8::from(witness.registrations > 0))
-                };
                 let witnesses = checks::witnesses(&scenario, &outcome.manifest, &outcome.record);
-                Some(OrderRun::Passed(
-                    witnesses
-                        .into_iter()
-                        .map(|witness| {
-                            (witness.role.to_string(), (level(&witness), witness.reason))
-                        })
-                        .collect(),
-                ))
+                let sights = witnesses.into_iter().map(|witness| {
+                    (
+                        witness.role.to_string(),
+                        (Sight::of(&witness), witness.reason),
+                    )
+                });
+                Some(OrderRun::Passed(sights.collect()))
             }
         };
         let mut example = workers::lock(&self.example);
@@ -276,7 +291,7 @@ impl<'a> OrderLab<'a> {
         let (role, _) = self
             .best_sight
             .iter()
-            .find(|&(role, &best)| sight.get(role).map_or(0, |seen| seen.0) < best)?;
+            .find(|&(role, &best)| sight.get(role).map_or(Sight::Nothing, |seen| seen.0) < best)?;
         let reason = sight
             .get(role)
             .and_then(|(_, reason)| reason.as_deref())
@@ -286,13 +301,11 @@ impl<'a> OrderLab<'a> {
             &format!("{role} blind"),
             format!("the run succeeds, but the profiler goes blind to {role}: {reason}"),
         );
-        Some(
-            workers::lock(&self.findings)
-                .entry(finding.id.clone())
-                .or_insert(finding)
-                .id
-                .clone(),
-        )
+        let id = finding.id.clone();
+        workers::lock(&self.findings)
+            .entry(id.clone())
+            .or_insert(finding);
+        Some(id)
     }
 
     pub fn tallies(&self) -> impl Iterator<Item = (&Order, OrderTally)> {

@@ -74,10 +74,9 @@ enum Failing {
 
 impl Failing {
     fn includes(self, tally: &OrderTally) -> bool {
-        if self == Failing::Ever {
-            tally.failures > 0
-        } else {
-            tally.failures == tally.runs
+        match self {
+            Failing::Ever => tally.failures > 0,
+            Failing::Always => tally.failures == tally.runs,
         }
     }
 }
@@ -88,28 +87,24 @@ fn explain(
     random: &mut ChaCha8Rng,
 ) -> Result<OrderExplanation> {
     let count = lab.setup.libraries.len();
-    let (mut standing, mut support) = (None, Support::default());
+    let (mut last_guess, mut support) = (None, Support::default());
     for round in (0..ROUNDS).take_while(|_| !interrupt::requested()) {
         let is_flaky = lab.tallies().any(|(_, tally)| tally.is_flaky());
         let runs = lab.setup.runs * if is_flaky { FLAKY_FACTOR } else { 1 };
-        let thin: Vec<Order> = lab
+        let short_of_runs: Vec<Order> = lab
             .tallies()
             .filter(|(_, tally)| tally.runs < runs)
             .map(|(order, _)| order.clone())
             .collect();
-        lab.run(&thin, runs - lab.setup.runs)?;
+        lab.run(&short_of_runs, runs - lab.setup.runs)?;
         if lab.tallies().all(|(_, tally)| tally.failures == 0) {
             return Ok(OrderExplanation::AllPass);
         }
         let infer = |failing: Failing| {
-            Some((
-                failing,
-                rules::infer(
-                    &lab.tallies()
-                        .map(|(order, tally)| (order.clone(), failing.includes(&tally)))
-                        .collect_vec(),
-                )?,
-            ))
+            let observations = lab
+                .tallies()
+                .map(|(order, tally)| (order.clone(), failing.includes(&tally)));
+            Some((failing, rules::infer(&observations.collect_vec())?))
         };
         let Some((failing, rules)) = infer(Failing::Ever).or_else(|| infer(Failing::Always)) else {
             if has_every_order || round > 2 {
@@ -124,18 +119,18 @@ fn explain(
             )?;
             continue;
         };
-        if standing.replace((failing, rules.clone())) != Some((failing, rules.clone())) {
+        if last_guess.replace((failing, rules.clone())) != Some((failing, rules.clone())) {
             support = Support::default();
         }
 
         // Further runs, in orders that the rules say must fail and in orders that only just escape them.
-        let tests = rules::tests(&rules, count, if has_every_order { 2 } else { 12 }, random);
-        let fresh = lab.run(&tests, runs)?;
+        let effort = if has_every_order { 2 } else { 12 };
+        let orders = rules::orders_to_test(&rules, count, effort, random);
+        let failures = lab.run(&orders, runs)?;
         let predicts = |order: &Order| rules.iter().any(|rule| rule.holds(order));
-        tests
-            .iter()
-            .zip(fresh)
-            .for_each(|(order, failures)| support.add(predicts(order), failures, runs));
+        for (order, failures) in orders.iter().zip(failures) {
+            support.add(predicts(order), failures, runs);
+        }
         let is_refuted = lab
             .tallies()
             .any(|(order, tally)| failing.includes(&tally) != predicts(order));
@@ -160,26 +155,39 @@ fn shuffled(count: usize, random: &mut ChaCha8Rng) -> Order {
     order
 }
 
-/// The runs made since the rules were guessed: outside them, and inside.
+#[derive(Default)]
+struct Runs {
+    all: u64,
+    failed: u64,
+}
+
+/// The runs made since the rules were guessed, in orders that those cover and in the others.
 #[derive(Default)]
 struct Support {
-    runs: [u64; 2],
-    failures: [u64; 2],
+    inside: Runs,
+    outside: Runs,
 }
 
 impl Support {
     fn add(&mut self, is_inside: bool, failures: u64, runs: u64) {
-        self.runs[usize::from(is_inside)] += runs;
-        self.failures[usize::from(is_inside)] += failures;
+        let side = if is_inside {
+            &mut self.inside
+        } else {
+            &mut self.outside
+        };
+        side.all += runs;
+        side.failed += failures;
     }
 
     /// Whether failures that ignore the order would fall this neatly less than once in 10,000 times.
     fn is_beyond_chance(&self, failing: Failing) -> bool {
-        let (side, events) = if failing == Failing::Ever {
-            (1, self.failures[1])
-        } else {
-            (0, self.runs[0] - self.failures[0])
+        let Self { inside, outside } = self;
+        // Every failure has fallen inside the rules, or every pass outside them.
+        let (side, events) = match failing {
+            Failing::Ever => (inside, inside.failed),
+            Failing::Always => (outside, outside.all - outside.failed),
         };
-        (self.runs[side] as f64 / (self.runs[0] + self.runs[1]) as f64).powf(events as f64) < 1e-4
+        let share = side.all as f64 / (inside.all + outside.all) as f64;
+        share.powf(events as f64) < 1e-4
     }
 }

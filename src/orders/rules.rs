@@ -165,7 +165,7 @@ fn hitting_sets(
 }
 
 /// Orders that could refute the rules: some in which each holds, and some with one pair reversed.
-pub fn tests(
+pub fn orders_to_test(
     rules: &[OrderRule],
     count: usize,
     effort: usize,
@@ -232,7 +232,7 @@ mod tests {
 
         #[test]
         fn tests_lie_on_both_sides_of_a_rule(planted in rule(), seed in any::<u64>()) {
-            let orders = tests(std::slice::from_ref(&planted), 9, 4, &mut ChaCha8Rng::seed_from_u64(seed));
+            let orders = orders_to_test(std::slice::from_ref(&planted), 9, 4, &mut ChaCha8Rng::seed_from_u64(seed));
             prop_assert!(orders.iter().all(|order| order.iter().copied().sorted().eq(0..9)));
             prop_assert!(orders.iter().any(|order| planted.holds(order)) && orders.iter().any(|order| !planted.holds(order)));
         }

@@ -55,23 +55,23 @@ fn cause(example: &Example) -> Option<String> {
 }
 
 /// Writes the replay file of a fault that has come back in a new process, and gives its path.
-pub fn save(baseline: &FirstRuns, example: &Example, folder: &Path) -> Result<Option<PathBuf>> {
+pub fn save(first_runs: &FirstRuns, example: &Example, folder: &Path) -> Result<Option<PathBuf>> {
     replay::remember_builds(&example.schedule);
-    let file = replay_file(baseline, example, folder)?;
+    let file = replay_file(first_runs, example, folder)?;
     file.map(|(path, file)| file.write(&path).map(|()| path))
         .transpose()
 }
 
 pub fn replay_file(
-    baseline: &FirstRuns,
+    first_runs: &FirstRuns,
     example: &Example,
     folder: &Path,
 ) -> Result<Option<(PathBuf, Scenario)>> {
     let Some(rate) = example.rate.filter(|rate| rate.failed > 0) else {
         return Ok(None);
     };
-    let (mut file, withheld) = baseline.scenario_to_save();
-    let hash = target_hash(&file, &baseline.profile.scenario)?;
+    let (mut file, withheld) = first_runs.scenario_to_save();
+    let hash = target_hash(&file, &first_runs.profile.scenario)?;
     let path = folder.join(format!("{}-{hash:04x}.toml", example.id()));
     file.replay = Some(Replay {
         kind: example.finding.kind,

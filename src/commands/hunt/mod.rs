@@ -114,26 +114,13 @@ fn earlier_holds(options: &cli::HuntOptions) -> Vec<Hold> {
     let saved = entries
         .filter(|entry| entry.path().extension() == Some("toml".as_ref()))
         .filter_map(|entry| {
-            Some((
-                entry
-                    .metadata()
-                    .ok()
-                    .filter(Metadata::is_file)?
-                    .modified()
-                    .ok()?,
-                entry.path(),
-            ))
+            let file = entry.metadata().ok().filter(Metadata::is_file)?;
+            Some((file.modified().ok()?, entry.path()))
         })
         .k_largest(MOST_FILES)
         .map(|(_, path)| path);
-    let files = options
-        .subject
-        .target
-        .scenario
-        .clone()
-        .into_iter()
-        .filter(|path| path.is_file())
-        .chain(saved);
+    let given = options.subject.target.scenario.clone();
+    let files = given.filter(|path| path.is_file()).into_iter().chain(saved);
     // They only say what to try first, so one that cannot be read costs nothing but time.
     let replays = files.filter_map(|path| Scenario::read(&path).ok()?.replay);
     replays

@@ -25,26 +25,17 @@ pub struct Searched {
 
 pub fn search(scenario: &Scenario, settings: &Settings, out: &Path) -> Result<Searched> {
     let folder = std::path::absolute(out)?;
-    let nearest = folder
-        .ancestors()
-        .find(|path| path.exists())
-        .unwrap_or(&folder);
-    tempfile::tempfile_in(nearest).with_context(|| {
-        format!(
-            "cannot write replay files to {}; choose another --out",
-            folder.display()
-        )
-    })?;
+    check_writable(&folder)?;
 
     let bar = Bar::new();
     bar.show(0.0, hunt::HuntStage::FirstRuns.to_string());
     // Files that were written along the way, and were not there before.
     let mut early_files = Vec::new();
     let hunted = hunt::hunt(scenario, settings, |news| match news {
-        // The final attempt to save it says what went wrong.
-        News::Replayable(baseline, example) => {
-            if let Ok(Some((path, file))) = replay_file(baseline, example, &folder) {
+        News::Replayable(first_runs, example) => {
+            if let Ok(Some((path, file))) = replay_file(first_runs, example, &folder) {
                 early_files.extend((!path.exists()).then(|| path.clone()));
+                // The final attempt to save it says what went wrong.
                 let _ = file.write(&path);
             }
         }
@@ -65,20 +56,20 @@ pub fn search(scenario: &Scenario, settings: &Settings, out: &Path) -> Result<Se
         hunted => hunted?,
     };
 
-    let (scenario, baseline) = (&first_runs.profile.scenario, &first_runs.outcome);
+    let (scenario, first_run) = (&first_runs.profile.scenario, &first_runs.outcome);
     let trials: u64 = hunted.coverage.trials.values().sum();
     ensure!(
         trials > 0 || !hunted.faults.is_empty() || interrupt::requested(),
         "no trial finished, since this shard has no work"
     );
-    let mut report = Report::new(CommandName::Hunt, scenario, &baseline.manifest);
-    report.observe(scenario, &baseline.manifest, &baseline.record);
+    let mut report = Report::new(CommandName::Hunt, scenario, &first_run.manifest);
+    report.observe(scenario, &first_run.manifest, &first_run.record);
     let has_passed = hunted.sample.is_some()
         || first_runs.trials.iter().any(|(_, run)| run.has_passed())
-        || baseline.has_passed();
+        || first_run.has_passed();
     report.timeline = hunted
         .sample
-        .unwrap_or_else(|| baseline.timeline(&first_runs.schedule));
+        .unwrap_or_else(|| first_run.timeline(&first_runs.schedule));
     report.trials = trials.max(1);
     report.headline = headline(scenario);
     let trials = counted(trials, "trial");
@@ -114,16 +105,14 @@ pub fn search(scenario: &Scenario, settings: &Settings, out: &Path) -> Result<Se
             report.notes.push(Note::NotSaved { error });
             None
         });
-        let (
-            mut finding,
-            Example {
-                schedule, outcome, ..
-            },
-        ) = (finding(fault, replay), &fault.example);
+        let mut finding = finding(fault, replay);
+        let Example {
+            schedule, outcome, ..
+        } = &fault.example;
         // A further run takes long in a large program, and says less than the accesses do.
-        let is_known = fault.example.names_accesses()
+        let is_explained = fault.example.names_accesses()
             && !matches!(finding.kind, Kind::Hang | Kind::LostRegistration);
-        if !is_known && explain::is_worth_watching(outcome, &finding) {
+        if !is_explained && explain::is_worth_watching(outcome, &finding) {
             report.notes.extend(explain::by_watching(
                 scenario,
                 schedule,
@@ -133,16 +122,13 @@ pub fn search(scenario: &Scenario, settings: &Settings, out: &Path) -> Result<Se
         }
         report.findings.push(finding);
     }
-    early_files.retain(|path| {
-        report
-            .findings
-            .iter()
-            .all(|finding| finding.replay.as_ref() != Some(path))
-    });
-    // It is of a fault that has been found to be another, and only clutter if it stays.
-    early_files
-        .iter()
-        .for_each(|path| _ = std::fs::remove_file(path));
+    // The file of a fault that has turned out to be another would only be clutter.
+    for path in early_files {
+        let mut findings = report.findings.iter();
+        if findings.all(|finding| finding.replay.as_ref() != Some(&path)) {
+            let _ = std::fs::remove_file(path);
+        }
+    }
     let new = hunted
         .faults
         .iter()
@@ -153,8 +139,23 @@ pub fn search(scenario: &Scenario, settings: &Settings, out: &Path) -> Result<Se
     };
     Ok(Searched {
         report,
-        builds: Some(build_ids(&baseline.record.history)),
+        builds: Some(build_ids(&first_run.record.history)),
     })
+}
+
+/// The folder is made only when there is a file to put in it.
+fn check_writable(folder: &Path) -> Result<()> {
+    let nearest = folder
+        .ancestors()
+        .find(|path| path.exists())
+        .unwrap_or(folder);
+    tempfile::tempfile_in(nearest).with_context(|| {
+        format!(
+            "cannot write replay files to {}; choose another --out",
+            folder.display()
+        )
+    })?;
+    Ok(())
 }
 
 /// `met` are those of the `known` faults that the hunt has come upon.

@@ -1,7 +1,7 @@
 //! `regtest N`: one call test in this very process, so that debuggers and profilers see an ordinary program.
 
 mod ending;
-mod handover;
+mod restart;
 mod summary;
 mod watchdog;
 
@@ -13,8 +13,7 @@ use nix::sys::signal::{SigSet, SigmaskHow};
 
 use super::single::{self, PROBE_DWELL_US};
 use crate::embedded::abi::OPS;
-use crate::journal::Journal;
-use crate::journal::SharedJournal;
+use crate::journal::{Journal, SharedJournal};
 use crate::note::Note;
 use crate::phases::{self, Finished};
 use crate::report::Sink;
@@ -26,7 +25,7 @@ use crate::{cli, sigpipe, trial};
 struct PlainRun {
     scenario: Scenario,
     plan: Plan,
-    crossed: bool,
+    is_crossed: bool,
     notes: Vec<Note>,
     journal: &'static Journal,
     /// The calls that the probe saw during the call test, before phases made more.
@@ -57,7 +56,7 @@ pub fn run(scenario: Scenario, notes: Vec<Note>, options: &cli::CallTestOptions)
         });
     }
     let sink = Sink::open(&options.output)?;
-    let sink = handover::prepare_process(&scenario, sink, options.output.json)?;
+    let sink = restart::prepare_process(&scenario, sink, options.output.json)?;
     let schedule = single::schedule(&scenario, options.crossed);
     let journal = SharedJournal::create()?.leak();
     journal.counts.dwell_us.store(PROBE_DWELL_US, Relaxed);
@@ -65,7 +64,7 @@ pub fn run(scenario: Scenario, notes: Vec<Note>, options: &cli::CallTestOptions)
     let run = RUN.get_or_init(|| PlainRun {
         scenario,
         plan,
-        crossed: options.crossed,
+        is_crossed: options.crossed,
         notes,
         journal,
         seen_in_calls: OnceLock::new(),

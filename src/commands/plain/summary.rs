@@ -11,7 +11,7 @@ use crate::finding::{Finding, Kind};
 use crate::journal::{Failure, Manifest, Record, Stage};
 use crate::note::TrialNote;
 use crate::phases::Finished;
-use crate::report::{CommandName, PhaseRow, Report, Verdict, counted};
+use crate::report::{PhaseRow, Report, Verdict};
 use crate::scenario::Actor;
 use crate::trial::departures::Departure;
 use crate::workers::lock;
@@ -28,13 +28,7 @@ impl PlainRun {
             record.seen = *seen;
         }
 
-        let mut report = Report::new(CommandName::CallTest, scenario, &manifest);
-        report.trials = 1;
-        report.headline = single::headline(scenario, self.crossed);
-        report.conclusion = format!(
-            "no fault in {}",
-            counted(record.finished_cycles + 1, "call test")
-        );
+        let mut report = single::new_report(scenario, self.is_crossed, &manifest, &record);
         report.notes.extend(self.notes.iter().cloned());
         report.add_steps(scenario, &manifest, &record);
         report.observe(scenario, &manifest, &record);
@@ -61,7 +55,10 @@ impl PlainRun {
         let fate = match ending {
             PlainEnding::Fate(fate) => fate,
             PlainEnding::Departure(departure) => {
-                findings.push(departure_finding(departure, manifest, record));
+                findings.push(Finding {
+                    race: self.plan.threads > 1,
+                    ..departure_finding(departure, manifest, record)
+                });
                 &Fate::CutOff
             }
             PlainEnding::Sanitizer if record.sanitizer.is_none() => {
@@ -71,9 +68,6 @@ impl PlainRun {
             }
             PlainEnding::Sanitizer => &Fate::CutOff,
         };
-        for finding in &mut findings {
-            finding.race = self.plan.threads > 1;
-        }
         let evidence = Evidence {
             scenario: &self.scenario,
             manifest,

@@ -7,7 +7,7 @@ use nix::unistd::{Pid, getpid, gettid};
 
 use super::PlainRun;
 use crate::checks::{Fate, Hang, Proof};
-use crate::inspect::{self, Effort, EffortMeter, StallClock, Wait};
+use crate::inspect::{self, EffortMeter, StallClock, Wait};
 
 const LONGEST_TICK: Duration = Duration::from_millis(100);
 /// While the barrier between two steps may have to give way before a library's time limit does.
@@ -33,10 +33,10 @@ impl PlainStall {
 
     fn look(&mut self, interval: Duration) {
         let processes = inspect::descendants(getpid());
-        let threads = processes.iter().copied().flat_map(inspect::threads_of);
+        let mut threads = processes.iter().copied().flat_map(inspect::threads_of);
         let is_running = |tid: Pid| tid != gettid() && Wait::of(tid) == Wait::Running;
-        let wants_core = threads.into_iter().any(is_running);
-        let effort: Effort = self
+        let wants_core = threads.any(is_running);
+        let effort = self
             .meter
             .read(&processes, wants_core, inspect::own_traffic());
         let elapsed = std::mem::replace(&mut self.last_look, Instant::now()).elapsed();

@@ -1,4 +1,4 @@
-//! `regtest replay`: run the schedule that a hunt saved, and vary nothing.
+//! `regtest replay`: run the schedule that a hunt saved, fitted to this build and this machine.
 
 mod tally;
 
@@ -80,11 +80,11 @@ pub fn run(options: &ReplaySettings) -> Result<Replayed> {
         tally.add(outcome)?;
     }
     let wanted = options.trials.unwrap_or_else(|| trials_needed(&replay));
-    let unset = |name: &&String| variable(name).is_none() && !scenario.env.contains_key(*name);
-    let names: Vec<String> = replay.withheld.iter().filter(unset).cloned().collect();
-    if !names.is_empty() {
+    let is_unset = |name: &&String| variable(name).is_none() && !scenario.env.contains_key(*name);
+    let unset_secrets: Vec<String> = replay.withheld.iter().filter(is_unset).cloned().collect();
+    if !unset_secrets.is_empty() {
         notes.push(Note::SecretsUnset {
-            names: names.clone(),
+            names: unset_secrets.clone(),
         });
     }
     // The hunt that found the holds has seen the command run under tracing, with its preloads.
@@ -123,9 +123,11 @@ pub fn run(options: &ReplaySettings) -> Result<Replayed> {
         notes.push(Note::FailedBeforeHolds { folder });
     }
     ensure!(
-        !report.findings.is_empty() || names.is_empty(),
+        !report.findings.is_empty() || unset_secrets.is_empty(),
         "the fault did not come back, but that says nothing: {}",
-        Note::SecretsUnset { names }
+        Note::SecretsUnset {
+            names: unset_secrets
+        }
     );
     ensure!(
         !report.findings.is_empty() || !is_traced_to_stop,
@@ -223,11 +225,8 @@ fn schedule_for_our_stand_ins(
             earlier_holds: Vec::new(),
             state: None,
         };
-        let faults = hunt::hunt(scenario, &settings, |_| {})?
-            .1
-            .faults
-            .into_iter();
-        let mut examples = faults.map(|fault| fault.example);
+        let (_, hunted) = hunt::hunt(scenario, &settings, |_| {})?;
+        let mut examples = hunted.faults.into_iter().map(|fault| fault.example);
         if let Some(same) = examples.find(|example| example.finding.kind == replay.kind) {
             return Ok(Some(same.schedule));
         }

@@ -162,6 +162,23 @@ impl<'a> ReplayTally<'a> {
         }
     }
 
+    fn why_the_schedule_never_ran(&self, shown: &Outcome) -> String {
+        let first_hold = self.schedule.holds().first();
+        if self.has_timed_out {
+            "a hold gave up before the other thread came".into()
+        } else if shown.forcing.lacks_partner {
+            "the thread that was to overtake a held one never started".into()
+        } else if let Some(line) = first_hold.and_then(|hold| hold.line.as_ref()) {
+            format!(
+                "no trial reached the holds (the first is at `{}` in {}, which may be gone)",
+                line.text, line.function
+            )
+        } else {
+            "no trial reached the holds".into()
+        }
+    }
+
+    /// Also gives the trial that the report shows.
     pub fn report(
         self,
         scenario: &Scenario,
@@ -173,22 +190,11 @@ impl<'a> ReplayTally<'a> {
             .flatten()
             .next();
         let shown = shown.context("interrupted before the first trial ended")?;
-        let why = if self.has_timed_out {
-            "a hold gave up before the other thread came".into()
-        } else if shown.forcing.lacks_partner {
-            "the thread that was to overtake a held one never started".into()
-        } else if let Some(line) = schedule.holds().first().and_then(|hold| hold.line.as_ref()) {
-            format!(
-                "no trial reached the holds (the first is at `{}` in {}, which may be gone)",
-                line.text, line.function
-            )
-        } else {
-            "no trial reached the holds".into()
-        };
         ensure!(
             !shown.findings.is_empty() || self.missed_holds < self.trials,
-            "{why}, so the schedule never ran. That does not show that the fault is fixed; \
-             hunt again, with this file as --scenario"
+            "{}, so the schedule never ran. That does not show that the fault is fixed; \
+             hunt again, with this file as --scenario",
+            self.why_the_schedule_never_ran(shown)
         );
         let mut report = Report::new(CommandName::Replay, scenario, &shown.manifest);
         report.observe(scenario, &shown.manifest, &shown.record);

@@ -13,12 +13,14 @@ use crate::scenario::Scenario;
 use crate::{sigpipe, trial};
 
 /// Tells the executed copy of regtest that its environment is set, and where the real stdout is.
-const HANDOVER: &str = "REGTEST_STDOUT_FD";
+const STDOUT_VARIABLE: &str = "REGTEST_STDOUT_FD";
 
 /// Returns in a process that has the scenario's variables.
 pub fn prepare_process(scenario: &Scenario, mut sink: Sink, json: bool) -> Result<Sink> {
-    if let Some(descriptor) = variable(HANDOVER).and_then(|value| value.parse::<RawFd>().ok()) {
-        trial::set_variable(HANDOVER, None);
+    if let Some(descriptor) =
+        variable(STDOUT_VARIABLE).and_then(|value| value.parse::<RawFd>().ok())
+    {
+        trial::set_variable(STDOUT_VARIABLE, None);
         // SAFETY: the copy of regtest that executed this one left the descriptor open for us.
         sink.stdout = unsafe { File::from_raw_fd(descriptor) }.try_clone()?;
         return Ok(sink);
@@ -36,8 +38,9 @@ pub fn prepare_process(scenario: &Scenario, mut sink: Sink, json: bool) -> Resul
     again
         .args(std::env::args_os().skip(1))
         .envs(&environment.variables)
-        .env(HANDOVER, stdout.to_string());
-    // SAFETY: there is no fork, and it only makes a system call. `exec` would reset SIGPIPE otherwise.
+        .env(STDOUT_VARIABLE, stdout.to_string());
+    // `exec` would reset SIGPIPE otherwise.
+    // SAFETY: `exec` does not fork, and the closure only makes a system call.
     unsafe { again.pre_exec(|| Ok(sigpipe::restore()?)) };
     Err(again.exec()).context("cannot execute regtest again")
 }
