@@ -3,7 +3,7 @@
 use itertools::Itertools;
 
 use crate::elf::Module;
-use crate::note::{Deafness, Warning};
+use crate::note::{Warning, WhyNoRecords};
 use crate::startup::{Domain, Happening, History, ProcessHistory, Runtime, StartupEvent};
 
 /// What one tool has set up in one process.
@@ -14,7 +14,7 @@ struct SetUp<'a> {
     steps: Vec<&'a StartupEvent>,
 }
 
-/// A launcher has the tool too, so one is deaf only if it is in every process that uses a runtime.
+/// A launcher has the tool too, so one counts only if it records nothing in any process that uses a runtime.
 pub fn examine(history: &History) -> Vec<Warning> {
     let users = history
         .processes
@@ -22,16 +22,16 @@ pub fn examine(history: &History) -> Vec<Warning> {
         .filter(|process| calls(process).next().is_some());
     let mut verdicts = users
         .flat_map(set_ups)
-        .map(|(tool, set_up)| (tool, set_up.deafness()))
+        .map(|(tool, set_up)| (tool, set_up.why_no_records()))
         .collect_vec();
-    let hearing = verdicts
+    let recording = verdicts
         .iter()
         .filter(|(_, why)| why.is_none())
         .map(|&(tool, _)| tool)
         .collect_vec();
-    verdicts.retain(|(tool, _)| !hearing.contains(tool));
-    let deaf = verdicts.into_iter().filter_map(|(tool, why)| {
-        Some(Warning::ToolDeaf {
+    verdicts.retain(|(tool, _)| !recording.contains(tool));
+    let idle = verdicts.into_iter().filter_map(|(tool, why)| {
+        Some(Warning::ToolRecordsNothing {
             tool: tool.name(),
             why: why?,
         })
@@ -39,7 +39,7 @@ pub fn examine(history: &History) -> Vec<Warning> {
     let failed = history
         .events()
         .filter_map(|event| match (&event.what, event.result?) {
-            (Happening::Initialize { tool }, status) if status != 0 && hearing.contains(tool) => {
+            (Happening::Initialize { tool }, status) if status != 0 && recording.contains(tool) => {
                 Some(Warning::InitializeFailed {
                     tool: tool.name(),
                     status,
@@ -47,7 +47,7 @@ pub fn examine(history: &History) -> Vec<Warning> {
             }
             _ => None,
         });
-    deaf.chain(failed).collect()
+    idle.chain(failed).collect()
 }
 
 fn set_ups(process: &ProcessHistory) -> impl Iterator<Item = (&'static Module, SetUp<'_>)> {
@@ -134,7 +134,7 @@ impl SetUp<'_> {
     }
 
     /// Why it hears nothing; `None` if it may hear something.
-    fn deafness(&self) -> Option<Deafness> {
+    fn why_no_records(&self) -> Option<WhyNoRecords> {
         let (status, mut services) = (self.initialize.result?, self.services());
         let has_services = !services.is_empty();
         services.retain(|&(context, _)| self.switches(context).any(|(is_on, _)| is_on));
@@ -149,25 +149,27 @@ impl SetUp<'_> {
         }
         if services.is_empty() {
             return match status {
-                0 if has_services => Some(Deafness::NeverStarted),
-                0 => self.has_passed_up_contexts().then_some(Deafness::NoContext),
-                status => Some(Deafness::InitializeFailed(status)),
+                0 if has_services => Some(WhyNoRecords::NeverStarted),
+                0 => self
+                    .has_passed_up_contexts()
+                    .then_some(WhyNoRecords::NoContext),
+                status => Some(WhyNoRecords::InitializeFailed(status)),
             };
         }
-        let (asked, used) = (
-            services
-                .iter()
-                .map(|&(_, domain)| domain)
-                .unique()
-                .join(" and "),
-            // HSA registers only if it has found a GPU.
-            calls(self.process)
-                .filter(|&(runtime, _)| {
-                    runtime != Runtime::Hsa || self.process.has_delivered(runtime.name())
-                })
-                .collect_vec(),
-        );
-        used.first()?;
+        let asked = services
+            .iter()
+            .map(|&(_, domain)| domain)
+            .unique()
+            .join(" and ");
+        // HSA registers only if it has found a GPU.
+        let used = calls(self.process)
+            .filter(|&(runtime, _)| {
+                runtime != Runtime::Hsa || self.process.has_delivered(runtime.name())
+            })
+            .collect_vec();
+        if used.is_empty() {
+            return None;
+        }
         services.retain(|&(_, domain)| used.iter().any(|&(runtime, _)| domain.covers(runtime)));
         if services.is_empty() {
             let used = used
@@ -175,13 +177,13 @@ impl SetUp<'_> {
                 .map(|(runtime, _)| runtime.to_string())
                 .unique()
                 .join(" and ");
-            return Some(Deafness::OtherDomains { asked, used });
+            return Some(WhyNoRecords::OtherDomains { asked, used });
         }
         let stops: Option<Vec<&StartupEvent>> = services
             .iter()
             .map(|&service| self.stop_before_use(service, &used))
             .collect();
-        Some(Deafness::Paused {
+        Some(WhyNoRecords::Paused {
             by: stops?[0].caller.after("from"),
         })
     }

@@ -26,14 +26,14 @@ impl LoadedCopy<'_> {
     }
 }
 
-pub fn sightings(process: &ProcessHistory) -> Vec<LoadedCopy<'_>> {
-    let mut sightings = Vec::new();
+pub fn loaded(process: &ProcessHistory) -> Vec<LoadedCopy<'_>> {
+    let mut libraries = Vec::new();
     for (position, event) in process.events.iter().enumerate() {
         let Some(load) = event.loaded() else {
             continue;
         };
         if let Some(family) = LibraryFamily::of(load.module) {
-            sightings.push(LoadedCopy {
+            libraries.push(LoadedCopy {
                 event,
                 load,
                 unloaded: process.unload_after(position).map(|unload| unload.started),
@@ -42,21 +42,21 @@ pub fn sightings(process: &ProcessHistory) -> Vec<LoadedCopy<'_>> {
             });
         }
     }
-    sightings
+    libraries
 }
 
-pub fn row(sighting: &LoadedCopy) -> LoadRow {
+pub fn row(library: &LoadedCopy) -> LoadRow {
     LoadRow {
-        role: sighting.family.name.into(),
-        path: sighting.load.module.label.clone(),
-        loaded_by: sighting.load.origin.to_string(),
-        can_register: sighting.family.can_register,
-        unloaded: sighting.unloaded.is_some(),
+        role: library.family.name.into(),
+        path: library.load.module.label.clone(),
+        loaded_by: library.load.origin.to_string(),
+        can_register: library.family.can_register,
+        unloaded: library.unloaded.is_some(),
     }
 }
 
-pub fn examine(process: &ProcessHistory, sightings: &[LoadedCopy], conclusions: &mut Conclusions) {
-    for [first, second] in sightings.iter().array_combinations() {
+pub fn examine(process: &ProcessHistory, libraries: &[LoadedCopy], conclusions: &mut Conclusions) {
+    for [first, second] in libraries.iter().array_combinations() {
         if !first.overlaps(second) {
             continue;
         }
@@ -91,7 +91,10 @@ fn shadows(process: &ProcessHistory, first: &LoadedCopy, second: &LoadedCopy) ->
 
 /// Whether the ranges have in fact all gone to the SDK's.
 fn is_bypassed(process: &ProcessHistory, legacy: &LoadedCopy) -> bool {
-    let is_called = |event: &StartupEvent| matches!(event.what, Happening::Call { library, .. } if library == legacy.load.module);
+    let is_called = |event: &StartupEvent| match event.what {
+        Happening::Call { library, .. } => library == legacy.load.module,
+        _ => false,
+    };
     process.has_delivered(Runtime::Roctx.name()) && !process.events.iter().any(is_called)
 }
 

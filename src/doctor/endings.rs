@@ -26,14 +26,20 @@ pub fn unknown_preloads(process: &ProcessHistory) -> impl Iterator<Item = &'stat
     })
 }
 
+/// They are watched in libc, so nothing is known of a process that has not loaded it.
+fn has_skipped_exit_handlers(process: &ProcessHistory) -> bool {
+    !process.ran_exit_handlers && process.loads().any(|load| load.module.is_libc())
+}
+
 /// A shell leaves by `_exit` too, and so does many a fork, so only a program that starts no other counts.
 fn preloads_cut_short(history: &History, process: &ProcessHistory) -> Option<Warning> {
     let is_leaf = process.inherited.is_none() && history.descendants(process).next().is_none();
-    let is_watched = process.loads().any(|load| load.module.is_libc());
     let has_left = process
         .status()
         .is_some_and(|status| libc::WIFEXITED(status));
-    (is_leaf && is_watched && has_left && !process.ran_exit_handlers).then_some(())?;
+    if !is_leaf || !has_left || !has_skipped_exit_handlers(process) {
+        return None;
+    }
     let preloads = unknown_preloads(process).map(Module::name).join(" and ");
     (!preloads.is_empty()).then(|| Warning::PreloadsCutShort {
         program: process.name(),
@@ -80,8 +86,7 @@ fn skipped_exit_handlers(history: &History, process: &ProcessHistory) -> Option<
             Happening::Call { .. } | Happening::Deliver { .. }
         )
     });
-    let is_watched = process.loads().any(|load| load.module.is_libc());
-    if !has_made_calls || !process.has_listener() || !is_watched || process.ran_exit_handlers {
+    if !has_made_calls || !process.has_listener() || !has_skipped_exit_handlers(process) {
         return None;
     }
     let mut later = history.descendants(process);

@@ -150,12 +150,10 @@ pub fn story(history: &History, process: &ProcessHistory) -> Vec<StoryRow> {
 
 fn result_in_words(event: &StartupEvent) -> String {
     let Some(result) = shown_result(event) else {
-        return if event.ended.is_none() {
-            ": never returned"
-        } else {
-            ""
-        }
-        .into();
+        return match event.ended {
+            Some(_) => String::new(),
+            None => ": never returned".into(),
+        };
     };
     match (&event.what, result) {
         (Happening::Register { .. }, code::DELIVERED) => ": delivered".into(),

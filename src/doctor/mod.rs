@@ -41,17 +41,17 @@ pub fn diagnose(outcome: &Outcome, findings: &mut Vec<Finding>) -> Diagnosis {
         nvidia::examine(process, &mut conclusions);
         settings::examine(history, process, &mut conclusions);
         endings::examine(history, process, &mut conclusions);
-        let sightings = copies::sightings(process);
-        let has_news = sightings.iter().any(|sighting| sighting.is_own);
-        if has_news {
-            copies::examine(process, &sightings, &mut conclusions);
+        let libraries = copies::loaded(process);
+        let has_own_library = libraries.iter().any(|library| library.is_own);
+        if has_own_library {
+            copies::examine(process, &libraries, &mut conclusions);
         }
-        if position == 0 || has_news || uses_a_runtime(process) {
+        if position == 0 || has_own_library || uses_a_runtime(process) {
             processes.push(ProcessRow {
                 pid: process.pid,
                 program: process.program.clone(),
                 variables: process.variables.clone(),
-                libraries: sightings.iter().map(copies::row).collect(),
+                libraries: libraries.iter().map(copies::row).collect(),
                 timeline: events::story(history, process),
             });
         }

@@ -97,7 +97,7 @@ fn unhooked_copies(process: &ProcessHistory) -> Option<Warning> {
             _ => None,
         });
     let variable_at = |time: u64| process.variables_at(time).remove(NVTX_INJECTION);
-    // A copy that had the variable and still has no hook is the story of the tool that it names.
+    // A copy that had the variable and still has no hook is reported with the tool that it names.
     let unhooked = starts.filter(|&(copy, start)| {
         variable_at(start.started).is_none() && hooks.clone().all(|(other, ..)| other != copy)
     });

@@ -40,14 +40,14 @@ fn inherited_library(history: &History, process: &ProcessHistory) -> Option<Warn
             process.came_at_start(module) && module.elf.exports("rocprofiler_set_api_table")
         })
     };
-    let is_harmless = |event: &StartupEvent| match event.what {
+    let shows_it_harmless = |event: &StartupEvent| match event.what {
         Happening::Deliver { profiler, .. } => {
             !profiler.answers_to(library) || !profiler.takes_tools()
         }
         _ => event.configured().is_some(),
     };
     let is_harmless =
-        history.events().any(is_harmless) || history.processes.iter().any(is_outranked);
+        history.events().any(shows_it_harmless) || history.processes.iter().any(is_outranked);
     (!library.is_empty() && !is_harmless).then(|| Warning::RegisterLibraryInherited {
         library: library.clone(),
     })

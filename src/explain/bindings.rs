@@ -7,6 +7,7 @@ use itertools::Itertools;
 use super::{Crash, Explanation, UNPROVED};
 use crate::elf::{Module, Purpose, demangle};
 use crate::note::Warning;
+use crate::report::first_few;
 use crate::startup::{Happening, Load, Origin, ProcessHistory, StartupEvent};
 use crate::supervise::Outcome;
 
@@ -25,14 +26,7 @@ struct Misbinding<'a> {
 
 impl Misbinding<'_> {
     fn in_words(&self, functions: &[&str]) -> String {
-        let mut names = functions
-            .iter()
-            .take(MOST_NAMED)
-            .map(|name| demangle(name))
-            .join(", ");
-        if let more @ 1.. = functions.len().saturating_sub(MOST_NAMED) {
-            names += &format!(" and {more} more");
-        }
+        let names = first_few(functions.iter().map(|name| demangle(name)), MOST_NAMED);
         format!(
             "{} calls its own {names}, but the loader binds that to {}, which came first.",
             self.library.name(),
@@ -119,7 +113,9 @@ pub(super) fn explain(crash: &Crash) -> Option<Explanation> {
         (callee != caller && caller.elf.exports(function)).then_some((caller, callee, function))
     });
     let calls = calls.collect_vec();
-    calls.first()?;
+    if calls.is_empty() {
+        return None;
+    }
     misbindings(crash.process).iter().find_map(|found| {
         let (.., function) = calls.iter().find(|&&(caller, callee, function)| {
             (caller, callee) == (found.library, found.supplier.module)

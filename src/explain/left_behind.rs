@@ -3,10 +3,13 @@
 use itertools::Itertools;
 
 use super::{Explanation, UNPROVED};
+use crate::report::first_few;
 use crate::startup::{Happening, Sibling};
 use crate::supervise::{Outcome, Waiting};
 
 const MOST_NAMED: usize = 3;
+const ADVICE: &str = "Start the child with exec (in Python, the \"spawn\" method), \
+                      or fork before there are threads.";
 
 pub(super) fn explain(outcome: &Outcome) -> Option<Explanation> {
     let waiters = outcome
@@ -44,19 +47,20 @@ fn of_waiter(outcome: &Outcome, waiter: &Waiting, is_alone: bool) -> Option<Expl
             )
         }
         None if is_alone && waiter.needs_sibling && !left_behind.is_empty() => {
-            let mut names = left_behind.iter().take(MOST_NAMED).map(in_words).join(", ");
-            if let more @ 1.. = left_behind.len().saturating_sub(MOST_NAMED) {
-                names += &format!(" and {more} more");
-            }
+            let names = first_few(left_behind.iter().map(in_words), MOST_NAMED);
             format!(
                 "and left {names} behind. The child has no other thread, and waits for one to wake it. {UNPROVED}"
             )
         }
         None => return None,
     };
+    let caller = fork.caller.after("from");
     Some(Explanation {
-        cause: format!("{} forked process {}{} {loss}", fork.thread, child.pid, fork.caller.after("from")),
-        advice: Some("Start the child with exec (in Python, the \"spawn\" method), or fork before there are threads.".into()),
+        cause: format!(
+            "{} forked process {}{caller} {loss}",
+            fork.thread, child.pid
+        ),
+        advice: Some(ADVICE.into()),
     })
 }
 

@@ -69,7 +69,7 @@ impl<'a> Crash<'a> {
 }
 
 fn of_crash(outcome: &Outcome) -> Option<Explanation> {
-    let victim = Crash::of(outcome)?;
+    let crash = Crash::of(outcome)?;
     let explainers = [
         unloading::stale_table,
         unloading::unloaded_code,
@@ -79,7 +79,7 @@ fn of_crash(outcome: &Outcome) -> Option<Explanation> {
         copies::explain,
         bindings::explain,
     ];
-    explainers.iter().find_map(|explainer| explainer(&victim))
+    explainers.iter().find_map(|explainer| explainer(&crash))
 }
 
 /// Adds what the whole start-up in `outcome` shows to what is known of one of its faults.

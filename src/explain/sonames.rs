@@ -47,44 +47,53 @@ impl<'a> Need<'a> {
     }
 }
 
-struct Mishap {
+/// An error of the loader's that an older copy explains.
+struct LoadFailure {
     error: String,
     explanation: Explanation,
 }
 
 /// For the loader's `error` at this time.
-fn mishap(process: &ProcessHistory, time: u64, error: &str) -> Option<Mishap> {
+fn load_failure(process: &ProcessHistory, time: u64, error: &str) -> Option<LoadFailure> {
     let (need, path) = Need::parse(error)?;
     let library = Elf::open(Path::new(path)).ok()?;
-    let folders = library.search_path(
-        process
-            .variables
-            .get("LD_LIBRARY_PATH")
-            .map_or("", String::as_str),
-    );
+    let list = process.variables.get("LD_LIBRARY_PATH");
+    let folders = library.search_path(list.map_or("", String::as_str));
     library.needed().iter().find_map(|soname| {
-        let (_, old) = process.loaded_at(time).find(|(_, load)| load.module.answers_to(soname))?;
-        let own = folders.iter().find_map(|folder| Elf::open(&folder.join(soname)).ok())?;
-        (need.is_met_by(&own) && !need.is_met_by(&old.module.elf)).then_some(())?;
+        let (_, old) = process
+            .loaded_at(time)
+            .find(|(_, load)| load.module.answers_to(soname))?;
+        let own = folders
+            .iter()
+            .find_map(|folder| Elf::open(&folder.join(soname)).ok())?;
+        if !need.is_met_by(&own) || need.is_met_by(&old.module.elf) {
+            return None;
+        }
         let (name, own) = (file_name(path), own.path.components().collect::<PathBuf>());
         let advice = match old.origin {
-            Origin::NeededBy(first) if !process.came_at_start(first) => format!("Load {name} before {}, or preload", first.name()),
+            Origin::NeededBy(first) if !process.came_at_start(first) => {
+                format!("Load {name} before {}, or preload", first.name())
+            }
             _ => "Preload".into(),
         };
         let explanation = Explanation {
             cause: format!(
-                "{name} needs {} of {soname}. That name already meant {}, which lacks it. So the loader passed over {}, which has it.",
+                "{name} needs {} of {soname}. That name already meant {}, which lacks it. \
+                 So the loader passed over {}, which has it.",
                 need.in_words(),
                 old.in_words(),
                 own.display()
             ),
             advice: Some(format!("{advice} {}.", own.display())),
         };
-        Some(Mishap { error: error.into(), explanation })
+        Some(LoadFailure {
+            error: error.into(),
+            explanation,
+        })
     })
 }
 
-fn mishaps(outcome: &Outcome) -> Vec<Mishap> {
+fn load_failures(outcome: &Outcome) -> Vec<LoadFailure> {
     let mut found = Vec::new();
     let fatal = outcome.output.line_with(&["symbol lookup error"]);
     for process in &outcome.record.history.processes {
@@ -95,32 +104,32 @@ fn mishaps(outcome: &Outcome) -> Vec<Mishap> {
                 Happening::Exit(status) if libc::WEXITSTATUS(*status) == 127 => fatal.as_ref(),
                 _ => None,
             };
-            found.extend(error.and_then(|error| mishap(process, event.started, error)));
+            found.extend(error.and_then(|error| load_failure(process, event.started, error)));
         }
     }
     found
 }
 
 /// A program may well go on after a library has failed to load, so it must have told of that.
-fn is_told(outcome: &Outcome, mishap: &Mishap, finding: &Finding) -> bool {
+fn is_told(outcome: &Outcome, failure: &LoadFailure, finding: &Finding) -> bool {
     let words = [Some(&finding.summary), finding.cause.as_ref()];
-    let is_in = |text: &String| text.contains(&mishap.error);
+    let is_in = |text: &String| text.contains(&failure.error);
     words.into_iter().flatten().any(is_in)
         || finding.kind == Kind::Exit && outcome.output.excerpt().iter().any(is_in)
 }
 
 pub(super) fn explain(outcome: &Outcome, finding: &Finding) -> Option<Explanation> {
-    let mishap = mishaps(outcome)
+    let failure = load_failures(outcome)
         .into_iter()
-        .find(|mishap| is_told(outcome, mishap, finding))?;
-    Some(mishap.explanation)
+        .find(|failure| is_told(outcome, failure, finding))?;
+    Some(failure.explanation)
 }
 
 /// All such failures to load, whatever came of them.
 pub fn older_copies(outcome: &Outcome) -> Vec<Warning> {
-    let causes = mishaps(outcome)
+    let causes = load_failures(outcome)
         .into_iter()
-        .map(|mishap| mishap.explanation.cause);
+        .map(|failure| failure.explanation.cause);
     causes
         .unique()
         .map(|cause| Warning::OlderCopy { cause })

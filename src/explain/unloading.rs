@@ -40,8 +40,8 @@ impl UnloadedRuntime<'_> {
     }
 }
 
-fn departures(process: &ProcessHistory) -> impl Iterator<Item = UnloadedRuntime<'_>> {
-    let departure = |position: usize| {
+fn unloaded_runtimes(process: &ProcessHistory) -> impl Iterator<Item = UnloadedRuntime<'_>> {
+    let loaded_at = |position: usize| {
         let load = process.events[position].loaded()?;
         let unload = process.unload_after(position)?;
         let table = process.events[position..].iter().find_map(|offer| {
@@ -57,13 +57,14 @@ fn departures(process: &ProcessHistory) -> impl Iterator<Item = UnloadedRuntime<
             unload,
         })
     };
-    (0..process.events.len()).filter_map(departure)
+    (0..process.events.len()).filter_map(loaded_at)
 }
 
 /// The address lies where a runtime was, whose table the profiler still has.
 pub(super) fn stale_table(crash: &Crash) -> Option<Explanation> {
     let address = crash.address?;
-    let gone = departures(crash.process).find(|gone| gone.load.addresses.contains(&address))?;
+    let gone =
+        unloaded_runtimes(crash.process).find(|gone| gone.load.addresses.contains(&address))?;
     Some(gone.explains(&format!(
         "The crash is at an address where that copy of the library was.{}",
         doubt(crash)
@@ -77,7 +78,7 @@ pub(super) fn second_table(crash: &Crash) -> Option<Explanation> {
         Happening::Deliver { name, profiler } => Some((name, profiler)),
         _ => None,
     })?;
-    let gone = departures(crash.process).find(|gone| gone.table == name)?;
+    let gone = unloaded_runtimes(crash.process).find(|gone| gone.table == name)?;
     Some(gone.explains(&format!(
         "The crash came while {} took the table of a copy that was loaded later.",
         profiler.name()

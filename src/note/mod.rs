@@ -9,7 +9,7 @@ use std::time::Duration;
 use serde::{Serialize, Serializer};
 
 pub use trial::TrialNote;
-pub use warning::{Deafness, Warning};
+pub use warning::{Warning, WhyNoRecords};
 
 use crate::devices::AMD_DEVICE;
 use crate::finding::Kind;
@@ -67,7 +67,6 @@ pub enum Note {
     },
     StagesMerged,
     StageLifted,
-
     TrialsCollide {
         summary: String,
     },
@@ -103,7 +102,6 @@ pub enum Note {
     },
     NoSecondThread,
     SecretInCommand,
-
     SearchNarrowed {
         libraries: Vec<String>,
     },

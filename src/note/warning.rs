@@ -87,9 +87,9 @@ pub enum Warning {
         name: String,
         copies: [String; 2],
     },
-    ToolDeaf {
+    ToolRecordsNothing {
         tool: String,
-        why: Deafness,
+        why: WhyNoRecords,
     },
     InitializeFailed {
         tool: String,
@@ -118,7 +118,7 @@ pub enum Warning {
 
 /// Why a tool that rocprofiler-sdk has taken on hears of nothing.
 #[derive(Debug, Clone, PartialEq, Eq, Hash, thiserror::Error)]
-pub enum Deafness {
+pub enum WhyNoRecords {
     #[error("its initialize failed (status {0}) and started no context, which the SDK ignores")]
     InitializeFailed(i32),
     #[error("it made no context, and so asked for nothing")]
@@ -139,7 +139,7 @@ impl Warning {
         match self {
             Warning::ToolDropped { tool }
             | Warning::ToolDeclined { tool, .. }
-            | Warning::ToolDeaf { tool, .. }
+            | Warning::ToolRecordsNothing { tool, .. }
             | Warning::ToolNeverLoaded {
                 tool: Named { entry: tool, .. },
                 ..
@@ -287,7 +287,7 @@ impl fmt::Display for Warning {
                 }
             }
             Warning::FailedAfterFork { cause } | Warning::OlderCopy { cause } => f.write_str(cause),
-            Warning::ToolDeaf { tool, why } => {
+            Warning::ToolRecordsNothing { tool, why } => {
                 write!(f, "{tool} attached, but records nothing: {why}")
             }
             Warning::InitializeFailed { tool, status } => write!(

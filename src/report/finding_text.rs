@@ -3,7 +3,7 @@
 use itertools::Itertools;
 
 use super::page::{BAD, PLAIN, Page};
-use super::timeline_text;
+use super::{first_few, timeline_text};
 use crate::finding::{Finding, Frame, Rate, Stack};
 
 pub fn render(page: &mut Page, finding: &Finding) {
@@ -78,14 +78,7 @@ fn stack(page: &mut Page, alike: &[Stack]) {
     const FRAMES: usize = 14;
     const OWN_FRAMES: usize = 3;
     let Stack { state, frames, .. } = &alike[0];
-    let mut names = alike
-        .iter()
-        .take(THREADS)
-        .map(|stack| &stack.thread)
-        .join(", ");
-    if alike.len() > THREADS {
-        names += &format!(" and {} more", alike.len() - THREADS);
-    }
+    let names = first_few(alike.iter().map(|stack| &stack.thread), THREADS);
     page.section(PLAIN, &format!("  {names}: {state}"));
     // Each with its frame, unless it stands for several.
     let mut lines = Vec::new();

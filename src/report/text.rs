@@ -14,22 +14,17 @@ use crate::note::Note;
 
 pub fn render(report: &Report) -> String {
     let mut page = Page::default();
+    page.line(BOLD, &headline(report));
     if report.command == CommandName::Export {
-        page.line(BOLD, &headline(report));
-        report
-            .details
-            .render(&mut page, !report.findings.is_empty());
+        details(&mut page, report);
         return page.text;
     }
-    page.line(BOLD, &headline(report));
     // A support engineer wants the conclusion first, and the evidence after it.
     let leads_with_findings = report.command == CommandName::Doctor;
     if leads_with_findings {
         verdict(&mut page, report);
         findings(&mut page, report);
-        report
-            .details
-            .render(&mut page, !report.findings.is_empty());
+        details(&mut page, report);
     }
 
     let mut libraries = Vec::new();
@@ -60,9 +55,7 @@ pub fn render(report: &Report) -> String {
     page.titled_table(title, report.witness.iter().map(witness));
     page.titled_table("Phases", report.phases.iter().map(phase));
     if !leads_with_findings {
-        report
-            .details
-            .render(&mut page, !report.findings.is_empty());
+        details(&mut page, report);
         findings(&mut page, report);
     }
     for excused in &report.excused {
@@ -78,6 +71,10 @@ pub fn render(report: &Report) -> String {
     }
     verdict(&mut page, report);
     page.text
+}
+
+fn details(page: &mut Page, report: &Report) {
+    report.details.render(page, !report.findings.is_empty());
 }
 
 fn findings(page: &mut Page, report: &Report) {
@@ -231,6 +228,12 @@ fn verdict(page: &mut Page, report: &Report) {
         Verdict::Inconclusive => (CAUTION, report.conclusion.clone()),
         Verdict::Clean | Verdict::Observed => (GOOD, report.conclusion.clone()),
     };
+    let remarks = [gist].into_iter().chain(caveats(report)).join("; ");
+    page.section(style, &format!("{}: {remarks}", word(report.verdict())));
+}
+
+/// What the verdict does not cover, for the last line.
+fn caveats(report: &Report) -> Vec<String> {
     let mut skipped: Vec<&str> = report
         .skipped
         .iter()
@@ -251,7 +254,7 @@ fn verdict(page: &mut Page, report: &Report) {
     };
     let (uncounted, unseen) = (unwitnessed(true), unwitnessed(false));
 
-    let mut remarks = vec![gist];
+    let mut remarks = Vec::new();
     if !report.excused.is_empty() {
         remarks.push(format!(
             "{} excused",
@@ -293,6 +296,5 @@ fn verdict(page: &mut Page, report: &Report) {
     } else if report.stand_in {
         remarks.push("on stand-ins: says nothing about real GPU libraries".into());
     }
-    let remarks = remarks.join("; ");
-    page.section(style, &format!("{}: {remarks}", word(report.verdict())));
+    remarks
 }

@@ -3,8 +3,8 @@
 use itertools::Itertools;
 use serde::Serialize;
 
-use crate::report::PartKind;
 use crate::report::page::{BOLD, CAUTION, PLAIN, Page};
+use crate::report::{PartKind, first_few};
 
 #[derive(Debug, Serialize)]
 pub struct Merged {
@@ -50,10 +50,7 @@ impl Merged {
     pub(super) fn render(&self, page: &mut Page) {
         const MOST_HOSTS: usize = 4;
         for group in &self.groups {
-            let mut hosts = group.hosts.iter().take(MOST_HOSTS).join(", ");
-            if let more @ 1.. = group.hosts.len().saturating_sub(MOST_HOSTS) {
-                hosts += &format!(" and {more} more");
-            }
+            let hosts = first_few(group.hosts.iter(), MOST_HOSTS);
             page.section(
                 BOLD,
                 &format!("{}, on {hosts}", in_ranges(self.kind, &group.parts)),
