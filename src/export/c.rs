@@ -1,15 +1,21 @@
 //! The parts of a C file that are written for one fault.
 
+use anyhow::{Context, Result};
 use itertools::Itertools;
 
 use crate::arch::Split;
-use crate::elf::Module;
+use crate::elf::{self, Module};
 use crate::scenario::Hold;
 
 /// Puts what all C files share, and the `tables` of this one, into a template.
 pub fn fill(template: &str, tables: &str) -> String {
     let whole = template.replacen("// COMMON\n", include_str!("common.c"), 1);
     whole.replacen("// TABLES\n", tables, 1)
+}
+
+pub fn module_of(hold: &Hold) -> Result<&'static Module> {
+    let module = elf::module_with_build_id(&hold.build_id);
+    module.with_context(|| format!("{} was not seen to load", hold.file))
 }
 
 /// The field of a hold that is in the middle of its instruction, or nothing.

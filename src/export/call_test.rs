@@ -8,9 +8,9 @@ use anyhow::{Context, Result};
 use itertools::Itertools;
 use regtest_fwd::Scope;
 
-use super::c::{fill, split_field, string, table};
+use super::c::{fill, module_of, split_field, string, table};
 use crate::checks;
-use crate::elf::{self, Module};
+use crate::elf::Module;
 use crate::environment::Environment;
 use crate::finding::Kind;
 use crate::scenario::{
@@ -157,8 +157,7 @@ impl Writer<'_> {
             .iter()
             .zip(&self.outcome.forcing.holds)
         {
-            let module = elf::module_with_build_id(&hold.build_id);
-            let module = module.with_context(|| format!("{} was not seen to load", hold.file))?;
+            let module = module_of(hold)?;
             let thread = outcome.catch().map_or(&hold.thread, |catch| &catch.thread);
             rows.push(format!(
                 ".thread = {}, .library = {}, .offset = {:#x}, .visit = {},\n     .place = {}, .then = {}{}",

@@ -7,8 +7,7 @@ use anyhow::{Context, Result};
 use itertools::Itertools;
 use regtest_fwd::Role;
 
-use super::c::{fill, split_field, string, table};
-use crate::elf;
+use super::c::{fill, module_of, split_field, string, table};
 use crate::environment::Environment;
 use crate::finding::Kind;
 use crate::scenario::{Actor, Place, Release, Replay, Scenario, Turns};
@@ -80,8 +79,7 @@ fn thread_list(threads: &[Actor], history: &History) -> String {
 fn holds(turns: &Turns, history: &History) -> Result<String> {
     let mut rows = Vec::new();
     for hold in &turns.holds {
-        let module = elf::module_with_build_id(&hold.build_id);
-        let module = module.with_context(|| format!("{} was not seen to load", hold.file))?;
+        let module = module_of(hold)?;
         rows.push(format!(
             ".thread = {}, .place = {}, .visit = {},\n     .then = {}{}",
             name_in_process(&hold.thread, history),

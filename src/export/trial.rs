@@ -12,9 +12,9 @@ use crate::finding::Rate;
 use crate::interrupt;
 
 /// The C file's status for a run that tested nothing.
-const REFUSED: i32 = 2;
+const NOT_TESTED: i32 = 2;
 /// The shell's, for a program that it may not run.
-const CANNOT_RUN: i32 = 126;
+const NOT_EXECUTABLE: i32 = 126;
 
 pub fn measure(reproducer: &Reproducer, out: &Path, runs: u64) -> Result<Rate> {
     // Not in the temp folder, which may be noexec.
@@ -46,10 +46,13 @@ pub fn measure(reproducer: &Reproducer, out: &Path, runs: u64) -> Result<Rate> {
             .stdout(Stdio::null())
             .stderr(messages)
             .status()?;
-        has_tested |= status.code() != Some(REFUSED);
-        ensure!(status.code() != Some(CANNOT_RUN), "it cannot be run here");
+        has_tested |= status.code() != Some(NOT_TESTED);
+        ensure!(
+            status.code() != Some(NOT_EXECUTABLE),
+            "it cannot be run here"
+        );
         let has_shown = match status.code() {
-            Some(code) => code != 0 && code != REFUSED,
+            Some(code) => code != 0 && code != NOT_TESTED,
             // A breakpoint that kills is the C file's own doing.
             None => ![Some(libc::SIGINT), Some(libc::SIGTRAP)].contains(&status.signal()),
         };

@@ -29,6 +29,13 @@ fn sketches(module: &Module, function: u64) -> Vec<Sketch> {
         .collect()
 }
 
+pub fn function_starts(module: &Module) -> impl Iterator<Item = u64> + Clone {
+    module
+        .functions()
+        .iter()
+        .map(|function| function.extent.start)
+}
+
 fn shape(module: &Module, function: u64) -> Option<String> {
     Some(format!("{:016x}", module.body_around(function)?.shape()))
 }
@@ -53,22 +60,15 @@ pub fn describe(module: &Module, offset: u64) -> Option<Anchor> {
 
 /// The starts of the functions that have the name of the anchor's.
 pub fn namesakes(module: &Module, anchor: &Anchor) -> Vec<u64> {
-    let starts = module
-        .functions()
-        .iter()
-        .map(|function| function.extent.start);
     let has_name = |&start: &u64| {
         anchor.function.is_some() && module.plain_function_name(start) == anchor.function
     };
-    starts.filter(has_name).collect()
+    function_starts(module).filter(has_name).collect()
 }
 
 /// The site's offset in `module`, unless it is gone or could be one of several.
 pub fn find(module: &Module, anchor: &Anchor) -> Option<u64> {
-    let starts = module
-        .functions()
-        .iter()
-        .map(|function| function.extent.start);
+    let starts = function_starts(module);
     let has_shape = |&start: &u64| shape(module, start).as_ref() == Some(&anchor.shape);
     let named = namesakes(module, anchor);
     // The optimiser may have split the function, and overloads share a name.

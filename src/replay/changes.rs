@@ -18,10 +18,7 @@ pub struct Rebuilt {
 
 /// Each function's start, with a hash of its instructions.
 fn shapes(module: &Module) -> impl Iterator<Item = (u64, u64)> {
-    let starts = module
-        .functions()
-        .iter()
-        .map(|function| function.extent.start);
+    let starts = anchor::function_starts(module);
     starts.filter_map(|start| Some((start, module.body_around(start)?.shape())))
 }
 

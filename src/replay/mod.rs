@@ -32,15 +32,15 @@ impl CodePlace<'_> {
     }
 }
 
-fn addresses(schedule: &mut Schedule) -> Vec<CodePlace<'_>> {
+fn code_places(schedule: &mut Schedule) -> Vec<CodePlace<'_>> {
     let Some(turns) = &mut schedule.turns else {
         return Vec::new();
     };
-    let mut addresses = Vec::new();
-    let mut places = turns.entrances.iter_mut().collect_vec();
+    let mut places = Vec::new();
+    let mut others = turns.entrances.iter_mut().collect_vec();
     for hold in &mut turns.holds {
-        places.extend(&mut hold.until);
-        addresses.push(CodePlace {
+        others.extend(&mut hold.until);
+        places.push(CodePlace {
             file: &mut hold.file,
             build_id: &mut hold.build_id,
             offset: &mut hold.offset,
@@ -48,31 +48,31 @@ fn addresses(schedule: &mut Schedule) -> Vec<CodePlace<'_>> {
             is_hold: true,
         });
     }
-    addresses.extend(places.into_iter().map(|place| CodePlace {
+    places.extend(others.into_iter().map(|place| CodePlace {
         file: &mut place.file,
         build_id: &mut place.build_id,
         offset: &mut place.offset,
         anchor: &mut place.anchor,
         is_hold: false,
     }));
-    addresses
+    places
 }
 
 /// A schedule that has just run, with an anchor for each of its places.
 pub fn anchored(schedule: &Schedule) -> Schedule {
     let mut schedule = schedule.clone();
-    for address in addresses(&mut schedule) {
-        let module = elf::module_with_build_id(address.build_id);
-        *address.anchor = module.and_then(|module| anchor::describe(module, *address.offset));
+    for place in code_places(&mut schedule) {
+        let module = elf::module_with_build_id(place.build_id);
+        *place.anchor = module.and_then(|module| anchor::describe(module, *place.offset));
     }
     schedule
 }
 
 pub fn has_anchors(schedule: &Schedule) -> bool {
     let mut schedule = schedule.clone();
-    addresses(&mut schedule)
+    code_places(&mut schedule)
         .iter()
-        .any(|address| address.anchor.is_some())
+        .any(|place| place.anchor.is_some())
 }
 
 /// A schedule with its places in another build.
@@ -97,25 +97,25 @@ pub fn fit(schedule: &Schedule, trial: &Outcome) -> Fit {
     let modules = trial.record.history.modules().collect_vec();
     let mut moved = schedule.clone();
     let mut rivals = Vec::new();
-    for (index, mut address) in addresses(&mut moved).into_iter().enumerate() {
+    for (index, mut place) in code_places(&mut moved).into_iter().enumerate() {
         let is_loaded = modules
             .iter()
-            .any(|module| module.build_id() == address.build_id);
-        let Some(anchor) = address.anchor.clone().filter(|_| !is_loaded) else {
+            .any(|module| module.build_id() == place.build_id);
+        let Some(anchor) = place.anchor.clone().filter(|_| !is_loaded) else {
             continue;
         };
-        let Some(module) = successor(&modules, address.file, &anchor) else {
+        let Some(module) = successor(&modules, place.file, &anchor) else {
             continue;
         };
         match anchor::find(module, &anchor) {
             Some(offset) => {
-                address.move_to(module, offset);
-                if address.is_hold {
+                place.move_to(module, offset);
+                if place.is_hold {
                     let others = anchor::rivals(module, &anchor, offset).into_iter();
                     rivals.extend(others.map(|other| (index, module, other)));
                 }
             }
-            None if address.is_hold => return Fit::Gone(in_words(&anchor, address.file)),
+            None if place.is_hold => return Fit::Gone(in_words(&anchor, place.file)),
             // A hold then waits for as long as it may, which only costs time.
             None => {}
         }
@@ -129,7 +129,7 @@ pub fn fit(schedule: &Schedule, trial: &Outcome) -> Fit {
     let mut schedules = vec![moved.clone()];
     for (index, module, offset) in rivals {
         let mut other = moved.clone();
-        addresses(&mut other)[index].move_to(module, offset);
+        code_places(&mut other)[index].move_to(module, offset);
         schedules.push(other);
     }
     let with_words = |moved: Schedule| Moved {
@@ -184,11 +184,7 @@ pub fn patience_for_whole_run(trial: &Outcome) -> Duration {
 fn successor(modules: &[&'static Module], file: &str, anchor: &Anchor) -> Option<&'static Module> {
     let namesake = modules.iter().find(|module| module.stem() == stem_of(file));
     let has_function = |module: &&&Module| {
-        let mut functions = module.functions().iter();
-        !module.is_infrastructure()
-            && anchor.function.is_some()
-            && functions
-                .any(|found| module.plain_function_name(found.extent.start) == anchor.function)
+        !module.is_infrastructure() && !anchor::namesakes(module, anchor).is_empty()
     };
     namesake
         .or_else(|| modules.iter().filter(has_function).exactly_one().ok())

@@ -24,10 +24,6 @@ pub struct Plan {
 }
 
 impl Plan {
-    pub fn starts_stage(&self, round: usize) -> bool {
-        self.stage_starts.contains(&round)
-    }
-
     pub fn new(scenario: &Scenario, schedule: &Schedule) -> Self {
         // A barrier inside a constructor, a child or an exit would be a deadlock of our own making.
         let barriers = schedule.barriers && scenario.during.is_none();
@@ -39,7 +35,6 @@ impl Plan {
             })
             .collect();
         let mut plan = Self {
-            calls: Vec::new(),
             threads: schedule.lanes.len(),
             ..Self::default()
         };
@@ -73,5 +68,9 @@ impl Plan {
         }
         plan.calls.sort_by_key(|call| call.thread);
         plan
+    }
+
+    pub fn starts_stage(&self, round: usize) -> bool {
+        self.stage_starts.contains(&round)
     }
 }

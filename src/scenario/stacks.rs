@@ -1,6 +1,7 @@
 //! The stacks that regtest knows, as scenarios.
 
 use regtest_fwd::Role;
+use regtest_fwd::gpu::Cupti;
 
 use super::{Argument, Expect, Group, Library, Range, Returns, Scenario, Step, ThreadFact};
 
@@ -71,12 +72,11 @@ fn groups(role: Role) -> Vec<Group> {
             ])]
         }
         (Role::Cupti, _) => {
-            const ALREADY_SUBSCRIBED: i64 = 39;
             const CONCURRENT_KERNELS: i64 = 10;
             // The callback is never enabled, so any address will do for it.
             let word = Argument::Buffer { buffer: 8 };
             let subscribe = Step {
-                expect: Some(Expect::AnyOf(vec![0, ALREADY_SUBSCRIBED])),
+                expect: Some(Expect::AnyOf(vec![0, Cupti::TAKEN.into()])),
                 ..step(first, vec![word.clone(), word, Argument::Integer(0)])
             };
             let enable = step(
