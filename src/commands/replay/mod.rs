@@ -1,4 +1,4 @@
-//! `regtest replay`: run the schedule that a hunt saved, and vary nothing.
+//! `regtest replay`: run the schedule that a hunt saved, fitted to this build and this machine.
 
 mod tally;
 
@@ -20,10 +20,7 @@ use crate::supervise::{Job, Outcome, Runner};
 use crate::tracee::tracing_refused;
 use crate::workers::Shard;
 use crate::{cli, explain, interrupt};
-use tally::{
-    ReplayTally, check_build, has_missed_all_holds, may_have_ended_early, stall_rules,
-    trials_needed,
-};
+use tally::{ReplayTally, check_build, has_missed_all_holds, stall_rules, trials_needed};
 
 /// How to run a replay file.
 pub struct ReplaySettings<'a> {
@@ -83,11 +80,11 @@ pub fn run(options: &ReplaySettings) -> Result<Replayed> {
         tally.add(outcome)?;
     }
     let wanted = options.trials.unwrap_or_else(|| trials_needed(&replay));
-    let unset = |name: &&String| variable(name).is_none() && !scenario.env.contains_key(*name);
-    let names: Vec<String> = replay.withheld.iter().filter(unset).cloned().collect();
-    if !names.is_empty() {
+    let is_unset = |name: &&String| variable(name).is_none() && !scenario.env.contains_key(*name);
+    let unset_secrets: Vec<String> = replay.withheld.iter().filter(is_unset).cloned().collect();
+    if !unset_secrets.is_empty() {
         notes.push(Note::SecretsUnset {
-            names: names.clone(),
+            names: unset_secrets.clone(),
         });
     }
     // The hunt that found the holds has seen the command run under tracing, with its preloads.
@@ -126,9 +123,11 @@ pub fn run(options: &ReplaySettings) -> Result<Replayed> {
         notes.push(Note::FailedBeforeHolds { folder });
     }
     ensure!(
-        !report.findings.is_empty() || names.is_empty(),
+        !report.findings.is_empty() || unset_secrets.is_empty(),
         "the fault did not come back, but that says nothing: {}",
-        Note::SecretsUnset { names }
+        Note::SecretsUnset {
+            names: unset_secrets
+        }
     );
     ensure!(
         !report.findings.is_empty() || !is_traced_to_stop,
@@ -155,7 +154,7 @@ pub fn run(options: &ReplaySettings) -> Result<Replayed> {
 }
 
 /// Runs a trial to learn which builds load, and moves the holds if those are others. Gives the
-/// trial if it counts.
+/// trial, unless it has passed without running the schedule.
 fn fit_to_build(
     replay: &mut Replay,
     runner: &mut Runner,
@@ -169,10 +168,7 @@ fn fit_to_build(
     })?;
     let has_failed = !outcome.findings.is_empty();
     match crate::replay::fit(&replay.schedule, &outcome) {
-        Fit::AsItIs
-            if outcome.fate == Fate::CutOff
-                || outcome.forcing.has_timed_out()
-                || may_have_ended_early(&replay.schedule, &outcome) => {}
+        Fit::AsItIs if outcome.fate == Fate::CutOff => {}
         Fit::AsItIs => return Ok(Some(outcome)),
         Fit::Moved(choices) => {
             let run = |schedule: &Schedule| {
@@ -229,11 +225,8 @@ fn schedule_for_our_stand_ins(
             earlier_holds: Vec::new(),
             state: None,
         };
-        let faults = hunt::hunt(scenario, &settings, |_| {})?
-            .1
-            .faults
-            .into_iter();
-        let mut examples = faults.map(|fault| fault.example);
+        let (_, hunted) = hunt::hunt(scenario, &settings, |_| {})?;
+        let mut examples = hunted.faults.into_iter().map(|fault| fault.example);
         if let Some(same) = examples.find(|example| example.finding.kind == replay.kind) {
             return Ok(Some(same.schedule));
         }
