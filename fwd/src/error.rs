@@ -1,3 +1,5 @@
+//! What can go wrong in finding a library or a symbol.
+
 use std::path::PathBuf;
 
 use crate::Role;

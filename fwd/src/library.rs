@@ -1,3 +1,5 @@
+//! Open libraries, and the functions in them.
+
 use std::error::Error as _;
 use std::ffi::{CStr, OsStr, c_char, c_int, c_void};
 use std::mem::{self, ManuallyDrop};

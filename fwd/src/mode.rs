@@ -1,3 +1,5 @@
+//! How a library is opened.
+
 use std::ffi::c_int;
 use std::fmt;
 use std::str::FromStr;

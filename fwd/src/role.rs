@@ -1,3 +1,5 @@
+//! The roles in a GPU stack, and the names by which each is known.
+
 use std::fmt;
 use std::str::FromStr;
 

@@ -1,3 +1,5 @@
+//! Finds the code that plays a role.
+
 use std::path::Path;
 
 use crate::library::is_absence;

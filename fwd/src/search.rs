@@ -1,3 +1,5 @@
+//! The order in which places are searched for a role's library.
+
 use std::env;
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
@@ -37,8 +39,8 @@ impl Search {
         // The loader would try one name in all its folders before the next. That is right only for
         // the CUDA driver, whose unversioned name is often a stub for linking.
         let path = variable("LD_LIBRARY_PATH");
-        let is_loaders = role == Role::Cuda && path == env::var_os("LD_LIBRARY_PATH");
-        if let Some(path) = path.filter(|_| !is_loaders) {
+        let is_left_to_loader = role == Role::Cuda && path == env::var_os("LD_LIBRARY_PATH");
+        if let Some(path) = path.filter(|_| !is_left_to_loader) {
             places.extend(
                 env::split_paths(&path)
                     .filter(|folder| folder.is_dir())

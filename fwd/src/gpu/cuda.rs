@@ -1,12 +1,14 @@
 //! The CUDA side of the device interface.
 
 use std::collections::BTreeMap;
-use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
+use std::ffi::{c_char, c_int, c_uint, c_void};
 use std::ptr::{null, null_mut};
-use std::sync::{Mutex, PoisonError};
+use std::sync::Mutex;
 
 use super::table::calls;
-use super::{Attributes, Gpu, Kernels, Raw, Result, Shared, Status, Vendor, c_string};
+use super::{
+    Attributes, Gpu, Kernels, Raw, Result, Shared, Status, Vendor, c_string, lock, text_at,
+};
 use crate::Runtime;
 
 const MULTIPROCESSOR_COUNT: c_int = 16;
@@ -60,8 +62,7 @@ impl Vendor for Cuda {
         // SAFETY: the driver leaves null or a static C string.
         unsafe {
             (self.calls.error_name.function)(code, &mut name);
-            name.as_ref()
-                .map(|name| CStr::from_ptr(name).to_string_lossy().into_owned())
+            text_at(name)
         }
     }
 
@@ -83,7 +84,7 @@ impl Vendor for Cuda {
 
     fn select(&self, gpu: &Gpu, index: usize) -> Result<()> {
         let device = self.device(gpu, index)?;
-        let mut contexts = self.contexts.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut contexts = lock(&self.contexts);
         let mut context = contexts
             .get(&device)
             .map_or(null_mut(), |&address| address as Raw);
@@ -141,8 +142,7 @@ impl Vendor for Cuda {
     }
 
     fn release(&self, gpu: &Gpu) -> Result<()> {
-        let contexts =
-            std::mem::take(&mut *self.contexts.lock().unwrap_or_else(PoisonError::into_inner));
+        let contexts = std::mem::take(&mut *lock(&self.contexts));
         for device in contexts.into_keys() {
             // SAFETY: each was retained once, and every handle borrows the `Gpu` that is being closed.
             let status = unsafe { self.calls.release_context.with(|call| call(device)) };

@@ -1,10 +1,10 @@
 //! CUPTI's activity API, as far as kernel records go.
 
-use std::ffi::{CStr, c_char, c_int, c_void};
+use std::ffi::{c_char, c_int, c_void};
 use std::ptr::{null, null_mut};
 
 use super::table::calls;
-use super::{Error, Raw, Result, Status};
+use super::{Error, Raw, Result, Status, text_at};
 use crate::Runtime;
 
 const CONCURRENT_KERNEL: c_int = 10;
@@ -65,10 +65,9 @@ impl Cupti {
         // SAFETY: CUPTI leaves null or a static C string.
         let name = unsafe {
             (self.0.result_name.function)(code, &mut name);
-            name.as_ref()
-                .map_or(c"unknown", |name| CStr::from_ptr(name))
+            text_at(name)
         };
-        let name = name.to_string_lossy().into_owned();
+        let name = name.unwrap_or_else(|| "unknown".into());
         Err(Error::Status { call, code, name })
     }
 

@@ -3,11 +3,11 @@
 use std::ffi::c_int;
 use std::marker::PhantomData;
 use std::ptr::null_mut;
+use std::sync::Mutex;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
-use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use super::table::Call;
-use super::{Error, Gpu, Kernels, Raw, Result, c_string};
+use super::{Error, Gpu, Kernels, Raw, Result, c_string, lock};
 
 /// Something that the runtime handed out, and the call that takes it back.
 struct Owned<'a> {
@@ -220,10 +220,6 @@ impl<'a, T: Plain> Buffer<'a, T> {
         Ok(buffer)
     }
 
-    fn lock(&self) -> MutexGuard<'_, bool> {
-        self.is_valid.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
     /// The address of element `index`, as a kernel takes it.
     pub fn address(&self, index: usize) -> u64 {
         assert!(index < self.length);
@@ -234,7 +230,7 @@ impl<'a, T: Plain> Buffer<'a, T> {
     /// If `values` is not as long as the buffer.
     pub fn write(&self, values: &[T]) -> Result<()> {
         assert_eq!(values.len(), self.length);
-        let mut is_valid = self.lock();
+        let mut is_valid = lock(&self.is_valid);
         *is_valid = T::any_bytes_are_valid(private::Token);
         // SAFETY: both sides have the buffer's length.
         unsafe { self.copy(self.owned.raw().cast(), values.as_ptr(), true) }?;
@@ -245,7 +241,7 @@ impl<'a, T: Plain> Buffer<'a, T> {
     }
 
     pub fn read(&self) -> Result<Vec<T>> {
-        let is_valid = self.lock();
+        let is_valid = lock(&self.is_valid);
         if !*is_valid {
             return Err(Error::Unusable(
                 "the last write to the buffer failed".into(),

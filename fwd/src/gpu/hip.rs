@@ -1,12 +1,12 @@
 //! The HIP side of the device interface.
 
 use std::collections::HashMap;
-use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
-use std::sync::{Mutex, PoisonError};
+use std::ffi::{c_char, c_int, c_uint, c_void};
+use std::sync::Mutex;
 
 use super::hiprtc::Hiprtc;
 use super::table::{Call, calls};
-use super::{Attributes, Gpu, Kernels, Raw, Result, Shared, Status, Vendor, text};
+use super::{Attributes, Gpu, Kernels, Raw, Result, Shared, Status, Vendor, lock, text, text_at};
 use crate::Runtime;
 
 const COOPERATIVE_LAUNCH: c_int = 10;
@@ -92,11 +92,7 @@ impl Vendor for Hip {
 
     fn error_name(&self, code: c_int) -> Option<String> {
         // SAFETY: HIP returns null or a static C string.
-        unsafe {
-            (self.calls.error_name.function)(code)
-                .as_ref()
-                .map(|name| CStr::from_ptr(name).to_string_lossy().into_owned())
-        }
+        unsafe { text_at((self.calls.error_name.function)(code)) }
     }
 
     fn start(&self, _: &Gpu) -> Result<()> {
@@ -116,7 +112,7 @@ impl Vendor for Hip {
     fn image(&self, gpu: &Gpu, index: usize, kernels: Kernels) -> Result<Vec<u8>> {
         let architecture = self.architecture(gpu, index)?;
         let key = format!("{architecture} {}", kernels.source);
-        let mut images = self.images.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut images = lock(&self.images);
         if !images.contains_key(&key) {
             images.insert(
                 key.clone(),
@@ -164,19 +160,17 @@ impl Vendor for Hip {
     }
 
     unsafe fn copy(&self, to: Raw, from: *const c_void, bytes: usize, to_device: bool) -> Status {
+        let direction = if to_device {
+            HOST_TO_DEVICE
+        } else {
+            DEVICE_TO_HOST
+        };
         // SAFETY: the caller's contract.
-        self.calls.copy.with(|call| unsafe {
-            call(
-                to,
-                from,
-                bytes,
-                if to_device {
-                    HOST_TO_DEVICE
-                } else {
-                    DEVICE_TO_HOST
-                },
-            )
-        })
+        unsafe {
+            self.calls
+                .copy
+                .with(|call| call(to, from, bytes, direction))
+        }
     }
 
     fn release(&self, _: &Gpu) -> Result<()> {

@@ -10,8 +10,8 @@ mod hip;
 mod hiprtc;
 mod table;
 
-use std::ffi::{CStr, CString, c_int, c_void};
-use std::sync::{Mutex, PoisonError};
+use std::ffi::{CStr, CString, c_char, c_int, c_void};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 pub use cupti::{BufferCompleted, BufferRequested, Cupti, KernelRecord};
@@ -232,11 +232,7 @@ impl Gpu {
 
     /// The first failure to free something since the last call.
     pub fn check_releases(&self) -> Result<()> {
-        self.deferred
-            .lock()
-            .unwrap_or_else(PoisonError::into_inner)
-            .take()
-            .map_or(Ok(()), Err)
+        lock(&self.deferred).take().map_or(Ok(()), Err)
     }
 
     /// Gives back the devices' contexts.
@@ -246,12 +242,24 @@ impl Gpu {
 
     fn release(&self, device: usize, free: impl FnOnce() -> Status) {
         if let Err(error) = self.select(device).and_then(|()| self.check(free())) {
-            self.deferred
-                .lock()
-                .unwrap_or_else(PoisonError::into_inner)
-                .get_or_insert(error);
+            lock(&self.deferred).get_or_insert(error);
         }
     }
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// # Safety
+/// `pointer` is null or a C string.
+unsafe fn text_at(pointer: *const c_char) -> Option<String> {
+    if pointer.is_null() {
+        return None;
+    }
+    // SAFETY: the caller's contract.
+    let text = unsafe { CStr::from_ptr(pointer) };
+    Some(text.to_string_lossy().into_owned())
 }
 
 /// The C string at the start of a buffer.
