@@ -5,7 +5,7 @@ use std::time::Instant;
 use regtest_fwd::gpu::{Error, Launch, Result};
 use serde_json::json;
 
-use super::{Bench, KERNELS, Measured, PhaseFault};
+use super::{KERNELS, Measured, PhaseFault, Setup};
 use crate::finding::Kind;
 use crate::report::elapsed;
 
@@ -21,13 +21,13 @@ struct Timing {
     nanoseconds: u64,
 }
 
-pub fn run(bench: &Bench) -> Result<Measured> {
-    let Bench {
+pub fn run(setup: &Setup) -> Result<Measured> {
+    let Setup {
         gpu,
         device,
         options,
         ..
-    } = *bench;
+    } = *setup;
     let properties = gpu.properties(device)?;
     if !properties.cooperative_launch {
         return Err(Error::Lacking(format!(
@@ -73,7 +73,7 @@ pub fn run(bench: &Bench) -> Result<Measured> {
             count,
             partial_sums.address(0),
             total.address(0),
-            properties.ticks(bench.wait_limit),
+            properties.ticks(setup.wait_limit),
         ];
         let shape = Launch {
             blocks,
@@ -90,7 +90,7 @@ pub fn run(bench: &Bench) -> Result<Measured> {
             unsafe { grid_sum.launch(&stream, shape, arguments) }?;
             stream.synchronize()?;
             fastest = fastest.min(started.elapsed().as_nanos() as u64);
-            bench.pulse.beat();
+            setup.pulse.beat();
             fault = fault.or(judge(&total.read()?, expected, threads));
         }
         runs.push(Timing {

@@ -6,16 +6,16 @@ use regtest_fwd::gpu::{Error, Launch, Result};
 use serde_json::json;
 
 use super::options::ExpectedOverlap;
-use super::{Bench, KERNELS, Measured, PhaseFault};
+use super::{KERNELS, Measured, PhaseFault, Setup};
 use crate::finding::Kind;
 use crate::report::elapsed;
 
 const FINISHED: u32 = 1;
 const TIMED_OUT: u32 = 2;
 
-pub fn run(bench: &Bench) -> Result<Measured> {
-    let gpu = bench.gpu;
-    let (first, second) = bench.options.devices;
+pub fn run(setup: &Setup) -> Result<Measured> {
+    let gpu = setup.gpu;
+    let (first, second) = setup.options.devices;
     if second >= gpu.device_count() {
         return Err(Error::Lacking(format!(
             "there is no device {second}; --devices {first},{first} uses two streams of one device"
@@ -27,20 +27,20 @@ pub fn run(bench: &Bench) -> Result<Measured> {
     let words = gpu.shared_buffer::<u32>(first, second, 2)?;
     let streams = [gpu.stream(first)?, gpu.stream(second)?];
 
-    let limit = gpu.properties(first)?.ticks(bench.wait_limit);
+    let limit = gpu.properties(first)?.ticks(setup.wait_limit);
     let exchange = |flag: u32| {
         words.write(&[flag, 0])?;
         let started = Instant::now();
         // SAFETY: the arguments are those of kernels.cu, and both streams are drained below.
         unsafe {
             waiter.launch(&streams[0], Launch::new(1, 1), [words.address(0), limit])?;
-            bench.pulse.beat();
+            setup.pulse.beat();
             gpu.select(second)?;
             signaller.launch(&streams[1], Launch::new(1, 1), [words.address(0)])?;
         }
         for stream in &streams {
             stream.synchronize()?;
-            bench.pulse.beat();
+            setup.pulse.beat();
         }
         Ok::<_, Error>((words.read()?[1], started.elapsed().as_nanos() as u64))
     };
@@ -61,7 +61,7 @@ pub fn run(bench: &Bench) -> Result<Measured> {
     let summary = format!("on {place}, the wait {ending} after {}", elapsed(time));
     // Serialising one device is what counter collection does. Serialising across devices never is right.
     let should_time_out =
-        first == second && bench.options.expect == Some(ExpectedOverlap::Serialized);
+        first == second && setup.options.expect == Some(ExpectedOverlap::Serialized);
     let fault = match (outcome, should_time_out) {
         (FINISHED, false) | (TIMED_OUT, true) => None,
         (FINISHED, true) => Some(PhaseFault::new(

@@ -2,13 +2,13 @@
 //!
 //! Each phase is written once, over `fwd`'s device interface.
 
-mod bench;
 mod cooperative;
 mod handshake;
 mod multistream;
 mod options;
 mod pace;
 mod records;
+mod setup;
 mod spans;
 mod storm;
 mod witness;
@@ -31,9 +31,9 @@ use crate::note::Note;
 use crate::report::{PhaseRow, Verdict};
 use crate::scenario::Scenario;
 use crate::trial::Loaded;
-use bench::{Bench, Measured, PhaseFault};
 use pace::Pulse;
 use records::KernelRecorder;
+use setup::{Measured, PhaseFault, Setup};
 
 const KERNELS: Kernels = Kernels {
     source: include_str!("../../kernels/kernels.cu"),
@@ -78,7 +78,7 @@ pub fn run(
         stop_tracing_of_call_test(loaded);
     }
 
-    // All are timed before CUPTI is so much as loaded.
+    // All are timed before CUPTI is even loaded.
     let mut passed = Vec::new();
     for &phase in phases.iter().filter(|&&phase| phase != Phase::Spans) {
         let started = now();
@@ -111,8 +111,8 @@ pub fn run(
     }
     if phases.contains(&Phase::Spans) {
         let started = now();
-        let result = runner.run(Phase::Spans, |bench| {
-            spans::run(bench, recorder.map_err(gpu::Error::Lacking)?)
+        let result = runner.run(Phase::Spans, |setup| {
+            spans::run(setup, recorder.map_err(gpu::Error::Lacking)?)
         });
         on_finished(finish(Phase::Spans, started, result)?);
     }
@@ -141,7 +141,7 @@ impl PhaseRunner<'_> {
     fn run(
         &self,
         phase: Phase,
-        work: impl FnOnce(&Bench) -> gpu::Result<Measured>,
+        work: impl FnOnce(&Setup) -> gpu::Result<Measured>,
     ) -> gpu::Result<Measured> {
         let Self {
             options,
@@ -154,7 +154,7 @@ impl PhaseRunner<'_> {
         let launches_seen = || journal.counts.calls[Op::HipLaunch as usize].load(Relaxed);
         let sees_hip =
             journal.probe_has_seen(Role::Hip) && scenario.reload.is_none_or(|cycles| cycles == 1);
-        let bench = Bench {
+        let setup = Setup {
             gpu,
             options,
             device: options.devices.0,
@@ -164,7 +164,7 @@ impl PhaseRunner<'_> {
             pulse: Pulse::new(phase, journal),
             launches_seen: sees_hip.then_some(&launches_seen),
         };
-        let measured = in_range(self.loaded, phase, || work(&bench));
+        let measured = in_range(self.loaded, phase, || work(&setup));
         // Asked even after a failure, so that the next phase starts afresh.
         let released = gpu.check_releases();
         let measured = measured?;
@@ -172,7 +172,7 @@ impl PhaseRunner<'_> {
     }
 }
 
-fn work_of(phase: Phase) -> fn(&Bench) -> gpu::Result<Measured> {
+fn work_of(phase: Phase) -> fn(&Setup) -> gpu::Result<Measured> {
     match phase {
         Phase::Storm => storm::run,
         Phase::Multistream => multistream::run,

@@ -4,20 +4,20 @@ use regtest_fwd::gpu::{Launch, Result};
 use serde_json::json;
 
 use super::options::ExpectedOverlap;
-use super::pace::Depth;
-use super::{Bench, KERNELS, Measured, PhaseFault};
+use super::pace::QueueDepth;
+use super::{KERNELS, Measured, PhaseFault, Setup};
 use crate::finding::Kind;
 
 /// Each kernel adds `i + 1` to float `i` of its stream's own, so overlap cannot excuse a wrong sum.
 const FLOATS: usize = 16;
 
-pub fn run(bench: &Bench) -> Result<Measured> {
-    let Bench {
+pub fn run(setup: &Setup) -> Result<Measured> {
+    let Setup {
         gpu,
         device,
         options,
         ..
-    } = *bench;
+    } = *setup;
     let module = gpu.module(device, KERNELS)?;
     let kernel = module.kernel("overlap")?;
     let count = options.streams as usize;
@@ -28,7 +28,7 @@ pub fn run(bench: &Bench) -> Result<Measured> {
     let mut streams = Vec::new();
     for _ in 0..count {
         streams.push(gpu.stream(device)?);
-        bench.pulse.beat();
+        setup.pulse.beat();
     }
 
     let total = u64::from(options.streams) * u64::from(options.rounds);
@@ -39,9 +39,11 @@ pub fn run(bench: &Bench) -> Result<Measured> {
         // SAFETY: the arguments are those of kernels.cu, and the device is drained before the buffers go.
         unsafe { kernel.launch(&streams[stream], Launch::new(1, 64), arguments) }
     };
-    bench
+    setup
         .pulse
-        .launch_all((total, total), Depth::Shallow, launch, || gpu.synchronize())?;
+        .launch_all((total, total), QueueDepth::Shallow, launch, || {
+            gpu.synchronize()
+        })?;
 
     let overlapped = counters.read()?[1];
     let expected = |index: usize| (options.rounds as usize * (index % FLOATS + 1)) as f32;

@@ -12,7 +12,7 @@ use crate::report::Bar;
 
 /// How many launches are queued before the host waits for the device.
 #[derive(Clone, Copy)]
-pub enum Depth {
+pub enum QueueDepth {
     /// As many as the device gets through in a moment. At full speed the waits cost under 1%.
     Shallow,
     /// For kernels that report their progress to [`Pulse::listening_to`].
@@ -64,7 +64,7 @@ impl<'a> Pulse<'a> {
     pub fn launch_all(
         &self,
         (count, total): (u64, u64),
-        depth: Depth,
+        depth: QueueDepth,
         mut launch: impl FnMut(u64) -> Result<()>,
         catch_up: impl Fn() -> Result<()>,
     ) -> Result<()> {
@@ -77,11 +77,11 @@ impl<'a> Pulse<'a> {
             for index in next..end {
                 launch(index)?;
                 self.beat();
-                if matches!(depth, Depth::Fixed(most) if (index + 1) % most == 0) {
+                if matches!(depth, QueueDepth::Fixed(most) if (index + 1) % most == 0) {
                     catch_up()?;
                 }
             }
-            if matches!(depth, Depth::Shallow) || end == count {
+            if matches!(depth, QueueDepth::Shallow) || end == count {
                 catch_up()?;
             }
             if started.elapsed() < AIM {

@@ -18,7 +18,9 @@ static CUPTI: OnceLock<Cupti> = OnceLock::new();
 static DELIVERED: Mutex<gpu::Result<Vec<KernelRecord>>> = Mutex::new(Ok(Vec::new()));
 
 #[derive(Clone, Copy)]
-pub struct KernelRecorder(pub &'static Cupti);
+pub struct KernelRecorder {
+    pub cupti: &'static Cupti,
+}
 
 pub struct Records {
     pub kernels: Vec<KernelRecord>,
@@ -57,7 +59,9 @@ impl KernelRecorder {
         };
         // SAFETY: the library plays that role, and stays loaded.
         let cupti = unsafe { Cupti::new(runtime) }.map_err(|error| error.to_string())?;
-        let recorder = Self(CUPTI.get_or_init(|| cupti));
+        let recorder = Self {
+            cupti: CUPTI.get_or_init(|| cupti),
+        };
         match recorder.set_up(called.is_some()) {
             Ok(()) => Ok(recorder),
             Err(gpu::Error::Status {
@@ -70,23 +74,23 @@ impl KernelRecorder {
     /// A call test of CUPTI's own calls has taken the subscription, and left recording on.
     fn set_up(self, was_called: bool) -> gpu::Result<()> {
         if !was_called {
-            self.0.try_subscribing()?;
+            self.cupti.try_subscribing()?;
         }
         // SAFETY: the two do as their types say, with nothing but statics.
-        unsafe { self.0.use_buffers(give_buffer, take_buffer) }?;
+        unsafe { self.cupti.use_buffers(give_buffer, take_buffer) }?;
         // Whether this machine allows tracing at all is no fault of any phase.
-        self.0.start()?;
-        self.0.stop()?;
+        self.cupti.start()?;
+        self.cupti.stop()?;
         self.collect().map(drop)
     }
 
     /// All that was recorded since the last time. The device must be idle.
     pub fn collect(self) -> gpu::Result<Records> {
-        self.0.flush(true)?;
+        self.cupti.flush(true)?;
         let kernels = std::mem::replace(&mut *lock(&DELIVERED), Ok(Vec::new()))?;
         Ok(Records {
             kernels,
-            dropped: self.0.take_dropped()?,
+            dropped: self.cupti.take_dropped()?,
         })
     }
 }

@@ -8,9 +8,9 @@ use std::time::Duration;
 use regtest_fwd::gpu::{KernelRecord, Launch, Result, Stream};
 use serde_json::json;
 
-use super::pace::Depth;
+use super::pace::QueueDepth;
 use super::records::KernelRecorder;
-use super::{Bench, KERNELS, Measured, PhaseFault};
+use super::{KERNELS, Measured, PhaseFault, Setup};
 use crate::finding::Kind;
 
 /// How long tracing stays on before a flush, on after it, and off.
@@ -34,27 +34,27 @@ fn launch_of(record: KernelRecord) -> Option<usize> {
 }
 
 struct Spans<'a> {
-    bench: &'a Bench<'a>,
+    setup: &'a Setup<'a>,
     recorder: KernelRecorder,
     /// Odd from when tracing has started until just before it is stopped.
     epoch: AtomicU64,
     launchers_left: AtomicUsize,
 }
 
-pub fn run(bench: &Bench, recorder: KernelRecorder) -> Result<Measured> {
-    let (gpu, device) = (bench.gpu, bench.device);
+pub fn run(setup: &Setup, recorder: KernelRecorder) -> Result<Measured> {
+    let (gpu, device) = (setup.gpu, setup.device);
     let module = gpu.module(device, KERNELS)?;
     let mark = module.kernel("mark")?;
     let counter = gpu.buffer::<u32>(device, 1)?;
     counter.write(&[0])?;
-    let launchers = bench.threads.max(2) - 1;
+    let launchers = setup.threads.max(2) - 1;
     let streams: Vec<Stream> = (0..launchers)
         .map(|_| gpu.stream(device))
         .collect::<Result<_>>()?;
-    let total = u64::from(bench.options.launches);
+    let total = u64::from(setup.options.launches);
     let was_inside: Vec<AtomicBool> = (0..total).map(|_| AtomicBool::new(false)).collect();
     let spans = Spans {
-        bench,
+        setup,
         recorder,
         epoch: AtomicU64::new(0),
         launchers_left: AtomicUsize::new(launchers),
@@ -76,16 +76,16 @@ pub fn run(bench: &Bench, recorder: KernelRecorder) -> Result<Measured> {
         let own = total
             .saturating_sub(launcher as u64)
             .div_ceil(launchers as u64);
-        let result = bench
+        let result = setup
             .pulse
-            .launch_all((own, total), Depth::Shallow, launch, || {
+            .launch_all((own, total), QueueDepth::Shallow, launch, || {
                 stream.synchronize()
             });
         spans.launchers_left.fetch_sub(1, SeqCst);
         result
     };
     spans.open()?;
-    bench.on_threads(launchers + 1, |thread| match thread {
+    setup.on_threads(launchers + 1, |thread| match thread {
         0 => spans.toggle_until_done(),
         _ => launch_share(thread - 1),
     })?;
@@ -146,7 +146,7 @@ pub fn run(bench: &Bench, recorder: KernelRecorder) -> Result<Measured> {
 
 impl Spans<'_> {
     fn open(&self) -> Result<()> {
-        self.recorder.0.start()?;
+        self.recorder.cupti.start()?;
         self.epoch.fetch_add(1, SeqCst);
         Ok(())
     }
@@ -155,12 +155,12 @@ impl Spans<'_> {
     fn toggle_until_done(&self) -> Result<()> {
         loop {
             std::thread::sleep(PAUSE);
-            self.recorder.0.flush(false)?;
+            self.recorder.cupti.flush(false)?;
             std::thread::sleep(PAUSE);
             self.epoch.fetch_add(1, SeqCst);
             // CUPTI promises records only of kernels that have ended.
-            self.bench.gpu.synchronize()?;
-            self.recorder.0.stop()?;
+            self.setup.gpu.synchronize()?;
+            self.recorder.cupti.stop()?;
             if self.launchers_left.load(SeqCst) == 0 {
                 return Ok(());
             }

@@ -5,8 +5,8 @@ use std::time::{Duration, Instant};
 use regtest_fwd::gpu::{Error, Launch, Result, Stream};
 use serde_json::json;
 
-use super::pace::Depth;
-use super::{Bench, KERNELS, Measured, PhaseFault};
+use super::pace::QueueDepth;
+use super::{KERNELS, Measured, PhaseFault, Setup};
 use crate::finding::Kind;
 use crate::report::elapsed;
 
@@ -14,17 +14,17 @@ const NAMES: [&str; 3] = ["tick", "tock", "square"];
 
 struct StormWork<'a> {
     launches_a_round: u64,
-    depth: Depth,
+    depth: QueueDepth,
     launch: &'a (dyn Fn(&Stream, u64) -> Result<()> + Sync),
 }
 
-pub fn run(bench: &Bench) -> Result<Measured> {
-    let Bench {
+pub fn run(setup: &Setup) -> Result<Measured> {
+    let Setup {
         gpu,
         device,
         options,
         ..
-    } = *bench;
+    } = *setup;
     let properties = gpu.properties(device)?;
     let module = gpu.module(device, KERNELS)?;
     let [tick, tock, square] = [
@@ -41,14 +41,14 @@ pub fn run(bench: &Bench) -> Result<Measured> {
     // No square is all ones, so an element that was never written shows.
     output.write(&vec![u32::MAX; values.len()])?;
     counters.write(&[0; NAMES.len()])?;
-    let threads = if options.spread { bench.threads } else { 1 };
+    let threads = if options.spread { setup.threads } else { 1 };
     let streams: Vec<Stream> = (0..threads)
         .map(|_| gpu.stream(device))
         .collect::<Result<_>>()?;
 
     let rounds = u64::from(options.launches);
     let total = 3 * rounds;
-    let seen_before = bench.launches_seen.map(|seen| seen());
+    let seen_before = setup.launches_seen.map(|seen| seen());
     let counted = [counters.address(0), progress.address()];
     let squaring = [
         counted[0],
@@ -59,7 +59,7 @@ pub fn run(bench: &Bench) -> Result<Measured> {
     ];
     let trivial = StormWork {
         launches_a_round: 2,
-        depth: Depth::Fixed(options.in_flight.unwrap_or(u64::MAX)),
+        depth: QueueDepth::Fixed(options.in_flight.unwrap_or(u64::MAX)),
         // SAFETY: the arguments are those of kernels.cu, and each stream is drained before the buffers go.
         launch: &|stream, index| unsafe {
             [tick, tock][index as usize % 2].launch(stream, Launch::new(1, 1), counted)
@@ -67,17 +67,19 @@ pub fn run(bench: &Bench) -> Result<Measured> {
     };
     let squares = StormWork {
         launches_a_round: 1,
-        depth: options.in_flight.map_or(Depth::Shallow, Depth::Fixed),
+        depth: options
+            .in_flight
+            .map_or(QueueDepth::Shallow, QueueDepth::Fixed),
         // SAFETY: as above.
         launch: &|stream, _| unsafe { square.launch(stream, Launch::new(512, 256), squaring) },
     };
-    let (trivial_time, square_time) = bench.pulse.listening_to(&progress, || {
+    let (trivial_time, square_time) = setup.pulse.listening_to(&progress, || {
         Ok::<_, Error>((
-            share_out(bench, &streams, trivial)?,
-            share_out(bench, &streams, squares)?,
+            share_out(setup, &streams, trivial)?,
+            share_out(setup, &streams, squares)?,
         ))
     })?;
-    let seen = bench
+    let seen = setup
         .launches_seen
         .zip(seen_before)
         .map(|(seen, before)| seen() - before);
@@ -95,7 +97,7 @@ pub fn run(bench: &Bench) -> Result<Measured> {
     let per_launch = each(trivial_time + square_time, total);
     let witness = match seen {
         Some(seen) => format!("; the probe saw {seen}"),
-        None if bench.is_cuda => String::new(),
+        None if setup.is_cuda => String::new(),
         None => "; not witnessed by the probe".into(),
     };
     Ok(Measured {
@@ -139,13 +141,13 @@ fn wrong_result(values: &[u32], squares: &[u32], ran: &[u32], rounds: u64) -> Op
 }
 
 /// Times the storm's rounds of one kind of work, shared among one thread for each stream.
-fn share_out(bench: &Bench, streams: &[Stream], work: StormWork) -> Result<Duration> {
-    let rounds = u64::from(bench.options.launches);
+fn share_out(setup: &Setup, streams: &[Stream], work: StormWork) -> Result<Duration> {
+    let rounds = u64::from(setup.options.launches);
     let started = Instant::now();
-    bench.on_threads(streams.len(), |thread| {
+    setup.on_threads(streams.len(), |thread| {
         let stream = &streams[thread];
         let own_rounds = (rounds + thread as u64) / streams.len() as u64;
-        bench.pulse.launch_all(
+        setup.pulse.launch_all(
             (own_rounds * work.launches_a_round, 3 * rounds),
             work.depth,
             |index| (work.launch)(stream, index),

@@ -13,9 +13,9 @@ pub fn repeat(
     recorder: KernelRecorder,
     run: impl FnOnce() -> Result<Measured>,
 ) -> Result<Measured> {
-    recorder.0.start()?;
+    recorder.cupti.start()?;
     let traced = run();
-    recorder.0.stop()?;
+    recorder.cupti.stop()?;
     let (records, traced) = (recorder.collect()?, traced?);
     let (recorded, launches) = (records.kernels.len() as u64, traced.launches);
     let account = format!(

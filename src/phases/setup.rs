@@ -11,7 +11,7 @@ use crate::finding::Kind;
 use crate::scenario::Actor;
 
 /// What a phase works with.
-pub struct Bench<'a> {
+pub struct Setup<'a> {
     pub gpu: &'a Gpu,
     pub options: &'a PhaseOptions,
     pub device: usize,
@@ -24,7 +24,7 @@ pub struct Bench<'a> {
     pub launches_seen: Option<&'a (dyn Fn() -> u64 + Sync)>,
 }
 
-impl Bench<'_> {
+impl Setup<'_> {
     /// Runs `work` on this many threads, each with the device selected. The calling one is number 0,
     /// since it has the phase's range open.
     pub fn on_threads(
