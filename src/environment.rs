@@ -161,7 +161,7 @@ impl fmt::Display for BlockingSwitch {
     }
 }
 
-/// Among register's own switches. `variable` tells an empty value from none.
+/// The first of register's own switches that blocks it. An empty value does, if `variable` gives one.
 pub fn obstacle_to_registration(
     variable: impl Fn(&str) -> Option<String>,
 ) -> Option<BlockingSwitch> {

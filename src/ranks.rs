@@ -49,10 +49,10 @@ impl Rank {
 
     /// Of a process in a trial, whose variables `given` gives. What it has from regtest does not count.
     pub fn of(given: impl Fn(&str) -> Option<String>) -> Option<Self> {
-        let mut news = NUMBERS
+        let mut not_inherited = NUMBERS
             .iter()
             .filter(|(index, _)| given(index) != variable(index));
-        news.find_map(|&names| Self::read(names, &given))
+        not_inherited.find_map(|&names| Self::read(names, &given))
     }
 
     fn read((index, count): (&str, &str), given: impl Fn(&str) -> Option<String>) -> Option<Self> {

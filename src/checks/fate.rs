@@ -87,7 +87,7 @@ pub fn check(evidence: Evidence) -> Option<Finding> {
     let record = evidence.record;
     match (evidence.fate, evidence.scenario.subject()) {
         (Fate::CutOff, _) | (Fate::Exited(0), Subject::Command(_)) => None,
-        (Fate::Killed(signal, scene), _) => Some(crash(evidence, *signal, scene)),
+        (Fate::Killed(signal, struck), _) => Some(crash(evidence, *signal, struck)),
         (Fate::Hung(hang), _) => Some(stuck(evidence, hang)),
         (Fate::Exited(0), _) if record.stage == Stage::Exiting => forked_child(evidence),
         (Fate::Exited(status), _) => Some(exit(evidence, *status, record.exit_tid)),
@@ -101,22 +101,15 @@ fn forked_child(evidence: Evidence) -> Option<Finding> {
         return None;
     }
     match Fate::from_wait_status(record.child_status) {
-        Fate::Killed(signal, mut scene) => {
-            scene.tid = record.child_pid;
-            Some(crash(evidence, signal, &scene))
+        Fate::Killed(signal, mut struck) => {
+            struck.tid = record.child_pid;
+            Some(crash(evidence, signal, &struck))
         }
         Fate::Exited(status) if status != 0 || record.unfinished_calls().next().is_some() => {
             Some(exit(evidence, status, record.child_pid))
         }
         _ => None,
     }
-}
-
-/// Where a thread was.
-struct Whereabouts {
-    /// Without a thread number, so that it can go into a signature.
-    place: String,
-    who: String,
 }
 
 /// An id keeps the words that it was released with, since baselines have it.
@@ -126,6 +119,13 @@ fn finding(kind: Kind, signature: &str, summary: String) -> Finding {
         &signature.replace("after the calls", "after the race"),
         summary,
     )
+}
+
+/// Where a thread was.
+struct Whereabouts {
+    /// Without a thread number, so that it can go into a signature.
+    place: String,
+    who: String,
 }
 
 fn whereabouts(evidence: Evidence, tid: i32) -> Whereabouts {
@@ -155,21 +155,21 @@ fn whereabouts(evidence: Evidence, tid: i32) -> Whereabouts {
     Whereabouts { place, who }
 }
 
-fn crash(evidence: Evidence, signal: i32, scene: &CrashPlace) -> Finding {
+fn crash(evidence: Evidence, signal: i32, struck: &CrashPlace) -> Finding {
     let signal = signal_name(signal);
-    let Whereabouts { mut place, mut who } = whereabouts(evidence, scene.tid);
-    if let (Some(program), None) = (&scene.program, &scene.child)
+    let Whereabouts { mut place, mut who } = whereabouts(evidence, struck.tid);
+    if let (Some(program), None) = (&struck.program, &struck.child)
         && evidence.scenario.subject() != Subject::CallTest
     {
         place = format!("in {program}");
     }
-    if let (Some(program), None) = (&scene.child, evidence.record.test_thread(scene.tid)) {
+    if let (Some(program), None) = (&struck.child, evidence.record.test_thread(struck.tid)) {
         who = format!(", in its child process {program}");
     }
-    match &scene.function {
+    match &struck.function {
         Some(function) if place != format!("in {function}") => {
             let summary = format!("{signal} at {function}, {place}{who}");
-            let function = scene.function_id.as_ref().unwrap_or(function);
+            let function = struck.function_id.as_ref().unwrap_or(function);
             finding(Kind::Crash, &format!("{signal} in {function}"), summary)
         }
         _ => {
@@ -210,11 +210,11 @@ fn stuck(evidence: Evidence, hang: &Hang) -> Finding {
         let place = whereabouts(evidence, 0).place;
         (place.clone(), format!("stuck {place}"))
     } else {
-        let told = |(step, threads): &(&str, Vec<usize>)| {
+        let in_words = |(step, threads): &(&str, Vec<usize>)| {
             format!("{} stuck in {step}", thread_list(threads.iter().copied()))
         };
         let steps = by_step.iter().map(|(step, _)| step).join(" ");
-        (steps, by_step.iter().map(told).join(", "))
+        (steps, by_step.iter().map(in_words).join(", "))
     };
     if hang.is_circle {
         signature.clear();

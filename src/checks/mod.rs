@@ -21,7 +21,7 @@ use itertools::Itertools;
 
 use crate::finding::{Finding, Kind};
 use crate::journal::{Manifest, Record, Stage};
-use crate::scenario::{Actor, During, Scenario, Subject};
+use crate::scenario::{Actor, Call, During, Scenario, Subject};
 
 /// All that is known of one trial.
 #[derive(Clone, Copy)]
@@ -74,11 +74,17 @@ pub fn judge(evidence: Evidence) -> Vec<Finding> {
     };
     for finding in &mut findings {
         finding.summary += caution;
-        let is_of_threads =
+        // A command has no test threads, and its hand-overs say for themselves whether they raced.
+        let is_commands_hand_over =
             scenario.subject() != Subject::CallTest && finding.kind.is_of_registration();
-        finding.race &= record.tids.len() > 1 || is_of_threads;
+        finding.race &= record.tids.len() > 1 || is_commands_hand_over;
     }
     findings
+}
+
+/// Under `during = "fork"`, thread-0 makes its calls in the child.
+fn is_in_forked_child(scenario: &Scenario, call: Call) -> bool {
+    scenario.during == Some(During::Fork) && call.thread == 0
 }
 
 /// `thread-0, thread-3 and 5 more`

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use itertools::Itertools;
 use regtest_fwd::Role;
 
-use super::thread_list;
+use super::{is_in_forked_child, thread_list};
 use crate::finding::{Finding, Kind};
 use crate::journal::{CallRecord, Manifest, Record};
 use crate::scenario::{Actor, During, Expect, Range, Returns, Rule, Scenario, Step};
@@ -59,10 +59,10 @@ fn disagreement(scenario: &Scenario, step: &Step, calls: &[&CallRecord]) -> Opti
         return None;
     }
     // A forked child rightly has objects of its own.
-    let is_child =
-        |call: &CallRecord| scenario.during == Some(During::Fork) && call.call.thread == 0;
     let mut calls = calls.to_vec();
-    calls.retain(|call| !is_child(call) && !step.means_no_device(call.result));
+    calls.retain(|call| {
+        !is_in_forked_child(scenario, call.call) && !step.means_no_device(call.result)
+    });
     let first = calls.first()?.result;
     let (alike, others): (Vec<&CallRecord>, Vec<&CallRecord>) =
         calls.iter().partition(|call| call.result == first);
@@ -86,9 +86,9 @@ fn disagreement(scenario: &Scenario, step: &Step, calls: &[&CallRecord]) -> Opti
 fn second_subscriber(scenario: &Scenario, step: &Step, calls: &[&CallRecord]) -> Option<Finding> {
     let is_subscription =
         scenario.role_of(step) == Some(Role::Cupti) && step.call == Role::Cupti.first_call();
-    let lets_go = || scenario.steps().any(|step| step.call == "cuptiUnsubscribe");
+    let unsubscribes = || scenario.steps().any(|step| step.call == "cuptiUnsubscribe");
     if !is_subscription
-        || lets_go()
+        || unsubscribes()
         || scenario.reload.is_some()
         || scenario.during == Some(During::Fork)
     {
@@ -120,7 +120,7 @@ pub fn failed_calls<'a>(
         .filter(move |call| !steps[call.call.step].allows(call.result))
 }
 
-/// Whether the results of a step say, with one voice, that there is no GPU.
+/// Whether the results of a step all say that there is no GPU.
 pub fn no_device(step: &Step, results: impl IntoIterator<Item = i64>) -> bool {
     let mut results = results.into_iter().peekable();
     results.peek().is_some() && results.all(|result| step.means_no_device(result))

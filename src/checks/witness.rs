@@ -4,13 +4,14 @@ use itertools::Itertools;
 use regtest_fwd::Role;
 use serde::Serialize;
 
-use super::hand_over::{lost_table, table_given_twice};
+use super::hand_over::{lost_table, ranges_lost_to_legacy, table_given_twice};
+use super::is_in_forked_child;
 use crate::elf::file_name;
 use crate::embedded::abi::Op;
 use crate::environment::Named;
 use crate::finding::{Finding, Kind};
 use crate::journal::{CallRecord, Expectation, Manifest, Record, SeenRegistration, Sight};
-use crate::scenario::{During, Scenario, Step};
+use crate::scenario::{Scenario, Step};
 use crate::startup::{Entry, Happening, code};
 
 /// What the probe saw of one role.
@@ -84,7 +85,7 @@ pub fn witnesses(scenario: &Scenario, manifest: &Manifest, record: &Record) -> V
 /// and has a result of its own for a push that no tool takes.
 fn tool_seen_from_inside(
     tool: &Named,
-    calls: &[Made],
+    calls: &[ReturnedCall],
     manifest: &Manifest,
     record: &Record,
 ) -> Option<String> {
@@ -100,7 +101,7 @@ fn tool_seen_from_inside(
 }
 
 /// A call that returned, where the probe could have seen it.
-struct Made<'a> {
+struct ReturnedCall<'a> {
     symbol: &'a str,
     succeeded: bool,
     result: i64,
@@ -111,17 +112,17 @@ fn calls_to<'a>(
     scenario: &'a Scenario,
     manifest: &Manifest,
     record: &Record,
-) -> Vec<Made<'a>> {
+) -> Vec<ReturnedCall<'a>> {
     let steps: Vec<&Step> = scenario.steps().collect();
     let mut calls = Vec::new();
     for CallRecord { call, result, .. } in record.finished_calls() {
         // The probe does not follow a fork.
-        let in_child = scenario.during == Some(During::Fork) && call.thread == 0;
-        if !in_child && scenario.role_of(steps[call.step]) == Some(role) {
+        if !is_in_forked_child(scenario, *call) && scenario.role_of(steps[call.step]) == Some(role)
+        {
             let is_void = manifest.steps[call.step]
                 .as_ref()
                 .is_some_and(|step| step.void);
-            calls.push(Made {
+            calls.push(ReturnedCall {
                 symbol: &steps[call.step].call,
                 succeeded: is_void || *result == 0,
                 result: *result,
@@ -132,7 +133,7 @@ fn calls_to<'a>(
 }
 
 /// Whether the runtime must have registered by the end of `call`.
-fn starts(role: Role, call: &Made) -> bool {
+fn starts(role: Role, call: &ReturnedCall) -> bool {
     match (role, role.range_calls()) {
         // HSA registers late in its first successful start, so never without a GPU.
         (Role::Hsa, _) => call.symbol == role.first_call() && call.succeeded,
@@ -143,49 +144,27 @@ fn starts(role: Role, call: &Made) -> bool {
     }
 }
 
-fn witness(role: Role, expectation: &Expectation, calls: &[Made], record: &Record) -> Witness {
+fn witness(
+    role: Role,
+    expectation: &Expectation,
+    calls: &[ReturnedCall],
+    record: &Record,
+) -> Witness {
     let own: Vec<&SeenRegistration> = record
         .registrations
         .iter()
         .filter(|entry| entry.role == role)
         .collect();
-    let started = calls.iter().any(|call| starts(role, call));
-    let words;
-    let reason = match expectation {
-        Expectation::Blind(reason) | Expectation::Unheard(reason) => Some(reason.as_str()),
-        Expectation::Tool(tool) => {
-            words = format!("{} names your tool", tool.variable);
-            Some(words.as_str())
-        }
-        Expectation::Shadows { legacy, .. } => {
-            words = format!("{legacy} never registers, so your tool gets no ranges");
-            Some(words.as_str())
-        }
-        Expectation::Callback => None,
-        _ if !own.is_empty() => None,
-        Expectation::Uncertain(_) | Expectation::RegistrationThroughSdk
-            if is_refused(role, record) =>
-        {
-            Some("register refused its table")
-        }
-        Expectation::Uncertain(reason) => Some(reason.as_str()),
-        _ if !started && role == Role::Hsa => {
-            Some("HSA registers only once hsa_init has succeeded")
-        }
-        _ if !started => Some("no call that starts it returned"),
-        Expectation::RegistrationThroughSdk if !record.joined_sdk => Some(
-            "rocprofiler-sdk did not take the probe on; it may have chosen its tools before main",
-        ),
-        Expectation::Registration | Expectation::RegistrationThroughSdk => None,
-    };
+    let reason = why_unwitnessed(role, expectation, calls, record);
+    let witnessed = reason.is_none();
     let made = |symbol: &str| calls.iter().filter(|call| call.symbol == symbol).count() as u64;
     let [seen_calls, seen_pops] = ops(role).map(|op| op.map_or(0, |op| record.seen[op as usize]));
     let mut pairs = own.iter().cartesian_product(&record.registrations);
     Witness {
         role,
-        witnessed: reason.is_none(),
-        reason: reason.map(str::to_owned),
-        handed_to: recipient(role, reason.is_none(), record),
+        witnessed,
+        reason,
+        handed_to: recipient(role, witnessed, record),
         registrations: own.len(),
         calls: seen_calls,
         calls_made: made(role.first_call()),
@@ -196,7 +175,42 @@ fn witness(role: Role, expectation: &Expectation, calls: &[Made], record: &Recor
             expectation,
             Expectation::Unheard(_) | Expectation::Shadows { .. }
         ),
-        must_register: reason.is_none() && *expectation != Expectation::Callback,
+        must_register: witnessed && *expectation != Expectation::Callback,
+    }
+}
+
+/// `None` if the probe was in a position to see the role.
+fn why_unwitnessed(
+    role: Role,
+    expectation: &Expectation,
+    calls: &[ReturnedCall],
+    record: &Record,
+) -> Option<String> {
+    let has_registered = record.registrations.iter().any(|entry| entry.role == role);
+    let started = calls.iter().any(|call| starts(role, call));
+    match expectation {
+        Expectation::Blind(reason) | Expectation::Unheard(reason) => Some(reason.clone()),
+        Expectation::Tool(tool) => Some(format!("{} names your tool", tool.variable)),
+        Expectation::Shadows { legacy, .. } => Some(format!(
+            "{legacy} never registers, so your tool gets no ranges"
+        )),
+        Expectation::Callback => None,
+        _ if has_registered => None,
+        Expectation::Uncertain(_) | Expectation::RegistrationThroughSdk
+            if is_refused(role, record) =>
+        {
+            Some("register refused its table".into())
+        }
+        Expectation::Uncertain(reason) => Some(reason.clone()),
+        _ if !started && role == Role::Hsa => {
+            Some("HSA registers only once hsa_init has succeeded".into())
+        }
+        _ if !started => Some("no call that starts it returned".into()),
+        Expectation::RegistrationThroughSdk if !record.joined_sdk => Some(
+            "rocprofiler-sdk did not take the probe on; it may have chosen its tools before main"
+                .into(),
+        ),
+        Expectation::Registration | Expectation::RegistrationThroughSdk => None,
     }
 }
 
@@ -262,12 +276,7 @@ pub fn check(scenario: &Scenario, manifest: &Manifest, record: &Record) -> Vec<F
             let cause = format!(
                 "The ranges went to the legacy {legacy}, which comes before {shadowed} and never registers."
             );
-            let advice = format!("Put {shadowed} first in LD_PRELOAD.");
-            findings.push(
-                lost_table(role.name())
-                    .without_race()
-                    .explained(cause, Some(advice)),
-            );
+            findings.push(ranges_lost_to_legacy(cause, shadowed));
         }
     }
     findings
@@ -325,6 +334,7 @@ fn double_registrations(record: &Record) -> Vec<Finding> {
 mod tests {
     use super::*;
     use crate::checks::example::SampleTrial;
+    use crate::scenario::During;
 
     impl SampleTrial {
         /// Two threads whose calls succeed, and a probe that has seen nothing yet.

@@ -1,9 +1,7 @@
 //! The C runtime in its several forms: glibc in one file or in many, musl, and linked into a program.
 
-use object::LittleEndian;
-use object::elf::{DF_1_PIE, DT_FLAGS_1, Dyn64, PT_DYNAMIC, PT_INTERP};
+use object::elf::{DF_1_PIE, DT_FLAGS_1, PT_DYNAMIC, PT_INTERP};
 
-use super::links::table;
 use super::{Elf, Mapped, Module};
 use crate::arch;
 
@@ -53,13 +51,8 @@ impl Elf {
 
     /// Whether it is a program that can be loaded at any address, with or without a loader.
     fn is_pie(&self) -> bool {
-        let entries: &[Dyn64<LittleEndian>] = self
-            .segment(PT_DYNAMIC)
-            .map_or(&[], |(_, bytes)| table(bytes));
-        entries.iter().any(|entry| {
-            entry.d_tag.get(LittleEndian) == DT_FLAGS_1
-                && entry.d_val.get(LittleEndian) & DF_1_PIE.0 != 0
-        })
+        self.dynamic_value(DT_FLAGS_1)
+            .is_some_and(|flags| flags & DF_1_PIE.0 != 0)
     }
 }
 

@@ -1,4 +1,4 @@
-//! Keeps what is dear or impossible to work out again in the user's cache folder: a large library's
+//! Keeps what is slow or impossible to work out again in the user's cache folder: a large library's
 //! list of functions, and the shapes of a build's functions for when it has been replaced. A cache
 //! that cannot be read or written only costs time.
 
@@ -12,6 +12,7 @@ use crate::finding::stable_hash;
 /// Each name changes whenever the way of finding its contents does.
 const FUNCTIONS: &str = "regtest/functions-1";
 const SHAPES: &str = "regtest/shapes-1";
+/// The functions of less code than this are quickly found again.
 const WORTH_KEEPING: u64 = 2 << 20;
 
 fn path_in(kind: &str, name: &str) -> Option<PathBuf> {
@@ -23,16 +24,18 @@ fn path_in(kind: &str, name: &str) -> Option<PathBuf> {
 }
 
 /// A stripped copy has the same build id, and fewer symbols to find functions by.
-fn path_of(module: &Module) -> Option<PathBuf> {
-    (module.code_size() > WORTH_KEEPING).then_some(())?;
+fn functions_path(module: &Module) -> Option<PathBuf> {
+    if module.code_size() <= WORTH_KEEPING {
+        return None;
+    }
     path_in(
         FUNCTIONS,
         &format!("{}-{}", module.build_id(), module.elf.bytes.len()),
     )
 }
 
-pub fn read(module: &Module) -> Option<Vec<Function>> {
-    let words = decode(&std::fs::read(path_of(module)?).ok()?)?;
+pub fn read_functions(module: &Module) -> Option<Vec<Function>> {
+    let words = decode(&std::fs::read(functions_path(module)?).ok()?)?;
     let functions = words
         .as_chunks()
         .0
@@ -44,7 +47,7 @@ pub fn read(module: &Module) -> Option<Vec<Function>> {
     Some(functions.collect())
 }
 
-pub fn write(module: &Module, functions: &[Function]) -> Option<()> {
+pub fn write_functions(module: &Module, functions: &[Function]) -> Option<()> {
     let words = |function: &Function| {
         [
             function.extent.start,
@@ -52,7 +55,7 @@ pub fn write(module: &Module, functions: &[Function]) -> Option<()> {
             function.is_delimited.into(),
         ]
     };
-    save(path_of(module)?, functions.iter().flat_map(words))
+    save(functions_path(module)?, functions.iter().flat_map(words))
 }
 
 pub fn read_shapes(build_id: &str) -> Option<Vec<u64>> {

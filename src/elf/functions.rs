@@ -16,7 +16,7 @@ const USUAL_BARE_BYTES: u64 = 1024;
 /// What alignment leaves between two functions.
 const PADDING: u64 = 64;
 /// How much of a possible function is decoded to tell it from a table.
-const GLANCE: u64 = 4096;
+const SAMPLE_BYTES: u64 = 4096;
 
 #[derive(Debug, Clone, PartialEq)]
 pub struct Function {
@@ -146,7 +146,11 @@ impl Module {
 
     /// An address that is only taken may be a table's. Code decodes cleanly, and names places in its library.
     fn looks_like_entry(&self, address: u64) -> bool {
-        let body = Body::explore(self.code_in(&(address..address + GLANCE)), address, false);
+        let body = Body::explore(
+            self.code_in(&(address..address + SAMPLE_BYTES)),
+            address,
+            false,
+        );
         !body.is_broken
             && body.references().next().is_some()
             && body
@@ -157,9 +161,9 @@ impl Module {
     /// Every function, in address order.
     pub fn functions(&self) -> &[Function] {
         self.functions.get_or_init(|| {
-            cache::read(self).unwrap_or_else(|| {
+            cache::read_functions(self).unwrap_or_else(|| {
                 let functions = self.find_functions();
-                cache::write(self, &functions);
+                cache::write_functions(self, &functions);
                 functions
             })
         })
@@ -224,7 +228,7 @@ impl Module {
             .map_or_else(Vec::new, |body| body.accesses())
     }
 
-    /// Whether a breakpoint at `offset` would be at the start of an instruction.
+    /// Whether `offset` is a site, and so the start of an instruction, where a breakpoint is safe.
     pub fn has_site(&self, offset: u64) -> bool {
         let Some(function) = self.function_at(offset) else {
             return false;
@@ -259,7 +263,10 @@ impl Module {
             return false;
         };
         // A call goes only to the start of a function.
-        let leads_into = |reference: Reference| matches!(reference, Reference::Branch(target) if target > extent.start && target < extent.end);
+        let leads_into = |reference: Reference| match reference {
+            Reference::Branch(target) => target > extent.start && target < extent.end,
+            _ => false,
+        };
         let own = self.function_at(start).map(|function| &function.extent);
         extent.start == start
             || own.is_some_and(|own| arch::references_in(self.code_in(own), start).any(leads_into))

@@ -36,14 +36,14 @@ pub(super) fn module_of(version: &Version) -> Option<&'static Module> {
 pub(super) fn add(mut module: Module, version: Option<Version>) -> Option<&'static Module> {
     let mut known = lock(&KNOWN);
     let is_same = |other: &&Module| {
-        (other.label == module.label || other.elf.is_passing && module.elf.is_passing)
+        (other.label == module.label || other.elf.is_transient && module.elf.is_transient)
             && other.build_id() == module.build_id()
     };
     let same = known.modules.iter().copied().find(is_same);
     let kept = match same {
         Some(same) => same,
         None => {
-            if module.elf.is_passing {
+            if module.elf.is_transient {
                 module.elf.copy_bytes().ok()?;
             }
             let module: &'static Module = Box::leak(Box::new(module));

@@ -9,7 +9,7 @@ use object::elf::{
 };
 use object::{LittleEndian, Pod};
 
-use super::{Module, demangle};
+use super::{Elf, Module, demangle};
 
 #[derive(Default)]
 pub struct Links {
@@ -19,14 +19,26 @@ pub struct Links {
     pub code_pointers: Vec<u64>,
     /// The slots of the PLT, in the order in which its stubs number them.
     jump_slots: Vec<u64>,
+    /// `None` without section headers.
     plt: Option<Vec<Range<u64>>>,
     /// It has a dynamic segment that makes no sense, so none of its calls is known by name.
     pub is_unreadable: bool,
 }
 
-pub(super) fn table<T: Pod>(bytes: &[u8]) -> &[T] {
+fn table<T: Pod>(bytes: &[u8]) -> &[T] {
     let parsed = object::slice_from_bytes(bytes, bytes.len() / size_of::<T>());
     parsed.map_or(&[], |(entries, _)| entries)
+}
+
+impl Elf {
+    /// What its dynamic segment has for `tag`.
+    pub(super) fn dynamic_value(&self, tag: DynamicTag) -> Option<u64> {
+        let entries: &[Dyn64<LittleEndian>] = table(self.segment(PT_DYNAMIC)?.1);
+        let entry = entries
+            .iter()
+            .find(|entry| entry.d_tag.get(LittleEndian) == tag)?;
+        Some(entry.d_val.get(LittleEndian))
+    }
 }
 
 impl Module {
@@ -40,16 +52,9 @@ impl Module {
     }
 
     fn read_links(&self) -> Option<Links> {
-        let dynamic: &[Dyn64<LittleEndian>] = table(self.elf.segment(PT_DYNAMIC)?.1);
-        let value = |tag: DynamicTag| {
-            let entry = dynamic
-                .iter()
-                .find(|entry| entry.d_tag.get(LittleEndian) == tag)?;
-            Some(entry.d_val.get(LittleEndian))
-        };
         // In a copy taken from memory, the loader has added its bias.
         let bytes = |tag: DynamicTag| {
-            let address = value(tag)?;
+            let address = self.elf.dynamic_value(tag)?;
             Some(self.bytes_at(address.checked_sub(self.copied_at).unwrap_or(address)))
         };
         let symbols: &[Sym64<LittleEndian>] = table(bytes(DT_SYMTAB)?);
@@ -60,7 +65,7 @@ impl Module {
         };
         for (start, size) in [(DT_RELA, DT_RELASZ), (DT_JMPREL, DT_PLTRELSZ)] {
             let part = bytes(start)
-                .zip(value(size))
+                .zip(self.elf.dynamic_value(size))
                 .and_then(|(all, size)| all.get(..size as usize));
             for relocation in table::<Rela64<LittleEndian>>(part.unwrap_or_default()) {
                 let slot = relocation.r_offset.get(LittleEndian);
@@ -96,8 +101,9 @@ impl Module {
 
     /// `name@plt`, if `offset` is in the stub that leads to an imported function.
     pub fn stub_name(&self, offset: u64) -> Option<String> {
-        self.is_plt(self.function_at(offset)?.extent.start)
-            .then_some(())?;
+        if !self.is_plt(self.function_at(offset)?.extent.start) {
+            return None;
+        }
         // Stubs are 8 or 16 bytes long.
         let starts = [offset & !7, offset & !15].into_iter();
         let mut slots =

@@ -37,7 +37,7 @@ pub struct Elf {
     /// Whether opening `path` gives these bytes, for as long as we run.
     is_at_path: bool,
     /// A trial has made or removed it, so the next may have it under another name.
-    is_passing: bool,
+    is_transient: bool,
 }
 
 impl Elf {
@@ -57,15 +57,12 @@ impl Elf {
                 file.segments().all(|segment| segment.data().is_ok()),
                 "it is truncated"
             );
-            ensure!(
-                file.elf_header().e_machine(file.endian()) == crate::arch::ELF_MACHINE,
-                "it is for another processor"
-            );
+            check_processor(&file)?;
             Ok(Self {
                 path: path.to_owned(),
                 bytes,
                 is_at_path: true,
-                is_passing: false,
+                is_transient: false,
             })
         };
         check().with_context(|| format!("cannot use {}", path.display()))
@@ -78,16 +75,12 @@ impl Elf {
         let header = object::from_bytes_mut::<object::elf::FileHeader64<Endianness>>(&mut bytes);
         let (header, _) = header.ok().context("it is no ELF library")?;
         header.e_shoff = Default::default();
-        let file = ElfFile64::<Endianness>::parse(&*bytes)?;
-        ensure!(
-            file.elf_header().e_machine(file.endian()) == crate::arch::ELF_MACHINE,
-            "it is for another processor"
-        );
+        check_processor(&ElfFile64::parse(&*bytes)?)?;
         Ok(Self {
             path: path.to_owned(),
             bytes: bytes.make_read_only()?,
             is_at_path: false,
-            is_passing: true,
+            is_transient: true,
         })
     }
 
@@ -184,6 +177,15 @@ impl Elf {
     pub fn mentions(&self, text: &str) -> bool {
         memchr::memmem::find(&self.bytes, text.as_bytes()).is_some()
     }
+}
+
+fn check_processor(file: &ElfFile64) -> Result<()> {
+    let machine = file.elf_header().e_machine(file.endian());
+    ensure!(
+        machine == crate::arch::ELF_MACHINE,
+        "it is for another processor"
+    );
+    Ok(())
 }
 
 /// The last part of a path, for messages.

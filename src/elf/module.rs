@@ -141,6 +141,11 @@ impl Module {
         file_name(&self.label)
     }
 
+    /// `libfoo.so+0x112c`
+    pub fn name_and_offset(&self, offset: u64) -> String {
+        format!("{}+{offset:#x}", self.name())
+    }
+
     /// Whether the loader would take this library for `entry`, a path or a bare name.
     pub fn answers_to(&self, entry: &str) -> bool {
         if entry.contains('/') {
@@ -182,11 +187,11 @@ impl Module {
 
     /// Whether it belongs to the C runtime or to regtest, and so is not under test unless named.
     pub fn is_infrastructure(&self) -> bool {
-        self.is_regtest
-            || self.is_runtime()
-            || [PROBE, PLUGIN]
-                .iter()
-                .any(|ours| ours.label() == self.label)
+        self.is_regtest || self.is_runtime() || self.is_probe() || self.label == PLUGIN.label()
+    }
+
+    pub fn is_probe(&self) -> bool {
+        self.label == PROBE.label()
     }
 
     /// Whether it belongs to the C runtime or a sanitizer's.

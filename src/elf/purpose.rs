@@ -84,6 +84,11 @@ impl Module {
             || self.is_program() && !self.elf.path.starts_with("/usr")
     }
 
+    /// Whether it is a profiler library, to which rocprofiler-register can hand tables.
+    pub fn takes_tables(&self) -> bool {
+        self.elf.exports("rocprofiler_set_api_table")
+    }
+
     /// Whether it is rocprofiler-sdk, which records nothing itself and serves tools.
     pub fn takes_tools(&self) -> bool {
         self.elf.exports("rocprofiler_force_configure")
@@ -114,6 +119,10 @@ impl Module {
         ["/libstdc++.", "/libc++.", "/libc++abi."]
             .iter()
             .any(|name| self.label.contains(name))
+    }
+
+    pub fn is_sdk_roctx(&self) -> bool {
+        self.name().starts_with("librocprofiler-sdk-roctx")
     }
 
     pub fn is_legacy_roctx(&self) -> bool {

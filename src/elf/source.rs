@@ -30,16 +30,16 @@ pub fn is_work_of_a_trial(file: &Metadata) -> bool {
     last_change(file) >= *BEFORE_TRIALS
 }
 
+fn last_change(file: &Metadata) -> SystemTime {
+    SystemTime::UNIX_EPOCH + Duration::new(file.ctime().max(0) as u64, file.ctime_nsec() as u32)
+}
+
 /// Some code that the live thread `tid` has, among all the mappings of its process.
 pub(super) struct Source<'a> {
     pub tid: Pid,
     pub memory: &'a Memory,
     pub code: &'a Mapping,
     pub mappings: &'a [Mapping],
-}
-
-fn last_change(file: &Metadata) -> SystemTime {
-    SystemTime::UNIX_EPOCH + Duration::new(file.ctime().max(0) as u64, file.ctime_nsec() as u32)
 }
 
 impl Source<'_> {
@@ -140,9 +140,11 @@ impl Source<'_> {
             .chain([by_address])
             .find_map(|place| {
                 let (mut elf, file) = (Elf::open(&place).ok()?, place.metadata().ok()?);
-                self.is_mapped(&elf, &file).then_some(())?;
-                elf.is_passing = self.code.is_unlinked || last_change(&file) > *BEFORE_TRIALS;
-                elf.is_at_path = place == *path && !elf.is_passing;
+                if !self.is_mapped(&elf, &file) {
+                    return None;
+                }
+                elf.is_transient = self.code.is_unlinked || last_change(&file) > *BEFORE_TRIALS;
+                elf.is_at_path = place == *path && !elf.is_transient;
                 elf.path = path.clone();
                 Some(elf)
             })

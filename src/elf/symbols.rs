@@ -128,7 +128,7 @@ impl Module {
     /// The data at `offset`, by its symbol in backticks or else by its place.
     pub fn variable_name(&self, offset: u64) -> String {
         let Some(symbol) = self.variable_at(offset) else {
-            return format!("{}+{offset:#x}", self.name());
+            return self.name_and_offset(offset);
         };
         // GCC calls a C function's static VARIABLE.0, and Clang calls it FUNCTION.VARIABLE.
         let is_name =
@@ -154,15 +154,14 @@ impl Module {
             return stub;
         }
         let own = self.own_frame(offset).unwrap_or_default();
-        let place = own
-            .source
-            .unwrap_or_else(|| format!("{}+{offset:#x}", self.name()));
+        let place = own.source.unwrap_or_else(|| self.name_and_offset(offset));
         let symbol = self.symbol_at(offset).map(|symbol| demangle(&symbol.name));
-        match if self.is_infrastructure() {
+        let function = if self.is_infrastructure() {
             symbol
         } else {
             own.function.or(symbol)
-        } {
+        };
+        match function {
             Some(function) => format!("{function}, {place}"),
             None => place,
         }
@@ -171,12 +170,10 @@ impl Module {
     /// The function around `offset`, by name or else by where it starts.
     pub fn function_name(&self, offset: u64) -> String {
         let unnamed = || {
-            format!(
-                "{}+{:#x}",
-                self.name(),
-                self.function_at(offset)
-                    .map_or(offset, |function| function.extent.start)
-            )
+            let start = self
+                .function_at(offset)
+                .map_or(offset, |function| function.extent.start);
+            self.name_and_offset(start)
         };
         self.symbol_at(offset)
             .map_or_else(unnamed, |symbol| demangle(&symbol.name))
@@ -223,7 +220,7 @@ impl Module {
             ),
             None => self
                 .stub_name(offset)
-                .unwrap_or_else(|| format!("{}+{offset:#x}", self.name())),
+                .unwrap_or_else(|| self.name_and_offset(offset)),
         }
     }
 
@@ -301,7 +298,10 @@ impl Module {
         if let Some(path) = self.debug_file().or(own) {
             return Loader::new(path).ok();
         }
-        self.elf.object().has_debug_symbols().then_some(())?;
+        if !self.elf.object().has_debug_symbols() {
+            return None;
+        }
+        // The reader wants a file.
         let copy = tempfile::NamedTempFile::new().ok()?;
         std::fs::write(&copy, &self.elf.bytes).ok()?;
         Loader::new(&copy).ok()

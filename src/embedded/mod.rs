@@ -45,7 +45,7 @@ impl Embedded {
             .find(|library| library.name == role.name())
     }
 
-    /// The library behind a path of `/proc/PID/maps`, if it is one of ours.
+    /// The library behind a path in `/proc/PID/maps` or `/proc/PID/fd`, if it is one of ours.
     pub fn mapped_as(path: &Path) -> Option<Self> {
         let mut all = STAND_INS.into_iter().chain([PROBE, PLUGIN]);
         match path.to_str()?.strip_prefix("/memfd:regtest-") {

@@ -28,8 +28,6 @@ pub struct LoadedLibrary {
     pub path: Result<String, String>,
     /// A built-in library or a mock, which says nothing about the real one.
     pub stand_in: bool,
-    /// It was in the process before regtest looked for it.
-    pub preloaded: bool,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]

@@ -89,7 +89,6 @@ pub struct Slot {
 }
 
 impl Journal {
-    /// A journal that lasts as long as the process, and the file through which a child opens it.
     pub fn stage(&self) -> Stage {
         Stage::all()
             .nth(self.stage.load(Acquire) as usize)
@@ -102,6 +101,7 @@ impl Journal {
         self.beat();
     }
 
+    /// Shows whoever watches for a hang that the trial is getting somewhere.
     pub fn beat(&self) {
         self.beats.fetch_add(1, Relaxed);
     }
@@ -110,7 +110,7 @@ impl Journal {
     pub fn test_thread(&self, plan: &Plan, tid: i32) -> Option<usize> {
         let tids = self.tids[..plan.threads]
             .iter()
-            .map(|test_thread| test_thread.load(Relaxed));
+            .map(|known| known.load(Relaxed));
         test_thread_among(tids, self.child_pid.load(Relaxed), tid)
     }
 
@@ -136,6 +136,7 @@ impl Journal {
         self.registrations().iter().any(|entry| entry.role == role)
     }
 
+    /// Records that a library has put a hook of its own in the probe's place.
     pub fn cede_hook(&self, role: Role) {
         self.hooks_ceded.fetch_or(role_bit(role), Relaxed);
     }
@@ -206,7 +207,7 @@ fn test_thread_among(
     if tid == child_pid {
         return Some(0);
     }
-    tids.position(|test_thread| test_thread == tid)
+    tids.position(|known| known == tid)
 }
 
 fn role_bit(role: Role) -> u32 {

@@ -5,7 +5,6 @@ use std::path::PathBuf;
 
 use super::{Domain, Runtime, code};
 use crate::elf::Module;
-use crate::embedded::PROBE;
 use crate::finding::{Activity, Span};
 
 #[derive(Debug, Clone)]
@@ -261,10 +260,10 @@ impl StartupEvent {
         else {
             return None;
         };
-        (self.has_succeeded() && library.label != PROBE.label()).then_some(library)
+        (self.has_succeeded() && !library.is_probe()).then_some(library)
     }
 
-    /// The tool that attached by this event, through the function that `entry` stands for.
+    /// The tool that attached by this event, if that was through `function`.
     pub fn attached_by(&self, function: &str) -> Option<&'static Module> {
         match self.what {
             Happening::Attach { entry, .. } if entry.function() == function => self.attached(),

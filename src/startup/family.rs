@@ -6,7 +6,6 @@ use std::sync::{LazyLock, Mutex};
 use regtest_fwd::Role;
 
 use crate::elf::Module;
-use crate::embedded::PROBE;
 use crate::environment::{HSA_TOOLS, TOOL_VARIABLES};
 use crate::workers::lock;
 
@@ -127,7 +126,7 @@ impl LibraryFamily {
     }
 
     fn by_exports(module: &Module) -> Option<Self> {
-        if module.label == PROBE.label() {
+        if module.is_probe() {
             return None;
         }
         // Any plugin may have a function that is called `OnLoad`.

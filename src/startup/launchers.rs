@@ -12,7 +12,7 @@ const LAUNCHERS: [&str; 15] = [
 ];
 
 impl History {
-    /// Of a command with these words, which ran in `folder`.
+    /// The lapse, if a command with these words, run in `folder`, may have left its program to a daemon.
     pub fn hand_off(&self, words: &[String], folder: &Path) -> Option<Lapse> {
         let programs = self.processes.iter().map(ProcessHistory::name);
         let mut names = programs.chain(words.first().map(file_name));
@@ -27,10 +27,9 @@ impl History {
             return None;
         }
         let never_ran = |word: &&str| self.is_program_that_never_ran(word, folder);
-        let arguments = words.iter().skip(1).map(String::as_str);
+        let mut arguments = words.iter().skip(1).map(String::as_str);
         if self.processes.iter().any(|process| process.has_threads) {
             return arguments
-                .clone()
                 .find(never_ran)
                 .map(|word| Lapse::NeverRan(word.into()));
         }

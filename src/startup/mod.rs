@@ -1,7 +1,7 @@
 //! The start-up of each process, as a list of events: what loaded, who started which runtime, and
 //! which profiler it was handed to. Observers write it, and the checks and the doctor read it.
 
-mod context;
+mod domain;
 mod event;
 mod family;
 mod launchers;
@@ -11,7 +11,7 @@ mod words;
 
 use itertools::Itertools;
 
-pub use context::Domain;
+pub use domain::Domain;
 pub use event::{Caller, Entry, Happening, Load, Origin, Sibling, StartupEvent};
 pub use family::{Class, LibraryFamily};
 pub use process::ProcessHistory;
@@ -65,7 +65,10 @@ impl History {
         process: &'a ProcessHistory,
         variable: &str,
     ) -> Option<(&'a ProcessHistory, &'a StartupEvent)> {
-        let is_write = |event: &&StartupEvent| matches!(&event.what, Happening::SetVariable { name, .. } if name == variable);
+        let is_write = |event: &&StartupEvent| match &event.what {
+            Happening::SetVariable { name, .. } => name == variable,
+            _ => false,
+        };
         self.ancestors(process)
             .find_map(|ancestor| Some((ancestor, ancestor.own_events().iter().rfind(is_write)?)))
     }

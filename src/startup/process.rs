@@ -13,7 +13,7 @@ pub struct ProcessHistory {
     pub variables: BTreeMap<String, String>,
     /// The position in the history of the image that it was forked from or has replaced.
     pub parent: Option<usize>,
-    /// It is a fork, and these many of its events are its parent's.
+    /// It is a fork, and this many of its events are its parent's.
     pub inherited: Option<usize>,
     /// In the order in which they began.
     pub events: Vec<StartupEvent>,
@@ -187,17 +187,17 @@ impl ProcessHistory {
         tid: i32,
         times: std::ops::Range<u64>,
         result: i32,
-    ) -> &mut StartupEvent {
+    ) {
         let what = Happening::Register {
             name: name.into(),
             table: 8,
             version: None,
         };
-        self.events.push_mut(StartupEvent {
+        self.events.push(StartupEvent {
             thread: format!("thread-{tid}"),
             ended: Some(times.end),
             result: Some(result),
             ..StartupEvent::new(what, tid, times.start)
-        })
+        });
     }
 }

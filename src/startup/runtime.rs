@@ -31,7 +31,7 @@ pub enum Runtime {
     Cudart,
 }
 
-/// They only look something up or install a hook, and leave the runtime asleep.
+/// They only look something up or install a hook, and do not start the runtime.
 const PASSIVE: [&str; 7] = [
     "hipApiName",
     "hipGetCmdName",
@@ -44,7 +44,7 @@ const PASSIVE: [&str; 7] = [
 
 impl Runtime {
     /// How each runtime's file is named, and a function that only it exports.
-    const MARKS: [(Runtime, &str, &str); 8] = [
+    const SIGNS: [(Runtime, &str, &str); 8] = [
         (Runtime::Hip, "libamdhip64", "hipInit"),
         (
             Runtime::HipCompiler,
@@ -67,7 +67,7 @@ impl Runtime {
     pub fn all_in(module: &Module, exports: impl Fn(&str) -> bool) -> Vec<Self> {
         let name = module.name();
         let mut runtimes = Vec::new();
-        for (runtime, stem, function) in Self::MARKS {
+        for (runtime, stem, function) in Self::SIGNS {
             if name.starts_with(stem) || exports(function) {
                 runtimes.push(runtime);
             }
@@ -76,7 +76,7 @@ impl Runtime {
         runtimes
     }
 
-    /// Whether any runtime's function, or its mark, might be called so.
+    /// Whether a runtime might have a function of this name.
     pub fn may_own(symbol: &str) -> bool {
         let prefixes = ["hip", "__hip", "hsa_", "roc", "nccl", "cu"];
         prefixes.iter().any(|prefix| symbol.starts_with(prefix))

@@ -32,7 +32,7 @@ impl Caller {
             .code
             .map(|(module, offset)| match module.name_at(offset) {
                 Some(function) => format!("{function} in {}", module.name()),
-                None => format!("{}+{offset:#x}", module.name()),
+                None => module.name_and_offset(offset),
             });
         match (native, &self.python) {
             (Some(native), Some(python)) => Some(format!("{native} ({python})")),
@@ -49,7 +49,7 @@ impl Caller {
 }
 
 impl ProcessHistory {
-    /// ` by hipInit, called from …`: what set a runtime's start going, if that is known.
+    /// ` by hipInit from …`: what set a runtime's start going, if that is known.
     pub fn prompted_by(&self, event: &StartupEvent) -> String {
         let is_first_call = |outer: &&StartupEvent| matches!(outer.what, Happening::Call { .. });
         let calls = std::iter::once(event).chain(self.calls_around(event));

@@ -14,8 +14,7 @@ use procfs::process::{MMPermissions, Process};
 use super::exits::{self, Moment};
 use super::{or_abandon, sanitizer};
 use crate::arch::{Request, request};
-use crate::journal::SharedJournal;
-use crate::journal::{Gate, Journal, Stage};
+use crate::journal::{Gate, Journal, SharedJournal, Stage};
 use crate::scenario::{During, Plan, Scenario, Schedule};
 
 pub const ARGUMENT: &str = "__trial";
@@ -48,7 +47,7 @@ pub fn main(descriptor: RawFd) -> Result<c_int> {
     let is_forkable = before.is_some()
         && shared_state() == before
         && journal.counts.registered.load(Relaxed) == 0;
-    let orders = || -> Result<(Schedule, Plan)> {
+    let read_schedule = || -> Result<(Schedule, Plan)> {
         let schedule: Schedule = journal
             .schedule
             .read()
@@ -58,9 +57,9 @@ pub fn main(descriptor: RawFd) -> Result<c_int> {
     };
     let (schedule, plan) = or_abandon(
         if is_forkable {
-            fork_trials(journal, orders)
+            fork_trials(journal, read_schedule)
         } else {
-            orders()
+            read_schedule()
         },
         journal,
     );
@@ -121,7 +120,7 @@ fn fork_trials<T>(journal: &Journal, prepare: impl Fn() -> Result<T>) -> Result<
                 libc::sigaction(libc::SIGCHLD, &theirs, std::ptr::null_mut());
                 super::finish(journal);
             }
-            // A fork must fault in every page of code that it runs, so what can be done before it is.
+            // Prepared before the fork, since a child must fault in every page of code that it runs.
             let prepared = prepare()?;
             if fork().context("cannot fork a trial")?.is_child() {
                 libc::sigaction(libc::SIGCHLD, &theirs, std::ptr::null_mut());

@@ -59,10 +59,12 @@ macro_rules! departures {
 
             pub static NEXT: Next = Next::new($symbol);
 
+            /// # Safety
+            /// `first` is the first argument of a call to the exported function.
             unsafe extern "C" fn before(first: *const c_char) -> usize {
                 // A forked child, which is where `exec` belongs, gets no further than this test.
                 if exits::is_watched() && let Some(watcher) = WATCHER.get() {
-                    // SAFETY: `first` is the first argument of the function that this was written for.
+                    // SAFETY: the caller's contract.
                     if let Some(departure) = unsafe { $departure(first) } {
                         watcher(departure);
                     }

@@ -85,10 +85,10 @@ pub fn finish(journal: &Journal) -> ! {
 
 /// Under `during = "exit"`, gives the other threads the moment that a slower exit handler would.
 pub fn linger(journal: &Journal, plan: &Plan) {
-    const MOMENT: Duration = Duration::from_millis(5);
+    const GRACE: Duration = Duration::from_millis(5);
     const TIME_TO_LOAD_A_TOOL: Duration = Duration::from_secs(1);
     let started = Instant::now();
-    while !others_returned(journal, plan) && started.elapsed() < MOMENT {
+    while !others_returned(journal, plan) && started.elapsed() < GRACE {
         std::thread::yield_now();
     }
     // On a busy machine they may not have begun, and a trial without its tool is wasted.
@@ -97,7 +97,7 @@ pub fn linger(journal: &Journal, plan: &Plan) {
         if tools::awaited(journal).is_none() {
             break;
         }
-        std::thread::sleep(MOMENT);
+        std::thread::sleep(GRACE);
     }
     note_tools_at_exit(journal, plan);
 }

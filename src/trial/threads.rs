@@ -49,7 +49,7 @@ struct StartLine<'a> {
     awake: Vec<AtomicUsize>,
     threads: usize,
     /// How many threads can really run at once.
-    abreast: usize,
+    at_once: usize,
 }
 
 impl<'a> StartLine<'a> {
@@ -61,7 +61,7 @@ impl<'a> StartLine<'a> {
             arrived: counters(),
             awake: counters(),
             threads: plan.threads,
-            abreast: plan.threads.min(cores),
+            at_once: plan.threads.min(cores),
         }
     }
 
@@ -75,7 +75,7 @@ impl<'a> StartLine<'a> {
         // A barrier wakes its waiters one by one, so the first ones spin until the cores are full.
         self.awake[round].fetch_add(1, Relaxed);
         let give_up = now() + LONGEST_SPIN_NS;
-        while self.awake[round].load(Relaxed) < self.abreast && now() < give_up {
+        while self.awake[round].load(Relaxed) < self.at_once && now() < give_up {
             std::hint::spin_loop();
         }
     }
@@ -96,11 +96,12 @@ pub fn run(
     let takes_turns = schedule.turns.is_some() && journal.traced.load(Relaxed);
 
     let queue = journal.serial_order.read().map(SerialQueue::new);
-    let home = loaded.cores.current();
+    let first_core = loaded.cores.current();
     let test_thread = |thread: usize| {
         journal.tids[thread].store(nix::unistd::gettid().as_raw(), Relaxed);
-        if !takes_turns && (1..line.abreast).contains(&thread) {
-            loaded.cores.confine(THIS_THREAD, home + thread);
+        // Moves the thread to a core of its own, and then lets the libraries see all cores.
+        if !takes_turns && (1..line.at_once).contains(&thread) {
+            loaded.cores.confine(THIS_THREAD, first_core + thread);
         }
         loaded.cores.release();
         fatal::give_thread_a_signal_stack();

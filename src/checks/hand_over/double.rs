@@ -56,9 +56,9 @@ fn identity(process: &ProcessHistory, position: usize) -> Option<Identity<'_>> {
     let earlier = process.events[..position]
         .iter()
         .filter_map(StartupEvent::loaded);
-    let mut homes = earlier.filter(|load| load.addresses.contains(&table));
-    let reloads = match homes.next() {
-        Some(_) => homes.count(),
+    let mut owners = earlier.filter(|load| load.addresses.contains(&table));
+    let reloads = match owners.next() {
+        Some(_) => owners.count(),
         // A table on the heap may come from any library.
         None => (process.events[..position].iter())
             .filter(|earlier| matches!(earlier.what, Happening::Unload(_)))
@@ -95,7 +95,7 @@ fn is_passed_on(process: &ProcessHistory, event: &StartupEvent) -> bool {
 }
 
 fn in_words(name: &str, first: &StartupEvent, second: &StartupEvent) -> String {
-    let deed = match first.what {
+    let action = match first.what {
         Happening::Attach {
             entry: Entry::NvtxInjection {
                 copy: Some(copy), ..
@@ -110,7 +110,7 @@ fn in_words(name: &str, first: &StartupEvent, second: &StartupEvent) -> String {
         "afterwards"
     };
     format!(
-        "{deed} on {}, and again on {} {when}.",
+        "{action} on {}, and again on {} {when}.",
         first.thread, second.thread
     )
 }

@@ -19,7 +19,7 @@ pub fn check(process: &ProcessHistory) -> Vec<Finding> {
             && event.result == Some(code::NO_TOOLS)
             && name != Runtime::HipCompiler.name()
             && !process.has_delivered(name)
-            && !has_gone_by(process, *table, arrival)
+            && !was_unloaded_before(process, *table, arrival)
         {
             findings.push(early_start(process, (name, event), (tool, arrival)));
         }
@@ -39,12 +39,12 @@ fn first_listener(process: &ProcessHistory) -> Option<(&StartupEvent, &'static M
 }
 
 /// Whether the library with this table had been unloaded when the profiler came.
-fn has_gone_by(process: &ProcessHistory, table: u64, arrival: &StartupEvent) -> bool {
-    let home = process.events.iter().position(|event| {
+fn was_unloaded_before(process: &ProcessHistory, table: u64, arrival: &StartupEvent) -> bool {
+    let owner = process.events.iter().position(|event| {
         let load = event.loaded();
         load.is_some_and(|load| load.addresses.contains(&table))
     });
-    let unload = home.and_then(|position| process.unload_after(position));
+    let unload = owner.and_then(|position| process.unload_after(position));
     unload.is_some_and(|unload| unload.started < arrival.started)
 }
 

@@ -13,7 +13,7 @@ pub use refusal::{UNTRACED, refusal_in_words, rival};
 pub use shadow::check as shadowed_roctx;
 
 use crate::finding::{Finding, Kind};
-use crate::startup::History;
+use crate::startup::{History, Runtime};
 
 pub fn check(history: &History) -> Vec<Finding> {
     let mut findings = Vec::new();
@@ -33,6 +33,13 @@ pub fn lost_table(name: &str) -> Finding {
     let summary =
         format!("{name} was called but its table never reached the profiler, so it runs untraced");
     Finding::new(Kind::LostRegistration, name, summary)
+}
+
+/// `shadowed` is the ROCTx that the profiler would have heard.
+pub fn ranges_lost_to_legacy(cause: String, shadowed: &str) -> Finding {
+    let advice = format!("Put {shadowed} first in LD_PRELOAD.");
+    let finding = lost_table(Runtime::Roctx.name()).without_race();
+    finding.explained(cause, Some(advice))
 }
 
 pub fn table_given_twice(name: &str, times: usize) -> Finding {

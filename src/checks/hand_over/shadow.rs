@@ -1,11 +1,10 @@
 //! Ranges that go to the legacy ROCTx, because it comes before the one that rocprofiler-sdk hears.
 
-use super::lost_table;
+use super::ranges_lost_to_legacy;
 use crate::finding::Finding;
 use crate::startup::{Entry, Happening, Origin, ProcessHistory, Runtime};
 
 pub fn check(process: &ProcessHistory) -> Option<Finding> {
-    let name = Runtime::Roctx.name();
     let (call, legacy) = process
         .own_events()
         .iter()
@@ -15,14 +14,20 @@ pub fn check(process: &ProcessHistory) -> Option<Finding> {
         })?;
     let mut later = process.loads().skip_while(|load| load.module != legacy);
     let first = later.next()?;
-    let shadowed = later.find(|load| load.module.name().starts_with("librocprofiler-sdk-roctx"))?;
-    let has_tracer = process.events.iter().any(
-        |event| matches!(event.what, Happening::Attach { entry, .. } if entry == Entry::TracerCallback),
-    );
+    let shadowed = later.find(|load| load.module.is_sdk_roctx())?;
+    let has_tracer = process.events.iter().any(|event| {
+        matches!(
+            event.what,
+            Happening::Attach {
+                entry: Entry::TracerCallback,
+                ..
+            }
+        )
+    });
     let has_registered = process
         .events
         .iter()
-        .any(|event| event.registers() == Some(name));
+        .any(|event| event.registers() == Some(Runtime::Roctx.name()));
     if !process.came_at_start(legacy) || has_tracer || has_registered || !wants_ranges(process) {
         return None;
     }
@@ -35,12 +40,7 @@ pub fn check(process: &ProcessHistory) -> Option<Finding> {
         shadowed.module.name(),
         shadowed.origin
     );
-    let advice = format!("Put {} first in LD_PRELOAD.", shadowed.module.name());
-    Some(
-        lost_table(name)
-            .without_race()
-            .explained(cause, Some(advice)),
-    )
+    Some(ranges_lost_to_legacy(cause, &shadowed.module.name()))
 }
 
 /// With no table to hand over, a profiler may never be started, though the user has preloaded it.
@@ -48,6 +48,5 @@ fn wants_ranges(process: &ProcessHistory) -> bool {
     let mut preloads = process
         .loads()
         .filter(|load| load.origin == Origin::Preloaded);
-    process.profiler_start().is_some()
-        || preloads.any(|load| load.module.elf.exports("rocprofiler_set_api_table"))
+    process.profiler_start().is_some() || preloads.any(|load| load.module.takes_tables())
 }

@@ -10,8 +10,7 @@ use crate::note::TrialNote;
 use crate::scenario::{Library, Returns, Scenario};
 
 impl Loaded {
-    /// `preloaded` are the roles that were in the process before any library was opened.
-    pub(super) fn describe(&self, scenario: &Scenario, preloaded: &[Role]) -> Result<Manifest> {
+    pub(super) fn describe(&self, scenario: &Scenario) -> Result<Manifest> {
         let mut manifest = Manifest::default();
         for (step, bound) in scenario.steps().zip(&self.steps) {
             manifest.steps.push(bound.as_ref().map(|bound| BoundStep {
@@ -40,8 +39,6 @@ impl Loaded {
                 role: library.role,
                 path,
                 stand_in: library.builtin || source.is_mock(),
-                preloaded: library.path.is_none()
-                    && library.role.is_some_and(|role| preloaded.contains(&role)),
             });
             if source.is_mock() {
                 mocks.push(library.name.clone());
@@ -55,7 +52,6 @@ impl Loaded {
                 role: Some(Role::Register),
                 path: Ok(self.stand_ins.label(register.file())),
                 stand_in: false,
-                preloaded: false,
             });
         }
 

@@ -73,7 +73,7 @@ impl Loaded {
             }
         }
         loaded.cores = Cores::allowed();
-        loaded.manifest = loaded.describe(scenario, &preloaded)?;
+        loaded.manifest = loaded.describe(scenario)?;
         loaded.manifest.tools = named_tools;
 
         let profiler = loaded.find_profiler()?;

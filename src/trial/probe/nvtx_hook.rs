@@ -54,7 +54,7 @@ struct CallerSearch {
 }
 
 /// # Safety
-/// `info` is the loader's, and `search` points at a [`Search`].
+/// `info` is the loader's, and `search` points at a [`CallerSearch`].
 unsafe extern "C" fn visit(
     info: *mut libc::dl_phdr_info,
     _size: usize,

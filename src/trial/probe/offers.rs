@@ -12,7 +12,6 @@ use nix::unistd::getpid;
 use regtest_fwd::{Library, Role};
 
 use crate::elf::{self, Mapped};
-use crate::embedded::PROBE;
 use crate::inspect::Memory;
 use crate::journal::{Expectation, Journal, Manifest};
 use crate::startup::code;
@@ -113,8 +112,7 @@ pub fn note_other_takers(manifest: &Manifest, journal: &Journal) {
 }
 
 fn has_other_profiler() -> bool {
-    elf::own_modules().iter().any(|library| {
-        library.module.label != PROBE.label()
-            && library.module.elf.exports("rocprofiler_set_api_table")
-    })
+    elf::own_modules()
+        .iter()
+        .any(|library| !library.module.is_probe() && library.module.takes_tables())
 }

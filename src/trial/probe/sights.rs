@@ -20,6 +20,7 @@ const LEGACY_HOOK: &str = "roctxRegisterTracerCallback";
 
 impl Probe {
     /// Takes the tool variables that depend on what was loaded, and says what to expect of each runtime.
+    /// `preloaded` are the roles that were in the process before any library was opened.
     pub fn sights(
         probe: Option<&mut Self>,
         runtimes: &[&Runtime],
@@ -76,7 +77,7 @@ impl Probe {
     /// What to expect of a runtime that speaks rocprofiler-register's protocol.
     fn expectation_under_register(&self, profiler: &Profiler) -> Expectation {
         if *profiler != Profiler::Nobody && self.is_named_in(ToolVariable::Register) {
-            // The profiler came with the libraries, after the probe had sat down.
+            // The profiler came with the libraries, after the probe had taken the variable.
             set_variable(REGISTER_LIBRARY, None);
         }
         let expectation = match profiler {
@@ -203,11 +204,12 @@ fn taken_by_tool(tool_variable: ToolVariable) -> Expectation {
 fn shadowed_roctx(runtime: &Runtime) -> Option<String> {
     let hook = runtime.function(LEGACY_HOOK).ok()?;
     let first = Library::process().function(Role::Roctx.first_call()).ok()?;
-    (runtime.role() == Role::Roctx && first.file() == hook.file() && !has_tracer()).then_some(())?;
-    let mut names = elf::own_modules()
-        .into_iter()
-        .map(|library| library.module.name());
-    names.find(|name| name.starts_with("librocprofiler-sdk-roctx"))
+    if runtime.role() != Role::Roctx || first.file() != hook.file() || has_tracer() {
+        return None;
+    }
+    let mut libraries = elf::own_modules().into_iter();
+    let shadowed = libraries.find(|library| library.module.is_sdk_roctx())?;
+    Some(shadowed.module.name())
 }
 
 fn has_tracer() -> bool {
@@ -216,7 +218,7 @@ fn has_tracer() -> bool {
         || has_library_that_calls(LEGACY_HOOK)
 }
 
-/// Whether any library in the process, however it got there, knows of `function` without being its home.
+/// Whether any library in the process, however it got there, knows of `function` without exporting it.
 fn has_library_that_calls(function: &str) -> bool {
     let Ok(maps) = Process::myself().and_then(|process| process.maps()) else {
         return false;
