@@ -35,7 +35,7 @@ pub fn recheck(scenario: &Scenario, fault: &FaultRow) -> Result<Recheck> {
         })
     };
     let mut outcome = run(&schedule)?;
-    let (schedule, has_moved) = match replay::fit(&schedule, &outcome) {
+    let (mut schedule, mut has_changed) = match replay::fit(&schedule, &outcome) {
         Fit::AsItIs => (schedule, false),
         Fit::Moved(choices) => (
             replay::choose(choices, fault.kind, &mut run)?.schedule,
@@ -43,9 +43,16 @@ pub fn recheck(scenario: &Scenario, fault: &FaultRow) -> Result<Recheck> {
         ),
         Fit::Gone(_) => return Ok(Recheck::NotReached),
     };
+    if let Some(turns) = &mut schedule.turns
+        && outcome.findings.is_empty()
+        && replay::may_have_ended_early(turns.patience, &outcome)
+    {
+        turns.patience = replay::patience_for_whole_run(&outcome);
+        has_changed = true;
+    }
     let mut passes = 0;
     for trial in 0..TRIALS {
-        if has_moved || trial > 0 {
+        if has_changed || trial > 0 {
             outcome = run(&schedule)?;
         }
         if let Some(finding) = outcome.finding(&fault.id).or(outcome.findings.first()) {

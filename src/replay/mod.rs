@@ -13,7 +13,7 @@ pub use changes::{Rebuilt, rebuilt, remember_builds};
 use crate::elf::{self, Module, stem_of};
 use crate::finding::Kind;
 use crate::scenario::{Anchor, Schedule};
-use crate::supervise::{Outcome, Site};
+use crate::supervise::{HoldEnding, Outcome, Site};
 
 /// The part of a hold, of the other side of its conflict, or of an entrance that names an instruction.
 struct CodePlace<'a> {
@@ -173,6 +173,15 @@ fn patience_for(schedule: &Schedule, trial: &Outcome) -> Duration {
     let times = calls.map(|call| (call.call.thread, call.nanoseconds()));
     let slowest_thread = times.into_grouping_map().sum().into_values().max();
     Duration::from_nanos(slowest_thread.unwrap_or(0)) * 3
+}
+
+/// Whether a hold has waited all its patience for threads that only idled. In a slower run than the
+/// recorded one, they may have been about to wake the other side.
+pub fn may_have_ended_early(patience: Duration, outcome: &Outcome) -> bool {
+    outcome.forcing.catches().any(|catch| {
+        let lasted = Duration::from_nanos(catch.released().unwrap_or(catch.at) - catch.at);
+        catch.ending() == Some(HoldEnding::AllBlocked) && lasted >= patience
+    })
 }
 
 /// Long enough for any thread to come, in a run like `trial`.

@@ -86,6 +86,28 @@ fn ctrl_c_during_a_fork_still_gives_the_report() {
 }
 
 #[test]
+fn an_interrupted_replay_is_no_pass() {
+    let bench = Bench::new();
+    bench.write("app.sh", "exit 1");
+    let finding = bench.finding("hunt -- sh app.sh", "exit");
+    for passes in [0, 4] {
+        bench.write("runs", "");
+        bench.write(
+            "app.sh",
+            format!("echo >> runs; test $(wc -l < runs) -le {passes} || sleep 20"),
+        );
+        let mut command =
+            bench.regtest(&format!("replay --trials 9 '{}'", text(&finding["replay"])));
+        let regtest = command.stderr(Stdio::piped()).spawn().unwrap();
+        eventually("a run sleeps", || bench.read("runs").len() > passes);
+        kill(Pid::from_raw(regtest.id() as i32), Signal::SIGINT).unwrap();
+        Run::from(regtest.wait_with_output().unwrap())
+            .exits(2)
+            .complains("interrupted");
+    }
+}
+
+#[test]
 fn ctrl_c_reports_what_was_found() {
     let bench = Bench::new();
     let is_saved = |entry: std::fs::DirEntry| {

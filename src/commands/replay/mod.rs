@@ -8,7 +8,6 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail, ensure};
 use nix::unistd::Pid;
 
-use crate::checks::Fate;
 use crate::embedded::Embedded;
 use crate::environment::variable;
 use crate::hunt::{self, Settings, Strategy};
@@ -168,7 +167,6 @@ fn fit_to_build(
     })?;
     let has_failed = !outcome.findings.is_empty();
     match crate::replay::fit(&replay.schedule, &outcome) {
-        Fit::AsItIs if outcome.fate == Fate::CutOff => {}
         Fit::AsItIs => return Ok(Some(outcome)),
         Fit::Moved(choices) => {
             let run = |schedule: &Schedule| {

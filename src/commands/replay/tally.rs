@@ -1,7 +1,5 @@
 //! Runs a replay's trials, and says what they have shown.
 
-use std::time::Duration;
-
 use anyhow::{Context, Result, bail, ensure};
 use nix::unistd::Pid;
 
@@ -76,9 +74,9 @@ impl<'a> ReplayTally<'a> {
         }
     }
 
-    /// Counts a trial, unless it may have passed only for want of patience.
+    /// Counts a trial, unless it was interrupted, or may have passed only for want of patience.
     pub fn add(&mut self, outcome: Outcome) -> Result<()> {
-        if self.raise_patience(&outcome) {
+        if outcome.fate == Fate::CutOff || self.raise_patience(&outcome) {
             return Ok(());
         }
         let kind = self.replay.kind;
@@ -118,7 +116,9 @@ impl<'a> ReplayTally<'a> {
             self.retries_left -= 1;
             turns.patience = turns.patience.saturating_mul(4);
             true
-        } else if !self.has_measured_patience && may_have_ended_early(turns.patience, outcome) {
+        } else if !self.has_measured_patience
+            && crate::replay::may_have_ended_early(turns.patience, outcome)
+        {
             self.has_measured_patience = true;
             turns.patience = crate::replay::patience_for_whole_run(outcome);
             true
@@ -140,6 +140,12 @@ impl<'a> ReplayTally<'a> {
                 ..Job::new(&self.schedule)
             })?;
             if outcome.fate == Fate::CutOff {
+                ensure!(
+                    self.recorded.is_some() || self.other.is_some(),
+                    "interrupted after {} of {}; none had failed so far",
+                    self.trials,
+                    counted(wanted, "trial")
+                );
                 break;
             }
             self.add(outcome)?;
@@ -189,7 +195,7 @@ impl<'a> ReplayTally<'a> {
             .into_iter()
             .flatten()
             .next();
-        let shown = shown.context("interrupted before the first trial ended")?;
+        let shown = shown.context("no trial ended")?;
         ensure!(
             !shown.findings.is_empty() || self.missed_holds < self.trials,
             "{}, so the schedule never ran. That does not show that the fault is fixed; \
@@ -304,15 +310,6 @@ pub fn check_build(replay: &Replay, outcome: &Outcome) -> Result<()> {
 
 pub fn has_missed_all_holds(schedule: &Schedule, outcome: &Outcome) -> bool {
     !schedule.holds().is_empty() && outcome.forcing.catches().next().is_none()
-}
-
-/// Whether a hold has waited all its patience for threads that only idled. In a slower run than the
-/// recorded one, they may have been about to wake the other side.
-fn may_have_ended_early(patience: Duration, outcome: &Outcome) -> bool {
-    outcome.forcing.catches().any(|catch| {
-        let lasted = Duration::from_nanos(catch.released().unwrap_or(catch.at) - catch.at);
-        catch.ending() == Some(HoldEnding::AllBlocked) && lasted >= patience
-    })
 }
 
 pub fn stall_rules(replay: &Replay) -> StallRules {
