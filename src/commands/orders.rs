@@ -18,7 +18,7 @@ use crate::report::{
     Bar, CommandName, Details, OrderRow, Orders, Report, RuleRow, ViaRow, counted,
 };
 use crate::scenario::{Scenario, Schedule, Subject, locate};
-use crate::supervise::Runner;
+use crate::supervise::{Outcome, Runner};
 use crate::tracee::tracing_refused;
 use crate::workers::{Shard, lock};
 
@@ -56,7 +56,7 @@ pub fn run(scenario: &Scenario, options: &cli::OrdersOptions) -> Result<Report> 
         );
         experiments.push((lab, experiment));
     }
-    check_something_loaded(&experiments, &mut notes)?;
+    let late_fault = check_something_loaded(&experiments, &mut notes)?;
 
     let example = experiments
         .iter()
@@ -90,10 +90,10 @@ pub fn run(scenario: &Scenario, options: &cli::OrdersOptions) -> Result<Report> 
             options.work.shard,
         )?;
     }
-    if let Some(fault) = early_fault
-        && report.findings.iter().all(|known| known.kind != fault.kind)
-    {
-        report.findings.push(fault);
+    for fault in early_fault.into_iter().chain(late_fault) {
+        if report.findings.iter().all(|known| known.kind != fault.kind) {
+            report.findings.push(fault);
+        }
     }
     ensure!(
         !interrupt::requested() || !report.findings.is_empty(),
@@ -203,14 +203,18 @@ fn calibrate(
     setup.traced = runner.traced;
     notes.extend(calibration.note);
     notes.extend(calibration.runs[0].notes());
-    let mut runs = calibration.runs.iter();
-    Ok(runs.find_map(|run| Some(run.illustrated(run.findings.first()?, &Schedule::default()))))
+    Ok(calibration.runs.iter().find_map(fault_of))
 }
 
+fn fault_of(run: &Outcome) -> Option<Finding> {
+    Some(run.illustrated(run.findings.first()?, &Schedule::default()))
+}
+
+/// This takes a further run of a command. Gives its fault, if it has one.
 fn check_something_loaded(
     experiments: &[(OrderLab, Experiment)],
     notes: &mut Vec<Note>,
-) -> Result<()> {
+) -> Result<Option<Finding>> {
     let labs = || experiments.iter().map(|(lab, _)| lab);
     if !labs().any(|lab| matches!(*lock(&lab.tool), ToolSighting::Loaded)) {
         for lab in labs() {
@@ -233,10 +237,10 @@ fn check_something_loaded(
     }
     let (lab, _) = &experiments[0];
     if lab.setup.scenario.subject() == Subject::CallTest {
-        return Ok(());
+        return Ok(None);
     }
     // One passing order in which the command loads them all is enough.
-    let mut result = Ok(());
+    let mut result = Ok(None);
     let mut runner = lab.runner()?;
     for (order, _) in lab
         .tallies()
@@ -244,12 +248,12 @@ fn check_something_loaded(
         .take(MOST_CHECKED)
     {
         runner.switch_to(&lab.setup.scenario_for(order, lab.via))?;
-        result = runner.check_command_loads(notes).map(drop);
+        result = runner.check_command_loads(notes);
         if result.is_ok() {
             break;
         }
     }
-    result
+    Ok(result?.as_ref().and_then(fault_of))
 }
 
 fn add_findings(report: &mut Report, lab: &OrderLab) {

@@ -177,6 +177,23 @@ fn a_flaky_order_is_told_from_a_broken_one() {
 }
 
 #[test]
+fn a_failure_in_the_very_last_run_counts() {
+    let bench = Bench::new();
+    let orders = format!(
+        "orders --jobs 1 {} -- sh count.sh",
+        libraries(&bench, 2, &[], "0")
+    );
+    bench.write("count.sh", "echo >> runs");
+    bench.clean(&orders);
+    let last = 2 * bench.read("runs").len();
+    bench.write(
+        "count.sh",
+        format!("echo >> runs; test $(wc -l < runs) != {last}"),
+    );
+    bench.finding(&orders, "exit");
+}
+
+#[test]
 fn an_order_that_blinds_the_profiler_fails() {
     let bench = Bench::new();
     let register = bench.library("register.so", "runtimes.c", "-DREGISTER");
