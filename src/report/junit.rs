@@ -30,7 +30,11 @@ pub fn render(report: &Report) -> anyhow::Result<String> {
     };
 
     if report.verdict() != Verdict::Fault {
-        add(&report.command.to_string(), TestCaseStatus::success());
+        let status = match report.verdict() {
+            Verdict::Inconclusive => skipped(&report.conclusion),
+            _ => TestCaseStatus::success(),
+        };
+        add(&report.command.to_string(), status);
         if let Some(coverage) = report.partial_search() {
             add("complete search", skipped(&coverage.worth()));
         }

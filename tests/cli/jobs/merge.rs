@@ -16,11 +16,13 @@ fn a_missing_rank_is_no_pass_and_neither_is_an_earlier_jobs_report() {
     }
     assert_eq!(bench.json("merge all", 3)["missing"], json!([1]));
     bench
-        .run("merge all")
+        .run("merge all --junit r.xml")
         .exits(3)
         .prints("no report from rank 1");
+    assert_has(&bench.read("r.xml"), "<skipped");
     doctor(&bench, 1, 7, "-- true").exits(0);
-    assert_eq!(bench.clean("merge all")["missing"], json!([]));
+    assert_eq!(bench.clean("merge all --junit r.xml")["missing"], json!([]));
+    assert!(!bench.read("r.xml").contains("<skipped"));
 
     doctor(&bench, 1, 7, "-- ./absent").exits(2);
     assert_eq!(bench.json("merge all", 3)["missing"], json!([1]));
