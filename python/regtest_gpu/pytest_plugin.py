@@ -15,7 +15,7 @@ from typing import Any, Iterator, Sequence
 
 import pytest
 
-FAULT, INCONCLUSIVE = 1, 3
+CLEAN, FAULT, INCONCLUSIVE = 0, 1, 3
 # The statuses of a trial whose test has called `pytest.xfail` or `pytest.skip`.
 XFAILED, SKIPPED = 76, 77
 FINDINGS_FOLDER = "regtest-findings"
@@ -31,13 +31,13 @@ HAS_XFAILED = pytest.StashKey[bool]()
 
 
 def run_regtest(command: str, arguments: Sequence[str], folder: Path) -> tuple[int, dict[str, Any]]:
-    """Gives the exit status and the report. Fails the test if there is no report."""
+    """Gives the exit status and the report. Fails the test if there is no verdict."""
     search_path = os.pathsep.join([sysconfig.get_path("scripts"), *os.get_exec_path()])
     program = shutil.which("regtest", path=search_path)
     if program is None:
         pytest.fail("the regtest command is not on your PATH", pytrace=False)
     done = subprocess.run([program, command, "--json", *arguments], cwd=folder, stdin=subprocess.DEVNULL, check=False, capture_output=True, encoding="utf-8", errors="replace")
-    if not done.stdout:
+    if not done.stdout or done.returncode not in (CLEAN, FAULT, INCONCLUSIVE):
         pytest.fail(done.stderr or f"regtest exited with status {done.returncode}", pytrace=False)
     return done.returncode, json.loads(done.stdout)
 
@@ -114,7 +114,7 @@ class HuntedTest(pytest.Item):
 class ReplayTest(pytest.Item):
     def runtest(self) -> None:
         status, report = run_regtest("replay", [str(self.path)], self.config.invocation_params.dir)
-        if status != 0:
+        if status != CLEAN:
             fail_with_findings(report)
         for note in report["notes"]:
             self.warn(pytest.PytestWarning(note))

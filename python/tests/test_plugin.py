@@ -68,13 +68,16 @@ def test_no_mark_or_option_hides_a_failure(pytester):
         @pytest.mark.xfail(strict=True)
         def test_expected(): assert False
 
+        @pytest.mark.hunt(time="2s", options=["--trials", "2", "--trace", "/dev/full"])
+        def test_report_is_not_saved(): assert False
+
         def test_gives_up(): pytest.xfail("later")
 
         @pytest.mark.hunt(time="2min", complete=True)
         def test_would_get_an_option(): pass
     """)
     result = pytester.runpytest_subprocess("--workers=2")
-    result.assert_outcomes(failed=2, xfailed=2)
+    result.assert_outcomes(failed=3, xfailed=2)
     result.stdout.fnmatch_lines(["*exited with status 1*", "*--workers, which its trials do not get*"])
 
 
