@@ -12,7 +12,7 @@ use crate::environment::Named;
 use crate::finding::{Finding, Kind};
 use crate::journal::{CallRecord, Expectation, Manifest, Record, SeenRegistration, Sight};
 use crate::scenario::{Scenario, Step};
-use crate::startup::{Entry, Happening, code};
+use crate::startup::{Entry, Happening, Runtime, code};
 
 /// What the probe saw of one role.
 #[derive(Debug, Clone, Serialize)]
@@ -137,8 +137,7 @@ fn starts(role: Role, call: &ReturnedCall) -> bool {
     match (role, role.range_calls()) {
         // HSA registers late in its first successful start, so never without a GPU.
         (Role::Hsa, _) => call.symbol == role.first_call() && call.succeeded,
-        // Any function of HIP's runtime API starts it; hiprtc's do not.
-        (Role::Hip, _) => call.symbol.starts_with("hip") && !call.symbol.starts_with("hiprtc"),
+        (Role::Hip, _) => Runtime::Hip.is_started_by(call.symbol),
         (_, Some(range_calls)) => range_calls.contains(&call.symbol),
         (_, None) => call.symbol == role.first_call(),
     }
@@ -196,6 +195,9 @@ fn why_unwitnessed(
         )),
         Expectation::Callback => None,
         _ if has_registered => None,
+        _ if record.has_more_registrations => {
+            Some("there were more registrations than the probe can note".into())
+        }
         Expectation::Uncertain(_) | Expectation::RegistrationThroughSdk
             if is_refused(role, record) =>
         {
@@ -391,7 +393,13 @@ mod tests {
         for call in &mut no_gpu.record.calls {
             call.result = Role::Hsa.no_device_codes()[0].into();
         }
+        let mut overflown = SampleTrial::watched(Role::Hip, Expectation::Registration);
+        overflown.record.has_more_registrations = true;
+        let mut unstarted = SampleTrial::watched(Role::Hip, Expectation::Registration);
+        unstarted.scenario.groups[0].steps[0].call = "hipRegisterTracerCallback".into();
         let trials = [
+            overflown,
+            unstarted,
             SampleTrial::watched(Role::Hip, Expectation::Blind("taken".into())),
             SampleTrial::watched(Role::Cuda, Expectation::Uncertain("closed".into())),
             SampleTrial::watched(Role::Hip, Expectation::RegistrationThroughSdk),

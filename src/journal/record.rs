@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed};
 use regtest_fwd::Role;
 
 use super::{Journal, Manifest, Stage, ToolsSeen, role_bit, test_thread_among};
-use crate::embedded::abi::{Api, OPS};
+use crate::embedded::abi::{Api, MAX_REGISTRATIONS, OPS};
 use crate::finding::{Activity, Span};
 use crate::scenario::{Actor, Call, Plan};
 use crate::startup::{History, ProcessHistory, StartupEvent};
@@ -22,6 +22,8 @@ pub struct Record {
     pub checks: Vec<Option<i64>>,
     pub tids: Vec<i32>,
     pub registrations: Vec<SeenRegistration>,
+    /// The journal had no room for the later ones.
+    pub has_more_registrations: bool,
     /// What the trial saw of its own registrations, or the fuller account of a supervisor.
     pub history: History,
     /// The calls that the probe saw, by [`crate::embedded::abi::Op`].
@@ -93,6 +95,7 @@ impl Journal {
                 .map(|tid| tid.load(Relaxed))
                 .collect(),
             registrations: self.registrations(),
+            has_more_registrations: self.counts.registered.load(Relaxed) > MAX_REGISTRATIONS,
             seen: self
                 .counts
                 .calls

@@ -13,13 +13,13 @@ pub fn check(process: &ProcessHistory) -> Vec<Finding> {
         return Vec::new();
     };
     let mut findings = Vec::new();
-    for event in &process.events {
+    for (position, event) in process.events.iter().enumerate() {
         // Every program from hipcc registers that table before `main`, and traces well without it.
         if let Happening::Register { name, table, .. } = &event.what
             && event.result == Some(code::NO_TOOLS)
             && name != Runtime::HipCompiler.name()
             && !process.has_delivered(name)
-            && !was_unloaded_before(process, *table, arrival)
+            && !was_unloaded_before(process, position, *table, arrival)
         {
             findings.push(early_start(process, (name, event), (tool, arrival)));
         }
@@ -38,9 +38,15 @@ fn first_listener(process: &ProcessHistory) -> Option<(&StartupEvent, &'static M
     })
 }
 
-/// Whether the library with this table had been unloaded when the profiler came.
-fn was_unloaded_before(process: &ProcessHistory, table: u64, arrival: &StartupEvent) -> bool {
-    let owner = process.events.iter().position(|event| {
+/// Whether the library that offered this table at the position `offer` had been unloaded when the
+/// profiler came. An earlier one may have been at the same address.
+fn was_unloaded_before(
+    process: &ProcessHistory,
+    offer: usize,
+    table: u64,
+    arrival: &StartupEvent,
+) -> bool {
+    let owner = process.events[..offer].iter().rposition(|event| {
         let load = event.loaded();
         load.is_some_and(|load| load.addresses.contains(&table))
     });

@@ -27,6 +27,19 @@ fn a_runtime_that_starts_before_the_tool_is_lost_unless_its_table_is_sent_again(
 }
 
 #[test]
+fn an_early_start_does_no_harm_only_if_that_copy_of_the_runtime_has_gone() {
+    let bench = rocm("");
+    let (hip, attach) = (
+        "local:libamdhip64.so.6",
+        format!("{SDK} tool.so start_profiling"),
+    );
+    let register = "librocprofiler-register.so.0";
+    bench.clean(&doctor(&format!("{register} {hip} hipInit close {attach}")));
+    let reloaded = doctor(&format!("{register} {hip} close {hip} hipInit {attach}"));
+    bench.finding(&reloaded, "lost-registration");
+}
+
+#[test]
 fn an_early_compiler_table_is_only_a_warning() {
     let script = format!("{RUNTIMES} __hipRegisterFatBinary {SDK} tool.so start_profiling hipInit");
     assert_has(
