@@ -68,6 +68,10 @@ impl TrialFolder {
         self.folder.path()
     }
 
+    pub fn is_empty(&self) -> bool {
+        fs::read_dir(self.path()).is_ok_and(|mut entries| entries.next().is_none())
+    }
+
     pub fn empty(&self) -> Result<()> {
         let path = self.folder.path();
         if path.exists() {

@@ -133,9 +133,7 @@ impl Runner {
     }
 
     pub fn run_despite_failure(&mut self, job: Job) -> Result<Outcome> {
-        if let Some(folder) = &self.folder {
-            folder.empty()?;
-        }
+        self.empty_folder()?;
         let may_trace = self.traced;
         self.traced &= !job.schedule.untraced;
         let outcome = self.run_unchecked(job);
@@ -144,6 +142,10 @@ impl Runner {
         self.check(&job, &mut outcome)?;
         self.compare_with_serial(&job, &mut outcome)?;
         Ok(outcome)
+    }
+
+    fn empty_folder(&self) -> Result<()> {
+        self.folder.as_ref().map_or(Ok(()), TrialFolder::empty)
     }
 
     pub(super) fn run_unchecked(&mut self, job: Job) -> Result<Outcome> {
@@ -165,8 +167,11 @@ impl Runner {
         journal.inspect_exit.store(job.stop_at.is_some(), Relaxed);
 
         let may_fork = self.traced && !job.fresh && !self.watches_hand_overs;
-        if may_fork && let Some(outcome) = self.run_copy(&job, &plan)? {
-            return Ok(outcome);
+        if let Some(point) = self.fork_point.take_if(|_| may_fork) {
+            match self.run_copy(point, &job, &plan)? {
+                Some(outcome) => return Ok(outcome),
+                None => self.empty_folder()?,
+            }
         }
         if let Some(server) = self.server.take_if(|_| may_fork) {
             return self.run_forked(&job, &plan, server);
@@ -193,10 +198,7 @@ impl Runner {
     }
 
     /// `None` if the command cannot be forked. That is then not tried again.
-    fn run_copy(&mut self, job: &Job, plan: &Plan) -> Result<Option<Outcome>> {
-        let Some(point) = self.fork_point.take() else {
-            return Ok(None);
-        };
+    fn run_copy(&mut self, point: ForkPoint, job: &Job, plan: &Plan) -> Result<Option<Outcome>> {
         if self.snapshot.is_none() {
             let schedule = Schedule::default();
             let start_up = Job {
@@ -216,7 +218,9 @@ impl Runner {
                 }
             }
         }
-        let Some(mut snapshot) = self.snapshot.take() else {
+        // What the start-up has put into the trial's folder, only the first copy would find there.
+        let has_left_nothing = self.folder.as_ref().is_none_or(TrialFolder::is_empty);
+        let Some(mut snapshot) = self.snapshot.take().filter(|_| has_left_nothing) else {
             return Ok(None);
         };
         let Some((main, family)) = snapshot.copy(&mut self.tracer) else {

@@ -89,6 +89,22 @@ fn accesses_under_one_lock_are_the_one_question_of_who_takes_it_first() {
 }
 
 #[test]
+fn a_conflict_is_found_behind_reads_and_behind_accesses_under_the_lock() {
+    let behind_reads = [(0, does(READ)), (1, does(READ)), (1, does(WRITE))];
+    assert_eq!(conflicts(behind_reads), [(0, 2)]);
+    let behind_the_lock = [
+        (0, does(Lock(0))),
+        (0, does(WRITE)),
+        (0, does(Unlock(0))),
+        (1, does(Lock(0))),
+        (1, does(READ)),
+        (1, does(Unlock(0))),
+        (1, does(READ)),
+    ];
+    assert_eq!(conflicts(behind_the_lock), [(0, 3), (1, 6)]);
+}
+
+#[test]
 fn a_hand_over_orders_the_data_and_is_itself_a_conflict() {
     let handed = |take: &'static str| {
         conflicts([

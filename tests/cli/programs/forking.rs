@@ -43,6 +43,15 @@ fn a_slow_start_up_is_made_once_for_all_holds() {
 }
 
 #[test]
+fn idle_workers_make_the_start_up_before_the_first_holds() {
+    let bench = bench_with_app("-DFIXED -DSLEEP=1100000");
+    let run = bench.run("hunt -v --jobs 6 --trials 7 -- ./app").exits(0);
+    let is_warm_up =
+        |line: &str| line.contains("forked") && line.contains(" 0 events, 0 findings, 0 holds");
+    assert!(run.stderr.lines().any(is_warm_up), "{}", run.stderr);
+}
+
+#[test]
 fn a_finding_from_a_copy_is_confirmed_in_new_processes() {
     let bench = bench_with_app("");
     let finding = bench.finding(&format!("{HUNT} -- ./app"), "crash");
@@ -54,6 +63,13 @@ fn a_finding_from_a_copy_is_confirmed_in_new_processes() {
 #[test]
 fn a_program_with_an_open_file_is_not_forked() {
     assert_eq!(starts_in_hunt(&bench_with_app("-DFIXED -DOPEN")).0, TRIALS);
+}
+
+#[test]
+fn a_start_up_that_fills_the_trials_folder_is_not_forked() {
+    let (starts, report) = starts_in_hunt(&bench_with_app("-DFIXED -DFOLDER"));
+    assert!(starts >= TRIALS, "{report:#}");
+    assert_eq!(report["excused"], Value::Array(Vec::new()));
 }
 
 #[test]
