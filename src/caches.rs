@@ -19,7 +19,7 @@ pub fn variables() -> impl Iterator<Item = &'static str> {
 }
 
 /// Whether a file is in one of them, at its usual place or where regtest's own variables put it.
-pub fn have(path: &str) -> bool {
+pub fn contain(path: &str) -> bool {
     CACHES.into_iter().any(|(variable, usual)| {
         let moved = std::env::var_os(variable).filter(|folder| !folder.is_empty());
         path.contains(usual)

@@ -179,8 +179,7 @@ fn examine_unasked_tools(
 
 fn is_unasked_tool(process: &ProcessHistory, library: &'static Module, origin: Origin) -> bool {
     let function = Entry::Configure.function();
-    let is_profiler = library.elf.exports("rocprofiler_set_api_table");
-    if library.is_infrastructure() || is_profiler || process.has_asked(library) {
+    if library.is_infrastructure() || library.takes_tables() || process.has_asked(library) {
         return false;
     }
     // The checks have the ones that asked in vain, and the named ones have their own account.

@@ -36,9 +36,7 @@ fn inherited_library(history: &History, process: &ProcessHistory) -> Option<Warn
     let library = process.variables.get(REGISTER_LIBRARY)?;
     let is_outranked = |process: &ProcessHistory| {
         let mut loads = process.loads().map(|load| load.module);
-        loads.any(|module| {
-            process.came_at_start(module) && module.elf.exports("rocprofiler_set_api_table")
-        })
+        loads.any(|module| process.came_at_start(module) && module.takes_tables())
     };
     let shows_it_harmless = |event: &StartupEvent| match event.what {
         Happening::Deliver { profiler, .. } => {

@@ -73,7 +73,7 @@ pub enum Purpose {
 
 impl Module {
     /// Whether it is one of the modules that come with Python.
-    pub fn is_extension(&self) -> bool {
+    pub fn is_python_extension(&self) -> bool {
         self.label.contains("/lib-dynload/")
     }
 
@@ -140,7 +140,7 @@ impl Module {
                 || exports_any(&TOOL_ENTRIES)
             {
                 Purpose::GpuStack
-            } else if self.is_extension() || exports_any(&INTERPRETER_ENTRIES) {
+            } else if self.is_python_extension() || exports_any(&INTERPRETER_ENTRIES) {
                 Purpose::Interpreter
             } else {
                 Purpose::Other

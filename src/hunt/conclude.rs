@@ -35,7 +35,7 @@ pub struct Conclusion {
 }
 
 pub fn conclude(mut search: Search, lab: &dyn Lab) -> Result<Conclusion> {
-    let (baseline, mut notes) = (search.baseline, search.baseline.notes.clone());
+    let (first_runs, mut notes) = (search.first_runs, search.first_runs.notes.clone());
     if let Some(planner) = &mut search.strategies.planner {
         let is_known = |failure: &FailureGroup| {
             failure.standing == FailureStatus::Known && failure.excuses.is_empty()
@@ -53,7 +53,7 @@ pub fn conclude(mut search: Search, lab: &dyn Lab) -> Result<Conclusion> {
         .collect_vec();
     let judge = Judge {
         lab,
-        baseline,
+        first_runs,
         background: search.background,
         allowance: search.allowance(),
         is_strict: search.settings.is_strict,
@@ -84,7 +84,7 @@ pub fn conclude(mut search: Search, lab: &dyn Lab) -> Result<Conclusion> {
         .collect_vec();
 
     if faults.is_empty() && !search.has_overlapped && !interrupt::requested() {
-        match overlap::provoke(baseline, search.settings)? {
+        match overlap::provoke(first_runs, search.settings)? {
             Provoked::Nothing => {}
             Provoked::Overlap => search.has_overlapped = true,
             Provoked::Fault(example, seen) => faults.push(Fault {
@@ -168,9 +168,9 @@ fn one_of_each(faults: Vec<FailureGroup>, notes: &mut Vec<Note>) -> Vec<FailureG
     for failure in faults {
         let (id, kind) = (failure.best.id(), failure.best.finding.kind);
         // With no stack, nothing tells it from another crash or hang.
-        let is_faceless =
+        let has_no_stack =
             !failure.best.outcome.was_traced && matches!(kind, Kind::Crash | Kind::Hang);
-        if is_faceless && distinct.iter().any(|kept| kept.best.finding.kind == kind) {
+        if has_no_stack && distinct.iter().any(|kept| kept.best.finding.kind == kind) {
             continue;
         }
         let Some(kept) = distinct.iter().find(|kept| kept.best.id() == id) else {
@@ -226,7 +226,7 @@ fn coverage(search: &Search) -> Coverage {
             .collect(),
         seconds: search.budget.started.elapsed().as_secs_f64(),
         seed: search.settings.seed,
-        dropped_orders: search.baseline.dropped.clone(),
+        dropped_orders: search.first_runs.dropped.clone(),
         ..Coverage::default()
     };
     if let Some(planner) = &strategies.planner

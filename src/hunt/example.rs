@@ -28,7 +28,7 @@ pub struct Cause {
     pub signature: Option<String>,
     /// What they met in, by names that outlast a rebuild.
     pub data: Vec<String>,
-    /// The failing trial that the words tell of. Others may cast their threads otherwise.
+    /// The failing trial that the words tell of. In others, the threads may have other parts.
     pub trial: Arc<Outcome>,
 }
 
@@ -111,7 +111,7 @@ impl Example {
 
     /// The trial to show: the latest, unless the cause tells of one whose threads had other parts.
     pub fn shown(&self) -> &Outcome {
-        let cast = |outcome: &Outcome| {
+        let parts_in = |outcome: &Outcome| {
             let catches = outcome.forcing.catches();
             let pairs = catches.map(|catch| {
                 (
@@ -122,7 +122,7 @@ impl Example {
             Vec::from_iter(pairs.map(|(held, partner)| (held.clone(), partner.cloned())))
         };
         match &self.cause {
-            Some(cause) if cast(&cause.trial) != cast(&self.outcome) => &cause.trial,
+            Some(cause) if parts_in(&cause.trial) != parts_in(&self.outcome) => &cause.trial,
             _ => &self.outcome,
         }
     }

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use itertools::Itertools;
 
 use super::example::Example;
-use super::judge::Sighting;
+use super::judge::FailedTrial;
 use super::settings::Strategy;
 use super::trial::Trial;
 use crate::known::KnownFaults;
@@ -54,7 +54,7 @@ pub struct Failures {
     keep_going: bool,
     known: KnownFaults,
     pub all: Vec<FailureGroup>,
-    waiting: VecDeque<Sighting>,
+    waiting: VecDeque<FailedTrial>,
 }
 
 impl FailureGroup {
@@ -68,38 +68,38 @@ impl FailureGroup {
     }
 
     /// Whether judging this trial could tell anything new.
-    fn wants(&self, sighting: &Sighting) -> bool {
+    fn wants(&self, failed_trial: &FailedTrial) -> bool {
         let has_collided = self
             .excuses
             .iter()
             .any(|excused| excused.reason == Reason::Collision);
         match self.standing {
             FailureStatus::Unjudged => true,
-            FailureStatus::Excused => sighting.was_alone || !has_collided,
-            FailureStatus::Known => !self.known_ways.contains(&way(sighting)),
+            FailureStatus::Excused => failed_trial.was_alone || !has_collided,
+            FailureStatus::Known => !self.known_ways.contains(&way(failed_trial)),
             FailureStatus::Fault if self.best.is_reliable() => {
                 !self.is_settled()
-                    && sighting.example.is_forced()
-                    && !self.tried.contains(&last_function(sighting))
+                    && failed_trial.example.is_forced()
+                    && !self.tried.contains(&last_function(failed_trial))
             }
-            FailureStatus::Fault => sighting.example.schedule.turns.is_some(),
+            FailureStatus::Fault => failed_trial.example.schedule.turns.is_some(),
         }
     }
 }
 
-fn way(sighting: &Sighting) -> WayToFail {
-    let turns = sighting.example.schedule.turns.iter();
-    last_site(sighting).ok_or_else(|| turns.flat_map(|turns| turns.order.clone()).collect())
+fn way(failed_trial: &FailedTrial) -> WayToFail {
+    let turns = failed_trial.example.schedule.turns.iter();
+    last_site(failed_trial).ok_or_else(|| turns.flat_map(|turns| turns.order.clone()).collect())
 }
 
-fn last_function(sighting: &Sighting) -> Option<Site> {
-    last_site(sighting).map(Site::function)
+fn last_function(failed_trial: &FailedTrial) -> Option<Site> {
+    last_site(failed_trial).map(Site::function)
 }
 
-fn last_site(sighting: &Sighting) -> Option<Site> {
+fn last_site(failed_trial: &FailedTrial) -> Option<Site> {
     let (holds, outcomes) = (
-        sighting.example.schedule.holds(),
-        &sighting.example.outcome.forcing.holds,
+        failed_trial.example.schedule.holds(),
+        &failed_trial.example.outcome.forcing.holds,
     );
     let caught = holds
         .iter()
@@ -110,10 +110,10 @@ fn last_site(sighting: &Sighting) -> Option<Site> {
 
 /// A hold that only keeps the other thread out of a lock brings the two together, and they race
 /// further on. The later in `recording` that is, the nearer it is to that race.
-fn nearness(sighting: &Sighting, recording: Option<&Trace>) -> Option<usize> {
+fn nearness(failed_trial: &FailedTrial, recording: Option<&Trace>) -> Option<usize> {
     let Example {
         schedule, outcome, ..
-    } = &sighting.example;
+    } = &failed_trial.example;
     let holds = schedule.holds().iter().zip(&outcome.forcing.holds);
     let caught = holds.filter_map(|(hold, outcome)| Some((hold, outcome.catch()?)));
     let (hold, catch) = caught.min_by_key(|(_, catch)| catch.at)?;
@@ -202,14 +202,14 @@ impl Failures {
             }
             if let Some(index) = self.position(&finding.id) {
                 *self.all[index].seen.entry(strategy).or_default() += 1;
-                let sighting = Sighting {
+                let failed_trial = FailedTrial {
                     example,
                     trial: trial.clone(),
                     was_alone,
                     is_familiar: false,
                 };
-                if self.all[index].wants(&sighting) {
-                    self.waiting.push_back(sighting);
+                if self.all[index].wants(&failed_trial) {
+                    self.waiting.push_back(failed_trial);
                 }
             }
         }
@@ -224,39 +224,45 @@ impl Failures {
     }
 
     /// With `is_late`, only a failure that would otherwise be reported unjudged.
-    pub fn next_to_judge(&mut self, is_late: bool, recording: Option<&Trace>) -> Option<Sighting> {
+    pub fn next_to_judge(
+        &mut self,
+        is_late: bool,
+        recording: Option<&Trace>,
+    ) -> Option<FailedTrial> {
         let has_fault = self.faults().next().is_some();
         if has_fault && !self.keep_going && !self.wants_better_example() {
             self.waiting.clear();
         }
         let mut waiting = std::mem::take(&mut self.waiting);
-        let failure_of = |sighting: &Sighting| {
-            self.position(&sighting.example.finding.id)
+        let failure_of = |failed_trial: &FailedTrial| {
+            self.position(&failed_trial.example.finding.id)
                 .map(|index| &self.all[index])
         };
-        waiting
-            .retain(|sighting| failure_of(sighting).is_some_and(|failure| failure.wants(sighting)));
-        let standing = |sighting: &Sighting| failure_of(sighting).map(|failure| failure.standing);
-        let is_due = |sighting: &Sighting| {
+        waiting.retain(|failed_trial| {
+            failure_of(failed_trial).is_some_and(|failure| failure.wants(failed_trial))
+        });
+        let standing =
+            |failed_trial: &FailedTrial| failure_of(failed_trial).map(|failure| failure.standing);
+        let is_due = |failed_trial: &FailedTrial| {
             !is_late
-                || standing(sighting) == Some(FailureStatus::Unjudged)
+                || standing(failed_trial) == Some(FailureStatus::Unjudged)
                     && (self.keep_going || !has_fault)
         };
-        let is_near_crash = |sighting: &Sighting| {
-            let crashed_in = sighting.example.outcome.crashed_in();
-            last_function(sighting).is_some_and(|function| crashed_in.contains(&function))
+        let is_near_crash = |failed_trial: &FailedTrial| {
+            let crashed_in = failed_trial.example.outcome.crashed_in();
+            last_function(failed_trial).is_some_and(|function| crashed_in.contains(&function))
         };
         let due = waiting.iter().positions(is_due);
         let index = due.min_by_key(|&index| {
-            let sighting = &waiting[index];
+            let failed_trial = &waiting[index];
             (
-                !is_near_crash(sighting),
-                Reverse(nearness(sighting, recording)),
+                !is_near_crash(failed_trial),
+                Reverse(nearness(failed_trial, recording)),
             )
         });
         let mut next = index.and_then(|index| waiting.remove(index));
-        if let Some(sighting) = &mut next {
-            sighting.is_familiar = standing(sighting) == Some(FailureStatus::Excused);
+        if let Some(failed_trial) = &mut next {
+            failed_trial.is_familiar = standing(failed_trial) == Some(FailureStatus::Excused);
         }
         self.waiting = waiting;
         next
@@ -267,17 +273,17 @@ impl Failures {
         let mut failures = self
             .waiting
             .iter()
-            .filter_map(|sighting| self.position(&sighting.example.finding.id));
+            .filter_map(|failed_trial| self.position(&failed_trial.example.finding.id));
         failures.any(|index| self.all[index].is_set_aside())
     }
 
-    /// The judge has found the sighting to be a fault. Says whether the example is now its best.
-    pub fn uphold(&mut self, sighting: &Sighting, example: Example) -> bool {
-        let Some(index) = self.position(&sighting.example.finding.id) else {
+    /// The judge has found the trial's failure to be a fault. Says whether the example is now its best.
+    pub fn uphold(&mut self, failed_trial: &FailedTrial, example: Example) -> bool {
+        let Some(index) = self.position(&failed_trial.example.finding.id) else {
             return false;
         };
         let failure = &mut self.all[index];
-        failure.tried.push(last_function(sighting));
+        failure.tried.push(last_function(failed_trial));
         if !failure.ids.contains(&example.finding.id) {
             failure.ids.push(example.finding.id.clone());
         }
@@ -290,26 +296,26 @@ impl Failures {
         is_best
     }
 
-    /// The judge has found the sighting to be a fault that the baseline has, or may have.
-    pub fn set_aside(&mut self, sighting: &Sighting) {
-        if let Some(index) = self.position(&sighting.example.finding.id) {
+    /// The judge has found the trial's failure to be a fault that the baseline has, or may have.
+    pub fn set_aside(&mut self, failed_trial: &FailedTrial) {
+        if let Some(index) = self.position(&failed_trial.example.finding.id) {
             let failure = &mut self.all[index];
-            failure.known_ways.push(way(sighting));
+            failure.known_ways.push(way(failed_trial));
             if failure.standing != FailureStatus::Fault {
                 failure.standing = FailureStatus::Known;
             }
         }
     }
 
-    pub fn is_like_known(&self, sighting: &Sighting) -> bool {
-        let index = self.position(&sighting.example.finding.id);
+    pub fn is_like_known(&self, failed_trial: &FailedTrial) -> bool {
+        let index = self.position(&failed_trial.example.finding.id);
         index.is_some_and(|index| self.all[index].standing == FailureStatus::Known)
     }
 
     /// The judge has a schedule for it, and is still at work. An interrupt would leave it at that.
-    pub fn keep_for_now(&mut self, sighting: &Sighting, example: Example) -> bool {
+    pub fn keep_for_now(&mut self, failed_trial: &FailedTrial, example: Example) -> bool {
         let failure = self
-            .position(&sighting.example.finding.id)
+            .position(&failed_trial.example.finding.id)
             .map(|index| &mut self.all[index]);
         let Some(failure) = failure.filter(|failure| match failure.standing {
             FailureStatus::Unjudged => example.quality() >= failure.best.quality(),
@@ -323,14 +329,14 @@ impl Failures {
         true
     }
 
-    pub fn excuse(&mut self, sighting: &Sighting, excused: Excused) {
-        if let Some(index) = self.position(&sighting.example.finding.id) {
+    pub fn excuse(&mut self, failed_trial: &FailedTrial, excused: Excused) {
+        if let Some(index) = self.position(&failed_trial.example.finding.id) {
             let failure = &mut self.all[index];
             if failure.standing == FailureStatus::Unjudged {
                 failure.standing = FailureStatus::Excused;
             }
             if failure.standing == FailureStatus::Known {
-                failure.known_ways.push(way(sighting));
+                failure.known_ways.push(way(failed_trial));
             }
             if failure
                 .excuses
@@ -343,7 +349,7 @@ impl Failures {
     }
 
     /// The judge was interrupted.
-    pub fn put_back(&mut self, sighting: Sighting) {
-        self.waiting.push_front(sighting);
+    pub fn put_back(&mut self, failed_trial: FailedTrial) {
+        self.waiting.push_front(failed_trial);
     }
 }

@@ -2,23 +2,23 @@
 //!
 //! A recording goes to the `model`, and what that finds to the `plan`. Its trials run on the `pool`.
 //! A failure goes to the `judge`, whose experiments `explain` puts into words. `search` ties these
-//! together. Only the pool and the baseline touch a process.
+//! together. Only the pool, the first runs and `overlap` touch a process.
 
-mod baseline;
 mod budget;
 mod conclude;
 mod crossed;
 mod example;
 mod explain;
 mod failures;
+mod first_runs;
 mod judge;
 mod lockstep;
 mod model;
-mod needs;
 mod overlap;
 mod plan;
 mod pool;
 mod profile;
+mod saved_variables;
 mod search;
 mod settings;
 mod state;
@@ -34,10 +34,10 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use crossbeam::channel::{self, Receiver, Sender};
 
-pub use baseline::FirstRuns;
 pub use conclude::{Conclusion, Fault};
 pub use example::{Cause, Example};
-pub use needs::has_secret_word;
+pub use first_runs::FirstRuns;
+pub use saved_variables::has_secret_word;
 pub use search::{HuntStage, News};
 pub use settings::{Settings, StateFile, Strategy};
 pub use words::schedule_in_words;
@@ -46,14 +46,14 @@ use crate::cores::Cores;
 use crate::scenario::Scenario;
 use crate::workers;
 use budget::Allowance;
-use judge::{Background, Judge, Sighting};
+use judge::{Background, FailedTrial, Judge};
 use pool::{Closer, Pool};
 use search::{JudgeChannels, JudgeMessage, Search};
 
 /// What one of the hunt's threads does.
 enum Role {
     Worker(usize),
-    Judge(Receiver<(Sighting, Allowance)>, Sender<JudgeMessage>),
+    Judge(Receiver<(FailedTrial, Allowance)>, Sender<JudgeMessage>),
 }
 
 pub fn hunt(
@@ -61,50 +61,57 @@ pub fn hunt(
     settings: &Settings,
     mut on_news: impl FnMut(News),
 ) -> Result<(FirstRuns, Conclusion)> {
-    let baseline = FirstRuns::take(scenario, settings)?;
-    let pool = Pool::new(&baseline, settings.jobs);
-    let background = Mutex::new(Background::new(baseline.scope(settings)));
+    let first_runs = FirstRuns::take(scenario, settings)?;
+    let pool = Pool::new(&first_runs, settings.jobs);
+    let background = Mutex::new(Background::new(first_runs.scope(settings)));
     // With fewer jobs, other hunts may share the machine, and would all choose the same cores.
     // A long trial loses more from being confined than it saves in wake-ups.
     let cores = Some(Cores::allowed()).filter(|cores| {
-        settings.jobs == cores.count() && baseline.outcome.elapsed < Duration::from_millis(20)
+        settings.jobs == cores.count() && first_runs.outcome.elapsed < Duration::from_millis(20)
     });
     let play = |role: Role| match role {
         Role::Worker(worker) => pool.work(worker, cores.clone()),
-        Role::Judge(sightings, words) => {
-            for (sighting, allowance) in sightings {
+        Role::Judge(failed_trials, messages) => {
+            for (failed_trial, allowance) in failed_trials {
                 // Nobody listens once the hunt has failed.
                 let judge = Judge {
                     lab: &pool,
-                    baseline: &baseline,
+                    first_runs: &first_runs,
                     background: &background,
                     allowance,
                     is_strict: settings.is_strict,
-                    may_fork: !sighting.trial.fresh,
+                    may_fork: !failed_trial.trial.fresh,
                     call_off: &Default::default(),
                     on_fault: &|example| {
-                        _ = words.send(JudgeMessage::SoFar(Box::new(example.clone())))
+                        _ = messages.send(JudgeMessage::SoFar(Box::new(example.clone())))
                     },
                 };
-                let _ = words.send(JudgeMessage::Last(judge.judge(&sighting)));
+                let _ = messages.send(JudgeMessage::Last(judge.judge(&failed_trial)));
             }
             Ok(())
         }
     };
-    let ((sightings, to_judge), (from_judge, words)) = (channel::unbounded(), channel::unbounded());
+    let ((failed_trials, to_judge), (from_judge, messages)) =
+        (channel::unbounded(), channel::unbounded());
     let mut roles = Vec::from_iter((0..settings.jobs).map(Role::Worker));
     roles.push(Role::Judge(to_judge, from_judge));
     let mut conclusion = None;
     workers::run(roles, play, || {
-        let (_closer, line) = (Closer(&pool), JudgeChannels { sightings, words });
-        let mut search = Search::new(&baseline, settings, &pool, &background)?;
-        search.run(&line, &mut on_news)?;
+        let (_closer, channels) = (
+            Closer(&pool),
+            JudgeChannels {
+                failed_trials,
+                messages,
+            },
+        );
+        let mut search = Search::new(&first_runs, settings, &pool, &background)?;
+        search.run(&channels, &mut on_news)?;
         conclusion = Some(conclude::conclude(search, &pool)?);
         Ok(())
     })?;
     drop(pool);
     Ok((
-        baseline,
+        first_runs,
         conclusion.context("the search ended without a result")?,
     ))
 }

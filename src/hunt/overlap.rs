@@ -7,8 +7,8 @@ use std::sync::Arc;
 use anyhow::Result;
 use itertools::Itertools;
 
-use super::baseline::FirstRuns;
 use super::example::Example;
+use super::first_runs::FirstRuns;
 use super::settings::{Settings, Strategy};
 use crate::checks;
 use crate::finding::{Rate, Seen};
@@ -25,24 +25,24 @@ pub enum Provoked {
     Fault(Box<Example>, Seen),
 }
 
-pub fn provoke(baseline: &FirstRuns, settings: &Settings) -> Result<Provoked> {
-    let scenario = &baseline.profile.scenario;
-    let seen = baseline.outcome.record.registrations.iter();
+pub fn provoke(first_runs: &FirstRuns, settings: &Settings) -> Result<Provoked> {
+    let scenario = &first_runs.profile.scenario;
+    let seen = first_runs.outcome.record.registrations.iter();
     let runtimes = seen.map(|entry| entry.role).filter(|role| role.is_rocm());
     if runtimes.unique().count() < 2
         || scenario.threads < 2
         || scenario.during.is_some()
-        || !baseline.dropped.is_empty()
+        || !first_runs.dropped.is_empty()
         || !settings.strategies.contains(&Strategy::Crossed)
     {
         return Ok(Provoked::Nothing);
     }
     let schedule = Schedule::crossed(scenario, scenario.threads);
-    let mut runner = baseline.runner()?;
+    let mut runner = first_runs.runner()?;
     for trials in 1..=TRIES {
         let outcome = runner.run(Job {
             probe_dwell_us: DWELL_US,
-            stall: baseline.stall_rules(),
+            stall: first_runs.stall_rules(),
             ..Job::new(&schedule)
         })?;
         if let Some(finding) = outcome.findings.first().cloned() {

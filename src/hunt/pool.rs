@@ -7,10 +7,9 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow};
 use crossbeam::channel::{self, Receiver, Sender, select_biased};
-
 use itertools::Itertools;
 
-use super::baseline::FirstRuns;
+use super::first_runs::FirstRuns;
 use super::trial::{Company, Lab, Trial, Watch};
 use crate::cores::Cores;
 use crate::interrupt;
@@ -38,7 +37,7 @@ struct TrialRequest {
 }
 
 pub struct Pool<'a> {
-    baseline: &'a FirstRuns,
+    first_runs: &'a FirstRuns,
     /// The judge's trials go before those of the search.
     urgent: (Sender<TrialRequest>, Receiver<TrialRequest>),
     ordinary: (Sender<TrialRequest>, Receiver<TrialRequest>),
@@ -62,9 +61,9 @@ impl Drop for Closer<'_> {
 }
 
 impl<'a> Pool<'a> {
-    pub fn new(baseline: &'a FirstRuns, jobs: usize) -> Self {
+    pub fn new(first_runs: &'a FirstRuns, jobs: usize) -> Self {
         Self {
-            baseline,
+            first_runs,
             urgent: channel::unbounded(),
             ordinary: channel::unbounded(),
             jobs: AtomicUsize::new(jobs),
@@ -105,18 +104,18 @@ impl<'a> Pool<'a> {
     /// One worker's loop. It ends when the pool is closed.
     pub fn work(&self, worker: usize, cores: Option<Cores>) -> Result<()> {
         let closer = Closer(self);
-        let mut runner = self.baseline.runner()?;
+        let mut runner = self.first_runs.runner()?;
         if let Some(cores) = cores {
             runner.settle(cores, worker);
         }
-        let mut presence: Option<RwLockReadGuard<()>> = None;
+        let mut share_of_machine: Option<RwLockReadGuard<()>> = None;
         let mut is_last = false;
         while worker < self.width() {
             if self.waiting_to_be_alone.load(Relaxed) > 0 {
                 // The process that forks the trials may have what the lone one needs.
-                runner.retire_server();
+                runner.retire_fork_server();
             }
-            presence.take_if(|_| !runner.has_server());
+            share_of_machine.take_if(|_| !runner.has_fork_server());
             let (request, is_urgent) = select_biased! {
                 recv(self.urgent.1) -> request => (request?, true),
                 recv(self.ordinary.1) -> request => (request?, false),
@@ -124,17 +123,17 @@ impl<'a> Pool<'a> {
             };
             if !is_last && self.workers.load(Relaxed) == 1 {
                 // It was loaded beside the others' processes, and may have lost something to them.
-                runner.retire_server();
+                runner.retire_fork_server();
                 is_last = true;
             }
             let outcome = if request.trial.company == Company::Any {
-                presence.get_or_insert_with(|| {
+                share_of_machine.get_or_insert_with(|| {
                     self.machine.read().unwrap_or_else(PoisonError::into_inner)
                 });
                 self.run_trial(&mut runner, &request.trial, is_urgent)
             } else {
-                runner.retire_server();
-                presence = None;
+                runner.retire_fork_server();
+                share_of_machine = None;
                 self.run_alone(&mut runner, &request.trial)
             };
             // Nobody listens once the hunt has failed.
@@ -144,7 +143,7 @@ impl<'a> Pool<'a> {
                 was_alone: is_last,
             });
         }
-        runner.retire_server();
+        runner.retire_fork_server();
         self.workers.fetch_sub(1, Relaxed);
         // The other workers go on.
         std::mem::forget(closer);
@@ -156,13 +155,12 @@ impl<'a> Pool<'a> {
         let _alone = self.machine.write().unwrap_or_else(PoisonError::into_inner);
         self.waiting_to_be_alone.fetch_sub(1, Relaxed);
         let outcome = self.run_trial(runner, trial, true);
-        runner.retire_server();
+        runner.retire_fork_server();
         outcome
     }
 
     fn run_trial(&self, runner: &mut Runner, trial: &Trial, is_urgent: bool) -> Result<Outcome> {
-        let suspicious = self.baseline.outcome.suspicious_stall();
-
+        let suspicious = self.first_runs.outcome.suspicious_stall();
         let cut_off = |quiet: Duration| {
             // A trial that may have hung is followed to a verdict, however late it is.
             let is_late =
@@ -219,7 +217,7 @@ impl<'a> Pool<'a> {
         let run = || {
             let is_late = || trial.deadline.is_some_and(|end| Instant::now() > end);
             let cut_off = |quiet: Duration| quiet > patience || is_late() || interrupt::requested();
-            self.baseline.runner()?.run(Job {
+            self.first_runs.runner()?.run(Job {
                 cut_off: &cut_off,
                 ..Job::new(&trial.schedule)
             })

@@ -9,11 +9,11 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use crossbeam::channel::{self, Receiver, Sender, select};
 
-use super::baseline::FirstRuns;
 use super::budget::{Allowance, Budget};
 use super::example::Example;
 use super::failures::Failures;
-use super::judge::{Background, Judgement, Sighting, time_for_replays};
+use super::first_runs::FirstRuns;
+use super::judge::{Background, FailedTrial, Judgement, time_for_replays};
 use super::plan::Planner;
 use super::pool::{Done, Pool};
 use super::settings::{Settings, Strategy};
@@ -73,12 +73,12 @@ pub enum JudgeMessage {
 
 /// The two ways between the search and the judge's thread.
 pub struct JudgeChannels {
-    pub sightings: Sender<(Sighting, Allowance)>,
-    pub words: Receiver<JudgeMessage>,
+    pub failed_trials: Sender<(FailedTrial, Allowance)>,
+    pub messages: Receiver<JudgeMessage>,
 }
 
 pub struct Search<'a> {
-    pub baseline: &'a FirstRuns,
+    pub first_runs: &'a FirstRuns,
     pub settings: &'a Settings,
     pub budget: Budget,
     pool: &'a Pool<'a>,
@@ -88,7 +88,7 @@ pub struct Search<'a> {
     handed_out: u64,
     replies: (Sender<Done>, Receiver<Done>),
     /// The failure that is with the judge.
-    judged: Option<Sighting>,
+    judged: Option<FailedTrial>,
     /// When the search for a better schedule of a known fault ends.
     forcing_ends: Option<Instant>,
     /// When the latest hang without proof was seen.
@@ -107,21 +107,21 @@ pub struct Search<'a> {
 
 impl<'a> Search<'a> {
     pub fn new(
-        baseline: &'a FirstRuns,
+        first_runs: &'a FirstRuns,
         settings: &'a Settings,
         pool: &'a Pool<'a>,
         background: &'a Mutex<Background>,
     ) -> Result<Self> {
         let mut failures = Failures::new(settings.keep_going, settings.known.clone());
-        if !baseline.schedule.is_of_command() {
+        if !first_runs.schedule.is_of_command() {
             failures.record(
-                &Trial::new(baseline.schedule.clone()),
-                &baseline.outcome,
+                &Trial::new(first_runs.schedule.clone()),
+                &first_runs.outcome,
                 None,
                 true,
             );
         }
-        for (schedule, outcome) in &baseline.trials {
+        for (schedule, outcome) in &first_runs.trials {
             failures.record(
                 &Trial::new(schedule.clone()),
                 outcome,
@@ -129,15 +129,15 @@ impl<'a> Search<'a> {
                 true,
             );
         }
-        let mut strategies = Strategies::new(baseline, settings);
+        let mut strategies = Strategies::new(first_runs, settings);
         let state = settings.state.as_ref().map(State::open).transpose()?;
         if let Some((planner, state)) = strategies.planner.as_mut().zip(state.as_ref()) {
             planner.memory.known = state.earlier.clone();
         }
         Ok(Self {
-            baseline,
+            first_runs,
             settings,
-            budget: baseline.budget,
+            budget: first_runs.budget,
             pool,
             strategies,
             state,
@@ -147,10 +147,10 @@ impl<'a> Search<'a> {
             replies: channel::unbounded(),
             judged: None,
             forcing_ends: None,
-            last_time_out: if baseline.outcome.fate.is_timeout() {
+            last_time_out: if first_runs.outcome.fate.is_timeout() {
                 Instant::now()
             } else {
-                baseline.budget.started
+                first_runs.budget.started
             },
             background,
             known: Vec::new(),
@@ -172,7 +172,7 @@ impl<'a> Search<'a> {
             }
             select! {
                 recv(self.replies.1) -> done => self.on_trial(done?)?,
-                recv(judge.words) -> word => self.on_word(word?, on_news)?,
+                recv(judge.messages) -> message => self.on_message(message?, on_news)?,
                 recv(ticks) -> _ => on_news(News::Progress(self.progress())),
             }
         }
@@ -182,8 +182,8 @@ impl<'a> Search<'a> {
         let failed = self
             .judged
             .iter()
-            .map(|sighting| sighting.example.outcome.elapsed);
-        let run = failed.fold(self.baseline.outcome.elapsed, Duration::max);
+            .map(|failed_trial| failed_trial.example.outcome.elapsed);
+        let run = failed.fold(self.first_runs.outcome.elapsed, Duration::max);
         self.budget
             .allowance(self.last_time_out, time_for_replays(run, self.pool.width()))
     }
@@ -201,9 +201,9 @@ impl<'a> Search<'a> {
     /// that are under way anyway. One of those may fail in a more telling way.
     fn is_gathering_failures(&self) -> bool {
         let is_recent = |since: u64| {
-            Duration::from_nanos(now().saturating_sub(since)) < self.baseline.outcome.elapsed
+            Duration::from_nanos(now().saturating_sub(since)) < self.first_runs.outcome.elapsed
         };
-        self.baseline.profile.is_slow_command()
+        self.first_runs.profile.is_slow_command()
             && self.failures.waiting_since().is_some_and(is_recent)
             && self
                 .running
@@ -220,9 +220,11 @@ impl<'a> Search<'a> {
             let recording = planner.and_then(|planner| planner.large_recording.as_ref());
             let trace = recording.map(|recording| &recording.trace);
             self.judged = self.failures.next_to_judge(self.budget.is_spent(), trace);
-            if let Some(sighting) = &self.judged {
-                // If the judge's thread is gone, the next look at its words says so.
-                let _ = judge.sightings.send((sighting.clone(), self.allowance()));
+            if let Some(failed_trial) = &self.judged {
+                // If the judge's thread is gone, the next look at its messages says so.
+                let _ = judge
+                    .failed_trials
+                    .send((failed_trial.clone(), self.allowance()));
             }
         }
         let is_forcing = self.is_forcing();
@@ -270,8 +272,8 @@ impl<'a> Search<'a> {
 
     /// Whether more faults would be of any use.
     fn wants_faults(&self) -> bool {
-        let fails_alone =
-            !self.baseline.schedule.is_of_command() && !self.baseline.outcome.findings.is_empty();
+        let fails_alone = !self.first_runs.schedule.is_of_command()
+            && !self.first_runs.outcome.findings.is_empty();
         !fails_alone && (self.settings.keep_going || self.failures.faults().next().is_none())
     }
 
@@ -355,16 +357,16 @@ impl<'a> Search<'a> {
         Ok(())
     }
 
-    fn on_word(&mut self, word: JudgeMessage, on_news: &mut dyn FnMut(News)) -> Result<()> {
-        let Some(sighting) = self.judged.take() else {
+    fn on_message(&mut self, message: JudgeMessage, on_news: &mut dyn FnMut(News)) -> Result<()> {
+        let Some(failed_trial) = self.judged.take() else {
             return Ok(());
         };
-        if matches!(word, JudgeMessage::SoFar(_)) {
-            self.judged = Some(sighting.clone());
+        if matches!(message, JudgeMessage::SoFar(_)) {
+            self.judged = Some(failed_trial.clone());
         }
-        match word {
+        match message {
             JudgeMessage::Last(Ok(Judgement::OutOfTime(_)))
-                if self.failures.is_like_known(&sighting) =>
+                if self.failures.is_like_known(&failed_trial) =>
             {
                 self.has_doubtful_failure = true;
             }
@@ -372,16 +374,18 @@ impl<'a> Search<'a> {
             | JudgeMessage::Last(Ok(Judgement::OutOfTime(example))) => {
                 if self
                     .failures
-                    .keep_for_now(&sighting, Example::clone(&example))
+                    .keep_for_now(&failed_trial, Example::clone(&example))
                 {
-                    on_news(News::Replayable(self.baseline, &example));
+                    on_news(News::Replayable(self.first_runs, &example));
                 }
             }
             JudgeMessage::Last(Ok(Judgement::Fault(example))) => {
-                if !self.sets_aside(&sighting, &example)
-                    && self.failures.uphold(&sighting, Example::clone(&example))
+                if !self.sets_aside(&failed_trial, &example)
+                    && self
+                        .failures
+                        .uphold(&failed_trial, Example::clone(&example))
                 {
-                    on_news(News::Replayable(self.baseline, &example));
+                    on_news(News::Replayable(self.first_runs, &example));
                 }
             }
             JudgeMessage::Last(Ok(Judgement::Excused(excused))) => {
@@ -393,7 +397,6 @@ impl<'a> Search<'a> {
                 if excused.reason == Reason::Forking && self.strategies.forking == Forking::Allowed
                 {
                     self.strategies.stop_forking();
-
                     self.start_over();
                 }
                 if let (Reason::FollowingPython, Some(planner)) =
@@ -401,10 +404,10 @@ impl<'a> Search<'a> {
                 {
                     planner.abandon_python();
                 }
-                self.failures.excuse(&sighting, excused);
+                self.failures.excuse(&failed_trial, excused);
             }
             JudgeMessage::Last(Err(error)) if error.is::<Interrupted>() => {
-                self.failures.put_back(sighting)
+                self.failures.put_back(failed_trial)
             }
             JudgeMessage::Last(Err(error)) => return Err(error),
         }
@@ -412,11 +415,11 @@ impl<'a> Search<'a> {
     }
 
     /// Whether the baseline has this fault, or may have.
-    fn sets_aside(&mut self, sighting: &Sighting, example: &Example) -> bool {
+    fn sets_aside(&mut self, failed_trial: &FailedTrial, example: &Example) -> bool {
         if self.settings.known.is_empty() {
             return false;
         }
-        let row = example.row(&self.baseline.profile.scenario);
+        let row = example.row(&self.first_runs.profile.scenario);
         match self.settings.known.likeness(&row) {
             Likeness::New => return false,
             Likeness::Unsure if self.settings.is_strict => return false,
@@ -424,7 +427,7 @@ impl<'a> Search<'a> {
             Likeness::Known if self.known.iter().any(|seen| is_same_fault(seen, &row)) => {}
             Likeness::Known => self.known.push(row),
         }
-        self.failures.set_aside(sighting);
+        self.failures.set_aside(failed_trial);
         true
     }
 

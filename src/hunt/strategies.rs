@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use clap::ValueEnum;
 
-use super::baseline::FirstRuns;
+use super::first_runs::FirstRuns;
 use super::plan::{Doubt, Obligation, Planner};
 use super::settings::{Settings, Strategy};
 use super::trial::Trial;
@@ -37,7 +37,7 @@ pub struct StrategyTrial {
 }
 
 pub struct Strategies<'a> {
-    baseline: &'a FirstRuns,
+    first_runs: &'a FirstRuns,
     settings: &'a Settings,
     /// Holds may run besides these, to force a fault.
     chosen: Vec<Strategy>,
@@ -56,21 +56,21 @@ pub enum Forking {
 }
 
 /// A command that fails every time needs no hold to bring that about.
-fn planner(baseline: &FirstRuns, settings: &Settings) -> Option<Planner> {
-    let can_pass = !baseline.schedule.is_of_command() || baseline.usual_pass().is_some();
-    if !baseline.traced || !can_pass {
+fn planner(first_runs: &FirstRuns, settings: &Settings) -> Option<Planner> {
+    let can_pass = !first_runs.schedule.is_of_command() || first_runs.usual_pass().is_some();
+    if !first_runs.traced || !can_pass {
         return None;
     }
-    let history = &baseline.outcome.record.history;
+    let history = &first_runs.outcome.record.history;
     let mut planner = Planner::new(
-        &baseline.profile,
-        baseline.scope(settings),
+        &first_runs.profile,
+        first_runs.scope(settings),
         history,
         settings,
     );
-    planner.focus_on(baseline.suspects.clone());
-    planner.note_lapses(&baseline.outcome);
-    if baseline
+    planner.focus_on(first_runs.suspects.clone());
+    planner.note_lapses(&first_runs.outcome);
+    if first_runs
         .notes
         .iter()
         .any(|note| matches!(note, Note::OrdersUntried { .. }))
@@ -81,10 +81,10 @@ fn planner(baseline: &FirstRuns, settings: &Settings) -> Option<Planner> {
 }
 
 impl<'a> Strategies<'a> {
-    pub fn new(baseline: &'a FirstRuns, settings: &'a Settings) -> Self {
+    pub fn new(first_runs: &'a FirstRuns, settings: &'a Settings) -> Self {
         let (is_command, planner) = (
-            baseline.schedule.is_of_command(),
-            planner(baseline, settings),
+            first_runs.schedule.is_of_command(),
+            planner(first_runs, settings),
         );
         let mut chosen = settings.strategies.clone();
         chosen.retain(|strategy| match strategy {
@@ -95,19 +95,19 @@ impl<'a> Strategies<'a> {
         if chosen.is_empty() {
             chosen.push(Strategy::Lockstep);
         }
-        let can_fork = !is_command || baseline.fork_point().is_some();
-        let first_runs = Account {
-            finished: baseline.trials.len() as u64,
-            spent: baseline.trials.iter().map(|(_, run)| run.elapsed).sum(),
+        let can_fork = !is_command || first_runs.fork_point().is_some();
+        let repeats = Account {
+            finished: first_runs.trials.len() as u64,
+            spent: first_runs.trials.iter().map(|(_, run)| run.elapsed).sum(),
             ..Account::default()
         };
         Self {
-            baseline,
+            first_runs,
             settings,
             chosen,
-            accounts: BTreeMap::from([(Strategy::Lockstep, first_runs)]),
+            accounts: BTreeMap::from([(Strategy::Lockstep, repeats)]),
             planner,
-            forking: match can_fork && !baseline.needs_watching {
+            forking: match can_fork && !first_runs.needs_watching {
                 true => Forking::Allowed,
                 false => Forking::Impossible,
             },
@@ -116,7 +116,7 @@ impl<'a> Strategies<'a> {
 
     /// What the planner has seen was not the subject's own doing.
     pub fn plan_anew(&mut self) {
-        self.planner = planner(self.baseline, self.settings);
+        self.planner = planner(self.first_runs, self.settings);
     }
 
     /// The trials so far do not count.
@@ -142,14 +142,14 @@ impl<'a> Strategies<'a> {
     }
 
     fn owes_untraced_run(&self) -> bool {
-        self.baseline.owes_untraced_run && self.accounts[&Strategy::Lockstep].issued == 0
+        self.first_runs.owes_untraced_run && self.accounts[&Strategy::Lockstep].issued == 0
     }
 
     /// As a report calls it.
     pub fn name(&self, strategy: Strategy) -> String {
         match strategy.to_possible_value() {
             Some(value)
-                if !self.baseline.schedule.is_of_command() || strategy == Strategy::Hold =>
+                if !self.first_runs.schedule.is_of_command() || strategy == Strategy::Hold =>
             {
                 value.get_name().into()
             }
@@ -160,8 +160,8 @@ impl<'a> Strategies<'a> {
     /// Time is shared out, not trials.
     pub fn next(&mut self) -> Option<StrategyTrial> {
         let (usual, is_command) = (
-            self.baseline.outcome.elapsed,
-            self.baseline.schedule.is_of_command(),
+            self.first_runs.outcome.elapsed,
+            self.first_runs.schedule.is_of_command(),
         );
         let is_pressing =
             usual > SLOW_TRIAL || self.settings.until_complete || is_command && self.owes_holds();
@@ -173,7 +173,7 @@ impl<'a> Strategies<'a> {
         if self.owes_untraced_run() {
             return self.next_of(Strategy::Lockstep);
         }
-        if self.owes_holds() && is_command && self.baseline.usual_pass() > Some(SLOW_COMMAND) {
+        if self.owes_holds() && is_command && self.first_runs.usual_pass() > Some(SLOW_COMMAND) {
             // Runs that wait for luck would only slow down the recording that all holds wait for.
             return self.next_of(Strategy::Hold).or_else(|| self.warm_up());
         }
@@ -202,15 +202,15 @@ impl<'a> Strategies<'a> {
         }
         let trial = Trial {
             fresh: false,
-            ..Trial::new(Schedule::default().with_turns(self.baseline.profile.turns(0)))
+            ..Trial::new(Schedule::default().with_turns(self.first_runs.profile.turns(0)))
         };
         Some(self.issue(Strategy::Lockstep, None, trial))
     }
 
     pub fn next_of(&mut self, strategy: Strategy) -> Option<StrategyTrial> {
-        let (profile, seed) = (&self.baseline.profile, self.settings.seed);
+        let (profile, seed) = (&self.first_runs.profile, self.settings.seed);
         // What no hold can force may come only untraced. Such runs show less, so they come last.
-        let tries_untraced = self.baseline.can_repeat_untraced() && !self.owes_holds();
+        let tries_untraced = self.first_runs.can_repeat_untraced() && !self.owes_holds();
         let issued = self
             .accounts
             .get(&strategy)
@@ -233,7 +233,7 @@ impl<'a> Strategies<'a> {
         };
         // A fault may show only in the process that loaded the libraries.
         let is_first = strategy == Strategy::Lockstep && issued == 0;
-        let needs_start_up = match self.baseline.fork_point() {
+        let needs_start_up = match self.first_runs.fork_point() {
             Some(point) => {
                 !point.serves(&trial.schedule) || point.has_pool && trial.recording().is_some()
             }
@@ -249,7 +249,7 @@ impl<'a> Strategies<'a> {
         number: Option<u64>,
         mut trial: Trial,
     ) -> StrategyTrial {
-        trial.stall = self.baseline.stall_rules();
+        trial.stall = self.first_runs.stall_rules();
         let account = self.accounts.entry(strategy).or_default();
         (account.issued, account.running) = (account.issued + 1, account.running + 1);
         StrategyTrial {

@@ -68,7 +68,7 @@ pub struct Observed {
     /// On a child whose death was taken for a test of the machine.
     pub feature_test: Option<Note>,
     /// On what would have crashed it under an older glibc.
-    pub survival: Option<Note>,
+    pub older_glibc_note: Option<Note>,
     /// The process that was left stopped for a debugger.
     pub stopped: Option<Pid>,
     pub started: u64,
@@ -191,7 +191,7 @@ impl Outcome {
             has_helpers: true,
             has_children: false,
             feature_test: None,
-            survival: None,
+            older_glibc_note: None,
             stopped: None,
             started: 0,
             ended: 0,

@@ -100,7 +100,7 @@ impl Runner {
     }
 
     pub fn switch_to(&mut self, scenario: &Scenario) -> Result<()> {
-        self.retire_server();
+        self.retire_fork_server();
         self.environment = Environment::of(scenario)?;
         if scenario.subject() != Subject::CallTest || scenario.check_command.is_some() {
             let folder = self.folder.take().map_or_else(TrialFolder::new, Ok)?;
@@ -150,7 +150,7 @@ impl Runner {
 
     pub(super) fn run_unchecked(&mut self, job: Job) -> Result<Outcome> {
         if job.fresh {
-            self.retire_server();
+            self.retire_fork_server();
         }
         let journal = self.journal.clone();
         let plan = Plan::new(&self.scenario, job.schedule);
@@ -356,12 +356,12 @@ impl Runner {
         Ok(outcome)
     }
 
-    pub fn has_server(&self) -> bool {
+    pub fn has_fork_server(&self) -> bool {
         self.server.is_some()
     }
 
     /// Lets the fork server exit as any program would. Its libraries may have a lock file to remove.
-    pub fn retire_server(&mut self) {
+    pub fn retire_fork_server(&mut self) {
         const LONGEST: Duration = Duration::from_secs(2);
         let Some(ForkServer {
             mut process,
@@ -477,6 +477,6 @@ impl Runner {
 
 impl Drop for Runner {
     fn drop(&mut self) {
-        self.retire_server();
+        self.retire_fork_server();
     }
 }

@@ -83,7 +83,7 @@ impl Judge<'_> {
             |judge, known| judge.find_early_read(known),
         ];
         // Moving a hold takes many rounds, and seldom shows more where it only keeps a thread out of a lock.
-        if self.baseline.profile.is_slow_command()
+        if self.first_runs.profile.is_slow_command()
             && known.finding.kind != Kind::Hang
             && known.outcome.forcing.catches().all(Catch::is_blocked)
         {
@@ -123,7 +123,7 @@ impl Judge<'_> {
             if cause.accesses.is_none()
                 && let Some(trial) = self.failing_recording(&example, &scope, &windows)?
             {
-                cause = explain::accesses(&self.baseline.profile.scenario, trial, &windows);
+                cause = explain::accesses(&self.first_runs.profile.scenario, trial, &windows);
             }
         }
         example.cause = Some(cause);

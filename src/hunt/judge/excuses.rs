@@ -6,7 +6,7 @@ use anyhow::Result;
 use itertools::Itertools;
 
 use super::experiment::Margin;
-use super::{Judge, Sighting};
+use super::{FailedTrial, Judge};
 use crate::hunt::example::Example;
 use crate::hunt::model::Model;
 use crate::hunt::plan::LeadUps;
@@ -45,26 +45,25 @@ impl Judge<'_> {
     }
 
     /// For one that has not come back alone and unrecorded, which proves nothing by itself.
-    pub(super) fn excuse_unrepeated(&self, sighting: &Sighting) -> Result<Option<Excused>> {
-        let known = &sighting.example;
-
+    pub(super) fn excuse_unrepeated(&self, failed_trial: &FailedTrial) -> Result<Option<Excused>> {
+        let known = &failed_trial.example;
         if let Some(excused) = self.own_wait_ran_out(known)? {
             return Ok(Some(excused));
         }
-        if !sighting.was_alone
+        if !failed_trial.was_alone
             && let Some(excused) = self.collision(known)?
         {
             return Ok(Some(excused));
         }
-        if !sighting.trial.fresh
-            && let Some(excused) = self.forking(sighting)?
+        if !failed_trial.trial.fresh
+            && let Some(excused) = self.forking(failed_trial)?
         {
             return Ok(Some(excused));
         }
-        if sighting.trial.recording().is_some()
+        if failed_trial.trial.recording().is_some()
             && known.outcome.trace.reads_own_code
             && self
-                .test(known, &sighting.trial, Margin::Sure)?
+                .test(known, &failed_trial.trial, Margin::Sure)?
                 .failure()
                 .is_some()
         {
@@ -282,12 +281,12 @@ impl Judge<'_> {
         Ok(is_by_time.then(|| excused(known, Reason::TimeLimit, evidence)))
     }
 
-    fn forking(&self, sighting: &Sighting) -> Result<Option<Excused>> {
-        let known = &sighting.example;
+    fn forking(&self, failed_trial: &FailedTrial) -> Result<Option<Excused>> {
+        let known = &failed_trial.example;
         let excuse = |evidence: &str| Some(excused(known, Reason::Forking, evidence.into()));
         let plain = Trial {
             fresh: false,
-            ..self.trial(known, &self.baseline.schedule)
+            ..self.trial(known, &self.first_runs.schedule)
         };
         // A worker's first fork may pass, and leave something behind for the second.
         self.run(vec![plain.clone(); self.lab.width()])?;
@@ -299,7 +298,7 @@ impl Judge<'_> {
         // A call test's luck differs with how its process began, but a command is forked only for holds.
         let comes_back = known.schedule.is_of_command()
             && self
-                .test(known, &sighting.trial, Margin::Sure)?
+                .test(known, &failed_trial.trial, Margin::Sure)?
                 .failure()
                 .is_some();
         Ok(excuse("its schedule fails whenever the run is forked from a loaded one, and passes in new processes").filter(|_| comes_back))
@@ -308,7 +307,7 @@ impl Judge<'_> {
     fn collision(&self, known: &Example) -> Result<Option<Excused>> {
         let beside_copy = Trial {
             company: Company::Copy,
-            ..self.trial(known, &self.baseline.schedule)
+            ..self.trial(known, &self.first_runs.schedule)
         };
         let is_by_copy = |outcome: &Outcome| {
             let mut findings = outcome.findings.iter();

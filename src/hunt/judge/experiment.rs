@@ -1,7 +1,6 @@
 //! The one kind of experiment: take a trial that fails, change one thing, and see whether it still does.
 
 use std::sync::Arc;
-
 use std::time::Instant;
 
 use anyhow::{Context, Result};
@@ -71,7 +70,7 @@ impl Answer {
 impl Judge<'_> {
     /// A trial that a verdict depends on, and that may use all the time there is.
     pub(super) fn trial(&self, known: &Example, schedule: &Schedule) -> Trial {
-        let point = self.baseline.fork_point().filter(|_| self.may_fork);
+        let point = self.first_runs.fork_point().filter(|_| self.may_fork);
         Trial {
             fresh: !point.is_some_and(|point| point.serves(schedule)),
             ..self.new_process(known, schedule)
@@ -114,7 +113,7 @@ impl Judge<'_> {
     /// What a recording of it should see. The first is the quickest, and mostly enough.
     pub(super) fn scopes_for(&self, known: &Example) -> Vec<Scope> {
         let (all, holds) = (self.background().scope, known.schedule.holds());
-        let has_shortcut = self.baseline.profile.is_slow_command()
+        let has_shortcut = self.first_runs.profile.is_slow_command()
             && !holds.is_empty()
             && known.schedule.layer() == Layer::Native;
         let near = has_shortcut.then(|| all.near(holds));

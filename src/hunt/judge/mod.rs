@@ -19,9 +19,9 @@ use anyhow::Result;
 
 pub use replays::time_for_replays;
 
-use super::baseline::FirstRuns;
 use super::budget::Allowance;
 use super::example::Example;
+use super::first_runs::FirstRuns;
 use super::model::Model;
 use super::plan::LeadUps;
 use super::trial::{CallOff, Company, Lab, Trial};
@@ -36,7 +36,7 @@ const RECALLS: u64 = 3;
 
 /// A failing trial that has yet to be judged.
 #[derive(Clone)]
-pub struct Sighting {
+pub struct FailedTrial {
     pub example: Example,
     pub trial: Trial,
     /// No other trial ran beside it.
@@ -73,7 +73,7 @@ pub enum Judgement {
 
 pub struct Judge<'a> {
     pub lab: &'a dyn Lab,
-    pub baseline: &'a FirstRuns,
+    pub first_runs: &'a FirstRuns,
     /// The search keeps it up to date.
     pub background: &'a Mutex<Background>,
     pub allowance: Allowance,
@@ -91,18 +91,20 @@ impl Judge<'_> {
         lock(self.background).clone()
     }
 
-    pub fn judge(&self, sighting: &Sighting) -> Result<Judgement> {
-        log::debug!("examining {}", sighting.example.finding.summary);
-        if sighting.is_familiar
-            && let Some(excused) = self.excuse(&sighting.example)?
+    pub fn judge(&self, failed_trial: &FailedTrial) -> Result<Judgement> {
+        log::debug!("examining {}", failed_trial.example.finding.summary);
+        if failed_trial.is_familiar
+            && let Some(excused) = self.excuse(&failed_trial.example)?
         {
             return Ok(Judgement::Excused(excused));
         }
-        let Some(recalled) = self.recall(sighting)? else {
-            return Ok(match self.excuse_unrepeated(sighting)? {
+        let Some(recalled) = self.recall(failed_trial)? else {
+            return Ok(match self.excuse_unrepeated(failed_trial)? {
                 Some(excused) => Judgement::Excused(excused),
-                None if self.is_over() => Judgement::OutOfTime(Box::new(sighting.example.clone())),
-                None => Judgement::Fault(Box::new(sighting.example.clone())),
+                None if self.is_over() => {
+                    Judgement::OutOfTime(Box::new(failed_trial.example.clone()))
+                }
+                None => Judgement::Fault(Box::new(failed_trial.example.clone())),
             });
         };
         let smallest = self.shrink(recalled.clone())?;
@@ -144,8 +146,8 @@ impl Judge<'_> {
     }
 
     /// Brings the failure back in a new process, with nothing else running and nothing recorded.
-    fn recall(&self, sighting: &Sighting) -> Result<Option<Example>> {
-        let known = &sighting.example;
+    fn recall(&self, failed_trial: &FailedTrial) -> Result<Option<Example>> {
+        let known = &failed_trial.example;
         let own = known.schedule.clone();
         let is_left_to_itself = own.is_of_command()
             && own

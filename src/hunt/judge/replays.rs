@@ -9,7 +9,6 @@ use super::{Judge, Judgement};
 use crate::checks::Fate;
 use crate::finding::Rate;
 use crate::hunt::example::Example;
-
 use crate::scenario::Schedule;
 use crate::supervise::Outcome;
 
@@ -60,7 +59,7 @@ impl Judge<'_> {
     ) -> Result<(Example, Vec<Arc<Outcome>>)> {
         let (mut latest, mut failures, mut rate) = (known.clone(), Vec::new(), Rate::new(0, 0));
         let at_once = at_once(
-            known.outcome.elapsed.max(self.baseline.outcome.elapsed),
+            known.outcome.elapsed.max(self.first_runs.outcome.elapsed),
             self.lab.width(),
         );
         while !is_done(rate) && !self.is_over() {
@@ -112,7 +111,7 @@ impl Judge<'_> {
     /// A command's luck differs with tracing, so its replays run in the way that fails more often.
     /// What is shown is a traced run if there is one, since that has stacks.
     fn measure_luck_both_ways(&self, known: &Example) -> Result<Example> {
-        let has_two_ways = self.baseline.traced
+        let has_two_ways = self.first_runs.traced
             && known.schedule.is_free_command()
             && !known.outcome.has_children
             && !known.finding.kind.is_of_registration();

@@ -16,7 +16,8 @@ impl Judge<'_> {
     pub(super) fn shrink(&self, mut smallest: Example) -> Result<Example> {
         let mut refused = Vec::new();
         while !self.is_late() {
-            let mut schedules = simpler(&self.baseline.profile, &smallest, self.baseline.traced);
+            let mut schedules =
+                simpler(&self.first_runs.profile, &smallest, self.first_runs.traced);
             schedules.retain(|schedule| !refused.contains(schedule));
             let fails = |schedule: &Schedule| self.fails_without(&smallest, schedule);
             let Some((index, smaller)) = self.first_of(&schedules, fails)? else {
@@ -53,7 +54,7 @@ impl Judge<'_> {
     fn fails_without(&self, known: &Example, schedule: &Schedule) -> Result<Option<Example>> {
         let trial = self.optional_trial(known, schedule);
         // Most simpler schedules pass, so one trial goes ahead unless there is room for all at once.
-        let has_room = self.abreast() > 1;
+        let has_room = self.experiments_at_once() > 1;
         let Some(failed) = self
             .test(
                 known,

@@ -16,7 +16,7 @@ const GROWTH: usize = 4;
 
 impl Judge<'_> {
     /// How many experiments the workers have room for at once.
-    pub(super) fn abreast(&self) -> usize {
+    pub(super) fn experiments_at_once(&self) -> usize {
         (self.lab.width() / Margin::Sure as usize).max(1)
     }
 
@@ -28,7 +28,7 @@ impl Judge<'_> {
     ) -> Result<Vec<R>> {
         workers::map(
             items,
-            self.abreast(),
+            self.experiments_at_once(),
             || Ok(()),
             |(), item| experiment(item),
         )
@@ -41,7 +41,7 @@ impl Judge<'_> {
         experiment: impl Fn(&T) -> Result<Option<R>> + Sync,
     ) -> Result<Option<(usize, R)>> {
         let mut tried = 0;
-        for some in items.chunks(self.abreast()) {
+        for some in items.chunks(self.experiments_at_once()) {
             for result in self.each(some, &experiment)? {
                 match result {
                     Some(found) => return Ok(Some((tried, found))),
@@ -78,7 +78,7 @@ impl Judge<'_> {
         is_wanted: impl FnOnce(&A) -> bool,
         next: impl Fn(&Judge) -> Result<B> + Sync,
     ) -> Result<(A, Option<B>)> {
-        if self.abreast() == 1 {
+        if self.experiments_at_once() == 1 {
             return Ok((first()?, None));
         }
         let ((call_off, is_unwanted), result) = (self.call_off.part(), OnceLock::new());
@@ -109,7 +109,7 @@ impl Judge<'_> {
     ) -> Result<(usize, Option<R>)> {
         let (mut inside, mut outside, mut stride, mut latest) = (0, count, 1, None);
         while inside + 1 < outside && !self.is_late() {
-            let tried = probes(inside..outside, stride, self.abreast());
+            let tried = probes(inside..outside, stride, self.experiments_at_once());
             for (&at, result) in tried.iter().zip(self.each(&tried, |&at| experiment(at))?) {
                 if result.is_none() {
                     outside = at;

@@ -5,27 +5,27 @@ use anyhow::Result;
 use super::Judge;
 use super::experiment::Margin;
 use crate::hunt::example::Example;
-use crate::hunt::needs;
+use crate::hunt::saved_variables;
 use crate::hunt::trial::{Trial, Watch};
 
 impl Judge<'_> {
     /// Watches a trial look variables up. A program may also walk its environment, as Python does,
     /// so a fault that holds force is then tried without the rest.
     pub(super) fn learn_variables(&self, known: &Example) -> Result<()> {
-        let baseline = self.baseline;
-        if !baseline.traced || baseline.variables.get().is_some() {
+        let first_runs = self.first_runs;
+        if !first_runs.traced || first_runs.variables.get().is_some() {
             return Ok(());
         }
         let outcome = self.run_one(Trial {
             watch: Watch::Variables,
-            ..self.trial(known, &baseline.schedule)
+            ..self.trial(known, &first_runs.schedule)
         })?;
         let mut needed = outcome.variables.clone();
         if known.schedule.is_of_command() && (known.is_forced() || known.is_steady()) {
-            let others = needs::unsaved_variables(&baseline.profile.scenario, &needed);
+            let others = saved_variables::unsaved_variables(&first_runs.profile.scenario, &needed);
             needed.extend(self.needed_among(known, &others)?);
         }
-        baseline.variables.get_or_init(|| needed);
+        first_runs.variables.get_or_init(|| needed);
         Ok(())
     }
 

@@ -69,7 +69,7 @@ impl Planner {
         }
         let (mut notes, mut programs) = (self.tally.notes(), Vec::new());
         let mut caches = Vec::new();
-        notes.extend(self.tally.survival.clone());
+        notes.extend(self.tally.older_glibc_note.clone());
         for (obligation, _) in self.obligations.iter() {
             match obligation {
                 Obligation::Sight(BlindSpot::Closed(program)) => programs.push(program.clone()),

@@ -32,7 +32,7 @@ pub struct Tally {
     /// Or a second process that uses the same data.
     pub has_second_thread: bool,
     has_mpi_threads: bool,
-    pub survival: Option<Note>,
+    pub older_glibc_note: Option<Note>,
     /// A line or a call in a conflict, which its thread comes to more often than is recorded.
     loop_site: Option<Site>,
 }
@@ -66,8 +66,8 @@ fn conflicts_of(obligations: &[Obligation]) -> impl Iterator<Item = [Site; 2]> {
 impl Tally {
     pub fn note_trial(&mut self, schedule: &Schedule, outcome: &Outcome) {
         let trace = &outcome.trace;
-        if self.survival.is_none() {
-            self.survival = outcome.survival.clone();
+        if self.older_glibc_note.is_none() {
+            self.older_glibc_note = outcome.older_glibc_note.clone();
         }
         self.reached
             .extend(trace.visits().map(|(.., visit)| visit.site));

@@ -12,10 +12,10 @@ mod recordings;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::baseline::FirstRuns;
 use super::budget::Budget;
 use super::example::Example;
-use super::judge::{Background, Judge, Judgement, Sighting};
+use super::first_runs::FirstRuns;
+use super::judge::{Background, FailedTrial, Judge, Judgement};
 use super::plan::Planner;
 use super::settings::{Settings, Strategy};
 use super::trial::{Lab, Trial};
@@ -61,7 +61,7 @@ fn settings(seed: u64) -> Settings {
 }
 
 /// That of a command whose first run passed.
-fn baseline() -> FirstRuns {
+fn first_runs() -> FirstRuns {
     let scenario = Scenario {
         command: vec!["imagined".into()],
         ..Scenario::default()
@@ -71,11 +71,11 @@ fn baseline() -> FirstRuns {
 }
 
 fn planner(seed: u64) -> Planner {
-    let (baseline, settings) = (baseline(), settings(seed));
-    let history = &baseline.outcome.record.history;
+    let (first_runs, settings) = (first_runs(), settings(seed));
+    let history = &first_runs.outcome.record.history;
     Planner::new(
-        &baseline.profile,
-        baseline.scope(&settings),
+        &first_runs.profile,
+        first_runs.scope(&settings),
         history,
         &settings,
     )
@@ -83,7 +83,7 @@ fn planner(seed: u64) -> Planner {
 
 /// What the judge makes of a trial that has failed beside others.
 fn verdict(lab: &dyn Lab, trial: Trial, outcome: Arc<Outcome>, is_strict: bool) -> Judgement {
-    let baseline = baseline();
+    let first_runs = first_runs();
     let budget = Budget {
         started: Instant::now(),
         time: Some(Duration::from_secs(3600)),
@@ -91,18 +91,18 @@ fn verdict(lab: &dyn Lab, trial: Trial, outcome: Arc<Outcome>, is_strict: bool) 
     let judge = Judge {
         may_fork: false,
         lab,
-        baseline: &baseline,
-        background: &Background::new(baseline.scope(&settings(1))).into(),
+        first_runs: &first_runs,
+        background: &Background::new(first_runs.scope(&settings(1))).into(),
         allowance: budget.allowance(budget.started, std::time::Duration::ZERO),
         is_strict,
         call_off: &Default::default(),
         on_fault: &|_| {},
     };
-    let sighting = Sighting {
+    let failed_trial = FailedTrial {
         example: Example::new(outcome.findings[0].clone(), trial.schedule.clone(), outcome),
         trial,
         was_alone: false,
         is_familiar: false,
     };
-    judge.judge(&sighting).unwrap()
+    judge.judge(&failed_trial).unwrap()
 }

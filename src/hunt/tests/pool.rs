@@ -1,6 +1,6 @@
 //! What becomes of a hunt when its workers end.
 
-use super::baseline;
+use super::first_runs;
 use crate::hunt::pool::{Closer, Pool};
 use crate::hunt::profile::Profile;
 use crate::hunt::trial::{Lab, Trial};
@@ -10,9 +10,9 @@ use crate::workers;
 const WORKERS: usize = 2;
 
 fn run_on_pool(trials: Vec<Trial>) -> anyhow::Result<()> {
-    let mut baseline = baseline();
-    baseline.profile = Profile::example();
-    let pool = Pool::new(&baseline, WORKERS);
+    let mut first_runs = first_runs();
+    first_runs.profile = Profile::example();
+    let pool = Pool::new(&first_runs, WORKERS);
     let work = |worker| pool.work(worker, None);
     workers::run(Vec::from_iter(0..WORKERS), work, || {
         let _closer = Closer(&pool);

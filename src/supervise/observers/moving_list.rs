@@ -33,7 +33,7 @@ pub struct MovingList {
     copiers: FnvHashSet<Pid>,
     /// The thread that was held last, and where.
     reader: Option<(Pid, Option<String>)>,
-    pub survival: Option<Note>,
+    pub older_glibc_note: Option<Note>,
 }
 
 fn whereabouts(space: &AddressSpace, hit: &Hit) -> Option<String> {
@@ -57,11 +57,11 @@ impl MovingList {
             setters: FnvHashSet::default(),
             copiers: FnvHashSet::default(),
             reader: None,
-            survival: None,
+            older_glibc_note: None,
         }
     }
 
-    fn note_survival(&mut self, family: &mut Family, hit: &Hit) -> Option<()> {
+    fn note_older_glibc(&mut self, family: &mut Family, hit: &Hit) -> Option<()> {
         let variable = new_variable(family.space(hit.tid), hit)?;
         let has_own_list = !self.copiers.insert(hit.process);
         let (tid, reader) = self.reader.clone()?;
@@ -70,7 +70,7 @@ impl MovingList {
             .get(&tid)
             .is_some_and(|thread| thread.is_parked() && thread.process == hit.process);
         if has_own_list && is_under_reader && self.catches.get(&hit.process) >= Some(&self.holds) {
-            self.survival = Some(Note::CrashesOnOlderGlibc {
+            self.older_glibc_note = Some(Note::CrashesOnOlderGlibc {
                 variable,
                 setter: whereabouts(family.space(hit.tid), hit)?,
                 reader: reader?,
@@ -127,7 +127,7 @@ impl Observer for MovingList {
             && let Some(libc) = space.module_at(hit.registers.pc())
         {
             if libc.module.keeps_old_environments() {
-                self.note_survival(family, hit);
+                self.note_older_glibc(family, hit);
             } else {
                 self.setters.insert(hit.tid);
                 space.set(Owner::Growing, libc.export("realloc"));

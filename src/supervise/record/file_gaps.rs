@@ -66,7 +66,7 @@ impl FileGaps {
                 && !is_bytecode
                 && path.metadata().is_ok_and(|file| {
                     let is_left = elf::is_work_of_a_trial(&file)
-                        || caches::have(&path.to_string_lossy())
+                        || caches::contain(&path.to_string_lossy())
                         || history.users.len() > 1 && self.is_in_kept_folder(path);
                     file.is_file() && is_left
                 })

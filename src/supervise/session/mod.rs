@@ -205,7 +205,9 @@ impl<'a> Session<'a> {
             was_idle_server: self.was_idle_server,
             client_failure,
             feature_test: self.incidents.feature_test_note(),
-            survival: observers.moving_list.and_then(|observer| observer.survival),
+            older_glibc_note: observers
+                .moving_list
+                .and_then(|observer| observer.older_glibc_note),
             stopped,
             started,
             ended,

@@ -17,7 +17,7 @@ use super::obligations::Doubt;
 use crate::hunt::model::Model;
 use crate::scenario::Turns;
 use path::{Path, StepId};
-use steps::{Cast, Move, Run, Start, ThreadIndex, TreeStep};
+use steps::{Knowledge, Move, Run, Start, ThreadIndex, TreeStep};
 
 /// Keeps memory within bounds.
 const MOST_NODES: usize = 1 << 20;
@@ -66,7 +66,7 @@ enum Unknown {
 
 #[derive(Default)]
 pub struct Tree {
-    cast: Cast,
+    knowledge: Knowledge,
     /// The latest run.
     run: Option<Run>,
     /// What each step does; `None` for one that cannot be made.
@@ -92,10 +92,10 @@ impl Tree {
     /// Takes in a run that passed. Gives the ids of its steps.
     pub fn learn(&mut self, model: &Model) -> FnvHashSet<StepId> {
         let is_first = !self.has_begun();
-        if self.cast.learn(model) || is_first {
+        if self.knowledge.learn(model) || is_first {
             self.begin();
         }
-        let run = self.cast.read(model);
+        let run = self.knowledge.read(model);
         self.is_inexact |= is_first && !run.is_exact;
         let mut ids = FnvHashSet::default();
         if !run.is_exact && !self.is_inexact {
@@ -105,7 +105,7 @@ impl Tree {
         if run.has_wide_spin {
             self.gap = Some((0, Doubt::WideSpin));
         } else if !self.is_inexact {
-            let mut path = Path::new(&self.cast, &run.first);
+            let mut path = Path::new(&self.knowledge, &run.first);
             for one in &run.moves {
                 let (thread, step) = match one {
                     Move::Step(step) => (step.thread, Some(step)),
@@ -146,7 +146,7 @@ impl Tree {
             current: None,
         };
         *self = Self {
-            cast: std::mem::take(&mut self.cast),
+            knowledge: std::mem::take(&mut self.knowledge),
             nodes: vec![root],
             run: self.run.take(),
             edition: self.edition + 1,
@@ -275,7 +275,7 @@ impl Tree {
     pub fn shuffle(&self, random: &mut impl Rng, turns: &mut Turns) -> Option<()> {
         let is_exhausted = self.size().is_some() && self.frontier().is_none() && self.gap.is_none();
         random::write(
-            &self.cast,
+            &self.knowledge,
             self.run.as_ref().filter(|_| !is_exhausted)?,
             random,
             turns,
@@ -292,7 +292,7 @@ impl Tree {
     }
 
     fn path_to(&self, node: usize) -> Option<Path<'_>> {
-        let mut path = Path::new(&self.cast, &self.run.as_ref()?.first);
+        let mut path = Path::new(&self.knowledge, &self.run.as_ref()?.first);
         for id in self.ids_to(node) {
             path.push(self.steps.get(&id)?.as_ref()?, id);
         }

@@ -7,7 +7,7 @@ use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash};
 
 use fnv::FnvHashMap;
 
-use super::steps::{Cast, Cell, Start, StepAccess, ThreadIndex, TreeStep, Use};
+use super::steps::{Cell, Knowledge, Start, StepAccess, ThreadIndex, TreeStep, Use};
 use crate::hunt::model::Primitive;
 use crate::scenario::{Actor, Hold, Turns};
 use crate::supervise::Site;
@@ -24,7 +24,7 @@ struct ThreadProgress<'a> {
 }
 
 pub struct Path<'a> {
-    cast: &'a Cast,
+    knowledge: &'a Knowledge,
     /// Each with its id, and the round in which it came.
     steps: Vec<(&'a TreeStep, StepId, Option<usize>)>,
     threads: Vec<ThreadProgress<'a>>,
@@ -63,13 +63,13 @@ impl TreeStep {
 }
 
 impl<'a> Path<'a> {
-    pub fn new(cast: &'a Cast, first: &'a [(ThreadIndex, Option<Start>)]) -> Self {
-        let mut threads = vec![ThreadProgress::default(); cast.actors.len()];
+    pub fn new(knowledge: &'a Knowledge, first: &'a [(ThreadIndex, Option<Start>)]) -> Self {
+        let mut threads = vec![ThreadProgress::default(); knowledge.actors.len()];
         for (thread, start) in first {
             threads[*thread].next = start.as_ref();
         }
         Self {
-            cast,
+            knowledge,
             steps: Vec::new(),
             threads,
         }
@@ -113,7 +113,7 @@ impl<'a> Path<'a> {
 
     fn test_threads(&self) -> impl Iterator<Item = (ThreadIndex, &ThreadProgress<'a>)> {
         let threads = self.threads.iter().enumerate();
-        threads.filter(|&(thread, _)| matches!(self.cast.actors[thread], Actor::TestThread(_)))
+        threads.filter(|&(thread, _)| matches!(self.knowledge.actors[thread], Actor::TestThread(_)))
     }
 
     fn is_able(&self, thread: ThreadIndex) -> bool {
@@ -160,8 +160,11 @@ impl<'a> Path<'a> {
     }
 
     fn depends(&self, access: &StepAccess, step: &TreeStep) -> bool {
-        let is_pair =
-            |other: &StepAccess| self.cast.heap_pairs.contains(&(access.site, other.site));
+        let is_pair = |other: &StepAccess| {
+            self.knowledge
+                .heap_pairs
+                .contains(&(access.site, other.site))
+        };
         let mut uses = step
             .uses()
             .flat_map(|other| access.uses.iter().map(move |own| (own, other)));
@@ -215,7 +218,7 @@ impl<'a> Path<'a> {
             if needs_turn {
                 turns
                     .list_after(turns.holds.len())
-                    .push(self.cast.actors[thread].clone());
+                    .push(self.knowledge.actors[thread].clone());
             }
             if let Some(Start::Access(access)) = step.map(|step| &step.start) {
                 // A thread that was held in the middle of an instruction comes to its site again.
@@ -240,7 +243,7 @@ impl<'a> Path<'a> {
             ..next
                 .site
                 .place()
-                .hold(self.cast.actors[thread].clone(), occurrence)
+                .hold(self.knowledge.actors[thread].clone(), occurrence)
         }
     }
 }

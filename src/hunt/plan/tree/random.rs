@@ -9,7 +9,7 @@ use rand::seq::IndexedRandom;
 use rand::{Rng, RngExt};
 
 use super::path::Path;
-use super::steps::{Cast, Move, Run, TreeStep};
+use super::steps::{Knowledge, Move, Run, TreeStep};
 use crate::scenario::Turns;
 
 /// A schedule with more holds than this is too hard to shrink and to read.
@@ -17,8 +17,13 @@ const MOST_SWITCHES: usize = 24;
 /// In steps. Planning a path takes the square of its length.
 const LONGEST_TURN: usize = 64;
 
-pub fn write(cast: &Cast, run: &Run, random: &mut impl Rng, turns: &mut Turns) -> Option<()> {
-    let mut left: Vec<VecDeque<&TreeStep>> = vec![VecDeque::new(); cast.actors.len()];
+pub fn write(
+    knowledge: &Knowledge,
+    run: &Run,
+    random: &mut impl Rng,
+    turns: &mut Turns,
+) -> Option<()> {
+    let mut left: Vec<VecDeque<&TreeStep>> = vec![VecDeque::new(); knowledge.actors.len()];
     for one in &run.moves {
         if let Move::Step(step) = one {
             left[step.thread].push_back(step);
@@ -32,7 +37,7 @@ pub fn write(cast: &Cast, run: &Run, random: &mut impl Rng, turns: &mut Turns) -
             .div_ceil(MOST_SWITCHES)
             .clamp(1, LONGEST_TURN),
     );
-    let mut path = Path::new(cast, &run.first);
+    let mut path = Path::new(knowledge, &run.first);
     for _ in 0..MOST_SWITCHES {
         let able = path.able_threads();
         let Ok(&thread) = able.choose_weighted(random, |&thread| left[thread].len()) else {

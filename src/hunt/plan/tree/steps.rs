@@ -10,12 +10,12 @@ use crate::hunt::model::{Model, Primitive};
 use crate::scenario::Actor;
 use crate::supervise::{Deed, Home, Location, Site, ThreadId, Touch, Visit, What};
 
-/// A thread's index among a [`Cast`]'s actors.
+/// A thread's index among the actors in a [`Knowledge`].
 pub type ThreadIndex = usize;
 
 /// What is known of a subject from all its traces.
 #[derive(Default)]
-pub struct Cast {
+pub struct Knowledge {
     pub actors: Vec<Actor>,
     /// The sites that have been seen in a conflict. A step begins at each visit to one.
     contested: FnvHashSet<Site>,
@@ -103,7 +103,7 @@ struct Draft {
 
 struct StepReader<'a> {
     model: &'a Model<'a>,
-    cast: &'a Cast,
+    knowledge: &'a Knowledge,
     threads: BTreeMap<ThreadId, ThreadIndex>,
     drafts: BTreeMap<ThreadId, Vec<Draft>>,
     /// Where threads were found blocked.
@@ -117,7 +117,7 @@ struct StepReader<'a> {
     has_wide_spin: bool,
 }
 
-impl Cast {
+impl Knowledge {
     /// Says whether earlier traces would now be cut otherwise.
     pub fn learn(&mut self, model: &Model) -> bool {
         for thread in model.trace.threads.values() {
@@ -142,7 +142,7 @@ impl Cast {
         self.contested.len() + self.heap_pairs.len() > known
     }
 
-    /// The cast must have learned from this model.
+    /// It must have learned from this model.
     pub fn read(&self, model: &Model) -> Run {
         let trace = model.trace;
         let index = |actor: &Actor| self.actors.iter().position(|known| known == actor);
@@ -152,7 +152,7 @@ impl Cast {
             .collect();
         let mut reader = StepReader {
             model,
-            cast: self,
+            knowledge: self,
             drafts: threads
                 .keys()
                 .map(|&id| (id, vec![Draft::new(Start::Birth, 0)]))
@@ -300,7 +300,7 @@ impl<'a> StepReader<'a> {
         let access = StepAccess::of(visit);
         if let Some(joined) = self.model.order.joined.get(&position) {
             self.begin(thread, Start::Join(self.threads[joined]), position);
-        } else if self.cast.contested.contains(&visit.site) {
+        } else if self.knowledge.contested.contains(&visit.site) {
             self.begin(thread, Start::Access(access.clone()), position);
             if matches!(
                 Primitive::of(visit),
@@ -354,7 +354,7 @@ impl<'a> StepReader<'a> {
             .iter()
             .filter(|event| event.thread == thread);
         let visits = own.filter_map(|event| event.visit());
-        let looks = visits.filter(|visit| self.cast.contested.contains(&visit.site));
+        let looks = visits.filter(|visit| self.knowledge.contested.contains(&visit.site));
         match looks
             .unique_by(|visit| (visit.site, &visit.touches))
             .count()
@@ -404,7 +404,7 @@ impl<'a> StepReader<'a> {
             .collect_vec();
         // Nothing says what wakes a helper that was started before the recording.
         let is_helper_at_work = first.iter().any(|(thread, start)| {
-            let actor = &self.cast.actors[*thread];
+            let actor = &self.knowledge.actors[*thread];
             start.is_some() && !actor.is_main() && !matches!(actor, Actor::TestThread(_))
         });
         let is_exact = self.is_exact && !is_helper_at_work && self.cut.is_empty();

@@ -14,8 +14,9 @@ impl Recorder<'_> {
     fn starting_interpreter(family: &mut Family, parent: &Stopped) -> Option<&'static Module> {
         let space = family.space(parent.tid());
         let mut modules = space.modules().iter().map(|mapped| mapped.module);
-        let core = modules
-            .find(|module| module.purpose() == Purpose::Interpreter && !module.is_extension())?;
+        let core = modules.find(|module| {
+            module.purpose() == Purpose::Interpreter && !module.is_python_extension()
+        })?;
         let (starter, _) = RawStack::take(parent, space).tested_frames().next()?;
         (starter.purpose() == Purpose::Interpreter).then_some(core)
     }

@@ -8,8 +8,8 @@ use anyhow::{Result, ensure};
 use itertools::Itertools;
 
 use super::budget::Budget;
-use super::needs;
 use super::profile::Profile;
+use super::saved_variables;
 use super::settings::{Settings, Strategy};
 use crate::checks::Fate;
 use crate::finding::Kind;
@@ -58,7 +58,7 @@ impl FirstRuns {
             time: settings.time,
         };
         let mut runner = Runner::new(scenario)?;
-        let mut baseline = match scenario.subject() {
+        let mut first_runs = match scenario.subject() {
             Subject::CallTest => Self::of_call_test(scenario.clone(), &mut runner)?,
             Subject::Command(_) => Self::of_command(scenario.clone(), &mut runner, budget)?,
         };
@@ -67,25 +67,25 @@ impl FirstRuns {
                 || settings.strategies != [Strategy::Hold] && settings.choice.only.is_empty(),
             "--strategy hold and --in need ptrace, under which this fails with no hold too"
         );
-        baseline.budget = budget;
-        baseline.traced = runner.traced;
-        let mut runs = baseline.trials.iter().map(|(_, run)| run);
-        baseline.needs_watching =
-            baseline.outcome.needs_watching || runs.any(|run| run.needs_watching);
-        baseline.notes.extend(baseline.outcome.notes());
-        baseline.find_changes(settings);
+        first_runs.budget = budget;
+        first_runs.traced = runner.traced;
+        let mut runs = first_runs.trials.iter().map(|(_, run)| run);
+        first_runs.needs_watching =
+            first_runs.outcome.needs_watching || runs.any(|run| run.needs_watching);
+        first_runs.notes.extend(first_runs.outcome.notes());
+        first_runs.find_changes(settings);
         if let Some(why) = tracing_refused() {
-            baseline.notes.push(Note::TracingRefused {
+            first_runs.notes.push(Note::TracingRefused {
                 why: why.to_string(),
             });
         }
-        if scenario.subject() == Subject::CallTest && baseline.outcome.findings.is_empty() {
-            let keeps_order = baseline.merge_stages_if_needed(&mut runner)?;
+        if scenario.subject() == Subject::CallTest && first_runs.outcome.findings.is_empty() {
+            let keeps_order = first_runs.merge_stages_if_needed(&mut runner)?;
             if !keeps_order && settings.strategies != [Strategy::Lockstep] {
-                baseline.try_other_orders(settings, &mut runner)?;
+                first_runs.try_other_orders(settings, &mut runner)?;
             }
         }
-        Ok(baseline)
+        Ok(first_runs)
     }
 
     pub(super) fn new(
@@ -158,15 +158,15 @@ impl FirstRuns {
             runs[0].require_use_of_server(&scenario)?;
         }
         let runs: Vec<Arc<Outcome>> = runs.into_iter().map(Arc::new).collect();
-        let mut baseline = Self::new(scenario, Schedule::default(), runs[0].clone())?;
-        baseline.trials = runs
+        let mut first_runs = Self::new(scenario, Schedule::default(), runs[0].clone())?;
+        first_runs.trials = runs
             .into_iter()
             .map(|run| (Schedule::free(runner.traced && !run.was_traced), run))
             .collect();
-        baseline.notes = notes;
-        baseline.owes_untraced_run = calibration.owes_untraced_run;
-        baseline.profile.duration = baseline.usual_pass().unwrap_or_default();
-        Ok(baseline)
+        first_runs.notes = notes;
+        first_runs.owes_untraced_run = calibration.owes_untraced_run;
+        first_runs.profile.duration = first_runs.usual_pass().unwrap_or_default();
+        Ok(first_runs)
     }
 
     fn of_call_test(mut scenario: Scenario, runner: &mut Runner) -> Result<Self> {
@@ -210,7 +210,7 @@ impl FirstRuns {
     }
 
     /// One thread is not the scenario if, say, a later stage counts what all of them did. Gives the
-    /// baseline with all of them if that passes where one thread steadily fails.
+    /// first runs with all of them if that passes where one thread steadily fails.
     fn with_all_threads(&self, runner: &mut Runner) -> Result<Option<Self>> {
         let scenario = &self.profile.scenario;
         let together = Schedule::lockstep(scenario, scenario.threads);
@@ -230,14 +230,14 @@ impl FirstRuns {
                 if run(&self.schedule)?.findings.is_empty() {
                     return Ok(None);
                 }
-                let mut baseline = Self::new(scenario.clone(), schedule, Arc::new(outcome))?;
-                baseline.profile.fewest_threads = scenario.threads;
-                baseline.profile.needs_all_threads = true;
-                baseline.notes.push(Note::NeedsAllThreads {
+                let mut first_runs = Self::new(scenario.clone(), schedule, Arc::new(outcome))?;
+                first_runs.profile.fewest_threads = scenario.threads;
+                first_runs.profile.needs_all_threads = true;
+                first_runs.notes.push(Note::NeedsAllThreads {
                     threads: scenario.threads,
                     alone: self.outcome.findings[0].summary.clone(),
                 });
-                return Ok(Some(baseline));
+                return Ok(Some(first_runs));
             }
         }
         Ok(None)
@@ -325,7 +325,7 @@ impl FirstRuns {
     /// The scenario with the inherited variables that it needs, and the names of those withheld.
     pub fn scenario_to_save(&self) -> (Scenario, Vec<String>) {
         let looked_up = self.variables.get().cloned().unwrap_or_default();
-        needs::with_needed_variables(&self.profile.scenario, &looked_up)
+        saved_variables::with_needed_variables(&self.profile.scenario, &looked_up)
     }
 
     /// What is recorded at first.
