@@ -152,6 +152,19 @@ impl Example {
         })
     }
 
+    /// Its schedule, with holds that last at least as long as they did in its trial. One that leaves the
+    /// threads to themselves may have missed its other side there, and would otherwise end as that comes.
+    pub fn lasting_schedule(&self) -> Schedule {
+        let mut holds = self.schedule.holds().to_vec();
+        for (hold, outcome) in holds.iter_mut().zip(&self.outcome.forcing.holds) {
+            let has_missed = outcome.catch().is_some_and(|catch| catch.partner.is_none());
+            if has_missed && hold.then.is_empty() && !hold.independent {
+                hold.until.clear();
+            }
+        }
+        self.schedule.with_holds(holds).with_more_patience()
+    }
+
     /// Such a fault has its exact cause already, and one hold anywhere in the registration forces it.
     pub fn is_overlap_in_command(&self) -> bool {
         self.schedule.is_of_command() && self.outcome.is_refused_overlap(&self.finding)

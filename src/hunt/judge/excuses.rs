@@ -144,7 +144,7 @@ impl Judge<'_> {
             ..self.in_manner(known, schedule, manner)
         };
         // A hold that gives up just as the wait does fails only now and then.
-        let schedules = [known.schedule.clone(), known.schedule.with_more_patience()];
+        let schedules = [known.schedule.clone(), known.lasting_schedule()];
         let failure = |schedule: &Schedule| {
             let trial = counting(schedule, Manner::AsScheduled);
             Ok(self.test(known, &trial, Margin::Hint)?.failure())

@@ -158,7 +158,7 @@ impl Judge<'_> {
         let mut catches = known.outcome.forcing.catches();
         let has_lasted =
             catches.any(|catch| matches!(catch.ending(), None | Some(HoldEnding::TimedOut)));
-        let patient = has_lasted.then(|| own.with_more_patience());
+        let patient = has_lasted.then(|| known.lasting_schedule());
         let schedules = match order_taken(known) {
             Some(taken) if is_left_to_itself => vec![taken],
             taken => std::iter::once(own).chain(taken).chain(patient).collect(),

@@ -10,7 +10,7 @@ use crate::checks::Fate;
 use crate::hunt::judge::Judgement;
 use crate::hunt::trial::{Company, Lab, Trial};
 use crate::report::Reason;
-use crate::scenario::{Actor, Crowd, Schedule, Turns};
+use crate::scenario::{Actor, Crowd, Hold, Schedule, Turns};
 use crate::supervise::{Catch, Forcing, HoldEnding, HoldOutcome, Manner, Outcome, Trace};
 
 /// A subject whose held threads stall for this long, and that fails in the trials which `fails` picks.
@@ -26,7 +26,7 @@ impl Scripted {
         let catch = HoldOutcome::Caught(Catch {
             thread: Actor::TestThread(0),
             at: 0,
-            release: Some((self.stall.as_nanos() as u64, HoldEnding::Met)),
+            release: Some((self.stall.as_nanos() as u64, HoldEnding::TimedOut)),
             partner: None,
             was_first: false,
         });
@@ -44,9 +44,10 @@ impl Scripted {
     /// Why a trial with one hold that has failed is excused, if it is.
     fn excuse(&self, is_strict: bool) -> Option<Reason> {
         let mut turns = Turns::new(0, Duration::from_secs(5));
-        turns
-            .holds
-            .push(site(0).place().hold(Actor::AnyOf(Crowd::Mains), 1));
+        turns.holds.push(Hold {
+            until: vec![site(1).place()],
+            ..site(0).place().hold(Actor::AnyOf(Crowd::Mains), 1)
+        });
         let trial = Trial::new(Schedule::default().with_turns(turns));
         let outcome = Arc::new(self.outcome(&trial, true));
         match verdict(self, trial, outcome, is_strict) {
@@ -110,6 +111,12 @@ fn a_stall_is_a_watchdogs_only_from_a_second_on() {
         Some(Reason::Watchdog)
     );
     assert_eq!(scripted(1500, is_overtaken).excuse(true), None);
+}
+
+#[test]
+fn a_hold_that_lasted_only_because_it_missed_its_other_side_is_made_to_last_again() {
+    let fails = |trial: &Trial| is_overtaken(trial) && trial.schedule.holds()[0].until.is_empty();
+    assert_eq!(scripted(1500, fails).excuse(false), Some(Reason::Watchdog));
 }
 
 #[test]
