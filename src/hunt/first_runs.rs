@@ -219,7 +219,7 @@ impl FirstRuns {
         let stall = self.outcome.stall_rules_after();
         let mut run = |schedule: &Schedule| {
             runner.run(Job {
-                manner: Manner::Brisk,
+                manner: &Manner::Brisk(Vec::new()),
                 stall,
                 ..Job::new(schedule)
             })

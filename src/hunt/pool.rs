@@ -190,7 +190,7 @@ impl<'a> Pool<'a> {
         };
         let job = Job {
             fresh: trial.fresh,
-            manner: trial.manner,
+            manner: &trial.manner,
             recording: trial.recording(),
             counts_waits: matches!(trial.watch, Watch::Waits),
             watch_variables: matches!(trial.watch, Watch::Variables),

@@ -13,7 +13,7 @@ pub struct Job<'a> {
     pub schedule: &'a Schedule,
     /// Execute a new process, where otherwise the trial may be forked from a loaded one.
     pub fresh: bool,
-    pub manner: Manner,
+    pub manner: &'a Manner,
     /// Record the sites that threads reach. The schedule must have turns.
     pub recording: Option<&'a Recording>,
     /// Count each thread's sleeps, and its waits that run out. Not together with a recording.
@@ -66,7 +66,7 @@ impl<'a> Job<'a> {
         Self {
             schedule,
             fresh: true,
-            manner: Manner::AsScheduled,
+            manner: &Manner::AsScheduled,
             recording: None,
             counts_waits: false,
             on_claim: None,

@@ -152,7 +152,8 @@ impl Judge<'_> {
         let Some((_, failed)) = self.first_of(&schedules, failure)? else {
             return Ok(None);
         };
-        let Some(what) = self.overrun(&failed)? else {
+        let (overdue, accounts): (Vec<_>, Vec<_>) = self.overruns(&failed)?.into_iter().unzip();
+        let Some(what) = accounts.first() else {
             return Ok(None);
         };
         let evidence = format!(
@@ -161,15 +162,16 @@ impl Judge<'_> {
         let is_needed = self
             .test(
                 known,
-                &counting(&failed.schedule, Manner::Brisk),
+                &counting(&failed.schedule, Manner::Brisk(overdue)),
                 Margin::Sure,
             )?
             .is_needed();
         Ok(is_needed.then(|| excused(known, Reason::TimeLimit, evidence)))
     }
 
-    /// Says which thread's time was up in this trial while another was kept back, and is not in passing runs.
-    fn overrun(&self, failed: &Example) -> Result<Option<String>> {
+    /// The threads whose time was up in this trial while another was kept back, and is not in passing
+    /// runs. Each comes with that in words.
+    fn overruns(&self, failed: &Example) -> Result<Vec<(Actor, String)>> {
         let waits = failed.outcome.waits.iter();
         let suspects = waits.filter(|(thread, waits)| {
             may_have_given_up(failed, thread)
@@ -178,7 +180,7 @@ impl Judge<'_> {
         });
         let suspects = suspects.collect_vec();
         if suspects.is_empty() {
-            return Ok(None);
+            return Ok(Vec::new());
         }
         // A false alarm is worse than two runs more.
         let plain = Trial {
@@ -188,23 +190,21 @@ impl Judge<'_> {
         };
         let mut passes = self.run(vec![plain; Margin::Usual as usize])?;
         passes.retain(|run| run.has_passed());
-        Ok(suspects.into_iter().find_map(|(thread, waits)| {
+        let overruns = suspects.into_iter().filter_map(|(thread, waits)| {
             let own = passes
                 .iter()
                 .map(|run| run.waits.get(thread).copied().unwrap_or_default());
             let usual = own.max_by_key(|usual| (usual.expired, usual.pauses))?;
-            waits
-                .exceed(usual)
-                .then(|| match waits.expired > usual.expired {
-                    true => {
-                        format!("a timed wait of {thread} ran out that succeeds in passing runs")
-                    }
-                    false => format!(
-                        "{thread} tried again {} times, and at most {} in passing runs",
-                        waits.pauses, usual.pauses
-                    ),
-                })
-        }))
+            let what = match waits.expired > usual.expired {
+                true => format!("a timed wait of {thread} ran out that succeeds in passing runs"),
+                false => format!(
+                    "{thread} tried again {} times, and at most {} in passing runs",
+                    waits.pauses, usual.pauses
+                ),
+            };
+            waits.exceed(usual).then(|| (thread.clone(), what))
+        });
+        Ok(overruns.collect())
     }
 
     /// For a failure that cannot be run again, what its own trial shows of a timed wait.
@@ -213,9 +213,8 @@ impl Judge<'_> {
         if !has_expired || !self.may_be_time_limit(known) {
             return Ok(None);
         }
-        let evidence = self
-            .overrun(known)?
-            .map(|what| what + ", while regtest kept another thread back");
+        let first = self.overruns(known)?.into_iter().next();
+        let evidence = first.map(|(_, what)| what + ", while regtest kept another thread back");
         Ok(evidence.map(|evidence| excused(known, Reason::TimeLimit, evidence)))
     }
 

@@ -121,7 +121,7 @@ impl<'a> Machine<'a> {
                 now: 0,
                 is_stalled: false,
             },
-            scheduler: turns.map(|turns| Scheduler::new(turns, trial.manner, reach)),
+            scheduler: turns.map(|turns| Scheduler::new(turns, trial.manner.clone(), reach)),
             is_recorded: trial.recording().is_some(),
             in_call: vec![false; threads],
             visits: HashMap::new(),

@@ -67,7 +67,7 @@ impl Scheduler<'_> {
     fn review_turn(&mut self, scene: &mut impl Scene) -> Option<Decision> {
         let thread = self.turn?;
         let doing = scene.doing(thread);
-        let is_brisk_sleep = doing == Doing::Asleep && self.manner == Manner::Brisk;
+        let is_brisk_sleep = doing == Doing::Asleep && self.is_brisk_with(thread, scene);
         if doing == Doing::Ended {
             // The event that says so is on its way, unless it is a leader that waits for the rest.
             self.holds.note_finished_turn();
@@ -194,7 +194,8 @@ impl Scheduler<'_> {
             is_blocked |= doing == Doing::Blocked && !has_entered;
             let comes = match doing {
                 Doing::Running => true,
-                Doing::Asleep => !has_entered || self.manner != Manner::Brisk,
+                _ if self.is_brisk_with(thread, scene) => false,
+                Doing::Asleep => true,
                 Doing::Waiting | Doing::InMpi => is_named && !has_entered,
                 Doing::Behind | Doing::Blocked | Doing::Ended => false,
             };
@@ -305,7 +306,7 @@ impl Scheduler<'_> {
     /// Opens a gate, once the threads that sleep in the calls before it have had their time.
     fn after_sleepers(&mut self, thread: ThreadId, scene: &mut impl Scene) -> Decision {
         let mut sleepers = self.look(scene);
-        sleepers.retain(|&(other, doing)| self.is_worth_waiting_for(other, doing));
+        sleepers.retain(|&(other, doing)| self.is_worth_waiting_for(other, doing, scene));
         if !sleepers.is_empty() && self.has_patience(Clock::Schedule, Doing::Asleep, scene) {
             return Decision::Wait;
         }
@@ -313,11 +314,16 @@ impl Scheduler<'_> {
         self.give_turn(thread, scene)
     }
 
-    fn is_worth_waiting_for(&mut self, thread: ThreadId, doing: Doing) -> bool {
-        let is_skipped = self.manner == Manner::Brisk && self.has_entered(thread);
+    /// Whether nobody is kept waiting while this thread idles.
+    fn is_brisk_with(&self, thread: ThreadId, scene: &impl Scene) -> bool {
+        matches!(&self.manner, Manner::Brisk(others)
+            if self.has_entered(thread) || others.contains(&scene.actor(thread)))
+    }
+
+    fn is_worth_waiting_for(&mut self, thread: ThreadId, doing: Doing, scene: &impl Scene) -> bool {
         let goes_on = match doing {
             Doing::Running => true,
-            Doing::Asleep | Doing::Waiting | Doing::InMpi => !is_skipped,
+            Doing::Asleep | Doing::Waiting | Doing::InMpi => !self.is_brisk_with(thread, scene),
             Doing::Behind | Doing::Blocked | Doing::Ended => false,
         };
         goes_on && !self.member(thread).is_given_up
@@ -376,7 +382,8 @@ impl Scheduler<'_> {
                 && self.turns.entrances.is_empty();
         let mut awaited = look.clone();
         awaited.retain(|&(thread, doing)| {
-            !(skips_idlers && doing == Doing::Waiting) && self.is_worth_waiting_for(thread, doing)
+            !(skips_idlers && doing == Doing::Waiting)
+                && self.is_worth_waiting_for(thread, doing, scene)
         });
         if let Some(&(_, doing)) = awaited
             .iter()

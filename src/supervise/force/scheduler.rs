@@ -18,11 +18,12 @@ use crate::supervise::record::{Recording, What};
 pub const WATCHDOG_STALL: Duration = Duration::from_millis(950);
 
 /// Variations on a schedule, which tell a library's faults from those of our own making.
-#[derive(Debug, Clone, Copy, PartialEq)]
+#[derive(Debug, Clone, PartialEq)]
 pub enum Manner {
     AsScheduled,
-    /// Nobody is kept waiting while a thread that has entered sleeps, or waits for a time limit.
-    Brisk,
+    /// Nobody is kept waiting while a thread sleeps or waits for a time limit, if that thread has
+    /// entered or is one of these. Any other may only be on its way.
+    Brisk(Vec<Actor>),
     /// Nobody is kept waiting for a sleeping thread for longer than [`WATCHDOG_STALL`].
     Impatient,
     /// Every hold's breakpoint is there from start to end, and holds nobody.

@@ -29,7 +29,7 @@ impl<'a> Observers<'a> {
             .call_test
             .map(|call_test| (call_test.plan, &call_test.journal.gates));
         Self {
-            driver: turns.map(|turns| Driver::new(turns, job.manner, reach, call_test)),
+            driver: turns.map(|turns| Driver::new(turns, job.manner.clone(), reach, call_test)),
             recorder: (job.recording)
                 .map(|recording| Recorder::new(recording, job.schedule.layer())),
             start_ups: setting.detail.map(StartUps::new),

@@ -29,6 +29,11 @@ fn a_timed_wait_that_a_hold_overruns() {
 }
 
 #[test]
+fn a_timed_wait_of_a_thread_that_still_runs_freely() {
+    only_overruns("waits-unseen", "a timed wait of main.1 ran out");
+}
+
+#[test]
 fn a_poll_that_gives_up_on_the_held_thread() {
     only_overruns("polls", "main.1 tried again");
 }
