@@ -134,6 +134,10 @@ pub enum Syscall {
     Read {
         descriptor: i32,
     },
+    /// From a socket, and without `MSG_DONTWAIT`.
+    Receive {
+        descriptor: i32,
+    },
     /// `poll`, `select` and `epoll_wait`.
     Poll {
         has_limit: bool,

@@ -46,6 +46,18 @@ pub fn is_open_for_writing(tid: Pid, descriptor: i32) -> bool {
     link.is_ok_and(|link| link.permissions().mode() & libc::S_IWUSR != 0)
 }
 
+/// Whether it was opened without `O_NONBLOCK`, as far as can be told.
+pub fn is_blocking(tid: Pid, descriptor: i32) -> bool {
+    let flags = || {
+        let details = fs::read_to_string(files::path(tid, &format!("fdinfo/{descriptor}"))).ok()?;
+        let octal = details
+            .lines()
+            .find_map(|line| line.strip_prefix("flags:"))?;
+        i32::from_str_radix(octal.trim(), 8).ok()
+    };
+    flags().is_some_and(|flags| flags & libc::O_NONBLOCK == 0)
+}
+
 /// Which of these processes has a lock on the file that `tid` waits for with this descriptor.
 pub fn lock_holder(
     tid: Pid,

@@ -96,7 +96,10 @@ impl Wait {
             Syscall::Pause => Self::Pause,
             Syscall::WaitForSignal { has_limit: false } => Self::Signal,
             Syscall::Lifecycle | Syscall::Yield | Syscall::FutexWake => Self::Running,
-            Syscall::SetSignalAction { .. } | Syscall::Claim | Syscall::Other => Self::Other,
+            Syscall::SetSignalAction { .. }
+            | Syscall::Claim
+            | Syscall::Receive { .. }
+            | Syscall::Other => Self::Other,
         })
     }
 

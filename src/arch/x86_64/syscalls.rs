@@ -42,6 +42,8 @@ impl Syscall {
             libc::SYS_read | libc::SYS_readv => Self::Read {
                 descriptor: first as i32,
             },
+            libc::SYS_recvfrom => Self::receive(first, fourth),
+            libc::SYS_recvmsg => Self::receive(first, third),
             libc::SYS_poll => Self::poll(second, is_timeout(third)),
             libc::SYS_ppoll => Self::poll(second, third != 0),
             libc::SYS_select | libc::SYS_pselect6 => Self::poll(first, fifth != 0),
@@ -70,12 +72,16 @@ impl Syscall {
         }
     }
 
-    /// Whether the call has returned because its time was up.
-    pub fn has_run_out(self, result: i64) -> bool {
+    /// Whether the call has returned because its time was up. `is_blocking` tells of a descriptor.
+    pub fn has_run_out(self, result: i64, is_blocking: impl Fn(i32) -> bool) -> bool {
         match self {
             Self::FutexWait { .. } => result == -i64::from(libc::ETIMEDOUT),
             Self::Poll { has_limit } => has_limit && result == 0,
             Self::WaitForSignal { .. } => result == -i64::from(libc::EAGAIN),
+            // A socket has its time limit from `SO_RCVTIMEO`.
+            Self::Read { descriptor } | Self::Receive { descriptor } => {
+                result == -i64::from(libc::EAGAIN) && is_blocking(descriptor)
+            }
             _ => false,
         }
     }
@@ -90,6 +96,15 @@ impl Syscall {
                 has_limit,
             },
             libc::FUTEX_WAKE | libc::FUTEX_WAKE_BITSET | libc::FUTEX_UNLOCK_PI => Self::FutexWake,
+            _ => Self::Other,
+        }
+    }
+
+    fn receive(descriptor: u64, flags: u64) -> Self {
+        match flags as i32 & libc::MSG_DONTWAIT {
+            0 => Self::Receive {
+                descriptor: descriptor as i32,
+            },
             _ => Self::Other,
         }
     }

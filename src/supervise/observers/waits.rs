@@ -6,6 +6,7 @@ use nix::unistd::Pid;
 
 use super::Observer;
 use crate::arch::Syscall;
+use crate::inspect;
 use crate::supervise::family::{Family, Thread};
 use crate::supervise::lineage::ThreadId;
 
@@ -35,19 +36,20 @@ pub struct WaitCounter {
 
 impl WaitCounter {
     /// The kernel goes on with a wait that a stop of ours has interrupted, but under another name.
-    fn has_run_out(&mut self, thread: ThreadId, call: Syscall, result: i64) -> bool {
+    fn call_meant(&mut self, thread: ThreadId, call: Syscall) -> Syscall {
         let latest = self.latest_calls.entry(thread).or_insert(call);
         if !matches!(call, Syscall::Resumed) {
             *latest = call;
         }
-        latest.has_run_out(result)
+        *latest
     }
 }
 
 impl Observer for WaitCounter {
     fn on_syscall(&mut self, family: &mut Family, tid: Pid, call: Syscall, result: i64) {
         let thread = family.threads[&tid].id;
-        let has_expired = self.has_run_out(thread, call, result);
+        let has_expired = (self.call_meant(thread, call))
+            .has_run_out(result, |descriptor| inspect::is_blocking(tid, descriptor));
         let is_pause = matches!(call, Syscall::Sleep | Syscall::Yield);
         let waits = self.waits.entry(thread).or_default();
         waits.expired += u32::from(has_expired);
@@ -67,9 +69,27 @@ mod tests {
         const INTERRUPTED: i64 = -516;
         let thread = Lineage::new().threads().next().unwrap();
         let mut counter = WaitCounter::default();
-        assert!(!counter.has_run_out(thread, Syscall::Poll { has_limit: true }, INTERRUPTED));
-        assert!(counter.has_run_out(thread, Syscall::Resumed, 0));
-        assert!(!counter.has_run_out(thread, Syscall::Sleep, INTERRUPTED));
-        assert!(!counter.has_run_out(thread, Syscall::Resumed, 0));
+        let mut has_run_out = |call, result| {
+            counter
+                .call_meant(thread, call)
+                .has_run_out(result, |_| true)
+        };
+        assert!(!has_run_out(Syscall::Poll { has_limit: true }, INTERRUPTED));
+        assert!(has_run_out(Syscall::Resumed, 0));
+        assert!(!has_run_out(Syscall::Sleep, INTERRUPTED));
+        assert!(!has_run_out(Syscall::Resumed, 0));
+    }
+
+    #[test]
+    fn a_read_that_finds_nothing_has_run_out_only_if_it_waited() {
+        use std::os::fd::AsRawFd;
+        let (socket, _peer) = std::os::unix::net::UnixStream::pair().unwrap();
+        let read = Syscall::Read {
+            descriptor: socket.as_raw_fd(),
+        };
+        let is_blocking = |descriptor| inspect::is_blocking(Pid::this(), descriptor);
+        assert!(read.has_run_out(-i64::from(libc::EAGAIN), is_blocking));
+        socket.set_nonblocking(true).unwrap();
+        assert!(!read.has_run_out(-i64::from(libc::EAGAIN), is_blocking));
     }
 }
