@@ -47,7 +47,9 @@ struct AlikeTouches<'a> {
 
 impl Starts {
     fn of(model: &Model) -> Self {
-        let touches = model.visits().flat_map(|(_, visit)| &visit.touches);
+        let touches = model
+            .visits()
+            .flat_map(|(position, _)| model.trace.touches_at(position));
         Self(
             touches
                 .map(|touch| touch.addresses.start)
@@ -122,9 +124,9 @@ impl<'a> Users<'a> {
 pub fn find(model: &Model) -> Vec<Conflict> {
     let (events, starts) = (&model.trace.events, Starts::of(model));
     let mut all = vec![Users::default(); starts.0.len()];
-    for (position, visit) in model.visits() {
+    for (position, _) in model.visits() {
         let thread = events[position].thread;
-        for touch in &visit.touches {
+        for touch in model.trace.touches_at(position) {
             for users in &mut all[starts.covered_by(touch)] {
                 users.are_several |= *users.first.get_or_insert(thread) != thread;
                 users.does_any_write |= touch.deed != Deed::Read;
@@ -132,8 +134,8 @@ pub fn find(model: &Model) -> Vec<Conflict> {
         }
     }
     let mut found = with_forks(model);
-    for (earlier, visit) in model.visits().rev() {
-        for touch in &visit.touches {
+    for (earlier, _) in model.visits().rev() {
+        for touch in model.trace.touches_at(earlier) {
             let covered = all[starts.covered_by(touch)].iter_mut();
             for users in covered.filter(|users| users.are_several && users.does_any_write) {
                 // Whatever is at a freed block's addresses afterwards belongs to another block. A run

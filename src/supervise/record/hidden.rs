@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use std::ops::Range;
 
 use super::touches::Callee;
-use super::trace::{Deed, Home, Touch, Trace, What};
+use super::trace::{Deed, Home, Touch, Trace};
 use crate::elf::{Mapped, Module, Purpose};
 use crate::space::AddressSpace;
 
@@ -166,11 +166,8 @@ impl HiddenWrites {
             home: Home::Elsewhere,
         };
         for &position in &suspects {
-            if let What::Visit(call) = &mut trace.events[position].what
-                && !call.touches.contains(&touch)
-            {
-                call.touches.push(touch.clone());
-            }
+            let writes = trace.suspected_writes.entry(position).or_default();
+            writes.insert(touch.clone());
         }
         !suspects.is_empty()
     }

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 use std::sync::Arc;
 
+use fnv::FnvHashSet;
 use nix::unistd::Pid;
 
 use super::site::{Location, Site};
@@ -283,6 +284,9 @@ pub struct Trace {
     pub blind_spots: Vec<BlindSpot>,
     /// While the trace is small: the positions of the calls that may do more than their touches show.
     pub unrecorded_calls: BTreeSet<usize>,
+    /// By the position of a call, the hidden writes that it may have made. There can be thousands, so
+    /// they are kept apart from its own touches, which are looked through for each of its conflicts.
+    pub suspected_writes: BTreeMap<usize, FnvHashSet<Touch>>,
     /// The libraries of which a variable has changed, in a step that is not known.
     pub changed_unseen: Vec<&'static Module>,
     pub reads_own_code: bool,
@@ -323,6 +327,15 @@ impl Trace {
     pub fn visits(&self) -> impl DoubleEndedIterator<Item = (usize, ThreadId, &Visit)> + Clone {
         let events = self.events.iter().enumerate();
         events.filter_map(|(position, event)| Some((position, event.thread, event.visit()?)))
+    }
+
+    /// All that the visit at this position may touch.
+    pub fn touches_at(&self, position: usize) -> impl Iterator<Item = &Touch> + Clone {
+        let own = self.events[position]
+            .visit()
+            .into_iter()
+            .flat_map(|visit| &visit.touches);
+        own.chain(self.suspected_writes.get(&position).into_iter().flatten())
     }
 
     /// For each loop that changed nothing, the positions of its visits.

@@ -131,9 +131,13 @@ impl Knowledge {
                 continue;
             };
             self.contested.extend([one.site, other.site]);
-            let mut touches = itertools::iproduct!(&one.touches, &other.touches);
-            if touches
-                .any(|(own, theirs)| own.home == Home::Elsewhere && own.conflicts_with(theirs))
+            let touches = |position: usize| model.trace.touches_at(position);
+            let mut touches =
+                itertools::iproduct!(touches(conflict.earlier), touches(conflict.later));
+            // Only the steps of a small trace are ever compared.
+            if model.trace.is_small()
+                && touches
+                    .any(|(own, theirs)| own.home == Home::Elsewhere && own.conflicts_with(theirs))
             {
                 self.heap_pairs
                     .extend([(one.site, other.site), (other.site, one.site)]);
