@@ -101,6 +101,9 @@ pub enum Note {
         programs: Vec<String>,
     },
     NoSecondThread,
+    LibrariesUnrecorded {
+        libraries: Vec<String>,
+    },
     SecretInCommand,
     SearchNarrowed {
         libraries: Vec<String>,
@@ -334,6 +337,12 @@ impl fmt::Display for Note {
                 "a program that is 32-bit, setuid, or without both symbols and unwind tables \
                  cannot be held, so this was only repeated: {}",
                 programs.join(", ")
+            ),
+            Note::LibrariesUnrecorded { libraries } => write!(
+                f,
+                "several threads run these large libraries, and the hunt ended before they had been \
+                 recorded, so nothing in them was searched: {}. Give it more --time, or pick one with --in",
+                libraries.join(", ")
             ),
             Note::SecretInCommand => write!(
                 f,

@@ -47,6 +47,9 @@ impl Planner {
             Layer::Python => self.plan_recording(shape, None, OWN_CODE_FIRST),
             Layer::Native => {
                 self.widened_after = self.issued;
+                for &(module, _) in &trace.latecomers {
+                    self.obligations.add(Obligation::Library(module));
+                }
                 let cost = if self.shares_runs {
                     SMALL_LIBRARIES_FIRST
                 } else {

@@ -40,6 +40,9 @@ impl Planner {
         if is_plain && outcome.fate != Fate::CutOff {
             shape.size = Some(Size::of(&outcome.trace));
             shape.events = outcome.trace.events.len();
+            if is_current {
+                self.obligations.note_libraries_recorded();
+            }
         }
         // A question's run is learned with its answer.
         let teaches_tree =

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use fnv::FnvHashMap;
 
-use crate::elf::file_name;
+use crate::elf::{Module, file_name};
 use crate::lapses::Lapse;
 use crate::report::{Unsettled, UnsettledState};
 use crate::scenario::Crowd;
@@ -14,6 +14,8 @@ use crate::supervise::{BlindSpot, Location, Site};
 pub enum Obligation {
     /// To see what the threads do, in the recording with this number.
     Recording(u64),
+    /// To record this large library, which a second thread has been seen to enter.
+    Library(&'static Module),
     Order(OrderKey),
     /// To change the environment at the first site while a thread walks it at the second.
     Crossing(Site, Site),
@@ -148,6 +150,17 @@ impl Obligations {
             .saturating_add_signed(change * isize::from(is_order));
     }
 
+    /// For when a recording has ended that had all the large libraries which are known.
+    pub fn note_libraries_recorded(&mut self) {
+        let libraries = self
+            .standings
+            .keys()
+            .filter(|key| matches!(key, Obligation::Library(_)));
+        for library in Vec::from_iter(libraries.cloned()) {
+            self.set(library, Standing::Forced);
+        }
+    }
+
     /// For when every failure has been judged to be a known fault.
     pub fn accept_failures(&mut self) {
         for standing in self.standings.values_mut() {
@@ -199,6 +212,7 @@ impl Obligation {
     fn in_words(&self) -> String {
         match self {
             Obligation::Recording(_) => "a recording of what the threads touch".into(),
+            Obligation::Library(module) => format!("all of {}, which has yet to be recorded", module.name()),
             Obligation::Order(key) if key.own.file_call().is_some() => {
                 "an order of two processes' calls on a file".into()
             }

@@ -68,9 +68,9 @@ impl Planner {
             );
         }
         let (mut notes, mut programs) = (self.tally.notes(), Vec::new());
-        let mut caches = Vec::new();
+        let (mut caches, mut libraries) = (Vec::new(), Vec::new());
         notes.extend(self.tally.older_glibc_note.clone());
-        for (obligation, _) in self.obligations.iter() {
+        for (obligation, standing) in self.obligations.iter() {
             match obligation {
                 Obligation::Sight(BlindSpot::Closed(program)) => programs.push(program.clone()),
                 Obligation::Sight(BlindSpot::FilledCache(file)) => caches.push(file.clone()),
@@ -79,6 +79,9 @@ impl Planner {
                 }
                 Obligation::Sight(BlindSpot::Interpreter(core)) => {
                     notes.push(Note::InterpreterLeftOut { core: core.name() });
+                }
+                Obligation::Library(module) if !standing.is_settled() => {
+                    libraries.push(module.name())
                 }
                 Obligation::Lapse(lapse) => notes.push(Note::Unseen(lapse.clone())),
                 _ => {}
@@ -90,6 +93,8 @@ impl Planner {
                 .min()
                 .map(|file| Note::FilledCache { file }),
         );
+        libraries.sort();
+        notes.extend((!libraries.is_empty()).then_some(Note::LibrariesUnrecorded { libraries }));
         programs.sort();
         if !programs.is_empty() {
             notes.push(Note::ProgramsClosed { programs });

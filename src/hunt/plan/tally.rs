@@ -171,6 +171,10 @@ impl Tally {
                 Obligation::Sight(BlindSpot::Code(module, why)) => {
                     rows.entry(&module.label).or_default().left_out = Some(why.to_string());
                 }
+                Obligation::Library(module) if !standing.is_settled() => {
+                    let why = "the hunt reached its limit before a recording of it had ended";
+                    rows.entry(&module.label).or_default().left_out = Some(why.into());
+                }
                 _ => {}
             }
         }

@@ -37,6 +37,18 @@ fn a_race_behind_many_sites_in_a_large_library_is_found() {
         report["coverage"]["libraries"][0]["sites"].as_u64() > Some(40_000),
         "{report:#}"
     );
+    assert!(report["coverage"]["libraries"][0]["left_out"].is_null());
+}
+
+#[test]
+fn a_large_library_whose_recording_has_not_ended_is_said_to_be_left_out() {
+    let bench = bench_with_bulk("");
+    let is_named = |trials: u32| {
+        let run = bench.run(&format!("{HUNT} --jobs 1 --trials {trials} -- ./app"));
+        run.stdout
+            .contains("all of libbulk.so, which has yet to be recorded")
+    };
+    assert!((3..6).any(is_named));
 }
 
 #[test]
