@@ -235,7 +235,9 @@ impl<'a> Strategies<'a> {
         let is_first = strategy == Strategy::Lockstep && issued == 0;
         let needs_start_up = match self.first_runs.fork_point() {
             Some(point) => {
-                !point.serves(&trial.schedule) || point.has_pool && trial.recording().is_some()
+                trial.fresh
+                    || !point.serves(&trial.schedule)
+                    || point.has_pool && trial.recording().is_some()
             }
             None => trial.schedule.moves_variables(),
         };

@@ -94,6 +94,8 @@ pub struct Outcome {
     pub needs_watching: bool,
     /// A second run was made while it stood still.
     pub was_beside_copy: bool,
+    /// Of a trial that was forked from a command, how long that had run by then.
+    pub(super) skipped_start_up: Duration,
     during: Option<During>,
     /// When each call began that returned what it should not have.
     failed_calls: Vec<u64>,
@@ -155,6 +157,7 @@ impl Outcome {
             missing_tool,
             needs_watching,
             was_beside_copy: false,
+            skipped_start_up: Duration::ZERO,
             during: scenario.during,
             failed_calls,
             manifest,
@@ -335,7 +338,7 @@ impl Outcome {
             true => self.elapsed.saturating_sub(self.stalled),
             false => self.elapsed,
         };
-        SHORTEST.max(busy * 10)
+        SHORTEST.max((self.skipped_start_up + busy) * 10)
     }
 
     /// For trials that repeat this one. If it hung, they need not wait as long to say so.

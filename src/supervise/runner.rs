@@ -228,7 +228,7 @@ impl Runner {
             return Ok(None);
         };
         let first = Some(TraceeEvent::Stopped(main, Stop::Interrupted));
-        let outcome = self.follow_fork(
+        let mut outcome = self.follow_fork(
             job,
             plan,
             family,
@@ -236,6 +236,7 @@ impl Runner {
             &mut snapshot.output,
             Arc::default(),
         )?;
+        outcome.skipped_start_up = point.after;
         (self.fork_point, self.snapshot) = (Some(point), Some(snapshot));
         Ok(Some(outcome))
     }

@@ -289,7 +289,9 @@ impl Judge<'_> {
         };
         // A worker's first fork may pass, and leave something behind for the second.
         self.run(vec![plain.clone(); self.lab.width()])?;
-        if self.test(known, &plain, Margin::Sure)?.failure().is_some() {
+        // It need not fail in the same words, if it has no chance to get that far.
+        let runs = self.run(vec![plain; Margin::Sure as usize])?;
+        if runs.iter().all(|run| !run.findings.is_empty()) {
             return Ok(excuse(
                 "it passes in new processes, and even a plain run fails when it is forked from a loaded one",
             ));

@@ -113,9 +113,13 @@ impl Attempt {
         self.begins_freely.is_some() && self.misses == 0
     }
 
+    pub fn has_missed_twice(&self) -> bool {
+        self.misses >= 2
+    }
+
     /// In a pool, another thread may do in this run what one did in the recording.
     fn is_loose(&self) -> bool {
-        self.is_free() || self.misses >= 2 && self.lead_up.is_of_command()
+        self.is_free() || self.has_missed_twice() && self.lead_up.is_of_command()
     }
 
     pub fn hold(&self) -> Hold {

@@ -251,7 +251,10 @@ impl Planner {
             Work::Shuffle(_) => false,
         };
         let is_for_tree = shape.teaches_tree() || matches!(work, Work::Ask(..));
-        let mut trial = Trial::new(schedule.clone());
+        let mut trial = Trial {
+            fresh: schedule.is_of_command() && work.distrusts_copies(),
+            ..Trial::new(schedule.clone())
+        };
         if is_recorded {
             trial.watch = Watch::Visits(Recording {
                 scope: match work {

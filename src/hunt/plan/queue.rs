@@ -56,6 +56,16 @@ impl Work {
         }
     }
 
+    /// A forked copy of a command may take another path than a new process, as after a look at its
+    /// process id. So it is not what a search is planned from, nor a hold's last chance.
+    pub fn distrusts_copies(&self) -> bool {
+        match self {
+            Work::Record(planned) => planned.under.is_none() || planned.misses > 0,
+            Work::Holds(attempts) => attempts[0].has_missed_twice(),
+            Work::Preview | Work::Ask(..) | Work::Shuffle(_) => false,
+        }
+    }
+
     pub fn shape(&self) -> usize {
         match self {
             Work::Preview => 0,

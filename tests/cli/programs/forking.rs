@@ -34,10 +34,10 @@ fn starts_in_hunt(bench: &Bench) -> (usize, Value) {
 #[test]
 fn a_slow_start_up_is_made_once_for_all_holds() {
     let (starts, report) = starts_in_hunt(&bench_with_app("-DFIXED"));
-    // A traced run, an untraced one, one that shows its files, and the one that is copied.
+    // A traced run, an untraced one, two recordings, and the one that is copied.
     assert_eq!(
         (starts, &report["trials"]),
-        (4, &TRIALS.into()),
+        (5, &TRIALS.into()),
         "{report:#}"
     );
 }
@@ -76,6 +76,18 @@ fn a_start_up_that_fills_the_trials_folder_is_not_forked() {
 fn a_librarys_threads_must_stop_for_the_fork() {
     assert!(starts_in_hunt(&bench_with_pool("-DSTOPS")).0 < TRIALS);
     assert!(starts_in_hunt(&bench_with_pool("")).0 >= TRIALS);
+}
+
+#[test]
+fn a_race_that_no_copy_has_is_found_in_new_processes() {
+    let bench = bench_with_app("-DGUARD");
+    bench.finding(&format!("{HUNT} --complete -- ./app"), "crash");
+}
+
+#[test]
+fn a_hang_that_the_fork_brings_about_is_not_confirmed_by_a_slow_start_up() {
+    let (_, report) = starts_in_hunt(&bench_with_app("-DFIXED -DTIMER"));
+    assert_has(&report["excused"][0]["reason"], "do not survive a fork");
 }
 
 #[test]
