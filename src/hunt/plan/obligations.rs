@@ -212,7 +212,9 @@ impl Obligation {
     fn in_words(&self) -> String {
         match self {
             Obligation::Recording(_) => "a recording of what the threads touch".into(),
-            Obligation::Library(module) => format!("all of {}, which has yet to be recorded", module.name()),
+            Obligation::Library(module) => {
+                format!("all of {}, which has yet to be recorded", module.name())
+            }
             Obligation::Order(key) if key.own.file_call().is_some() => {
                 "an order of two processes' calls on a file".into()
             }

@@ -42,11 +42,12 @@ fn a_race_behind_many_sites_in_a_large_library_is_found() {
 
 #[test]
 fn a_large_library_whose_recording_has_not_ended_is_said_to_be_left_out() {
-    let bench = bench_with_bulk("");
+    let bench = bench_with_bulk("-DFIXED");
     let is_named = |trials: u32| {
-        let run = bench.run(&format!("{HUNT} --jobs 1 --trials {trials} -- ./app"));
-        run.stdout
-            .contains("all of libbulk.so, which has yet to be recorded")
+        let report = bench.clean(&format!("{HUNT} --jobs 1 --trials {trials} -- ./app"));
+        let (notes, libraries) = (&report["notes"], &report["coverage"]["libraries"]);
+        notes.to_string().contains("was searched: libbulk.so")
+            && libraries.to_string().contains("reached its limit")
     };
     assert!((3..6).any(is_named));
 }

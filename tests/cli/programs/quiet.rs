@@ -24,11 +24,6 @@ fn a_timed_lock_that_a_hold_overruns() {
 }
 
 #[test]
-fn a_timed_wait_that_a_hold_overruns() {
-    only_overruns("timed-wait", "a timed wait of main.1 ran out");
-}
-
-#[test]
 fn a_timed_wait_of_a_thread_that_still_runs_freely() {
     only_overruns("waits-unseen", "a timed wait of main.1 ran out");
 }
@@ -73,6 +68,7 @@ fn what_a_time_limit_excuses_is_counted_and_under_strict_a_finding() {
     bench
         .run(&format!("{HUNT} {target}"))
         .exits(0)
+        .prints("a timed wait of main.1 ran out")
         .prints("1 failure excused");
     bench.finding(&format!("{HUNT} --strict {target}"), "crash");
 }
