@@ -44,10 +44,9 @@ pub fn recheck(scenario: &Scenario, fault: &FaultRow) -> Result<Recheck> {
         Fit::Gone(_) => return Ok(Recheck::NotReached),
     };
     if let Some(turns) = &mut schedule.turns
-        && outcome.findings.is_empty()
-        && replay::may_have_ended_early(turns.patience, &outcome)
+        && let Some(patience) = replay::patience_after_idling(turns.patience, &outcome)
     {
-        turns.patience = replay::patience_for_whole_run(&outcome);
+        turns.patience = patience;
         has_changed = true;
     }
     let mut passes = 0;

@@ -1,13 +1,13 @@
 //! Checks how the trial ended: a crash, a hang, or an exit that nobody asked for.
 
 use itertools::Itertools;
-use nix::sys::signal::Signal;
 
 use super::{Evidence, symbol, thread_list};
 use crate::elf::file_name;
 use crate::finding::{Finding, Kind};
 use crate::journal::Stage;
 use crate::scenario::{Actor, During, Subject};
+use crate::startup::signal_name;
 
 /// How a trial ended.
 #[derive(Debug, Clone, PartialEq)]
@@ -73,13 +73,6 @@ impl Fate {
             Fate::Killed(libc::SIGSEGV | libc::SIGBUS | libc::SIGFPE, _) | Fate::Hung(_) => false,
             Fate::Killed(..) | Fate::Exited(_) | Fate::CutOff => true,
         }
-    }
-}
-
-pub fn signal_name(signal: i32) -> String {
-    match Signal::try_from(signal) {
-        Ok(known) => known.to_string(),
-        Err(_) => format!("signal {signal}"),
     }
 }
 

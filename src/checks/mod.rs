@@ -9,7 +9,7 @@ mod results;
 mod sanitizer;
 mod witness;
 
-pub use fate::{CrashPlace, Fate, Hang, Proof, signal_name};
+pub use fate::{CrashPlace, Fate, Hang, Proof};
 pub use hand_over::{
     UNTRACED, check as hand_overs, refusal_in_words, rival, shadowed_roctx, tool_left_out,
 };

@@ -215,7 +215,8 @@ impl Example {
         let merits = [
             self.is_forced() && self.is_steady(),
             self.is_reliable(),
-            self.is_steady() && self.is_explained(),
+            // What experiments show of a failure that comes by luck may be luck too.
+            self.explains_itself() || self.is_steady() && self.is_explained(),
         ];
         match self.rate {
             Some(rate) if rate.failed > 0 => rate.low + merits.map(f64::from).iter().sum::<f64>(),

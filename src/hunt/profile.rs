@@ -35,6 +35,11 @@ impl Profile {
         Turns::new(first, Duration::from_millis(patience))
     }
 
+    /// A command whose threads take turns, with no hold so far.
+    pub fn command_in_turns(&self) -> Schedule {
+        Schedule::default().with_turns(self.turns(0))
+    }
+
     /// The calls in this order, with no two at once.
     pub fn serial(&self, order: &[usize], can_take_turns: bool) -> Schedule {
         if !self.needs_all_threads {

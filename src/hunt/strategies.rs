@@ -202,7 +202,7 @@ impl<'a> Strategies<'a> {
         }
         let trial = Trial {
             fresh: false,
-            ..Trial::new(Schedule::default().with_turns(self.first_runs.profile.turns(0)))
+            ..Trial::new(self.first_runs.profile.command_in_turns())
         };
         Some(self.issue(Strategy::Lockstep, None, trial))
     }

@@ -175,17 +175,18 @@ fn patience_for(schedule: &Schedule, trial: &Outcome) -> Duration {
     Duration::from_nanos(slowest_thread.unwrap_or(0)) * 3
 }
 
-/// Whether a hold has waited all its patience for threads that only idled. In a slower run than the
-/// recorded one, they may have been about to wake the other side.
-pub fn may_have_ended_early(patience: Duration, outcome: &Outcome) -> bool {
-    outcome.forcing.catches().any(|catch| {
+/// The patience to go on with, if a trial has passed in which a hold waited all of `patience` for threads
+/// that only idled. In a slower run than the recorded one, they may have been about to wake the other side.
+pub fn patience_after_idling(patience: Duration, outcome: &Outcome) -> Option<Duration> {
+    let has_ended_early = outcome.forcing.catches().any(|catch| {
         let lasted = Duration::from_nanos(catch.released().unwrap_or(catch.at) - catch.at);
         catch.ending() == Some(HoldEnding::AllBlocked) && lasted >= patience
-    })
+    });
+    (has_ended_early && outcome.findings.is_empty()).then(|| patience_for_whole_run(outcome))
 }
 
 /// Long enough for any thread to come, in a run like `trial`.
-pub fn patience_for_whole_run(trial: &Outcome) -> Duration {
+fn patience_for_whole_run(trial: &Outcome) -> Duration {
     trial.elapsed * 2
 }
 

@@ -16,6 +16,7 @@ pub use event::{Caller, Entry, Happening, Load, Origin, Sibling, StartupEvent};
 pub use family::{Class, LibraryFamily};
 pub use process::ProcessHistory;
 pub use runtime::{Runtime, code, table_title};
+pub use words::signal_name;
 
 use crate::elf::Module;
 

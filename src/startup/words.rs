@@ -60,6 +60,13 @@ impl ProcessHistory {
     }
 }
 
+pub fn signal_name(signal: i32) -> String {
+    match Signal::try_from(signal) {
+        Ok(known) => known.to_string(),
+        Err(_) => format!("signal {signal}"),
+    }
+}
+
 /// A line of a timeline, without the thread and the result.
 impl fmt::Display for Happening {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
@@ -67,10 +74,7 @@ impl fmt::Display for Happening {
             Happening::Exec => write!(f, "starts"),
             Happening::Fork { child, .. } => write!(f, "forks process {child}"),
             Happening::Exit(status) if libc::WIFSIGNALED(*status) => {
-                match Signal::try_from(libc::WTERMSIG(*status)) {
-                    Ok(signal) => write!(f, "dies of {signal}"),
-                    Err(_) => write!(f, "dies of signal {}", libc::WTERMSIG(*status)),
-                }
+                write!(f, "dies of {}", signal_name(libc::WTERMSIG(*status)))
             }
             Happening::Exit(status) => {
                 write!(f, "exits with status {}", libc::WEXITSTATUS(*status))

@@ -22,7 +22,7 @@ use crate::lapses::Lapse;
 use crate::note::Note;
 use crate::ranks;
 use crate::scenario::{Actor, During, Scenario, Schedule, Subject};
-use crate::startup::{Happening, History};
+use crate::startup::{Happening, History, signal_name};
 
 /// The thread that crashed.
 pub struct Victim {
@@ -213,6 +213,20 @@ impl Outcome {
             Output::default(),
             observed,
         )
+    }
+
+    /// One that has aborted, with the cause that its stacks show.
+    #[cfg(test)]
+    pub fn imagined_crash(cause: Option<&str>) -> Self {
+        let fate = Fate::Killed(libc::SIGABRT, checks::CrashPlace::default());
+        let mut outcome = Self::imagined(fate, Forcing::default(), Trace::default());
+        outcome.observed.victim = Some(Victim {
+            thread: Actor::TestThread(0),
+            address: None,
+            is_unmapped: false,
+            cause: cause.map(String::from),
+        });
+        outcome
     }
 
     /// What is to be said of it whatever its verdict.
@@ -411,7 +425,7 @@ impl Outcome {
             return None;
         };
         let victim = &self.victim.as_ref()?.thread;
-        let name = format!("gets {}", checks::signal_name(signal));
+        let name = format!("gets {}", signal_name(signal));
         Some(moment(victim, &name, self.ended))
     }
 

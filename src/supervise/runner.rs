@@ -442,15 +442,6 @@ impl Runner {
     fn conclude(&self, plan: &Plan, mut process: Started, observed: Observed) -> Result<Outcome> {
         // One that outlives SIGKILL is stuck in a driver, and waiting for it would stall us too.
         process.child.is_ours = false;
-        if let Some(error) = process.child.failure_to_start {
-            let program = self
-                .scenario
-                .command
-                .first()
-                .map_or("regtest", String::as_str);
-            return Err(std::io::Error::from(error))
-                .with_context(|| format!("cannot run {program}"));
-        }
         let manifest = Arc::new(self.journal.manifest.read().unwrap_or_default());
         let outcome = self.judge(plan, manifest, &mut process.output, observed);
         if outcome.stopped.is_some() {

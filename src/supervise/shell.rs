@@ -2,7 +2,7 @@
 
 use std::os::fd::AsFd;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Result, bail, ensure};
 
 use super::calls::Folders;
 use super::family::Family;
@@ -57,10 +57,6 @@ impl Runner {
             traced: false,
             debuggable: false,
         })?;
-        if let Some(error) = child.failure_to_start {
-            return Err(std::io::Error::from(error))
-                .with_context(|| format!("cannot start /bin/sh to run `{line}`"));
-        }
         Ok(Shell { child, output })
     }
 

@@ -47,8 +47,6 @@ pub struct Child {
     pub pid: Pid,
     /// False once it has been reaped, when its id may pass to somebody else.
     pub is_ours: bool,
-    /// Why it never got as far as its program, if it did not.
-    pub failure_to_start: Option<Errno>,
 }
 
 /// A null-terminated list of C strings.
@@ -109,13 +107,12 @@ impl Child {
             quit(Some(errno))
         };
         let mut stack = vec![0; STACK / size_of::<u128>()];
-        let mut child = Self {
+        let child = Self {
             // SAFETY: `run` only makes system calls. This function returns only when the child has
             // closed its pipe or has been reaped, and each of the two waits while the other works.
             pid: unsafe { start_in_our_memory(&run, &mut stack) }
                 .context("cannot start a process")?,
             is_ours: true,
-            failure_to_start: None,
         };
         drop(answer);
         let mut said = vec![0];
@@ -133,9 +130,11 @@ impl Child {
         }
         say_go.write_all(&[0])?;
         answers.read_to_end(&mut said)?;
-        let error = said.into_iter().find(|&byte| byte != 0);
-        child.failure_to_start = error.map(|number| Errno::from_raw(number.into()));
-        Ok(child)
+        match said.into_iter().find(|&byte| byte != 0) {
+            Some(errno) => Err(std::io::Error::from_raw_os_error(errno.into()))
+                .with_context(|| format!("cannot run {}", launch.words[0].display())),
+            None => Ok(child),
+        }
     }
 }
 

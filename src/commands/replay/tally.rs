@@ -117,10 +117,10 @@ impl<'a> ReplayTally<'a> {
             turns.patience = turns.patience.saturating_mul(4);
             true
         } else if !self.has_measured_patience
-            && crate::replay::may_have_ended_early(turns.patience, outcome)
+            && let Some(patience) = crate::replay::patience_after_idling(turns.patience, outcome)
         {
             self.has_measured_patience = true;
-            turns.patience = crate::replay::patience_for_whole_run(outcome);
+            turns.patience = patience;
             true
         } else {
             false

@@ -71,7 +71,10 @@ impl Judge<'_> {
                 }
                 if let Some(again) = known.again_in(&known.schedule, &outcome) {
                     failures.push(outcome);
-                    latest = again;
+                    // A crash may strike too late for the other threads to be looked at.
+                    if again.explains_itself() || !latest.explains_itself() {
+                        latest = again;
+                    }
                 }
                 rate = Rate::new(failures.len() as u64, rate.trials + 1);
             }

@@ -12,7 +12,7 @@ const MOST_THREADS: usize = 8;
 pub fn all(profile: &Profile) -> Vec<(Schedule, f64)> {
     let (scenario, orders) = (&profile.scenario, &profile.orders);
     if scenario.subject() != Subject::CallTest {
-        return vec![(Schedule::default().with_turns(profile.turns(0)), 1.0)];
+        return vec![(profile.command_in_turns(), 1.0)];
     }
     let fewest = profile.fewest_threads;
     let counts = [fewest, fewest + 1, MOST_THREADS.max(fewest + 1)]

@@ -1,5 +1,6 @@
 //! Tests of the model, the planner and the judge. None starts a process.
 
+mod crashes;
 mod delays;
 mod exhaustive;
 mod judge;

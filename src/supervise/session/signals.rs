@@ -5,10 +5,11 @@ use std::collections::BTreeMap;
 use nix::unistd::Pid;
 
 use super::Session;
-use crate::checks::{CrashPlace, Fate, signal_name};
+use crate::checks::{CrashPlace, Fate};
 use crate::elf::file_name;
 use crate::inspect::{self, signal_bit};
 use crate::note::Note;
+use crate::startup::signal_name;
 use crate::supervise::outcome::Victim;
 use crate::supervise::stacks::{RawStack, ThreadStack};
 use crate::supervise::{python, trap_guard};

@@ -84,7 +84,7 @@ fn pypi_arrow_asks_for_the_gil_while_python_exits() {
         ))
         .exits(0);
     let finding = bench.finding(
-        &hunt("pyarrow-24.0.0", "--time 3min", "reads_parquet.py"),
+        &hunt("pyarrow-24.0.0", "--time 90s", "reads_parquet.py"),
         "crash",
     );
     for phrase in [
