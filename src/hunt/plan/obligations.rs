@@ -236,6 +236,10 @@ impl Obligation {
             }
             Obligation::Depth(_) => "every order with few preemptions".into(),
             Obligation::Sight(BlindSpot::Code(module, why)) => format!("{} ({why})", module.name()),
+            Obligation::Sight(BlindSpot::Repeats(module)) => format!(
+                "the later runs of code in {} that ran very often",
+                module.name()
+            ),
             Obligation::Sight(BlindSpot::Closed(program)) => format!("the inside of {program}"),
             Obligation::Sight(BlindSpot::Interpreter(core)) => {
                 format!("races between the lines that {} runs", core.name())

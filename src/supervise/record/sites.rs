@@ -3,11 +3,12 @@
 use std::sync::{Arc, LazyLock, Mutex};
 
 use fnv::{FnvHashMap, FnvHashSet};
+use itertools::Itertools;
 
 use super::scope::Attention;
 use super::site::Location;
 use crate::arch::Access;
-use crate::elf::Mapped;
+use crate::elf::{Mapped, Module};
 use crate::nearby::NearbyMap;
 use crate::space::{AddressSpace, Owner};
 use crate::workers::lock;
@@ -22,6 +23,9 @@ const OPAQUE: [&str; 3] = [
 /// A site that threads have come back to this often would cost a stop in each of their turns.
 const HOT: u8 = 4;
 
+/// It takes two threads to show that the heap is shared at a site. A compiler's pool has dozens.
+const ENOUGH_THREADS: u8 = 2;
+
 /// A site at its place in a process.
 #[derive(Clone, Copy)]
 pub struct Marked {
@@ -29,16 +33,26 @@ pub struct Marked {
     pub access: Access,
 }
 
+#[derive(Clone, Copy)]
+struct Usage {
+    marked: Marked,
+    /// How often it has been put to rest.
+    rests: u8,
+    /// How many threads have touched only the heap there.
+    heap_users: u8,
+}
+
 #[derive(Clone, Default)]
 pub struct Sites {
     with_own_data: bool,
     libraries: Vec<(Mapped, Attention)>,
-    /// Each with how often it has been put to rest.
-    marked: NearbyMap<u64, (Marked, u8)>,
+    marked: NearbyMap<u64, Usage>,
     functions: FnvHashSet<u64>,
     /// The sites that some thread has passed often enough, and those of them that are hot.
     resting: Vec<u64>,
     hot: Vec<u64>,
+    /// Those that enough threads have passed.
+    retired: Vec<u64>,
     /// The functions of watched libraries that the main thread has entered.
     resting_entries: Vec<u64>,
 }
@@ -134,9 +148,10 @@ impl Sites {
 
     pub fn forget(&mut self, gone: Mapped) {
         self.libraries.retain(|(library, _)| *library != gone);
-        self.marked.retain(|_, (marked, _)| marked.library != gone);
+        self.marked.retain(|_, usage| usage.marked.library != gone);
         self.functions.retain(|&address| !gone.contains(address));
         self.hot.retain(|&address| !gone.contains(address));
+        self.retired.retain(|&address| !gone.contains(address));
         self.resting.retain(|&address| !gone.contains(address));
         self.resting_entries
             .retain(|&address| !gone.contains(address));
@@ -159,21 +174,30 @@ impl Sites {
             self.with_own_data && !library.module.is_libc(),
         );
         let address_of = |access: &Access| library.bias + access.address;
-        self.marked.extend(
-            accesses
-                .iter()
-                .map(|&access| (address_of(&access), (Marked { library, access }, 0))),
-        );
+        let unused = |access: Access| Usage {
+            marked: Marked { library, access },
+            rests: 0,
+            heap_users: 0,
+        };
+        let sites = accesses.iter();
+        self.marked
+            .extend(sites.map(|access| (address_of(access), unused(*access))));
         space.set(Owner::Site, accesses.iter().map(address_of));
     }
 
     pub fn at(&self, address: u64) -> Option<Marked> {
-        Some(self.marked.get(&address)?.0)
+        Some(self.marked.get(&address)?.marked)
+    }
+
+    pub fn note_heap_user(&mut self, address: u64) {
+        if let Some(Usage { heap_users, .. }) = self.marked.get_mut(&address) {
+            *heap_users = heap_users.saturating_add(1);
+        }
     }
 
     pub fn rest(&mut self, space: &mut AddressSpace, addresses: Vec<u64>) {
         for &address in &addresses {
-            if let Some((_, rests)) = self.marked.get_mut(&address) {
+            if let Some(Usage { rests, .. }) = self.marked.get_mut(&address) {
                 *rests = rests.saturating_add(1);
                 let list = if *rests < HOT {
                     &mut self.resting
@@ -190,6 +214,29 @@ impl Sites {
         self.resting_entries.push(address);
     }
 
+    /// Leaves out of later renewals the resting sites at which enough threads have touched only the
+    /// heap, and with `is_thorough` the hot ones too. Gives their libraries.
+    pub fn retire(&mut self, is_thorough: bool) -> Vec<&'static Module> {
+        let known = self.retired.len();
+        let has_enough = |address: &mut u64| self.marked[address].heap_users >= ENOUGH_THREADS;
+        self.retired.extend(self.resting.extract_if(.., has_enough));
+        if is_thorough {
+            self.retired.extend(self.hot.extract_if(.., has_enough));
+        }
+        let sites = self.retired[known..].iter();
+        let libraries = sites.map(|address| self.marked[address].marked.library.module);
+        libraries.dedup().unique().collect()
+    }
+
+    /// Sets every site again, as if no thread had passed it.
+    pub fn renew_all(&mut self, space: &mut AddressSpace) {
+        self.resting.append(&mut self.retired);
+        self.renew(space, true, |_| true);
+        for usage in self.marked.values_mut() {
+            usage.heap_users = 0;
+        }
+    }
+
     /// Sets again the resting sites that are wanted, and with `is_thorough` the hot ones too.
     pub fn renew(
         &mut self,
@@ -200,7 +247,7 @@ impl Sites {
         if is_thorough {
             self.resting.append(&mut self.hot);
         }
-        let is_due = |address: &u64| is_wanted(self.marked[address].0.site());
+        let is_due = |address: &u64| is_wanted(self.marked[address].marked.site());
         let (due, rest): (Vec<u64>, Vec<u64>) = self.resting.drain(..).partition(is_due);
         // Two threads have passed these, and looking through them at each turn would take long.
         self.hot.extend(rest);

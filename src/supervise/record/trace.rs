@@ -17,6 +17,8 @@ use crate::supervise::python::GIL_REQUESTS;
 use crate::supervise::stacks::RawStack;
 
 pub(super) const SMALL_TRACE: usize = 3000;
+/// Recording this many events takes about half a minute.
+const HUGE_TRACE: usize = 1_000_000;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub enum Deed {
@@ -124,6 +126,12 @@ impl Visit {
         self.does(Deed::Synchronise) || self.does_to_environment(Deed::Write) || self.sets_up_lock()
     }
 
+    /// Whether it has to do with no global, no lock and no other thread.
+    pub fn is_only_on_heap(&self) -> bool {
+        let is_plain = |touch: &Touch| touch.home == Home::Elsewhere && touch.deed != Deed::Join;
+        self.touches.iter().all(is_plain) && !self.is_at_lock() && !self.asks_for_gil()
+    }
+
     /// The child of a fork keeps every lock and global as it was at that moment.
     pub fn matters_to_fork(&self) -> bool {
         // Any line of Python may be under a lock.
@@ -227,6 +235,8 @@ pub enum Omission {
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub enum BlindSpot {
     Code(&'static Module, Omission),
+    /// Further visits to sites of this library, of which the trace has enough.
+    Repeats(&'static Module),
     /// Whatever changed a variable of this library without coming to any site.
     Writer(&'static Module),
     /// A program that is 32-bit, runs with other privileges, or shows no function.
@@ -305,6 +315,11 @@ impl Trace {
     /// Whether loops were followed throughout.
     pub fn is_small(&self) -> bool {
         self.events.len() < SMALL_TRACE
+    }
+
+    /// Whether it has stopped following every thread through the same code.
+    pub(super) fn is_huge(&self) -> bool {
+        self.events.len() >= HUGE_TRACE
     }
 
     /// Whether its threads took so few turns that a schedule can give them again.

@@ -53,6 +53,23 @@ fn a_large_library_whose_recording_has_not_ended_is_said_to_be_left_out() {
 }
 
 #[test]
+fn code_that_runs_very_often_is_sampled_and_that_is_said() {
+    let (bench, hunt) = (Bench::new(), format!("{HUNT} --complete -- ./app"));
+    let build = |flags: &str| bench.program("app", "programs/repetitive.c", flags);
+    let is_sampled = |flags: &str| {
+        build(&format!("-DFIXED {flags}"));
+        let report = bench.clean(&format!("{HUNT} --trials 4 -- ./app"));
+        let unsettled = report["coverage"]["unsettled"].to_string();
+        unsettled.contains("the later runs of code in app")
+    };
+    assert!(!is_sampled("-DVARIABLES=3 -DWORKERS=3"));
+    assert!(is_sampled("-DVARIABLES=70 -DWORKERS=0"));
+    assert!(is_sampled("-DVARIABLES=3 -DWORKERS=12"));
+    build("-DVARIABLES=70 -DWORKERS=0");
+    assert_has(&bench.finding(&hunt, "crash")["cause"], "`table`");
+}
+
+#[test]
 fn the_cache_is_used_and_a_damaged_or_missing_one_changes_nothing() {
     let bench = bench_with_bulk("");
     let hunt = |cache: &str| {

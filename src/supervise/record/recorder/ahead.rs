@@ -148,8 +148,11 @@ impl Recorder<'_> {
         let (mut visit, touched) = self.visit_at(space, &registers, marked);
         count.visits += 1;
         visit.occurrence = count.visits;
-        visit.is_last_seen = count.close_after(&visit, marked.access, false, touched.is_plain_call);
+        let following = self.following_without_loops(hit.id, marked);
+        visit.is_last_seen =
+            count.close_after(&visit, marked.access, following, touched.is_plain_call);
         visit.is_last_seen.then_some(())?;
+        self.count_visit(hit, marked, &visit);
         self.is_whole = false;
         self.visit_counts.insert((hit.id, site), count);
         if !visit.touches.is_empty() || visit.call.is_some() {

@@ -185,7 +185,7 @@ impl Observer for Recorder<'_> {
         let marked = (self.watches.get_mut(&hit.process)).zip(space.module_at(address));
         let marked = marked.and_then(|(watch, library)| {
             watch.sites.mark_function(space, library, address);
-            watch.sites.renew(space, true, |_| true);
+            watch.sites.renew_all(space);
             watch.sites.at(address)
         });
         if let Some(marked) = marked {

@@ -20,7 +20,7 @@ use super::site::{Location, Site};
 use super::sites::Sites;
 use super::touches::OnReturn;
 use super::trace::{BlindSpot, Event, Trace, TracedThread, Visit, What};
-use super::visit_count::VisitCount;
+use super::visit_count::{LaterVisits, VisitCount};
 use crate::nearby::NearbyMap;
 use crate::scenario::Layer;
 use crate::supervise::calls::SystemCall;
@@ -73,6 +73,7 @@ pub struct Recorder<'a> {
     watches: FnvHashMap<Pid, RecordedProcess>,
     threads: FnvHashMap<ThreadId, RecordedThread>,
     visit_counts: NearbyMap<(ThreadId, Location), VisitCount>,
+    later_visits: LaterVisits,
     /// The functions that each thread has entered.
     entered: FnvHashSet<(ThreadId, Location)>,
     last_runner: Option<ThreadId>,
@@ -93,6 +94,7 @@ impl<'a> Recorder<'a> {
             watches: FnvHashMap::default(),
             threads: FnvHashMap::default(),
             visit_counts: NearbyMap::default(),
+            later_visits: LaterVisits::default(),
             entered: FnvHashSet::default(),
             last_runner: None,
             is_whole: true,
@@ -186,6 +188,7 @@ impl<'a> Recorder<'a> {
     /// A hold has caught its thread, and the next counts visits from here.
     fn restart_counts(&mut self) {
         self.visit_counts.clear();
+        self.later_visits = LaterVisits::default();
         self.processes.restart_counts();
         self.lines.restart_counts();
         for recorded in self.threads.values_mut() {

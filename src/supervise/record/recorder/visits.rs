@@ -12,7 +12,7 @@ use crate::supervise::record::repeats;
 use crate::supervise::record::sites::Marked;
 use crate::supervise::record::touches::{self, OnReturn, SiteTouches};
 use crate::supervise::record::trace::{BlindSpot, Deed, Event, Omission, SMALL_TRACE, Visit, What};
-use crate::supervise::record::visit_count::{LOCK_VISITS, VisitCount};
+use crate::supervise::record::visit_count::{Following, LOCK_VISITS, VisitCount};
 
 impl Recorder<'_> {
     pub(super) fn on_site(&mut self, family: &mut Family, hit: &Hit) -> Option<Reaction> {
@@ -65,7 +65,12 @@ impl Recorder<'_> {
         // The visits that are left out cost as much as those in the trace.
         let follows_loops =
             self.trace.is_small() && (is_needed || self.visit_counts.len() < SMALL_TRACE);
-        visit.is_last_seen = count.close_after(&visit, marked.access, follows_loops, is_plain_call);
+        let following = match follows_loops {
+            true => Following::Loops,
+            false => self.following_without_loops(hit.id, marked),
+        };
+        visit.is_last_seen = count.close_after(&visit, marked.access, following, is_plain_call);
+        self.count_visit(hit, marked, &visit);
         self.is_whole &= !visit.is_last_seen || is_plain_call;
         if is_needed
             && self.recording.stacks_at.contains(&visit.site)
@@ -81,6 +86,28 @@ impl Recorder<'_> {
         } else {
             Reaction::Repeat
         }
+    }
+
+    pub(super) fn following_without_loops(&self, thread: ThreadId, at: Marked) -> Following {
+        match self.later_visits.are_spent(thread, at.library.module) {
+            true => Following::Nothing,
+            false => Following::LocksAndAccessors,
+        }
+    }
+
+    /// Keeps count of what makes a recording long, so that it can be left out before the recording is too long.
+    pub(super) fn count_visit(&mut self, hit: &Hit, at: Marked, visit: &Visit) -> Option<()> {
+        let library = at.library.module;
+        if visit.occurrence > 1 {
+            self.later_visits.add(hit.id, library);
+            if self.later_visits.are_spent(hit.id, library) {
+                self.note_blind_spot(BlindSpot::Repeats(library));
+            }
+        } else if visit.is_only_on_heap() {
+            let sites = &mut self.watches.get_mut(&hit.process)?.sites;
+            sites.note_heap_user(at.library.bias + at.access.address);
+        }
+        Some(())
     }
 
     pub(super) fn visit_at(
