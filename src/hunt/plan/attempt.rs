@@ -61,6 +61,8 @@ pub struct Attempt {
     time_outs: u32,
     /// How often other holds in its run have taken its chance away.
     crowdings: u32,
+    /// How often that was although the run was arranged for it, or because the run failed.
+    wasted_runs: u32,
     /// A later hold of its thread has timed out, so it would most likely spoil a shared run.
     may_time_out: bool,
 }
@@ -94,6 +96,7 @@ impl Attempt {
             misses: 0,
             time_outs: 0,
             crowdings: 0,
+            wasted_runs: 0,
             may_time_out: false,
         }
     }
@@ -182,7 +185,8 @@ impl Attempt {
         })
     }
 
-    /// Whether it can share a run with `other`.
+    /// Whether it can join the run that is arranged for `other`. A hold seldom disturbs an earlier
+    /// one, so one that has been crowded out gets only later ones for company.
     pub fn goes_with(&self, other: &Self) -> bool {
         let is_plain = |one: &Self| {
             one.misses <= 1
@@ -190,19 +194,26 @@ impl Attempt {
                 && !one.until.is_empty()
                 && one.lead_up.holds().is_empty()
         };
-        self.site.file() == other.site.file()
-            && (&self.thread, &self.partner, self.misses)
-                == (&other.thread, &other.partner, other.misses)
-            && self.may_time_out == other.may_time_out
+        let are_free = self.is_free() && other.is_free();
+        (self.site.file(), self.misses) == (other.site.file(), other.misses)
+            && (self.has_threads_of(other) || are_free && self.crowdings + other.crowdings == 0)
+            && (self.may_time_out, self.is_unlocked) == (other.may_time_out, other.is_unlocked)
+            && (other.crowdings == 0 || self.position > other.position)
             && is_plain(self)
             && is_plain(other)
-            && (self.is_free() && other.is_free() || self.lead_up == other.lead_up)
+            && (are_free || self.lead_up == other.lead_up)
+    }
+
+    /// Holds for the same two threads come in a known order, and so disturb each other least.
+    pub fn has_threads_of(&self, other: &Self) -> bool {
+        (&self.thread, &self.partner) == (&other.thread, &other.partner)
     }
 
     /// Whether it holds the same thread for the same partner as `other`, only sooner.
     pub fn comes_before(&self, other: &Self) -> bool {
         let is_single = |one: &Self| one.position.is_some() && one.lead_up.holds().is_empty();
-        (self.shape, &self.thread, &self.partner) == (other.shape, &other.thread, &other.partner)
+        self.shape == other.shape
+            && self.has_threads_of(other)
             && is_single(self)
             && is_single(other)
             && self.position < other.position
@@ -217,18 +228,29 @@ impl Attempt {
     /// `blocked` holds of its kind have let nobody overtake, and such holds disturb no others.
     pub fn company(&self, most: usize, blocked: usize) -> (usize, usize) {
         const MOST_NEIGHBOURS: usize = 512;
-        let fewer = |count: usize| count >> (2 * self.crowdings).min(usize::BITS - 1);
+        let fewer = |count: usize| count >> (2 * self.wasted_runs).min(usize::BITS - 1);
         (
             fewer(most).max(1),
             fewer((4 * blocked).min(MOST_NEIGHBOURS)),
         )
     }
 
-    /// It stays open. Each time it gets less company, so that its turn does come.
+    /// It stays open.
     pub fn crowded_out(&mut self) -> Standing {
         self.crowdings += 1;
         self.cost += f64::from(self.crowdings);
         Standing::Open
+    }
+
+    /// Each time it gets less company, so that its turn does come.
+    pub fn note_wasted_run(&mut self) {
+        self.wasted_runs += 1;
+    }
+
+    /// Whether it has yet to be tried in the quickest way. One that is crowded out again and again is
+    /// among holds that each need a run of their own, and those can wait.
+    pub fn is_cheap_to_try(&self) -> bool {
+        self.is_free() && self.crowdings < 2
     }
 
     /// Its trial has failed before the hold, which may have been bad luck.

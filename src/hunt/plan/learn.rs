@@ -162,15 +162,20 @@ impl Planner {
             let has_met = catch.is_some_and(|catch| catch.partner.is_some());
 
             let is_too_late = upset.is_some_and(|upset| catch.is_none_or(|catch| catch.at > upset));
-            let standing = match holds.get(index) {
-                Some(HoldOutcome::Skipped) => attempt.crowded_out(),
-                // Another hold's fault may have ended the run before this one's could show.
-                _ if is_shared && !outcome.findings.is_empty() => attempt.crowded_out(),
-                _ if is_too_late && !has_met => attempt.crowded_out(),
-                _ if !outcome.findings.is_empty() && catch.is_none() && self.expects_failures() => {
-                    attempt.failed_too_soon()
-                }
-                _ => attempt.judge(outcome, index, self.settings.time),
+            // Another hold's fault may have ended the run before this one's could show.
+            let has_shared_failure = is_shared && !outcome.findings.is_empty();
+            let is_crowded_out = matches!(holds.get(index), Some(HoldOutcome::Skipped))
+                || has_shared_failure
+                || is_too_late && !has_met;
+            if is_crowded_out && (index == first || has_shared_failure) {
+                attempt.note_wasted_run();
+            }
+            let standing = if is_crowded_out {
+                attempt.crowded_out()
+            } else if !outcome.findings.is_empty() && catch.is_none() && self.expects_failures() {
+                attempt.failed_too_soon()
+            } else {
+                attempt.judge(outcome, index, self.settings.time)
             };
             if catch.and_then(Catch::ending) == Some(HoldEnding::TimedOut) && !is_too_late {
                 self.queue.put_off_those_before(&attempt);
@@ -179,7 +184,9 @@ impl Planner {
                 *self.blocked.entry(attempt.kind()).or_default() += 1;
             }
             let has_kept_all_out = holds.get(index).is_some_and(HoldOutcome::has_kept_all_out);
-            if standing.is_settled() || has_kept_all_out && !is_too_late {
+            // After an upset the other thread may be gone, unless it is seen to wait for the held one.
+            let was_awaited = catch.and_then(Catch::ending) == Some(HoldEnding::BlockedBy);
+            if standing.is_settled() || has_kept_all_out && (was_awaited || !is_too_late) {
                 self.tally.note_tried(&attempt.settles);
             }
             if let Some(catch) =

@@ -307,7 +307,11 @@ impl Planner {
             return None;
         }
         let is_untried = |attempt: &Attempt| self.tally.is_any_untried(&attempt.settles);
-        (self.queue.pop_unlocked(Attempt::is_free)).or_else(|| self.queue.pop_unlocked(is_untried))
+        let wishes: [&dyn Fn(&Attempt) -> bool; 3] =
+            [&Attempt::is_cheap_to_try, &is_untried, &Attempt::is_free];
+        wishes
+            .into_iter()
+            .find_map(|is_wanted| self.queue.pop_unlocked(is_wanted))
     }
 
     /// A quick command that is too large for all its orders gets random ones between its holds.

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use fnv::FnvHashSet;
+use itertools::Itertools;
 
 use super::attempt::Attempt;
 use super::tree::Question;
@@ -48,12 +49,17 @@ pub struct Queue {
 }
 
 impl Work {
-    /// The first of its attempts, if that is on unlocked data.
-    pub fn on_unlocked(&self) -> Option<&Attempt> {
+    /// The first of its attempts. In the queue it has no other.
+    fn attempt(&self) -> Option<&Attempt> {
         match self {
-            Work::Holds(attempts) => attempts.first().filter(|first| first.is_unlocked),
+            Work::Holds(attempts) => attempts.first(),
             _ => None,
         }
+    }
+
+    /// The same, if that is on unlocked data.
+    pub fn on_unlocked(&self) -> Option<&Attempt> {
+        self.attempt().filter(|first| first.is_unlocked)
     }
 
     /// A forked copy of a command may take another path than a new process, as after a look at its
@@ -173,7 +179,7 @@ impl Queue {
         })
     }
 
-    /// Adds attempts that can share the first one's run, but leaves their share to the other workers.
+    /// Adds attempts that can share the first one's run, but leaves the other workers their share of all that is owed.
     ///
     /// Two holds in one function are most likely in one window, and would cut each other short. So
     /// only `neighbours` of them may be in a function that has one already.
@@ -184,15 +190,19 @@ impl Queue {
         neighbours: usize,
         workers: usize,
     ) {
-        let goes_with =
-            |work: &Work| matches!(work, Work::Holds(other) if other[0].goes_with(&attempts[0]));
-        let alike = self.owed.iter().filter(|(_, work)| goes_with(work));
-        let mut functions = FnvHashSet::from_iter([attempts[0].site.function()]);
-        let is_apart = |(_, work): &(_, &Work)| matches!(work, Work::Holds(other) if functions.insert(other[0].site.function()));
-        let (apart, near): (Vec<_>, Vec<_>) = alike.take(LONGEST_LOOK).partition(is_apart);
-        let share = apart.len().div_ceil(workers).min(most - 1);
-        let chosen = apart.iter().take(share).chain(near.iter().take(neighbours));
-        for key in Vec::from_iter(chosen.map(|&(&key, _)| key)) {
+        let first = &attempts[0];
+        let owed = self.owed.iter();
+        let alike = owed.filter_map(|(&key, work)| Some((key, work.attempt()?)));
+        let alike = alike.filter(|(_, other)| other.goes_with(first));
+        let mut functions = FnvHashSet::from_iter([first.site.function()]);
+        let (apart, near): (Vec<_>, Vec<_>) = alike
+            .take(LONGEST_LOOK)
+            .sorted_by_key(|(_, other)| !other.has_threads_of(first))
+            .partition(|(_, other)| functions.insert(other.site.function()));
+        let share = self.owed.len().div_ceil(workers).min(most - 1);
+        let near = near.iter().filter(|(_, other)| other.has_threads_of(first));
+        let chosen = apart.iter().take(share).chain(near.take(neighbours));
+        for key in Vec::from_iter(chosen.map(|&(key, _)| key)) {
             if let Some(Work::Holds(more)) = self.owed.remove(&key) {
                 attempts.extend(more);
             }
