@@ -9,11 +9,11 @@ use super::{Judge, Judgement};
 use crate::checks::Fate;
 use crate::finding::Rate;
 use crate::hunt::example::Example;
+use crate::hunt::profile::SLOW_RUN;
 use crate::scenario::Schedule;
 use crate::supervise::Outcome;
 
 const REPLAYS: u64 = 20;
-const SLOW_RUN: Duration = Duration::from_millis(500);
 /// Where all those would take longer than this, fewer will do.
 const LONGEST_MEASURING: Duration = Duration::from_secs(30);
 const SLOW_REPLAYS: u64 = 5;

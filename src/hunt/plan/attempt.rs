@@ -386,3 +386,39 @@ impl Attempt {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::hunt::tests::site;
+
+    /// A first try in a large program, of a conflict between this thread and the first.
+    fn free(thread: usize, position: usize) -> Attempt {
+        let (held, here) = (Actor::TestThread(thread), site(position as u64));
+        Attempt {
+            position: Some(position),
+            partner: Some(Actor::TestThread(0)),
+            until: vec![here],
+            begins_freely: Some(Crowd::Workers),
+            ..Attempt::new(0, Arc::default(), held, here, 1)
+        }
+    }
+
+    #[test]
+    fn a_hold_that_was_crowded_out_is_joined_only_by_later_ones_of_its_threads() {
+        let (mut first, others) = (free(1, 5), [free(1, 4), free(1, 6), free(2, 6)]);
+        let joiners = |first: &Attempt| others.each_ref().map(|other| other.goes_with(first));
+        assert_eq!(joiners(&first), [true; 3]);
+        first.crowded_out();
+        assert_eq!(joiners(&first), [false, true, false]);
+    }
+
+    #[test]
+    fn a_hold_whose_runs_are_wasted_ends_up_alone() {
+        let mut first = free(1, 5);
+        first.crowded_out();
+        assert_eq!(first.company(64, 2), (64, 8));
+        (0..5).for_each(|_| first.note_wasted_run());
+        assert_eq!(first.company(64, 1000), (1, 0));
+    }
+}

@@ -39,7 +39,7 @@ fn location(offset: u64) -> Location {
     }
 }
 
-fn site(offset: u64) -> Site {
+pub(super) fn site(offset: u64) -> Site {
     location(offset).into()
 }
 
