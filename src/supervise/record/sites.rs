@@ -7,6 +7,8 @@ use itertools::Itertools;
 
 use super::scope::Attention;
 use super::site::Location;
+use super::trace::Visit;
+use super::visit_count::ThreadCount;
 use crate::arch::Access;
 use crate::elf::{Mapped, Module};
 use crate::nearby::NearbyMap;
@@ -23,9 +25,6 @@ const OPAQUE: [&str; 3] = [
 /// A site that threads have come back to this often would cost a stop in each of their turns.
 const HOT: u8 = 4;
 
-/// It takes two threads to show that the heap is shared at a site. A compiler's pool has dozens.
-const ENOUGH_THREADS: u8 = 2;
-
 /// A site at its place in a process.
 #[derive(Clone, Copy)]
 pub struct Marked {
@@ -38,8 +37,7 @@ struct Usage {
     marked: Marked,
     /// How often it has been put to rest.
     rests: u8,
-    /// How many threads have touched only the heap there.
-    heap_users: u8,
+    threads: ThreadCount,
 }
 
 #[derive(Clone, Default)]
@@ -177,7 +175,7 @@ impl Sites {
         let unused = |access: Access| Usage {
             marked: Marked { library, access },
             rests: 0,
-            heap_users: 0,
+            threads: ThreadCount::default(),
         };
         let sites = accesses.iter();
         self.marked
@@ -189,9 +187,10 @@ impl Sites {
         Some(self.marked.get(&address)?.marked)
     }
 
-    pub fn note_heap_user(&mut self, address: u64) {
-        if let Some(Usage { heap_users, .. }) = self.marked.get_mut(&address) {
-            *heap_users = heap_users.saturating_add(1);
+    /// A thread has made its first visit to the site.
+    pub fn count_thread(&mut self, address: u64, visit: &Visit) {
+        if let Some(usage) = self.marked.get_mut(&address) {
+            usage.threads.add(visit);
         }
     }
 
@@ -214,11 +213,11 @@ impl Sites {
         self.resting_entries.push(address);
     }
 
-    /// Leaves out of later renewals the resting sites at which enough threads have touched only the
-    /// heap, and with `is_thorough` the hot ones too. Gives their libraries.
+    /// Leaves out of later renewals the resting sites that enough threads have passed, and with
+    /// `is_thorough` the hot ones too. Gives their libraries.
     pub fn retire(&mut self, is_thorough: bool) -> Vec<&'static Module> {
         let known = self.retired.len();
-        let has_enough = |address: &mut u64| self.marked[address].heap_users >= ENOUGH_THREADS;
+        let has_enough = |address: &mut u64| self.marked[address].threads.is_enough();
         self.retired.extend(self.resting.extract_if(.., has_enough));
         if is_thorough {
             self.retired.extend(self.hot.extract_if(.., has_enough));
@@ -233,7 +232,7 @@ impl Sites {
         self.resting.append(&mut self.retired);
         self.renew(space, true, |_| true);
         for usage in self.marked.values_mut() {
-            usage.heap_users = 0;
+            usage.threads = ThreadCount::default();
         }
     }
 

@@ -126,12 +126,6 @@ impl Visit {
         self.does(Deed::Synchronise) || self.does_to_environment(Deed::Write) || self.sets_up_lock()
     }
 
-    /// Whether it has to do with no global, no lock and no other thread.
-    pub fn is_only_on_heap(&self) -> bool {
-        let is_plain = |touch: &Touch| touch.home == Home::Elsewhere && touch.deed != Deed::Join;
-        self.touches.iter().all(is_plain) && !self.is_at_lock() && !self.asks_for_gil()
-    }
-
     /// The child of a fork keeps every lock and global as it was at that moment.
     pub fn matters_to_fork(&self) -> bool {
         // Any line of Python may be under a lock.

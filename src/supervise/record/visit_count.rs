@@ -1,9 +1,9 @@
-//! How many of a thread's visits to one site are recorded.
+//! How many of the visits to one site are recorded.
 
 use fnv::FnvHashMap;
 
 use super::site::Location;
-use super::trace::{Deed, Visit};
+use super::trace::{Deed, Home, Visit};
 use crate::arch::Access;
 use crate::elf::Module;
 use crate::supervise::lineage::ThreadId;
@@ -18,6 +18,43 @@ const MOST_VARIABLES: usize = 64;
 
 /// The constructors of cuBLASLt alone would fill a trace with such later visits.
 const MOST_LATER_VISITS: u32 = 20_000;
+
+/// In a huge trace, a site is recorded for this many threads. A compiler's pool has dozens, which all
+/// run the same code. Two show whether the heap is shared there, but at a global the first may have
+/// come before the others were born.
+const THREADS_ON_THE_HEAP: u8 = 2;
+const THREADS_AT_A_GLOBAL: u8 = 4;
+
+fn orders_threads(visit: &Visit) -> bool {
+    visit.is_at_lock() || visit.does(Deed::Join) || visit.asks_for_gil()
+}
+
+/// How many threads have come to one site, and how many are wanted there.
+#[derive(Default, Clone, Copy)]
+pub struct ThreadCount {
+    seen: u8,
+    wanted: u8,
+}
+
+impl ThreadCount {
+    /// Takes in a thread's first visit.
+    pub fn add(&mut self, visit: &Visit) {
+        let mut homes = visit.touches.iter().map(|touch| touch.home);
+        let wanted = if orders_threads(visit) {
+            u8::MAX
+        } else if homes.any(|home| home != Home::Elsewhere) {
+            THREADS_AT_A_GLOBAL
+        } else {
+            THREADS_ON_THE_HEAP
+        };
+        self.seen = self.seen.saturating_add(1);
+        self.wanted = self.wanted.max(wanted);
+    }
+
+    pub fn is_enough(self) -> bool {
+        self.seen > 0 && self.seen >= self.wanted
+    }
+}
 
 /// At which sites a thread's visits are recorded beyond its first.
 #[derive(Clone, Copy, PartialEq)]
@@ -72,7 +109,7 @@ impl VisitCount {
             1
         } else if following == Following::Loops && !is_plain_call {
             LOOP_VISITS
-        } else if visit.is_at_lock() || visit.does(Deed::Join) || visit.asks_for_gil() {
+        } else if orders_threads(visit) {
             LOCK_VISITS
         } else if self.last_news > 0 {
             self.last_news + ACCESSOR_VISITS

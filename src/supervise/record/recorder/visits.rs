@@ -95,7 +95,7 @@ impl Recorder<'_> {
         }
     }
 
-    /// Keeps count of what makes a recording long, so that it can be left out before the recording is too long.
+    /// Later visits and further threads are what makes a recording long.
     pub(super) fn count_visit(&mut self, hit: &Hit, at: Marked, visit: &Visit) -> Option<()> {
         let library = at.library.module;
         if visit.occurrence > 1 {
@@ -103,9 +103,9 @@ impl Recorder<'_> {
             if self.later_visits.are_spent(hit.id, library) {
                 self.note_blind_spot(BlindSpot::Repeats(library));
             }
-        } else if visit.is_only_on_heap() {
+        } else {
             let sites = &mut self.watches.get_mut(&hit.process)?.sites;
-            sites.note_heap_user(at.library.bias + at.access.address);
+            sites.count_thread(at.library.bias + at.access.address, visit);
         }
         Some(())
     }
