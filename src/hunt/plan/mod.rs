@@ -362,8 +362,10 @@ impl Planner {
                         .get(&attempts[0].kind())
                         .map_or(0, |&count| count);
                     let (most, neighbours) = attempts[0].company(MOST_HOLDS_IN_A_RUN, blocked);
+                    let is_untried =
+                        |attempt: &Attempt| self.tally.is_any_untried(&attempt.settles);
                     self.queue
-                        .fill_up(attempts, most, neighbours, self.settings.jobs);
+                        .fill_up(attempts, most, neighbours, self.settings.jobs, is_untried);
                 }
                 let independent = attempts.len() > 1;
                 let holds = attempts.iter().map(|attempt| Hold {

@@ -179,7 +179,8 @@ impl Queue {
         })
     }
 
-    /// Adds attempts that can share the first one's run, but leaves the other workers their share of all that is owed.
+    /// Adds attempts that can share the first one's run, the untried ones first, but leaves the other
+    /// workers their share of all that is owed.
     ///
     /// Two holds in one function are most likely in one window, and would cut each other short. So
     /// only `neighbours` of them may be in a function that has one already.
@@ -189,6 +190,7 @@ impl Queue {
         most: usize,
         neighbours: usize,
         workers: usize,
+        is_untried: impl Fn(&Attempt) -> bool,
     ) {
         let first = &attempts[0];
         let owed = self.owed.iter();
@@ -197,7 +199,7 @@ impl Queue {
         let mut functions = FnvHashSet::from_iter([first.site.function()]);
         let (apart, near): (Vec<_>, Vec<_>) = alike
             .take(LONGEST_LOOK)
-            .sorted_by_key(|(_, other)| !other.has_threads_of(first))
+            .sorted_by_cached_key(|(_, other)| (!is_untried(other), !other.has_threads_of(first)))
             .partition(|(_, other)| functions.insert(other.site.function()));
         let share = self.owed.len().div_ceil(workers).min(most - 1);
         let near = near.iter().filter(|(_, other)| other.has_threads_of(first));
