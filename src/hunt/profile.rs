@@ -4,8 +4,6 @@ use std::time::Duration;
 
 use crate::scenario::{Scenario, Schedule, Subject, Turns};
 
-pub const SLOW_RUN: Duration = Duration::from_millis(100);
-
 #[derive(Debug, Clone)]
 pub struct Profile {
     pub scenario: Scenario,
@@ -22,6 +20,7 @@ pub struct Profile {
 impl Profile {
     /// Runs are then too dear to give each hold its own, or to record more than is needed.
     pub fn is_slow_command(&self) -> bool {
+        const SLOW_RUN: Duration = Duration::from_millis(100);
         self.scenario.subject() != Subject::CallTest && self.duration > SLOW_RUN
     }
 

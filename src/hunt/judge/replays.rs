@@ -9,18 +9,19 @@ use super::{Judge, Judgement};
 use crate::checks::Fate;
 use crate::finding::Rate;
 use crate::hunt::example::Example;
-use crate::hunt::profile::SLOW_RUN;
 use crate::scenario::Schedule;
 use crate::supervise::Outcome;
 
 const REPLAYS: u64 = 20;
+const SLOW_RUN: Duration = Duration::from_millis(500);
 /// Where all those would take longer than this, fewer will do.
 const LONGEST_MEASURING: Duration = Duration::from_secs(30);
 const SLOW_REPLAYS: u64 = 5;
 /// How long to wait for luck to strike again.
 const LONGEST_WAIT_FOR_LUCK: Duration = Duration::from_secs(3);
 
-/// One at a time, as `replay` runs them, unless that would take long.
+/// One at a time, as `replay` runs them, unless that would take long. Side by side, a schedule that
+/// depends on luck may fail more often than it will for the user.
 fn at_once(run: Duration, workers: usize) -> usize {
     if run > SLOW_RUN { workers.max(1) } else { 1 }
 }
