@@ -306,7 +306,7 @@ impl Planner {
         if !self.is_sharing(0) || 4 * others.count() < self.settings.jobs {
             return None;
         }
-        let is_untried = |attempt: &Attempt| self.tally.is_any_untried(&attempt.settles);
+        let is_untried = |attempt: &Attempt| self.tally.is_untried(attempt);
         let wishes: [&dyn Fn(&Attempt) -> bool; 3] =
             [&Attempt::is_cheap_to_try, &is_untried, &Attempt::is_free];
         wishes
@@ -362,10 +362,8 @@ impl Planner {
                         .get(&attempts[0].kind())
                         .map_or(0, |&count| count);
                     let (most, neighbours) = attempts[0].company(MOST_HOLDS_IN_A_RUN, blocked);
-                    let is_untried =
-                        |attempt: &Attempt| self.tally.is_any_untried(&attempt.settles);
                     self.queue
-                        .fill_up(attempts, most, neighbours, self.settings.jobs, is_untried);
+                        .fill_up(attempts, most, neighbours, self.settings.jobs, &self.tally);
                 }
                 let independent = attempts.len() > 1;
                 let holds = attempts.iter().map(|attempt| Hold {

@@ -6,6 +6,7 @@ use fnv::FnvHashSet;
 use itertools::Itertools;
 
 use super::attempt::Attempt;
+use super::tally::Tally;
 use super::tree::Question;
 use crate::supervise::Site;
 
@@ -94,8 +95,7 @@ impl Queue {
             Work::Ask(..) | Work::Shuffle(_) => (0.0, false),
         };
         self.pushed += 1;
-        let is_in_focus =
-            matches!(&work, Work::Holds(attempts) if attempts[0].is_urgent(&self.focus));
+        let is_in_focus = work.attempt().is_some_and(|first| first.is_urgent(&self.focus));
         let list = if is_owed {
             &mut self.owed
         } else {
@@ -121,10 +121,7 @@ impl Queue {
     /// A partner that did not come in time may wait for something that the held thread does later.
     /// Holding that thread even sooner would then only take as long.
     pub fn put_off_those_before(&mut self, timed_out: &Attempt) {
-        let is_before = |_: &Priority, work: &mut Work| match work {
-            Work::Holds(attempts) => attempts[0].comes_before(timed_out),
-            _ => false,
-        };
+        let is_before = |_: &Priority, work: &mut Work| work.attempt().is_some_and(|first| first.comes_before(timed_out));
         for (_, mut work) in Vec::from_iter(self.owed.extract_if(.., is_before)) {
             if let Work::Holds(attempts) = &mut work {
                 attempts[0].expect_time_out();
@@ -171,12 +168,9 @@ impl Queue {
 
     /// Whether the next that is owed has one hold at most, and that at a known conflict.
     pub fn is_first_level_next(&self) -> bool {
-        self.owed.values().next().is_some_and(|work| match work {
-            Work::Holds(attempts) => {
-                attempts[0].lead_up.holds().is_empty() && !attempts[0].is_blind()
-            }
-            _ => true,
-        })
+        let is_single = |first: &Attempt| first.lead_up.holds().is_empty() && !first.is_blind();
+        let next = self.owed.values().next();
+        next.is_some_and(|work| work.attempt().is_none_or(is_single))
     }
 
     /// Adds attempts that can share the first one's run, the untried ones first, but leaves the other
@@ -190,7 +184,7 @@ impl Queue {
         most: usize,
         neighbours: usize,
         workers: usize,
-        is_untried: impl Fn(&Attempt) -> bool,
+        tally: &Tally,
     ) {
         let first = &attempts[0];
         let owed = self.owed.iter();
@@ -199,7 +193,7 @@ impl Queue {
         let mut functions = FnvHashSet::from_iter([first.site.function()]);
         let (apart, near): (Vec<_>, Vec<_>) = alike
             .take(LONGEST_LOOK)
-            .sorted_by_cached_key(|(_, other)| (!is_untried(other), !other.has_threads_of(first)))
+            .sorted_by_cached_key(|(_, other)| (!tally.is_untried(other), !other.has_threads_of(first)))
             .partition(|(_, other)| functions.insert(other.site.function()));
         let share = self.owed.len().div_ceil(workers).min(most - 1);
         let near = near.iter().filter(|(_, other)| other.has_threads_of(first));

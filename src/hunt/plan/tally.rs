@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use fnv::{FnvHashMap, FnvHashSet};
 use itertools::Itertools;
 
+use super::attempt::Attempt;
 use super::obligations::{Obligation, Obligations, OrderKey};
 use crate::elf::Module;
 use crate::hunt::model::Model;
@@ -114,9 +115,9 @@ impl Tally {
         self.tried.extend(conflicts_of(obligations));
     }
 
-    /// Whether they are for a conflict on an unlocked global that has yet to be tried.
-    pub fn is_any_untried(&self, obligations: &[Obligation]) -> bool {
-        conflicts_of(obligations)
+    /// Whether it is for a conflict on an unlocked global that has yet to be tried.
+    pub fn is_untried(&self, attempt: &Attempt) -> bool {
+        conflicts_of(&attempt.settles)
             .any(|sites| self.unlocked.contains(&sites) && !self.tried.contains(&sites))
     }
 

@@ -33,7 +33,7 @@ pub struct Marked {
 }
 
 #[derive(Clone, Copy)]
-struct Usage {
+struct SiteState {
     marked: Marked,
     /// How often it has been put to rest.
     rests: u8,
@@ -44,7 +44,7 @@ struct Usage {
 pub struct Sites {
     with_own_data: bool,
     libraries: Vec<(Mapped, Attention)>,
-    marked: NearbyMap<u64, Usage>,
+    marked: NearbyMap<u64, SiteState>,
     functions: FnvHashSet<u64>,
     /// The sites that some thread has passed often enough, and those of them that are hot.
     resting: Vec<u64>,
@@ -146,7 +146,7 @@ impl Sites {
 
     pub fn forget(&mut self, gone: Mapped) {
         self.libraries.retain(|(library, _)| *library != gone);
-        self.marked.retain(|_, usage| usage.marked.library != gone);
+        self.marked.retain(|_, state| state.marked.library != gone);
         self.functions.retain(|&address| !gone.contains(address));
         self.hot.retain(|&address| !gone.contains(address));
         self.retired.retain(|&address| !gone.contains(address));
@@ -172,14 +172,14 @@ impl Sites {
             self.with_own_data && !library.module.is_libc(),
         );
         let address_of = |access: &Access| library.bias + access.address;
-        let unused = |access: Access| Usage {
+        let fresh = |access: Access| SiteState {
             marked: Marked { library, access },
             rests: 0,
             threads: ThreadCount::default(),
         };
         let sites = accesses.iter();
         self.marked
-            .extend(sites.map(|access| (address_of(access), unused(*access))));
+            .extend(sites.map(|access| (address_of(access), fresh(*access))));
         space.set(Owner::Site, accesses.iter().map(address_of));
     }
 
@@ -189,14 +189,14 @@ impl Sites {
 
     /// A thread has made its first visit to the site.
     pub fn count_thread(&mut self, address: u64, visit: &Visit) {
-        if let Some(usage) = self.marked.get_mut(&address) {
-            usage.threads.add(visit);
+        if let Some(state) = self.marked.get_mut(&address) {
+            state.threads.add(visit);
         }
     }
 
     pub fn rest(&mut self, space: &mut AddressSpace, addresses: Vec<u64>) {
         for &address in &addresses {
-            if let Some(Usage { rests, .. }) = self.marked.get_mut(&address) {
+            if let Some(SiteState { rests, .. }) = self.marked.get_mut(&address) {
                 *rests = rests.saturating_add(1);
                 let list = if *rests < HOT {
                     &mut self.resting
@@ -231,8 +231,8 @@ impl Sites {
     pub fn renew_all(&mut self, space: &mut AddressSpace) {
         self.resting.append(&mut self.retired);
         self.renew(space, true, |_| true);
-        for usage in self.marked.values_mut() {
-            usage.threads = ThreadCount::default();
+        for state in self.marked.values_mut() {
+            state.threads = ThreadCount::default();
         }
     }
 
