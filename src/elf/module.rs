@@ -295,10 +295,10 @@ impl Mapped {
         self.bias + extent.start..self.bias + extent.end
     }
 
+    /// Not between its segments, where the kernel may put another library.
     pub fn contains(&self, address: u64) -> bool {
-        self.module
-            .extent
-            .contains(&address.wrapping_sub(self.bias))
+        let offset = address.wrapping_sub(self.bias);
+        self.module.extent.contains(&offset) && self.module.holds(offset)
     }
 
     /// The address of a symbol that the library exports.

@@ -52,6 +52,15 @@ fn check_programs(bench: &Bench, regtest: &str, flags: &str) {
     );
 }
 
+fn check_late_library(flags: &str) {
+    let bench = Bench::new();
+    let quirks = format!("{ROOT}/tests/fixtures/programs/loader_quirks.c");
+    bench.program("app", "programs/app.c", &format!("{quirks} {flags}"));
+    bench.library("runtime.so", "programs/runtime.c", flags);
+    let finding = bench.finding(&format!("{HUNT} --complete -- ./app late"), "crash");
+    assert_has(&finding["cause"], "`queue`");
+}
+
 /// A race of calls runs in regtest's own process, and so on its own C library.
 fn check_race(bench: &Bench, regtest: &str) {
     let line = format!("{HUNT} 2 --strategy hold --call ./table.so:look_up");
@@ -76,6 +85,7 @@ fn on_this_machines_glibc() {
     let bench = Bench::new();
     check_programs(&bench, "regtest", "");
     check_race(&bench, "regtest");
+    check_late_library("");
 }
 
 /// `scripts/build-portable` runs a race there, which takes another build of regtest.
@@ -88,6 +98,7 @@ fn conda_on_glibc_228() {
          -Wl,--dynamic-linker={root}/lib64/ld-linux-x86-64.so.2,--disable-new-dtags,-rpath,{root}/lib64"
     );
     check_programs(&Bench::new(), "regtest", &flags);
+    check_late_library(&flags);
 }
 
 #[test]
