@@ -1,5 +1,6 @@
 //! Which libraries a process has mapped.
 
+use std::cell::LazyCell;
 use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::ops::Range;
@@ -19,7 +20,6 @@ const UNLINKED: &[u8] = b" (deleted)";
 /// One line of `/proc/PID/maps` that names a file. Its path need not be text.
 pub(super) struct Mapping {
     pub addresses: Range<u64>,
-    is_code: bool,
     pub offset: u64,
     pub file: FileId,
     pub is_unlinked: bool,
@@ -27,17 +27,18 @@ pub(super) struct Mapping {
 
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct FileId {
+    /// First, so that comparisons seldom get as far as the path.
+    pub inode: u64,
+    pub device: u64,
     /// As the process sees it.
     pub path: PathBuf,
-    pub device: u64,
-    pub inode: u64,
 }
 
 impl Mapping {
     fn parse(line: &[u8]) -> Option<Self> {
         let (head, path) = line.split_at(memchr::memchr(b'/', line)?);
         let fields = str::from_utf8(head).ok()?.split_whitespace();
-        let (addresses, permissions, offset, device, inode) = fields.collect_tuple()?;
+        let (addresses, _permissions, offset, device, inode) = fields.collect_tuple()?;
         let number = |text: &str| u64::from_str_radix(text, 16).ok();
         let ((start, end), (major, minor)) =
             addresses.split_once('-').zip(device.split_once(':'))?;
@@ -48,7 +49,6 @@ impl Mapping {
         }
         Some(Self {
             addresses: number(start)?..number(end)?,
-            is_code: permissions.contains('x'),
             offset: number(offset)?,
             file: FileId {
                 path: OsString::from_vec(name).into(),
@@ -58,6 +58,12 @@ impl Mapping {
             is_unlinked: path.ends_with(UNLINKED),
         })
     }
+}
+
+/// Most lines are of data, and this is far quicker than parsing them.
+fn is_code(line: &[u8]) -> bool {
+    let permissions = memchr::memchr(b' ', line).map(|space| &line[space + 1..]);
+    matches!(permissions, Some([_, _, b'x', ..]))
 }
 
 /// One process's libraries, as they come and go.
@@ -87,17 +93,15 @@ impl MappedLibraries {
     /// Through the live thread `tid`. `None` if the process has ended or is closed to us.
     pub fn look(&mut self, tid: Pid, memory: &Memory) -> Option<Vec<Mapped>> {
         let text = self.list.read(tid)?;
-        let mappings = text
-            .split(|&byte| byte == b'\n')
-            .filter_map(Mapping::parse)
-            .collect_vec();
+        let lines = text.split(|&byte| byte == b'\n');
+        let mappings = LazyCell::new(|| lines.clone().filter_map(Mapping::parse).collect_vec());
         let before = std::mem::take(&mut self.files);
-        let locate = |code: &Mapping| {
+        let locate = |code: Mapping| {
             let read = || {
                 Source {
                     tid,
                     memory,
-                    code,
+                    code: &code,
                     mappings: &mappings,
                 }
                 .module()
@@ -108,7 +112,10 @@ impl MappedLibraries {
             let bias = module.bias(code.addresses.start, code.offset)?;
             Some(Mapped { module, bias })
         };
-        let code = mappings.iter().filter(|mapping| mapping.is_code);
+        let code = lines
+            .clone()
+            .filter(|line| is_code(line))
+            .filter_map(Mapping::parse);
         Some(code.filter_map(locate).dedup().collect())
     }
 }
@@ -132,7 +139,8 @@ mod tests {
         let line = b"7f00-7f80 r-xp 00001000 fe:01 42     /a b/\xff\\012.so (deleted)";
         let mapping = Mapping::parse(line).unwrap();
         assert_eq!(mapping.file.path.as_os_str().as_bytes(), b"/a b/\xff\n.so");
-        assert!(mapping.is_code && mapping.is_unlinked);
+        assert!(is_code(line) && mapping.is_unlinked);
+        assert!(!is_code(b"7f00-7f80 rw-p 00001000 fe:01 42     /x"));
         assert_eq!(
             (mapping.addresses, mapping.offset, mapping.file.inode),
             (0x7f00..0x7f80, 0x1000, 42)

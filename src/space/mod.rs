@@ -23,6 +23,8 @@ pub struct AddressSpace {
     /// The process's very first instructions, which never run again and so can be borrowed.
     scratch: u64,
     modules: Vec<Mapped>,
+    /// At its last stop, the loader was in the middle of a change.
+    was_loader_busy: bool,
     breakpoints: Breakpoints,
     sequences: Sequences,
 }
@@ -42,6 +44,7 @@ impl AddressSpace {
             libraries: MappedLibraries::of(tid),
             scratch,
             modules: Vec::new(),
+            was_loader_busy: false,
             breakpoints: Breakpoints::default(),
             sequences: Sequences::default(),
         }
@@ -54,6 +57,7 @@ impl AddressSpace {
             libraries: self.libraries.fork(child),
             scratch: self.scratch,
             modules: self.modules.clone(),
+            was_loader_busy: self.was_loader_busy,
             breakpoints: self.breakpoints.clone(),
             sequences: self.sequences.clone(),
         }
@@ -66,6 +70,7 @@ impl AddressSpace {
             libraries: self.libraries.clone(),
             scratch: self.scratch,
             modules: Vec::new(),
+            was_loader_busy: false,
             breakpoints: Breakpoints::default(),
             sequences: Sequences::default(),
         }
@@ -99,6 +104,19 @@ impl AddressSpace {
             true => self.memory.word(loader.export("_dl_debug_addr")?),
             false => loader.export("_r_debug"),
         }
+    }
+
+    /// The loader has stopped at its hook. Says whether it has only begun a change, and so will stop
+    /// again before any new library starts. Never twice in a row, since a program that names
+    /// `_r_debug` may have moved it, and left a stale one behind.
+    pub fn loader_begins_change(&mut self) -> bool {
+        const STATE: u64 = 24;
+        const CONSISTENT: [u8; 4] = [0; 4];
+        let state = self
+            .loader_state()
+            .and_then(|debug| self.memory.read(debug + STATE, CONSISTENT.len()));
+        let is_busy = state.is_some_and(|state| state != CONSISTENT);
+        !std::mem::replace(&mut self.was_loader_busy, is_busy) && is_busy
     }
 
     /// The address of a site, if its library is loaded. A breakpoint inside an instruction would

@@ -304,7 +304,10 @@ impl Session<'_> {
         if owners.is_empty() {
             space.clear_stray(registers.pc());
         }
-        if owners.has(Owner::Loader) {
+        // Reading the list takes long, and only the history tells of a library that fails to load.
+        if owners.has(Owner::Loader)
+            && (self.observers.start_ups.is_some() || !space.loader_begins_change())
+        {
             thread.set_registers(registers);
             self.refresh_libraries(thread);
         }
