@@ -59,7 +59,7 @@ pub fn conclude(mut search: Search, lab: &dyn Lab) -> Result<Conclusion> {
         is_strict: search.settings.is_strict,
         may_fork: false,
         call_off: &Default::default(),
-        on_fault: &|_| {},
+        tell: &|_| {},
     };
     let mut measured = Vec::new();
     for mut failure in choose(all, search.settings.keep_going) {

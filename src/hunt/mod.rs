@@ -46,9 +46,9 @@ use crate::cores::Cores;
 use crate::scenario::Scenario;
 use crate::workers;
 use budget::Allowance;
-use judge::{Background, FailedTrial, Judge};
+use judge::{Background, FailedTrial, Judge, JudgeMessage};
 use pool::{Closer, Pool};
-use search::{JudgeChannels, JudgeMessage, Search};
+use search::{JudgeChannels, Search};
 
 /// What one of the hunt's threads does.
 enum Role {
@@ -72,8 +72,9 @@ pub fn hunt(
     let play = |role: Role| match role {
         Role::Worker(worker) => pool.work(worker, cores.clone()),
         Role::Judge(failed_trials, messages) => {
+            // Nobody listens once the hunt has failed.
+            let tell = |message| _ = messages.send(message);
             for (failed_trial, allowance) in failed_trials {
-                // Nobody listens once the hunt has failed.
                 let judge = Judge {
                     lab: &pool,
                     first_runs: &first_runs,
@@ -82,11 +83,9 @@ pub fn hunt(
                     is_strict: settings.is_strict,
                     may_fork: !failed_trial.trial.fresh,
                     call_off: &Default::default(),
-                    on_fault: &|example| {
-                        _ = messages.send(JudgeMessage::SoFar(Box::new(example.clone())))
-                    },
+                    tell: &tell,
                 };
-                let _ = messages.send(JudgeMessage::Last(judge.judge(&failed_trial)));
+                tell(JudgeMessage::Last(judge.judge(&failed_trial)));
             }
             Ok(())
         }

@@ -13,7 +13,7 @@ use super::budget::{Allowance, Budget};
 use super::example::Example;
 use super::failures::Failures;
 use super::first_runs::FirstRuns;
-use super::judge::{Background, FailedTrial, Judgement, time_for_replays};
+use super::judge::{Background, FailedTrial, JudgeMessage, Judgement, time_for_replays};
 use super::plan::Planner;
 use super::pool::{Done, Pool};
 use super::settings::{Settings, Strategy};
@@ -65,12 +65,6 @@ pub enum HuntStage {
     Judging,
 }
 
-/// What the judge's thread says.
-pub enum JudgeMessage {
-    SoFar(Box<Example>),
-    Last(Result<Judgement>),
-}
-
 /// The two ways between the search and the judge's thread.
 pub struct JudgeChannels {
     pub failed_trials: Sender<(FailedTrial, Allowance)>,
@@ -89,6 +83,8 @@ pub struct Search<'a> {
     replies: (Sender<Done>, Receiver<Done>),
     /// The failure that is with the judge.
     judged: Option<FailedTrial>,
+    /// The judge has its cause, and needs only the replays.
+    has_cause: bool,
     /// When the search for a better schedule of a known fault ends.
     forcing_ends: Option<Instant>,
     /// When the latest hang without proof was seen.
@@ -146,6 +142,7 @@ impl<'a> Search<'a> {
             handed_out: 0,
             replies: channel::unbounded(),
             judged: None,
+            has_cause: false,
             forcing_ends: None,
             last_time_out: if first_runs.outcome.fate.is_timeout() {
                 Instant::now()
@@ -230,13 +227,7 @@ impl<'a> Search<'a> {
         let is_forcing = self.is_forcing();
         self.pool
             .set_search_over(!self.wants_faults() && !is_forcing);
-        // The judge has half the workers to itself. Otherwise each has its next trial ready when it needs one.
-        let jobs = self.pool.width();
-        let room = if self.judged.is_some() {
-            jobs / 2
-        } else {
-            jobs + jobs / 2
-        };
+        let room = self.room();
         while self.running.len() < room && self.failures.waiting() < MOST_WAITING {
             let task = match self.is_searching() {
                 true => self.strategies.next(),
@@ -247,6 +238,18 @@ impl<'a> Search<'a> {
                 Some(task) => self.start(task),
                 None => break,
             }
+        }
+    }
+
+    /// How many trials the search may have under way.
+    fn room(&self) -> usize {
+        let workers = self.pool.width();
+        match self.judged {
+            // Each has its next trial ready when it needs one.
+            None => workers + workers / 2,
+            // The hunt will most likely end with these replays, which a long trial would hold up.
+            Some(_) if self.has_cause && !self.settings.keep_going => 0,
+            Some(_) => workers / 2,
         }
     }
 
@@ -361,10 +364,12 @@ impl<'a> Search<'a> {
         let Some(failed_trial) = self.judged.take() else {
             return Ok(());
         };
-        if matches!(message, JudgeMessage::SoFar(_)) {
+        if !matches!(message, JudgeMessage::Last(_)) {
             self.judged = Some(failed_trial.clone());
         }
+        self.has_cause = matches!(message, JudgeMessage::HasCause);
         match message {
+            JudgeMessage::HasCause => {}
             JudgeMessage::Last(Ok(Judgement::OutOfTime(_)))
                 if self.failures.is_like_known(&failed_trial) =>
             {

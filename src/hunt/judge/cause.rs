@@ -5,8 +5,8 @@ use std::sync::Arc;
 use anyhow::Result;
 use itertools::Itertools;
 
-use super::Judge;
 use super::experiment::{Margin, RECORDINGS};
+use super::{Judge, JudgeMessage};
 use crate::finding::Kind;
 use crate::hunt::example::{Cause, Example};
 use crate::hunt::explain::{self, Window};
@@ -36,6 +36,9 @@ impl Judge<'_> {
             explained.schedule = smallest.schedule.clone();
         }
         let needed_entrances = self.needed_entrances(&explained)?;
+        if explained.is_explained() {
+            (self.tell)(JudgeMessage::HasCause);
+        }
         let (mut best, failures) = self.measure(&explained)?;
         // Otherwise its failures may be luck, and then so are the edges of its window.
         let mut cause = explained

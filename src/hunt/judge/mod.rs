@@ -71,6 +71,15 @@ pub enum Judgement {
     OutOfTime(Box<Example>),
 }
 
+/// What the judge says of one failure, in this order.
+pub enum JudgeMessage {
+    /// It is a fault and has a schedule, in case there is no time for the rest.
+    SoFar(Box<Example>),
+    /// Only the replays are left.
+    HasCause,
+    Last(Result<Judgement>),
+}
+
 pub struct Judge<'a> {
     pub lab: &'a dyn Lab,
     pub first_runs: &'a FirstRuns,
@@ -82,8 +91,7 @@ pub struct Judge<'a> {
     pub may_fork: bool,
     /// Ends the experiments that only make a finding better.
     pub call_off: &'a CallOff,
-    /// Hears of a fault as soon as it has a schedule, in case there is no time for the rest.
-    pub on_fault: &'a (dyn Fn(&Example) + Sync),
+    pub tell: &'a (dyn Fn(JudgeMessage) + Sync),
 }
 
 impl Judge<'_> {
@@ -141,7 +149,7 @@ impl Judge<'_> {
                 None => Judgement::OutOfTime(Box::new(smallest)),
             });
         }
-        (self.on_fault)(&smallest);
+        (self.tell)(JudgeMessage::SoFar(Box::new(smallest.clone())));
         Ok(Judgement::Fault(Box::new(smallest)))
     }
 

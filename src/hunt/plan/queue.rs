@@ -95,7 +95,9 @@ impl Queue {
             Work::Ask(..) | Work::Shuffle(_) => (0.0, false),
         };
         self.pushed += 1;
-        let is_in_focus = work.attempt().is_some_and(|first| first.is_urgent(&self.focus));
+        let is_in_focus = work
+            .attempt()
+            .is_some_and(|first| first.is_urgent(&self.focus));
         let list = if is_owed {
             &mut self.owed
         } else {
@@ -121,7 +123,10 @@ impl Queue {
     /// A partner that did not come in time may wait for something that the held thread does later.
     /// Holding that thread even sooner would then only take as long.
     pub fn put_off_those_before(&mut self, timed_out: &Attempt) {
-        let is_before = |_: &Priority, work: &mut Work| work.attempt().is_some_and(|first| first.comes_before(timed_out));
+        let is_before = |_: &Priority, work: &mut Work| {
+            work.attempt()
+                .is_some_and(|first| first.comes_before(timed_out))
+        };
         for (_, mut work) in Vec::from_iter(self.owed.extract_if(.., is_before)) {
             if let Work::Holds(attempts) = &mut work {
                 attempts[0].expect_time_out();
@@ -193,7 +198,9 @@ impl Queue {
         let mut functions = FnvHashSet::from_iter([first.site.function()]);
         let (apart, near): (Vec<_>, Vec<_>) = alike
             .take(LONGEST_LOOK)
-            .sorted_by_cached_key(|(_, other)| (!tally.is_untried(other), !other.has_threads_of(first)))
+            .sorted_by_cached_key(|(_, other)| {
+                (!tally.is_untried(other), !other.has_threads_of(first))
+            })
             .partition(|(_, other)| functions.insert(other.site.function()));
         let share = self.owed.len().div_ceil(workers).min(most - 1);
         let near = near.iter().filter(|(_, other)| other.has_threads_of(first));

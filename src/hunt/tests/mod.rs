@@ -16,7 +16,7 @@ use std::time::{Duration, Instant};
 use super::budget::Budget;
 use super::example::Example;
 use super::first_runs::FirstRuns;
-use super::judge::{Background, FailedTrial, Judge, Judgement};
+use super::judge::{Background, FailedTrial, Judge, JudgeMessage, Judgement};
 use super::plan::Planner;
 use super::settings::{Settings, Strategy};
 use super::trial::{Lab, Trial};
@@ -84,6 +84,16 @@ fn planner(seed: u64) -> Planner {
 
 /// What the judge makes of a trial that has failed beside others.
 fn verdict(lab: &dyn Lab, trial: Trial, outcome: Arc<Outcome>, is_strict: bool) -> Judgement {
+    verdict_with_messages(lab, trial, outcome, is_strict, &|_| {})
+}
+
+fn verdict_with_messages(
+    lab: &dyn Lab,
+    trial: Trial,
+    outcome: Arc<Outcome>,
+    is_strict: bool,
+    tell: &(dyn Fn(JudgeMessage) + Sync),
+) -> Judgement {
     let first_runs = first_runs();
     let budget = Budget {
         started: Instant::now(),
@@ -97,7 +107,7 @@ fn verdict(lab: &dyn Lab, trial: Trial, outcome: Arc<Outcome>, is_strict: bool) 
         allowance: budget.allowance(budget.started, std::time::Duration::ZERO),
         is_strict,
         call_off: &Default::default(),
-        on_fault: &|_| {},
+        tell,
     };
     let failed_trial = FailedTrial {
         example: Example::new(outcome.findings[0].clone(), trial.schedule.clone(), outcome),
