@@ -23,15 +23,16 @@ fn path_in(kind: &str, name: &str) -> Option<PathBuf> {
     (!name.contains('/')).then(|| folder.join(kind).join(name))
 }
 
-/// A stripped copy has the same build id, and fewer symbols to find functions by.
+/// A stripped copy has the same build id, and fewer symbols to find functions by. Other builds may
+/// have been given the same id too, and a list that is not theirs would put breakpoints inside instructions.
 fn functions_path(module: &Module) -> Option<PathBuf> {
     if module.code_size() <= WORTH_KEEPING {
         return None;
     }
-    path_in(
-        FUNCTIONS,
-        &format!("{}-{}", module.build_id(), module.elf.bytes.len()),
-    )
+    let index = module.unwind_tables().and_then(|tables| tables.index);
+    let layout = index.map_or_else(|| module.hash_of_code(), |(_, starts)| stable_hash(starts));
+    let (build_id, size) = (module.build_id(), module.elf.bytes.len());
+    path_in(FUNCTIONS, &format!("{build_id}-{size}-{layout:016x}"))
 }
 
 pub fn read_functions(module: &Module) -> Option<Vec<Function>> {

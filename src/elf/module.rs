@@ -80,6 +80,12 @@ pub struct Mapped {
     pub bias: u64,
 }
 
+/// `libfoo.so.1` begins with `libfoo` and with `libfoo.so`, but not with `libf`.
+fn begins_with_name(whole: &str, name: &str) -> bool {
+    let rest = whole.strip_prefix(name);
+    rest.is_some_and(|rest| rest.is_empty() || rest.starts_with('.'))
+}
+
 impl Module {
     pub(super) fn new(label: String, elf: Elf, copied_at: u64) -> Option<Self> {
         let object = elf.object();
@@ -153,18 +159,22 @@ impl Module {
             return path == own || path.canonicalize().is_ok_and(|path| path == *own);
         }
         // A bare name may be a link to the file, such as libfoo.so to libfoo.so.1.2.
-        let name = self.name();
-        name.strip_prefix(entry)
-            .is_some_and(|rest| rest.is_empty() || rest.starts_with('.'))
-            || self.soname.get_or_init(|| self.elf.soname()).as_deref() == Some(entry)
+        begins_with_name(&self.name(), entry) || self.soname() == Some(entry)
     }
 
-    /// Whether a person might call it so: as the loader does, by its name without `lib`, or by that
-    /// of a link beside it.
+    fn soname(&self) -> Option<&str> {
+        self.soname.get_or_init(|| self.elf.soname()).as_deref()
+    }
+
+    /// Whether a person might call it so: as the loader does, by its name without `lib`, by the
+    /// start of its soname, or by the name of a link beside it.
     pub fn is_meant_by(&self, entry: &str) -> bool {
         let beside = self.elf.path.with_file_name(entry);
         self.answers_to(entry)
             || !entry.contains('/') && self.answers_to(&format!("lib{entry}"))
+            || self
+                .soname()
+                .is_some_and(|soname| begins_with_name(soname, entry))
             || beside
                 .canonicalize()
                 .is_ok_and(|target| target == self.elf.path)
@@ -175,14 +185,21 @@ impl Module {
         self.build_id
             .get_or_init(|| match self.elf.object().build_id() {
                 Ok(Some(id)) => id.iter().map(|byte| format!("{byte:02x}")).collect(),
-                _ => {
-                    let parts = self.code_segments().map(|(_, code)| code);
-                    format!(
-                        "code-{:016x}",
-                        parts.fold(0, |hash, code| hash ^ stable_hash(code))
-                    )
-                }
+                _ => format!("code-{:016x}", self.hash_of_code()),
             })
+    }
+
+    pub(super) fn hash_of_code(&self) -> u64 {
+        let parts = self.code_segments().map(|(_, code)| code);
+        parts.fold(0, |hash, code| hash ^ stable_hash(code))
+    }
+
+    /// Like the build id, but for want of one it also changes when only the data does.
+    pub fn version(&self) -> String {
+        match self.elf.object().build_id() {
+            Ok(Some(_)) => self.build_id().into(),
+            _ => format!("{:016x}", stable_hash(&self.elf.bytes)),
+        }
     }
 
     /// Whether it belongs to the C runtime or to regtest, and so is not under test unless named.
