@@ -36,6 +36,7 @@ pub struct Conclusion {
 
 pub fn conclude(mut search: Search, lab: &dyn Lab) -> Result<Conclusion> {
     let (first_runs, mut notes) = (search.first_runs, search.first_runs.notes.clone());
+    search.strategies.end_search();
     if let Some(planner) = &mut search.strategies.planner {
         let is_known = |failure: &FailureGroup| {
             failure.standing == FailureStatus::Known && failure.excuses.is_empty()

@@ -128,7 +128,11 @@ impl<'a> Search<'a> {
         let mut strategies = Strategies::new(first_runs, settings);
         let state = settings.state.as_ref().map(State::open).transpose()?;
         if let Some((planner, state)) = strategies.planner.as_mut().zip(state.as_ref()) {
-            planner.memory.known = state.earlier.clone();
+            planner.memory.known = state.earlier.orders.clone();
+            strategies.rests_on_copies = state.earlier.rests_on_copies;
+            if state.earlier.has_begun_anew {
+                strategies.forking = Forking::Over;
+            }
         }
         Ok(Self {
             first_runs,
@@ -224,6 +228,10 @@ impl<'a> Search<'a> {
                     .send((failed_trial.clone(), self.allowance()));
             }
         }
+        if self.is_done_with_copies() {
+            self.strategies.put_copies_aside();
+            self.start_over();
+        }
         let is_forcing = self.is_forcing();
         self.pool
             .set_search_over(!self.wants_faults() && !is_forcing);
@@ -239,6 +247,13 @@ impl<'a> Search<'a> {
                 None => break,
             }
         }
+    }
+
+    fn is_done_with_copies(&self) -> bool {
+        self.strategies.rests_on_copies
+            && !self.strategies.has_open_obligations()
+            && self.judged.is_none()
+            && self.wants_faults()
     }
 
     /// How many trials the search may have under way.
@@ -333,10 +348,13 @@ impl<'a> Search<'a> {
         self.strategies
             .note_end(task.strategy, outcome.elapsed, outcome.fate != Fate::CutOff);
         if let Some((planner, number)) = self.strategies.planner.as_mut().zip(task.number) {
+            let is_copy = task.trial.is_forced_in_copy() && planner.has_open_obligations();
             planner.record(number, &outcome);
             let news = std::mem::take(&mut planner.memory.news);
+            self.strategies.rests_on_copies |= is_copy;
             if let Some(state) = &mut self.state {
-                state.add(&outcome.trace.loaded, news)?;
+                state.check_files(&outcome.trace, &self.first_runs.profile.scenario)?;
+                state.add(news, is_copy)?;
             }
         }
         if let Some(planner) = &mut self.strategies.planner {
@@ -438,6 +456,9 @@ impl<'a> Search<'a> {
 
     fn start_over(&mut self) {
         self.strategies.plan_anew();
+        if let Some(state) = &mut self.state {
+            state.begin_anew();
+        }
         self.forcing_ends = None;
         for task in self.running.values_mut() {
             task.number = None;

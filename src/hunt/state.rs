@@ -2,9 +2,10 @@
 //!
 //! Lines are only ever added, so a hunt that is killed loses one at most.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
 use std::io::{ErrorKind, Write};
+use std::path::Path;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
@@ -12,8 +13,10 @@ use serde::{Deserialize, Serialize};
 
 use super::plan::Extent;
 use super::settings::StateFile;
-use crate::elf::Module;
+use crate::finding::stable_hash;
 use crate::note::Note;
+use crate::scenario::Scenario;
+use crate::supervise::Trace;
 
 /// A hunt that is over sooner leaves no file, since it costs little to repeat.
 const WORTH_KEEPING: Duration = Duration::from_secs(2);
@@ -21,26 +24,60 @@ const WORTH_KEEPING: Duration = Duration::from_secs(2);
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 enum StateLine {
-    Library { path: String, build_id: String },
+    File {
+        path: String,
+        version: String,
+    },
     Order(u64, Extent),
+    /// The same, from a forked copy of a command.
+    OrderInCopy(u64, Extent),
+    /// The orders so far do not count, and no further trial is to be forked.
+    Anew,
+}
+
+/// How far the hunts before this one have got.
+#[derive(Default)]
+pub struct EarlierHunts {
+    pub orders: BTreeMap<u64, Extent>,
+    pub rests_on_copies: bool,
+    pub has_begun_anew: bool,
+    /// Of the libraries and Python files that they searched, by path.
+    versions: BTreeMap<String, String>,
 }
 
 pub struct State {
     settings: StateFile,
-    pub earlier: BTreeMap<u64, Extent>,
-    /// By path.
-    build_ids: BTreeMap<String, String>,
+    pub earlier: EarlierHunts,
+    /// The paths whose versions this hunt has looked at.
+    checked: BTreeSet<String>,
     unwritten: Vec<StateLine>,
     file: Option<File>,
     opened: Instant,
+}
+
+impl EarlierHunts {
+    fn take_in(&mut self, line: StateLine) {
+        match line {
+            StateLine::File { path, version } => _ = self.versions.insert(path, version),
+            StateLine::Order(order, extent) => _ = self.orders.insert(order, extent),
+            StateLine::OrderInCopy(order, extent) => {
+                self.orders.insert(order, extent);
+                self.rests_on_copies = true;
+            }
+            StateLine::Anew => {
+                self.orders.clear();
+                (self.rests_on_copies, self.has_begun_anew) = (false, true);
+            }
+        }
+    }
 }
 
 impl State {
     pub fn open(settings: &StateFile) -> Result<Self> {
         let mut state = Self {
             settings: settings.clone(),
-            earlier: BTreeMap::new(),
-            build_ids: BTreeMap::new(),
+            earlier: EarlierHunts::default(),
+            checked: BTreeSet::new(),
             unwritten: Vec::new(),
             file: None,
             opened: Instant::now(),
@@ -57,32 +94,50 @@ impl State {
             .split(|&byte| byte == b'\n')
             .flat_map(serde_json::from_slice)
         {
-            match line {
-                StateLine::Library { path, build_id } => _ = state.build_ids.insert(path, build_id),
-                StateLine::Order(order, extent) => _ = state.earlier.insert(order, extent),
-            }
+            state.earlier.take_in(line);
         }
         Ok(state)
     }
 
-    /// Fails if one of the libraries that a trial has loaded is another build than the state is for.
-    pub fn add(&mut self, loaded: &[&'static Module], orders: Vec<(u64, Extent)>) -> Result<()> {
-        for module in loaded {
-            let (path, build_id) = (module.label.clone(), module.build_id().to_owned());
-            match self.build_ids.insert(path.clone(), build_id.clone()) {
-                None => self.unwritten.push(StateLine::Library { path, build_id }),
-                Some(known) => ensure!(
-                    known == build_id || self.earlier.is_empty(),
-                    "cannot resume: {path} is another build than the one that was searched; hunt without --resume"
-                ),
-            }
+    /// Fails if a library or a Python file of the trial is not the one that the state is for.
+    pub fn check_files(&mut self, trace: &Trace, scenario: &Scenario) -> Result<()> {
+        for module in &trace.loaded {
+            self.check_file(&module.label, || module.version())?;
         }
-        self.unwritten.extend(
-            orders
-                .into_iter()
-                .map(|(order, extent)| StateLine::Order(order, extent)),
+        let folder = Path::new(scenario.directory.as_deref().unwrap_or_default());
+        for script in &trace.scripts {
+            // A package's files have names that lead nowhere.
+            let text = || std::fs::read(folder.join(script)).unwrap_or_default();
+            self.check_file(script, || format!("{:016x}", stable_hash(&text())))?;
+        }
+        Ok(())
+    }
+
+    fn check_file(&mut self, path: &str, version: impl Fn() -> String) -> Result<()> {
+        if !self.checked.insert(path.into()) {
+            return Ok(());
+        }
+        let (path, version) = (path.to_owned(), version());
+        let known = self.earlier.versions.get(&path);
+        ensure!(
+            known.is_none_or(|known| *known == version) || self.earlier.orders.is_empty(),
+            "cannot resume: {path} is another build or version than the one that was searched; hunt without --resume"
         );
-        if self.opened.elapsed() < WORTH_KEEPING && self.earlier.is_empty() {
+        self.unwritten.push(StateLine::File { path, version });
+        Ok(())
+    }
+
+    pub fn begin_anew(&mut self) {
+        self.unwritten.push(StateLine::Anew);
+    }
+
+    pub fn add(&mut self, orders: Vec<(u64, Extent)>, is_from_copy: bool) -> Result<()> {
+        let line = |(order, extent)| match is_from_copy {
+            true => StateLine::OrderInCopy(order, extent),
+            false => StateLine::Order(order, extent),
+        };
+        self.unwritten.extend(orders.into_iter().map(line));
+        if self.opened.elapsed() < WORTH_KEEPING && self.earlier.orders.is_empty() {
             return Ok(());
         }
         self.write()
@@ -113,7 +168,7 @@ impl State {
     }
 
     pub fn note(&self) -> Option<Note> {
-        let orders = self.earlier.len();
+        let orders = self.earlier.orders.len();
         self.settings.is_resumed.then_some(Note::Resumed { orders })
     }
 
@@ -123,5 +178,54 @@ impl State {
             // That fails if the folder has anything else in it.
             let _ = self.settings.path.parent().map(std::fs::remove_dir);
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// One that writes at once.
+    fn resumed(folder: &Path) -> State {
+        let settings = StateFile {
+            path: folder.join("state"),
+            is_resumed: true,
+        };
+        let mut state = State::open(&settings).unwrap();
+        state.opened -= WORTH_KEEPING;
+        state
+    }
+
+    #[test]
+    fn orders_from_copies_count_until_the_search_begins_anew() {
+        let folder = tempfile::tempdir().unwrap();
+        resumed(folder.path())
+            .add(vec![(1, Extent::Explored)], true)
+            .unwrap();
+        let mut second = resumed(folder.path());
+        assert!(second.earlier.rests_on_copies && !second.earlier.has_begun_anew);
+        second.begin_anew();
+        second.add(vec![(2, Extent::Settled)], false).unwrap();
+        let earlier = resumed(folder.path()).earlier;
+        assert!(!earlier.rests_on_copies && earlier.has_begun_anew);
+        assert_eq!(earlier.orders, [(2, Extent::Settled)].into());
+    }
+
+    #[test]
+    fn a_python_file_must_not_have_changed() {
+        let folder = tempfile::tempdir().unwrap();
+        let script = folder.path().join("app.py");
+        let trace = Trace {
+            scripts: [script.display().to_string()].into(),
+            ..Trace::default()
+        };
+        let hunt = |text: &str| {
+            std::fs::write(&script, text).unwrap();
+            let mut state = resumed(folder.path());
+            state.check_files(&trace, &Scenario::default())?;
+            state.add(vec![(1, Extent::Explored)], false)
+        };
+        assert!(hunt("one").is_ok() && hunt("one").is_ok());
+        assert!(hunt("two").unwrap_err().to_string().contains("app.py"));
     }
 }

@@ -44,6 +44,10 @@ pub struct Strategies<'a> {
     pub accounts: BTreeMap<Strategy, Account>,
     pub planner: Option<Planner>,
     pub forking: Forking,
+    /// Some hold has been tried in a forked copy of a command, and not in a new process.
+    pub rests_on_copies: bool,
+    /// The planner of such a search, while that is repeated in new processes.
+    search_in_copies: Option<Planner>,
 }
 
 /// Whether trials may be forked from a process that has loaded the libraries.
@@ -51,6 +55,8 @@ pub struct Strategies<'a> {
 pub enum Forking {
     Allowed,
     Impossible,
+    /// All that it could show has been seen.
+    Over,
     /// It has made a trial fail.
     Harmful,
 }
@@ -111,12 +117,32 @@ impl<'a> Strategies<'a> {
                 true => Forking::Allowed,
                 false => Forking::Impossible,
             },
+            rests_on_copies: false,
+            search_in_copies: None,
         }
     }
 
     /// What the planner has seen was not the subject's own doing.
     pub fn plan_anew(&mut self) {
         self.planner = planner(self.first_runs, self.settings);
+        self.rests_on_copies = false;
+    }
+
+    /// Copies share what their start-up has left outside the process, such as a temporary folder, and
+    /// may notice the fork. So they can find a fault, but cannot complete a search.
+    pub fn put_copies_aside(&mut self) {
+        self.search_in_copies = self.planner.take();
+        self.forking = Forking::Over;
+    }
+
+    /// If the search in new processes has not got to its end, the one in copies is reported.
+    pub fn end_search(&mut self) {
+        if self.has_open_obligations() && self.search_in_copies.is_some() {
+            (self.planner, self.rests_on_copies) = (self.search_in_copies.take(), true);
+        }
+        if let Some(planner) = self.planner.as_mut().filter(|_| self.rests_on_copies) {
+            planner.owe_new_processes();
+        }
     }
 
     /// The trials so far do not count.

@@ -6,7 +6,7 @@ use std::time::Instant;
 
 use anyhow::Result;
 
-use crate::scenario::Schedule;
+use crate::scenario::{Schedule, Turns};
 use crate::supervise::{Manner, Outcome, Recording, StallRules};
 
 #[derive(Clone)]
@@ -85,6 +85,12 @@ impl Trial {
             deadline: None,
             call_off: CallOff::default(),
         }
+    }
+
+    /// Whether it steers the threads of a forked copy of a command.
+    pub fn is_forced_in_copy(&self) -> bool {
+        let mut steered = self.schedule.turns.iter().flat_map(Turns::actors);
+        !self.fresh && self.schedule.is_of_command() && steered.next().is_some()
     }
 
     pub fn recording(&self) -> Option<&Recording> {

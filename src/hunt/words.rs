@@ -22,6 +22,10 @@ pub fn schedule_in_words(schedule: &Schedule, outcome: &Outcome) -> Option<Strin
         .join("; then ");
     let everything = what_ran(calls.iter());
     Some(match (schedule.lanes.len(), &schedule.turns) {
+        _ if schedule.is_shared_run() => format!(
+            "one or more of {} holds that shared a run; a longer --time may show which",
+            schedule.holds().len()
+        ),
         _ if !holds.is_empty() && schedule.moves_variables() => {
             format!("{holds}; `realloc` was made to move the list of variables")
         }

@@ -340,7 +340,7 @@ impl fmt::Display for Note {
             ),
             Note::LibrariesUnrecorded { libraries } => write!(
                 f,
-                "several threads run these large libraries, and the hunt ended before they had been \
+                "these large libraries run beside other threads, and the hunt ended before they had been \
                  recorded, so nothing in them was searched: {}. Give it more --time, or pick one with --in",
                 libraries.join(", ")
             ),
@@ -468,6 +468,10 @@ impl Note {
             }
             Note::Trial(TrialNote::NeverLoaded(named)) => {
                 Some(format!("{} never loaded", named.entry.rsplit('/').next()?))
+            }
+            Note::SearchNarrowed { .. } | Note::LibrariesSkipped { .. } => Some(self.to_string()),
+            Note::LaterRoundsLeftOut { .. } => {
+                Some("the later rounds of a loop were not searched".into())
             }
             Note::ToolGotNoTable => Some("no runtime's table reached your tool".into()),
             _ => None,

@@ -279,6 +279,11 @@ impl Schedule {
             .map_or(Layer::Native, |turns| turns.layer)
     }
 
+    /// Whether its holds are separate attempts that only share a run.
+    pub fn is_shared_run(&self) -> bool {
+        self.holds().iter().any(|hold| hold.independent)
+    }
+
     pub fn moves_variables(&self) -> bool {
         (self.turns.as_ref()).is_some_and(|turns| turns.moves_variables)
     }

@@ -40,8 +40,8 @@ pub use loader_log::LoaderLog;
 pub use observers::{ForkPoint, Waits};
 pub use outcome::Outcome;
 pub use record::{
-    BlindSpot, Choice, Deed, Home, Libraries, Location, Recording, Scope, Site, Touch, Trace,
-    Visit, What, is_script_meant_by,
+    BlindSpot, Choice, Deed, Home, LOOP_VISITS, Libraries, Location, Recording, Scope, Site, Touch,
+    Trace, Visit, What, is_script_meant_by,
 };
 #[cfg(test)]
 pub use record::{Event, TracedThread};

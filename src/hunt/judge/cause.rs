@@ -27,6 +27,9 @@ impl Judge<'_> {
             return Ok(self.measure(smallest)?.0);
         }
         log::debug!("looking for the cause");
+        // Otherwise some of them may have no part in the fault.
+        let are_holds_needed = smallest.schedule.holds().len() < 2
+            || !self.is_late() && !smallest.schedule.is_shared_run();
         let mut explained = head_start.map_or_else(|| self.find_accesses(smallest), Ok)?;
         if smallest.schedule.holds().is_empty() && !smallest.explains_itself() {
             explained = self.with_a_wait_as_hold(smallest)?.unwrap_or(explained);
@@ -46,6 +49,7 @@ impl Judge<'_> {
             .filter(|_| best.is_steady() || !best.schedule.is_of_command());
         if let Some(cause) = &mut cause
             && best.schedule.is_of_command()
+            && are_holds_needed
         {
             cause.delays =
                 explain::delays(&best.schedule, &needed_entrances, &failures, &cause.trial);
@@ -110,7 +114,7 @@ impl Judge<'_> {
     fn find_meetings(&self, known: &Example) -> Result<Example> {
         let mut example = known.clone();
         let mut windows = Vec::new();
-        if !known.schedule.holds().iter().any(|hold| hold.independent) {
+        if !known.schedule.is_shared_run() {
             for index in 0..known.schedule.holds().len() {
                 windows.push(self.find_window(&mut example, index)?);
                 // The hold may have moved on into another window, which needs none of the later holds.

@@ -101,7 +101,7 @@ fn simpler(profile: &Profile, known: &Example, can_take_turns: bool) -> Vec<Sche
         }
         return found;
     };
-    if turns.holds.iter().any(|hold| hold.independent) {
+    if schedule.is_shared_run() {
         return with_part_of_shared_run(schedule, &known.outcome.forcing.holds);
     }
     // An overlap may come by luck so often that it would seem to need no hold.

@@ -83,6 +83,12 @@ impl<'a> Model<'a> {
         next
     }
 
+    /// Whether another thread could be at work while the visit at this position is made.
+    pub fn has_company(&self, position: usize) -> bool {
+        self.visits()
+            .any(|(other, _)| self.are_concurrent(position, other))
+    }
+
     /// Whether the two events could have come in the other order, for all that births, joins and
     /// hand-overs say.
     pub fn are_concurrent(&self, one: usize, other: usize) -> bool {

@@ -36,19 +36,12 @@ const RANKS_FIRST: f64 = 500.0;
 /// A hold at no known conflict is owed only after this many that are.
 const CONFLICTS_FIRST: f64 = 1000.0;
 
-/// Whether another thread could be at work while the visit at this position is made.
-fn has_company(model: &Model, position: usize) -> bool {
-    model
-        .visits()
-        .any(|(other, _)| model.are_concurrent(position, other))
-}
-
 fn may_meet_unseen(model: &Model) -> bool {
     let mut calls = model.trace.unrecorded_calls.iter().copied();
     calls.any(|position| {
         // What those do to other threads is in the model of order.
         let is_understood = model.visit(position).is_some_and(Visit::starts_or_joins);
-        !is_understood && has_company(model, position)
+        !is_understood && model.has_company(position)
     })
 }
 
@@ -362,7 +355,7 @@ impl Planner {
             let mut attempt = Attempt::at(shape, lead_ups.to(position), thread, visit);
             attempt.cost = cost + f64::from(rank) / self.shapes[shape].weight;
             let obligation = Obligation::BlindHold(shape, visit.site);
-            if is_owed && has_company(model, position) && self.obligations.add(obligation.clone()) {
+            if is_owed && model.has_company(position) && self.obligations.add(obligation.clone()) {
                 attempt.settles.push(obligation);
                 attempt.cost += if is_python {
                     SINGLES_FIRST

@@ -4,6 +4,8 @@ use super::obligations::{Doubt, Obligation};
 use super::queue::Work;
 use super::{Planner, Shape};
 use crate::checks::Fate;
+use crate::elf::Module;
+use crate::hunt::model::Model;
 use crate::scenario::Layer;
 use crate::supervise::Outcome;
 
@@ -11,6 +13,19 @@ use crate::supervise::Outcome;
 const OWN_CODE_FIRST: f64 = 64.0;
 /// In a slow program, the first holds in the small libraries need not wait for the large ones.
 const SMALL_LIBRARIES_FIRST: f64 = 12.0;
+
+/// The large libraries that a second thread has entered. A small program is to be searched whole, so
+/// there also those that its main thread calls while another is at work.
+fn wanted_libraries(model: &Model) -> Vec<(&'static Module, usize)> {
+    const FIRST_BIRTH: usize = 1;
+    let calls = model.trace.watched_calls.iter();
+    let beside_others =
+        calls.filter(|&(&position, _)| model.trace.is_small() && model.has_company(position));
+    let called = beside_others.map(|(_, &module)| (module, FIRST_BIRTH));
+    called
+        .chain(model.trace.latecomers.iter().copied())
+        .collect()
+}
 
 impl Planner {
     /// Gives a command a shape for the layer, unless it has one.
@@ -32,14 +47,15 @@ impl Planner {
 
     /// Plans the recordings that will see more than this trial of the shape has. Says whether no hold
     /// can be planned from this one, since the names of its files may be its own.
-    pub(super) fn widen(&mut self, shape: usize, outcome: &Outcome) -> bool {
+    pub(super) fn widen(&mut self, shape: usize, outcome: &Outcome, model: &Model) -> bool {
         let trace = &outcome.trace;
         trace
             .further_layers
             .iter()
             .for_each(|&layer| self.add_layer(layer));
         let is_unfinished = trace.layer == Layer::Processes && outcome.fate == Fate::CutOff;
-        if is_unfinished || !self.scope.widen(trace) {
+        let wanted = wanted_libraries(model);
+        if is_unfinished || !self.scope.widen(trace, &wanted) {
             return false;
         }
         match trace.layer {
@@ -47,7 +63,7 @@ impl Planner {
             Layer::Python => self.plan_recording(shape, None, OWN_CODE_FIRST),
             Layer::Native => {
                 self.widened_after = self.issued;
-                for &(module, _) in &trace.latecomers {
+                for (module, _) in wanted {
                     self.obligations.add(Obligation::Library(module));
                 }
                 let cost = if self.shares_runs {

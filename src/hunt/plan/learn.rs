@@ -29,8 +29,8 @@ impl Planner {
         if !matches!(work, Work::Preview) {
             self.note_blind_spots(outcome);
         }
-        let is_outdated = self.widen(work.shape(), outcome);
         let model = Model::of(&outcome.trace);
+        let is_outdated = self.widen(work.shape(), outcome, &model);
         self.tally.note_loops(&model);
         self.has_other_conflicts |=
             schedule.layer() != Layer::Native && !model.conflicts.is_empty();

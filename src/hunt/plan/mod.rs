@@ -217,6 +217,10 @@ impl Planner {
         self.obligations.set(obligation, Standing::Unknown(doubt));
     }
 
+    pub fn owe_new_processes(&mut self) {
+        self.obligations.add(Obligation::NewProcesses);
+    }
+
     /// Holds in these functions go first from now on. A delay anywhere may set a crash off, but the
     /// accesses that race are most likely near it, or in code that has just been changed.
     pub fn focus_on(&mut self, functions: Vec<Site>) {

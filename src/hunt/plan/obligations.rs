@@ -14,7 +14,7 @@ use crate::supervise::{BlindSpot, Location, Site};
 pub enum Obligation {
     /// To see what the threads do, in the recording with this number.
     Recording(u64),
-    /// To record this large library, which a second thread has been seen to enter.
+    /// To record this large library, which has been seen to run beside another thread.
     Library(&'static Module),
     Order(OrderKey),
     /// To change the environment at the first site while a thread walks it at the second.
@@ -46,6 +46,8 @@ pub enum Obligation {
     Lapse(Lapse),
     /// To see what the threads do that slept until their process ended.
     Sleepers,
+    /// To repeat in new processes what has been forced in forked copies of a command.
+    NewProcesses,
     /// To try the orders of the calls for which there was no time.
     CallOrders,
     /// To learn whether a failure that looks like an excused one has the same excuse.
@@ -277,6 +279,9 @@ impl Obligation {
             Obligation::Lapse(lapse) => lapse.to_string(),
             Obligation::FurtherConflicts => "the least likely of a great many conflicts".into(),
             Obligation::Sleepers => "a thread that slept until its process ended".into(),
+            Obligation::NewProcesses => {
+                "the same search in new processes, since its holds were tried in forked copies".into()
+            }
             Obligation::CallOrders => "other orders of the calls".into(),
             Obligation::Judgement => {
                 "the reason for a failure like one that is excused or known".into()

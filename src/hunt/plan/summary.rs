@@ -40,6 +40,23 @@ impl Planner {
             .filter(move |name| self.shapes[0].size.is_some() && !is_loaded(name))
     }
 
+    /// A name from `--in` of which `--skip` leaves nothing.
+    fn wholly_skipped(&self) -> Option<&String> {
+        let (choice, tally) = (&self.settings.choice, &self.tally);
+        choice.only.iter().find(|&name| {
+            let own = Choice {
+                only: vec![name.clone()],
+                skipped: choice.skipped.clone(),
+            };
+            self.shapes[0].size.is_some()
+                && !tally
+                    .loaded
+                    .iter()
+                    .any(|module| own.includes_library(module))
+                && !tally.scripts.iter().any(|file| own.includes_script(file))
+        })
+    }
+
     /// What is to be said of `--in` and `--skip`, whatever the hunt has found.
     pub fn notes_on_names(&self) -> Vec<Note> {
         let Choice { only, skipped } = &self.settings.choice;
@@ -63,9 +80,12 @@ impl Planner {
     pub fn notes(&self) -> Result<Vec<Note>> {
         if let Some(entry) = self.unmatched(&self.settings.choice.only).next() {
             bail!(
-                "{entry}, given with --in, never loaded, so nothing of it was \
-                 searched; `regtest doctor -- COMMAND` lists what loads"
+                "{entry}, given with --in, never loaded, or is Python with no line at which threads \
+                 could meet, so nothing of it was searched; `regtest doctor -- COMMAND` lists what loads"
             );
+        }
+        if let Some(entry) = self.wholly_skipped() {
+            bail!("--skip leaves out all of {entry}, which --in asks for");
         }
         let (mut notes, mut programs) = (self.tally.notes(), Vec::new());
         let (mut caches, mut libraries) = (Vec::new(), Vec::new());

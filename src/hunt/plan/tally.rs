@@ -13,7 +13,7 @@ use crate::nearby::NearbySet;
 use crate::note::Note;
 use crate::report::{HoldCoverage, LibraryCoverage};
 use crate::scenario::{Layer, Schedule};
-use crate::supervise::{BlindSpot, Location, Outcome, Site};
+use crate::supervise::{BlindSpot, LOOP_VISITS, Location, Outcome, Site};
 
 #[derive(Default)]
 pub struct Tally {
@@ -34,7 +34,7 @@ pub struct Tally {
     pub has_second_thread: bool,
     has_mpi_threads: bool,
     pub older_glibc_note: Option<Note>,
-    /// A line or a call in a conflict, which its thread comes to more often than is recorded.
+    /// One that its thread comes to more often than is recorded, and that may then still matter.
     loop_site: Option<Site>,
 }
 
@@ -62,6 +62,29 @@ fn conflicts_of(obligations: &[Obligation]) -> impl Iterator<Item = [Site; 2]> {
             Obligation::Order(key) => Some(sites_of(key)),
             _ => None,
         })
+}
+
+/// A site in a conflict whose later visits went unseen.
+fn unfinished_conflict(model: &Model) -> Option<Site> {
+    let conflicts = model.conflicts.iter();
+    let sides = conflicts.filter_map(|&conflict| model.sides(conflict));
+    let mut visits = sides.flat_map(|(own, other)| [own, other]);
+    Some(visits.find(|visit| visit.is_last_seen)?.site)
+}
+
+/// A site that still came to new data, beside another thread, when it was last seen. Only a small
+/// trace follows loops at all.
+fn unfinished_walk(model: &Model) -> Option<Site> {
+    model.trace.is_small().then_some(())?;
+    let mut touched = FnvHashSet::default();
+    let (.., last) = model.trace.visits().find(|&(position, thread, visit)| {
+        let is_new = touched.insert((thread, visit.site, &visit.touches));
+        is_new
+            && visit.is_last_seen
+            && visit.occurrence >= LOOP_VISITS
+            && model.has_company(position)
+    })?;
+    Some(last.site)
 }
 
 impl Tally {
@@ -95,16 +118,10 @@ impl Tally {
     }
 
     pub fn note_loops(&mut self, model: &Model) {
-        if self.loop_site.is_none() && model.trace.layer != Layer::Native {
-            let sides = model
-                .conflicts
-                .iter()
-                .filter_map(|&conflict| model.sides(conflict));
-            let mut visits = sides.flat_map(|(own, other)| [own, other]);
-            self.loop_site = visits
-                .find(|visit| visit.is_last_seen)
-                .map(|visit| visit.site);
-        }
+        self.loop_site = self.loop_site.or_else(|| match model.trace.layer {
+            Layer::Native => unfinished_walk(model),
+            Layer::Processes | Layer::Python => unfinished_conflict(model),
+        });
     }
 
     pub fn note_unlocked(&mut self, orders: &[OrderKey]) {

@@ -8,6 +8,7 @@ use anyhow::Result;
 use super::{site, verdict};
 use crate::checks::Fate;
 use crate::hunt::judge::Judgement;
+use crate::hunt::schedule_in_words;
 use crate::hunt::trial::{Company, Lab, Trial};
 use crate::report::Reason;
 use crate::scenario::{Actor, Crowd, Hold, Schedule, Turns};
@@ -135,4 +136,32 @@ fn a_failure_that_a_long_pause_of_all_threads_brings_about_is_a_time_limit() {
     assert_eq!(scripted(100, timed).excuse(true), None);
     let whatever_the_pause = |trial: &Trial| !trial.schedule.holds().is_empty();
     assert_eq!(scripted(100, whatever_the_pause).excuse(false), None);
+}
+
+#[test]
+fn only_holds_that_were_each_tried_without_are_said_to_be_needed() {
+    let words = |independent: bool| {
+        let lab = scripted(1, |trial| {
+            is_overtaken(trial) && trial.schedule.holds().len() == 2
+        });
+        let mut turns = Turns::new(0, Duration::from_secs(5));
+        turns.holds.extend([0, 1].map(|offset| Hold {
+            independent,
+            ..site(offset).place().hold(Actor::AnyOf(Crowd::Mains), 1)
+        }));
+        let trial = Trial::new(Schedule::default().with_turns(turns));
+        let outcome = Arc::new(lab.outcome(&trial, true));
+        let Judgement::Fault(example) = verdict(&lab, trial, outcome, true) else {
+            panic!("nothing excuses it");
+        };
+        let schedule = schedule_in_words(&example.schedule, &example.outcome);
+        (
+            example.cause.and_then(|cause| cause.delays),
+            schedule.unwrap(),
+        )
+    };
+    let (delays, schedule) = words(true);
+    assert!(delays.is_none() && schedule.starts_with("one or more of 2 holds"));
+    let (delays, schedule) = words(false);
+    assert!(delays.is_some() && schedule.contains("; then "));
 }

@@ -155,7 +155,9 @@ impl Coverage {
             .iter()
             .filter(|library| library.conflicts > 0);
         let mut words = String::from("run the same hunt with --resume and a longer --time");
-        if let Some(library) = most_left.filter(|_| searched.count() > 1) {
+        // Most may be left in a library that has yet to be recorded.
+        let are_all_counted = self.libraries.iter().all(|library| library.sites > 0);
+        if let Some(library) = most_left.filter(|_| searched.count() > 1 && are_all_counted) {
             words += &format!(
                 ", or with --skip {} to leave out where most is left",
                 file_name(&library.path)
@@ -280,6 +282,7 @@ mod tests {
     fn next_step(forced: [usize; 2]) -> String {
         let library = |(path, forced): (&str, usize)| LibraryCoverage {
             path: path.into(),
+            sites: 10,
             conflicts: 5,
             forced,
             ..LibraryCoverage::default()

@@ -41,9 +41,9 @@ pub struct HiddenWrites {
     /// By position, the calls of which it is not yet known where they led.
     new_calls: Vec<(usize, Callee)>,
     /// The positions of those that led into the C runtime or an interpreter, and into other code
-    /// that is not recorded.
+    /// that is not recorded, with its library if it has one.
     runtime_calls: Vec<usize>,
-    library_calls: Vec<usize>,
+    library_calls: Vec<(usize, Option<Mapped>)>,
 }
 
 impl Contents {
@@ -139,7 +139,16 @@ impl HiddenWrites {
         is_recorded: impl Fn(Mapped) -> bool,
     ) -> Vec<usize> {
         self.sort_calls(space, is_recorded);
-        [&self.library_calls[..], &self.runtime_calls].concat()
+        let into_libraries = self.library_calls.iter().map(|&(position, _)| position);
+        into_libraries
+            .chain(self.runtime_calls.iter().copied())
+            .collect()
+    }
+
+    /// Those of them that led into a library other than the C runtime or an interpreter.
+    pub fn calls_into_libraries(&self) -> impl Iterator<Item = (usize, Mapped)> {
+        let calls = self.library_calls.iter();
+        calls.filter_map(|&(position, library)| Some((position, library?)))
     }
 
     /// Adds the write to each call that may have made it, and says whether there is any. Unless the
@@ -157,7 +166,7 @@ impl HiddenWrites {
         } else {
             self.sort_calls(space, is_recorded);
             let latest = self.library_calls.iter().rev().take(MOST_SUSPECTS);
-            latest.copied().collect()
+            latest.map(|&(position, _)| position).collect()
         };
         // Which of the calls made it is not known, so none is said to set the variable.
         let touch = Touch {
@@ -190,7 +199,7 @@ impl HiddenWrites {
                 {
                     self.runtime_calls.push(position)
                 }
-                _ => self.library_calls.push(position),
+                library => self.library_calls.push((position, library)),
             }
         }
     }

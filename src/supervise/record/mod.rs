@@ -26,3 +26,4 @@ pub use touches::variable_list;
 pub use trace::{BlindSpot, Deed, Home, Touch, Trace, Visit, What};
 #[cfg(test)]
 pub use trace::{Event, TracedThread};
+pub use visit_count::LOOP_VISITS;

@@ -47,7 +47,7 @@ pub struct Scope {
 pub enum Libraries {
     /// All but the C runtime, unless that is among these files, which the scenario calls into.
     OfCallTest(Vec<String>),
-    /// The small ones, and these large ones, which a second thread is known to enter. Each comes with
+    /// The small ones, and these large ones, which are known to run beside other threads. Each comes with
     /// how many threads its process has started by then, since no hold can reorder what came before.
     /// `None` while they are still looked for.
     OfProgram(Option<Vec<(&'static Module, usize)>>),
@@ -56,7 +56,7 @@ pub enum Libraries {
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum Attention {
     Recorded,
-    /// A later recording has it, if a second thread enters it in this one.
+    /// A later recording has it, if it runs beside another thread in this one.
     Watched,
     Ignored,
 }
@@ -65,6 +65,10 @@ impl Choice {
     fn includes(&self, is_meant: impl Fn(&String) -> bool) -> bool {
         !self.skipped.iter().any(&is_meant)
             && (self.only.is_empty() || self.only.iter().any(is_meant))
+    }
+
+    pub fn includes_library(&self, module: &Module) -> bool {
+        self.includes(|name| module.is_meant_by(name))
     }
 
     pub fn includes_script(&self, file: &str) -> bool {
@@ -83,10 +87,12 @@ impl Choice {
     }
 }
 
-/// A Python file goes by its path, its name, or the name of a package or folder that it is in.
+/// A Python file goes by its path, its name, a link to it, or the name of a package or folder that it is in.
 pub fn is_script_meant_by(file: &str, name: &str) -> bool {
     let (file, name) = (Path::new(file), Path::new(name.trim_start_matches("./")));
+    let real_paths = || file.canonicalize().ok().zip(name.canonicalize().ok());
     file.ancestors().any(|path| path.ends_with(name))
+        || name.extension().is_some() && real_paths().is_some_and(|(file, target)| file == target)
 }
 
 impl Scope {
@@ -115,7 +121,7 @@ impl Scope {
                 .flatten()
                 .any(|&sharer| sharer == module);
         let is_runtime = is_language_runtime(module);
-        match may_share && !is_runtime && self.choice.includes(|name| module.is_meant_by(name)) {
+        match may_share && !is_runtime && self.choice.includes_library(module) {
             true => Attention::Recorded,
             false => Attention::Ignored,
         }
@@ -147,10 +153,11 @@ impl Scope {
         }
     }
 
-    /// Takes in what a recording has found. Says whether the next one of its layer will see more.
-    pub fn widen(&mut self, trace: &Trace) -> bool {
+    /// Takes in what a recording has found, and the large libraries that are `wanted` from the birth of
+    /// which thread on. Says whether the next one of its layer will see more.
+    pub fn widen(&mut self, trace: &Trace, wanted: &[(&'static Module, usize)]) -> bool {
         match trace.layer {
-            Layer::Native => self.widen_to_more_code(trace),
+            Layer::Native => self.widen_to_more_code(trace, wanted),
             Layer::Python => {
                 trace.has_unfollowed_packages && !std::mem::replace(&mut self.has_packages, true)
             }
@@ -164,13 +171,13 @@ impl Scope {
         }
     }
 
-    fn widen_to_more_code(&mut self, trace: &Trace) -> bool {
+    fn widen_to_more_code(&mut self, trace: &Trace, wanted: &[(&'static Module, usize)]) -> bool {
         let has_more_data = trace.has_lending && !std::mem::replace(&mut self.has_own_data, true);
         let Libraries::OfProgram(large) = &mut self.libraries else {
             return has_more_data;
         };
         let mut has_more_code = false;
-        for &(module, start) in &trace.latecomers {
+        for &(module, start) in wanted {
             let large = large.get_or_insert_default();
             if large.iter().all(|&(known, _)| known != module) {
                 large.push((module, start));

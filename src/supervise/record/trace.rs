@@ -288,6 +288,8 @@ pub struct Trace {
     pub blind_spots: Vec<BlindSpot>,
     /// While the trace is small: the positions of the calls that may do more than their touches show.
     pub unrecorded_calls: BTreeSet<usize>,
+    /// Those of them that went into a large library which a later recording could have.
+    pub watched_calls: BTreeMap<usize, &'static Module>,
     /// By the position of a call, the hidden writes that it may have made. There can be thousands, so
     /// they are kept apart from its own touches, which are looked through for each of its conflicts.
     pub suspected_writes: BTreeMap<usize, FnvHashSet<Touch>>,

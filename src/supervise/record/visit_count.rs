@@ -9,7 +9,7 @@ use crate::elf::Module;
 use crate::supervise::lineage::ThreadId;
 
 /// While a trace is small, it has this many of a thread's visits to a site. Later it has the first.
-const LOOP_VISITS: u32 = 130;
+pub const LOOP_VISITS: u32 = 130;
 /// One wrapper may take every lock in a library, so its site is followed in any trace.
 pub const LOCK_VISITS: u32 = 24;
 /// An accessor is given another variable in each call, and is followed this much further after a new one.

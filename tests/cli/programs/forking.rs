@@ -40,6 +40,10 @@ fn a_slow_start_up_is_made_once_for_all_holds() {
         (5, &TRIALS.into()),
         "{report:#}"
     );
+    assert_has(
+        &report["coverage"]["unsettled"],
+        "the same search in new processes",
+    );
 }
 
 #[test]
@@ -82,6 +86,13 @@ fn a_librarys_threads_must_stop_for_the_fork() {
 fn a_race_that_no_copy_has_is_found_in_new_processes() {
     let bench = bench_with_app("-DGUARD");
     bench.finding(&format!("{HUNT} --complete -- ./app"), "crash");
+}
+
+#[test]
+fn a_race_that_one_copy_hides_from_the_next_is_found_in_new_processes() {
+    let bench = bench_with_app("-DIN_FILE -DSLEEP=300000");
+    // The first hold that is tried is harmless, and makes the file.
+    bench.finding(&format!("{HUNT} --complete --jobs 1 -- ./app"), "crash");
 }
 
 #[test]

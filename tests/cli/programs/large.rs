@@ -53,6 +53,65 @@ fn a_large_library_whose_recording_has_not_ended_is_said_to_be_left_out() {
 }
 
 #[test]
+fn a_large_library_that_the_main_thread_calls_beside_another_is_searched() {
+    let (bench, hunt) = (Bench::new(), format!("{HUNT} --complete -- ./app"));
+    bench.library("libread.so", "programs/main_alone.c", "-DLIBRARY");
+    bench.program("app", "programs/main_alone.c", "./libread.so");
+    assert_has(&bench.finding(&hunt, "crash")["summary"], "read_if_there");
+    bench.program("app", "programs/main_alone.c", "-DFIXED ./libread.so");
+    let libraries = bench.clean(&hunt)["coverage"]["libraries"].to_string();
+    assert!(!libraries.contains("libread.so"), "{libraries}");
+}
+
+#[test]
+fn a_loop_that_was_not_followed_to_its_end_is_in_the_last_line() {
+    let is_said = |length: u32| {
+        let bench = Bench::new();
+        bench.program("app", "programs/walk.c", &format!("-DLENGTH={length}"));
+        let run = bench.run(&format!("{HUNT} --complete -- ./app")).exits(0);
+        let last_lines = run.stdout.rsplit("clean:").next().unwrap();
+        last_lines.contains("rounds")
+    };
+    assert!(is_said(200) && !is_said(100));
+}
+
+#[test]
+fn what_was_left_out_by_name_is_in_the_last_line_and_cannot_be_all() {
+    let bench = bench_with_runtime("");
+    let hunt = |names: &str| bench.run(&format!("{HUNT} --complete {names} -- ./app late"));
+    let run = hunt("--skip runtime.so").exits(0);
+    assert!(
+        run.stdout
+            .rsplit("clean:")
+            .next()
+            .unwrap()
+            .contains("(--skip)")
+    );
+    hunt("--in runtime --skip runtime.so").refuses("leaves out all of runtime");
+}
+
+#[test]
+fn another_build_with_the_same_id_and_size_gets_its_own_cache() {
+    let bench = Bench::new();
+    for alignment in [16, 256] {
+        let flags = format!(
+            "-DLIBRARY -Wl,--build-id=0x1234 -falign-functions={alignment} -fno-toplevel-reorder"
+        );
+        bench.library("libread.so", "programs/main_alone.c", &flags);
+        bench.shell("truncate -s 4000000 libread.so").exits(0);
+        bench.program("app", "programs/main_alone.c", "-DFIXED ./libread.so");
+        let cache = bench.path("cache");
+        bench.clean(&format!(
+            "XDG_CACHE_HOME={} {HUNT} --complete -- ./app",
+            cache.display()
+        ));
+    }
+    bench
+        .shell("test $(ls cache/regtest/functions-1/1234-* | wc -l) = 2")
+        .exits(0);
+}
+
+#[test]
 fn code_that_runs_very_often_is_sampled_and_that_is_said() {
     let (bench, hunt) = (Bench::new(), format!("{HUNT} --complete -- ./app"));
     let build = |flags: &str| bench.program("app", "programs/repetitive.c", flags);

@@ -44,6 +44,11 @@ impl Recorder<'_> {
         self.trace
             .unrecorded_calls
             .extend(watch.hidden_writes.unrecorded_calls(space, is_recorded));
+        for (position, library) in watch.hidden_writes.calls_into_libraries() {
+            if watch.sites.attention(library) == Some(Attention::Watched) {
+                self.trace.watched_calls.insert(position, library.module);
+            }
+        }
         for write in watch.hidden_writes.review(space) {
             self.blame(space, process, &write);
         }
