@@ -313,9 +313,9 @@ impl Trace {
         self.events.len() < SMALL_TRACE
     }
 
-    /// Whether it has stopped following every thread through the same code.
-    pub(super) fn is_huge(&self) -> bool {
-        self.events.len() >= HUGE_TRACE
+    /// Whether it has stopped following every thread through the same code. It never follows fewer than two.
+    pub(super) fn samples_threads(&self) -> bool {
+        self.events.len() >= HUGE_TRACE && self.threads.len() > 2
     }
 
     /// Whether its threads took so few turns that a schedule can give them again.

@@ -103,7 +103,10 @@ impl Recorder<'_> {
                 .is_none_or(|count| !count.is_closed)
         };
         let sites = &mut self.watches.get_mut(&process)?.sites;
-        let sampled = self.trace.is_huge().then(|| sites.retire(is_thorough));
+        let sampled = self
+            .trace
+            .samples_threads()
+            .then(|| sites.retire(is_thorough));
         sites.renew(family.space(tid), is_thorough, is_wanted);
         if recorded.number > 0 && recorded.starts.is_power_of_two() {
             sites.renew_entries(family.space(tid));
