@@ -133,6 +133,10 @@ pub fn stable_hash(bytes: &[u8]) -> u64 {
     hasher.finish()
 }
 
+pub fn hash_in_hex(bytes: impl AsRef<[u8]>) -> String {
+    format!("{:016x}", stable_hash(bytes.as_ref()))
+}
+
 /// How often a fault showed under one strategy.
 #[derive(Debug, Clone, Serialize)]
 pub struct Seen {

@@ -16,7 +16,7 @@ use super::symbols::Symbol;
 use super::{Elf, Purpose, file_name};
 use crate::arch::PAGE;
 use crate::embedded::{PLUGIN, PROBE};
-use crate::finding::stable_hash;
+use crate::finding::{hash_in_hex, stable_hash};
 
 /// Offsets are the file's own addresses.
 pub struct Module {
@@ -198,7 +198,7 @@ impl Module {
     pub fn version(&self) -> String {
         match self.elf.object().build_id() {
             Ok(Some(_)) => self.build_id().into(),
-            _ => format!("{:016x}", stable_hash(&self.elf.bytes)),
+            _ => hash_in_hex(&self.elf.bytes[..]),
         }
     }
 

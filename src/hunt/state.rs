@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 
 use super::plan::Extent;
 use super::settings::StateFile;
-use crate::finding::stable_hash;
+use crate::finding::hash_in_hex;
 use crate::note::Note;
 use crate::scenario::Scenario;
 use crate::supervise::Trace;
@@ -108,7 +108,7 @@ impl State {
         for script in &trace.scripts {
             // A package's files have names that lead nowhere.
             let text = || std::fs::read(folder.join(script)).unwrap_or_default();
-            self.check_file(script, || format!("{:016x}", stable_hash(&text())))?;
+            self.check_file(script, || hash_in_hex(text()))?;
         }
         Ok(())
     }

@@ -41,7 +41,7 @@ pub use observers::{ForkPoint, Waits};
 pub use outcome::Outcome;
 pub use record::{
     BlindSpot, Choice, Deed, Home, LOOP_VISITS, Libraries, Location, Recording, Scope, Site, Touch,
-    Trace, Visit, What, is_script_meant_by,
+    Trace, Visit, What,
 };
 #[cfg(test)]
 pub use record::{Event, TracedThread};

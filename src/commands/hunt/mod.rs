@@ -14,7 +14,7 @@ use itertools::Itertools;
 pub use search::search;
 
 use crate::cli;
-use crate::finding::stable_hash;
+use crate::finding::hash_in_hex;
 use crate::hunt::{Settings, StateFile, Strategy};
 use crate::known::KnownFaults;
 use crate::report::{Details, JobPart, Report};
@@ -134,8 +134,4 @@ fn state_path(scenario: &Scenario, options: &cli::HuntOptions) -> Result<PathBuf
     Ok(options
         .out
         .join(format!(".search-{}.jsonl", hash_in_hex(target))))
-}
-
-fn hash_in_hex(bytes: impl AsRef<[u8]>) -> String {
-    format!("{:016x}", stable_hash(bytes.as_ref()))
 }

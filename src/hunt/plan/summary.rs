@@ -4,9 +4,10 @@ use anyhow::{Result, bail};
 
 use super::Planner;
 use super::obligations::Obligation;
+use super::tally::Tally;
 use crate::note::Note;
 use crate::report::Coverage;
-use crate::supervise::{BlindSpot, Choice, is_script_meant_by};
+use crate::supervise::{BlindSpot, Choice};
 
 impl Planner {
     /// Fills in all that depends on holds.
@@ -22,45 +23,35 @@ impl Planner {
         );
     }
 
-    /// The names among these that no library which loaded goes by. None before the first recording.
-    fn unmatched<'n>(&self, names: &'n [String]) -> impl Iterator<Item = &'n String> {
-        let is_loaded = |name: &str| {
-            self.tally
-                .loaded
-                .iter()
-                .any(|module| module.is_meant_by(name))
-                || self
-                    .tally
-                    .scripts
-                    .iter()
-                    .any(|file| is_script_meant_by(file, name))
+    /// The `names` that stand for nothing which loaded, or only for what is `skipped`. None before the
+    /// first recording.
+    fn unmatched<'n>(
+        &self,
+        names: &'n [String],
+        skipped: &[String],
+    ) -> impl Iterator<Item = &'n String> {
+        let Tally {
+            loaded, scripts, ..
+        } = &self.tally;
+        let stands_for_any = move |name: &String| {
+            let choice = Choice {
+                only: vec![name.clone()],
+                skipped: skipped.into(),
+            };
+            loaded.iter().any(|module| choice.includes_library(module))
+                || scripts.iter().any(|file| choice.includes_script(file))
         };
         names
             .iter()
-            .filter(move |name| self.shapes[0].size.is_some() && !is_loaded(name))
-    }
-
-    /// A name from `--in` of which `--skip` leaves nothing.
-    fn wholly_skipped(&self) -> Option<&String> {
-        let (choice, tally) = (&self.settings.choice, &self.tally);
-        choice.only.iter().find(|&name| {
-            let own = Choice {
-                only: vec![name.clone()],
-                skipped: choice.skipped.clone(),
-            };
-            self.shapes[0].size.is_some()
-                && !tally
-                    .loaded
-                    .iter()
-                    .any(|module| own.includes_library(module))
-                && !tally.scripts.iter().any(|file| own.includes_script(file))
-        })
+            .filter(move |name| self.shapes[0].size.is_some() && !stands_for_any(name))
     }
 
     /// What is to be said of `--in` and `--skip`, whatever the hunt has found.
     pub fn notes_on_names(&self) -> Vec<Note> {
         let Choice { only, skipped } = &self.settings.choice;
-        let unmatched = self.unmatched(only).chain(self.unmatched(skipped));
+        let unmatched = self
+            .unmatched(only, &[])
+            .chain(self.unmatched(skipped, &[]));
         let mut notes =
             Vec::from_iter(unmatched.map(|name| Note::NameMatchesNothing { name: name.clone() }));
         if !only.is_empty() {
@@ -78,13 +69,14 @@ impl Planner {
 
     /// For a hunt that found no fault. It fails if that hunt cannot have searched what it was to.
     pub fn notes(&self) -> Result<Vec<Note>> {
-        if let Some(entry) = self.unmatched(&self.settings.choice.only).next() {
+        let Choice { only, skipped } = &self.settings.choice;
+        if let Some(entry) = self.unmatched(only, &[]).next() {
             bail!(
                 "{entry}, given with --in, never loaded, or is Python with no line at which threads \
                  could meet, so nothing of it was searched; `regtest doctor -- COMMAND` lists what loads"
             );
         }
-        if let Some(entry) = self.wholly_skipped() {
+        if let Some(entry) = self.unmatched(only, skipped).next() {
             bail!("--skip leaves out all of {entry}, which --in asks for");
         }
         let (mut notes, mut programs) = (self.tally.notes(), Vec::new());

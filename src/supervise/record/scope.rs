@@ -88,7 +88,7 @@ impl Choice {
 }
 
 /// A Python file goes by its path, its name, a link to it, or the name of a package or folder that it is in.
-pub fn is_script_meant_by(file: &str, name: &str) -> bool {
+fn is_script_meant_by(file: &str, name: &str) -> bool {
     let (file, name) = (Path::new(file), Path::new(name.trim_start_matches("./")));
     let real_paths = || file.canonicalize().ok().zip(name.canonicalize().ok());
     file.ancestors().any(|path| path.ends_with(name))
