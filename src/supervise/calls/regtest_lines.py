@@ -108,9 +108,11 @@ class Source:
         """None for the standard library, and for the code that it generates."""
         file = frame.f_code.co_filename
         if file.startswith("<"):
-            home, module = (str(frame.f_globals.get(name)) for name in ("__file__", "__name__"))
-            is_standard = home.startswith(STANDARD_LIBRARY) and "-packages/" not in home
-            return None if is_standard or file.startswith("<frozen ") or module.startswith("namedtuple_") else cls(file)
+            home, module = (str(frame.f_globals.get(name, "")) for name in ("__file__", "__name__"))
+            if file.startswith("<frozen ") or module.startswith("namedtuple_"):
+                return None
+            # Generated code, such as a dataclass's methods, is a part of the module that it runs in.
+            file = file if home == file else os.path.join(home, file)
         if file not in cls.known:
             source = cls(os.path.normpath(os.path.join(START_FOLDER, file)))
             is_left_out = file == __file__ or file.startswith(STANDARD_LIBRARY) and not source.is_package

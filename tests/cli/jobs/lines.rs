@@ -128,6 +128,22 @@ fn debian_generated_code_is_searched() {
 
 #[test]
 #[ignore = "needs Debian's Python"]
+fn debian_code_that_a_package_generates_is_a_part_of_that_package() {
+    let bench = with_example();
+    bench.write(
+        "site-packages/service/__init__.py",
+        "exec(compile(open('app.py').read(), '<generated>', 'exec'))",
+    );
+    let line = |options: &str| {
+        format!("PYTHONPATH=site-packages {HUNT} {options} -- {PYTHON} -c 'import service'")
+    };
+    let finding = bench.finding(&line("--in service"), "exit");
+    assert_has(&finding["cause"], "`settings` (setting, <generated>:16)");
+    bench.clean(&line("--complete --skip service"));
+}
+
+#[test]
+#[ignore = "needs Debian's Python"]
 fn debian_the_later_rounds_of_a_loop_are_said_to_be_left_out() {
     let notes = |mode: &str| {
         let line = format!(
