@@ -78,7 +78,7 @@ pub fn find<'a>(trace: &'a Trace, windows: &[Window]) -> Vec<Edges<'a>> {
     trace.catches().zip(windows).map(edges).collect()
 }
 
-/// A change by another thread tells more than a look.
+/// A change by another thread tells more than a read, and a read more than a look for a file.
 fn meeting<'a>(own: Placed<'a>, meanwhile: &[Placed<'a>]) -> Option<Meeting<'a>> {
     let meetings = meanwhile.iter().filter_map(|&other| {
         let (own_touch, other_touch) = own.1.conflict_with(other.1)?;
@@ -87,7 +87,11 @@ fn meeting<'a>(own: Placed<'a>, meanwhile: &[Placed<'a>]) -> Option<Meeting<'a>>
             other: (other, other_touch),
         })
     });
-    meetings.min_by_key(|meeting| meeting.other.1.deed == Deed::Read)
+    meetings.min_by_key(|meeting| {
+        let ((_, visit), touch) = meeting.other;
+        let is_look = visit.site.file_call() == Some(FileCall::Look);
+        (touch.deed == Deed::Read, is_look)
+    })
 }
 
 impl Edges<'_> {

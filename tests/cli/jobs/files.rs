@@ -74,6 +74,16 @@ fn a_wait_for_whichever_child_ends_orders_nothing() {
 }
 
 #[test]
+fn a_cause_names_a_look_at_a_file_only_if_no_read_follows() {
+    for (late, deed) in [("test -s a", "looked for"), ("test -e a; grep 1 a", "read")] {
+        let script =
+            format!("cd $REGTEST_TRIAL_DIR; : > a; echo 1 >> a & sleep 0.05; {late} && wait");
+        let finding = Bench::new().finding(&format!("{HUNT} -- sh -c '{script}'"), "exit");
+        assert_has(&finding["cause"], &format!("{deed} `$REGTEST_TRIAL_DIR/a`"));
+    }
+}
+
+#[test]
 fn a_lock_on_an_inherited_file_keeps_nobody_out() {
     let finding = workers().finding(&format!("{HUNT} -- ./workers inherited-lock"), "exit");
     assert_has(&finding["cause"], "/cached`");
