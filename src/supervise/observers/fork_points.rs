@@ -1,14 +1,15 @@
 //! Finds how far into its start-up a command can be forked, and stops it there.
 //!
-//! The candidates are the main thread's calls of `dlopen` and `pthread_create`. A program could call
-//! `fork` there itself, and imports make such calls all the way through.
+//! The candidates are the main thread's calls of `dlopen` and `pthread_create`, and its first call of
+//! each function of the GPU stack. A program could call `fork` there itself. Imports make the first
+//! kind of call most of the way through, and the last chance is just before a GPU runtime starts.
 
 use std::time::{Duration, Instant};
 
 use nix::unistd::Pid;
 
 use super::{Hit, Observer, Reaction};
-use crate::elf::{Module, Purpose};
+use crate::elf::{Mapped, Module, Purpose};
 use crate::inspect::Outside;
 use crate::scenario::{Layer, Schedule};
 use crate::space::{Change, Owner};
@@ -71,17 +72,33 @@ impl ForkPoints {
     }
 }
 
+fn is_gpu_stack(module: &Module) -> bool {
+    module.purpose() == Purpose::GpuStack
+}
+
+fn candidates_in(library: Mapped) -> Vec<u64> {
+    if is_gpu_stack(library.module) {
+        let functions = library.module.exported_functions().into_iter();
+        functions.map(|(_, offset)| library.bias + offset).collect()
+    } else if library.module.is_infrastructure() {
+        // Before glibc 2.34 they are not libc's own.
+        Vec::from_iter(CALLS.iter().filter_map(|name| library.export(name)))
+    } else {
+        Vec::new()
+    }
+}
+
 /// Whether copies would share nothing with each other, and take a trap of ours without harm.
 fn can_be_copied(family: &mut Family, hit: &Hit) -> bool {
     let root = family.root;
     // The loader's lock knows its owner by an id, and a GPU runtime notes in which process it began.
-    let is_in_the_middle =
-        |module: &Module| module.is_loader() || module.purpose() == Purpose::GpuStack;
+    let is_in_the_middle = |caller: &Module| caller.is_loader() || is_gpu_stack(caller);
     family.processes.len() == 1
         && family.processes[&root].trap_action.is_none()
         && family.threads[&root].trap_mask.is_none()
         && !RawStack::unwind(hit.registers, family.space(root), &[])
             .modules()
+            .skip(1)
             .any(is_in_the_middle)
         && !Outside::has_own_files(root)
         && !Outside::writes_shared_memory(root)
@@ -92,14 +109,9 @@ impl Observer for ForkPoints {
         if thread.tid() != family.root || self.is_past {
             return;
         }
-        // Before glibc 2.34 they are not libc's own.
-        let runtime = change
-            .added
-            .iter()
-            .filter(|added| added.module.is_infrastructure());
-        for library in runtime {
-            let functions = CALLS.iter().filter_map(|name| library.export(name));
-            family.space(thread.tid()).set(Owner::ForkPoint, functions);
+        for &library in &change.added {
+            let space = family.space(thread.tid());
+            space.set(Owner::ForkPoint, candidates_in(library));
         }
     }
 
@@ -117,11 +129,12 @@ impl Observer for ForkPoints {
         if !hit.owners.has(Owner::ForkPoint) {
             return Reaction::Pass;
         }
-        if self.is_past {
-            family
-                .space(hit.tid)
-                .clear(Owner::ForkPoint, hit.registers.pc());
-        } else if hit.tid == family.root {
+        let (space, address) = (family.space(hit.tid), hit.registers.pc());
+        let library = space.module_at(address);
+        if self.is_past || library.is_some_and(|library| is_gpu_stack(library.module)) {
+            space.clear(Owner::ForkPoint, address);
+        }
+        if !self.is_past && hit.tid == family.root {
             self.calls += 1;
             match self.goal {
                 ForkGoal::FindLatest if can_be_copied(family, hit) => {

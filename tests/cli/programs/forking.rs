@@ -70,6 +70,19 @@ fn a_program_with_an_open_file_is_not_forked() {
 }
 
 #[test]
+fn a_program_is_forked_just_before_it_starts_a_gpu_runtime() {
+    let starts_with = |library: &str| {
+        let bench = Bench::new();
+        bench.library(library, "programs/slow_start.c", "-DLIBRARY -DDEVICE");
+        let flags = format!("-DFIXED -DDEVICE ./{library}");
+        bench.program("app", "programs/slow_start.c", &flags);
+        starts_in_hunt(&bench).0
+    };
+    assert!(starts_with("libcudart.so") < TRIALS);
+    assert_eq!(starts_with("libother.so"), TRIALS);
+}
+
+#[test]
 fn a_start_up_that_fills_the_trials_folder_is_not_forked() {
     let (starts, report) = starts_in_hunt(&bench_with_app("-DFIXED -DFOLDER"));
     assert!(starts >= TRIALS, "{report:#}");
