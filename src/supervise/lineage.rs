@@ -71,6 +71,13 @@ impl Lineage {
         id
     }
 
+    /// How many further threads there have been in its process.
+    pub fn births_beside(&self, id: ThreadId) -> usize {
+        let main = self.main_of(id);
+        let own = self.threads().filter(|&other| self.main_of(other) == main);
+        own.count() - 1
+    }
+
     pub fn test_thread(&self, id: ThreadId) -> Option<usize> {
         self.0[id.0].test_thread
     }
@@ -157,6 +164,16 @@ mod tests {
         assert!(lineage.answers_to(sampler, &Actor::Helper(0)));
         assert!(lineage.answers_to(worker, &Actor::Helper(1)));
         assert!(!lineage.answers_to(first, &Actor::Helper(0)));
+    }
+
+    #[test]
+    fn births_are_counted_for_each_process() {
+        let mut lineage = Lineage::new();
+        let worker = lineage.add(ThreadId::MAIN, true, false);
+        let child = lineage.add(worker, false, true);
+        lineage.add(worker, true, false);
+        let births = [ThreadId::MAIN, worker, child].map(|id| lineage.births_beside(id));
+        assert_eq!(births, [2, 2, 0]);
     }
 
     #[test]

@@ -35,6 +35,11 @@ impl Observer for Recorder<'_> {
         }
         let sites =
             Sites::new(self.recording.scope.has_own_data && self.trace.layer == Layer::Native);
+        // A forked copy of a command goes on from its start-up's count. The newest has yet to be announced.
+        let births = starter.map_or(0, |starter| {
+            let thread = family.threads[&starter.tid()].id;
+            family.lineage.births_beside(thread) - 1
+        });
         let (space, mut hidden_writes) = (family.space(process), HiddenWrites::default());
         for &library in space.modules() {
             hidden_writes.copy(space, library);
@@ -42,7 +47,7 @@ impl Observer for Recorder<'_> {
         self.watches.insert(
             process,
             RecordedProcess {
-                births: 0,
+                births,
                 sites,
                 hidden_writes,
             },
