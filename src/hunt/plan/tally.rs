@@ -184,7 +184,13 @@ impl Tally {
         for (obligation, standing) in obligations.iter() {
             match obligation {
                 Obligation::Order(key) => {
-                    *conflicts.entry(sites_of(key)).or_insert(true) &= standing.is_settled();
+                    let sites = sites_of(key);
+                    *conflicts.entry(sites).or_insert(true) &= standing.is_settled();
+                    if self.unlocked.contains(&sites) && !self.tried.contains(&sites) {
+                        let [own, other] = [key.own, key.other].map(Site::address);
+                        let file = key.own.file();
+                        log::debug!("untried in {file}: {own:x?} before {other:x?}, {standing:?}");
+                    }
                 }
                 Obligation::Sight(BlindSpot::Code(module, why)) => {
                     rows.entry(&module.label).or_default().left_out = Some(why.to_string());
