@@ -13,7 +13,7 @@ use super::first_runs::FirstRuns;
 use super::trial::{Company, Lab, Trial, Watch};
 use crate::cores::Cores;
 use crate::interrupt;
-use crate::supervise::{Job, Outcome, Runner};
+use crate::supervise::{Job, Outcome, Runner, WATCHDOG_STALL};
 
 /// How often an idle worker looks whether it is in the way, or no longer needed.
 const IDLE_TICK: Duration = Duration::from_millis(2);
@@ -176,6 +176,13 @@ impl<'a> Pool<'a> {
         };
         let (copies, failed_copy) = (Cell::new(0), RefCell::new(None));
         let started = Instant::now();
+        // A hold may last for several runs, while all other workers stand idle.
+        let hurry = || {
+            !is_urgent
+                && !trial.schedule.holds().is_empty()
+                && self.waiting_to_be_alone.load(Relaxed) > 0
+                && started.elapsed() > self.first_runs.outcome.elapsed + WATCHDOG_STALL
+        };
         let has_time = || {
             trial.deadline.is_none_or(|end| {
                 started.elapsed() * COPIES_SHARE < end.saturating_duration_since(started)
@@ -198,6 +205,7 @@ impl<'a> Pool<'a> {
             unset: &trial.unset,
             stall: trial.stall,
             cut_off: &cut_off,
+            hurry: &hurry,
             ..Job::new(&trial.schedule)
         };
         // Without some of its variables, a subject may well fail to load.

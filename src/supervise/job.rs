@@ -39,6 +39,8 @@ pub struct Job<'a> {
     pub stall: StallRules,
     /// Asked often, with how long the trial has gone without progress. True ends it without a verdict.
     pub cut_off: &'a dyn Fn(Duration) -> bool,
+    /// Asked as often. True lets every held thread go, and the trial then ends by itself, without a verdict.
+    pub hurry: &'a dyn Fn() -> bool,
 }
 
 /// When a stall without proof counts as a hang.
@@ -80,6 +82,7 @@ impl<'a> Job<'a> {
             stop_at: None,
             stall: StallRules::FIRST_RUN,
             cut_off: &|_| crate::interrupt::requested(),
+            hurry: &|| false,
         }
     }
 

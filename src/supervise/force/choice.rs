@@ -60,7 +60,7 @@ impl Scheduler<'_> {
                 return false;
             }
         }
-        !scene.has_lasted(clock, self.turns.patience)
+        !self.is_hurried && !scene.has_lasted(clock, self.turns.patience)
     }
 
     /// `None` if nobody has the turn any more.

@@ -117,6 +117,10 @@ impl<'a> Driver<'a> {
         self.paused_sleepers.is_some() || self.scheduler.holds_anybody_back()
     }
 
+    pub fn hurry(&mut self) {
+        self.scheduler.hurry();
+    }
+
     fn is_paused(&self, tid: Pid) -> bool {
         (self.paused_sleepers.as_ref()).is_some_and(|(sleepers, _)| sleepers.contains(&tid))
     }

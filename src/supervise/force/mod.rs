@@ -15,6 +15,8 @@ mod patience;
 mod scene;
 mod scheduler;
 mod spin;
+#[cfg(test)]
+mod tests;
 
 pub use driver::Driver;
 #[cfg(test)]

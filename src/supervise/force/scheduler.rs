@@ -132,6 +132,8 @@ pub struct Scheduler<'a> {
     /// Taking turns has led nowhere or is over, so only gates and holds still stop a thread.
     pub(super) is_free: bool,
     pub(super) turns_since_spent: u32,
+    /// Nobody is waited for any more, so what comes of the schedule means nothing.
+    pub is_hurried: bool,
     /// How many threads have been woken, and have yet to show.
     pub(super) woken: u64,
     /// Since when threads have been kept waiting for one that sleeps.
@@ -170,6 +172,7 @@ impl<'a> Scheduler<'a> {
             were_others_active: false,
             is_free: false,
             turns_since_spent: 0,
+            is_hurried: false,
             woken: 0,
             idle_since: None,
             forcing: Forcing::default(),
@@ -217,6 +220,14 @@ impl<'a> Scheduler<'a> {
         let mut reasons = self.members.values().filter_map(|member| member.parked);
         reasons.any(|reason| matches!(reason, Entrance { .. } | Held | Sibling | Exit))
             || self.gates.can_open()
+    }
+
+    /// Gives the schedule up, if that keeps a thread waiting.
+    pub fn hurry(&mut self) {
+        if self.holds_anybody_back() {
+            self.is_hurried = true;
+            self.holds.unset_all();
+        }
     }
 
     /// Where the scheduler must hear of a thread now.

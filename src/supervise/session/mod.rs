@@ -158,8 +158,11 @@ impl<'a> Session<'a> {
         let ended = now();
         self.family.shared_core = None;
         self.setting.tracer.tick_every(TICK);
+        let driver = self.observers.driver.as_ref();
+        let was_hurried = driver.is_some_and(|driver| driver.scheduler().is_hurried);
         let fate = match end {
             Ok(End::Ready(thread)) => return Ok(Ending::Ready(thread, Box::new(self.family))),
+            Ok(End::Fate(_)) if was_hurried => Ok(Fate::CutOff),
             Ok(End::Fate(fate)) => Ok(self.final_fate(fate)),
             Err(error) => Err(error),
         };

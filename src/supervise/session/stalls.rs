@@ -25,6 +25,11 @@ impl Session<'_> {
         if (self.setting.job.cut_off)(self.detector.quiet()) {
             return Some(Fate::CutOff);
         }
+        if let Some(driver) = &mut self.observers.driver
+            && (self.setting.job.hurry)()
+        {
+            driver.hurry();
+        }
         if let Some(client) = &mut self.setting.client {
             client.drain();
         }
