@@ -21,6 +21,10 @@ static KNOWN: Mutex<Known> = Mutex::new(Known {
     by_version: BTreeMap::new(),
 });
 
+pub fn known_modules() -> Vec<&'static Module> {
+    lock(&KNOWN).modules.clone()
+}
+
 pub fn module_with_build_id(build_id: &str) -> Option<&'static Module> {
     let known = lock(&KNOWN);
     let mut modules = known.modules.iter().copied();

@@ -23,7 +23,7 @@ use object::read::elf::{ElfFile64, FileHeader, ProgramHeader, Sym};
 use object::{Endianness, Object, ObjectSection, ObjectSegment, ObjectSymbol};
 
 pub use cache::{read_shapes, write_shapes};
-pub use known::module_with_build_id;
+pub use known::{known_modules, module_with_build_id};
 pub use lasting::stem_of;
 pub use maps::{MappedLibraries, own_modules};
 pub use module::{Mapped, Module};

@@ -18,6 +18,7 @@ mod overlap;
 mod plan;
 mod pool;
 mod profile;
+mod read_ahead;
 mod saved_variables;
 mod search;
 mod settings;
@@ -53,6 +54,7 @@ use search::{JudgeChannels, Search};
 /// What one of the hunt's threads does.
 enum Role {
     Worker(usize),
+    Reader,
     Judge(Receiver<(FailedTrial, Allowance)>, Sender<JudgeMessage>),
 }
 
@@ -71,6 +73,7 @@ pub fn hunt(
     });
     let play = |role: Role| match role {
         Role::Worker(worker) => pool.work(worker, cores.clone()),
+        Role::Reader => read_ahead::read_libraries(&first_runs, settings, &pool),
         Role::Judge(failed_trials, messages) => {
             // Nobody listens once the hunt has failed.
             let tell = |message| _ = messages.send(message);
@@ -93,7 +96,7 @@ pub fn hunt(
     let ((failed_trials, to_judge), (from_judge, messages)) =
         (channel::unbounded(), channel::unbounded());
     let mut roles = Vec::from_iter((0..settings.jobs).map(Role::Worker));
-    roles.push(Role::Judge(to_judge, from_judge));
+    roles.extend([Role::Reader, Role::Judge(to_judge, from_judge)]);
     let mut conclusion = None;
     workers::run(roles, play, || {
         let (_closer, channels) = (

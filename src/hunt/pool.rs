@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::sync::{PoisonError, RwLock, RwLockReadGuard};
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, anyhow, ensure};
 use crossbeam::channel::{self, Receiver, Sender, select_biased};
 use itertools::Itertools;
 
@@ -76,10 +76,12 @@ impl<'a> Pool<'a> {
 
     /// Fails once a worker has ended with an error or a panic.
     pub fn check(&self) -> Result<()> {
-        match self.width() {
-            0 => Err(interrupt::Interrupted.into()),
-            _ => Ok(()),
-        }
+        ensure!(self.is_open(), interrupt::Interrupted);
+        Ok(())
+    }
+
+    pub fn is_open(&self) -> bool {
+        self.width() > 0
     }
 
     pub fn submit(&self, number: u64, trial: Trial, reply: &Sender<Done>) {
@@ -172,7 +174,7 @@ impl<'a> Pool<'a> {
                 || is_unwanted
                 || trial.call_off.has_come()
                 || interrupt::requested()
-                || self.width() == 0
+                || !self.is_open()
         };
         let (copies, failed_copy) = (Cell::new(0), RefCell::new(None));
         let started = Instant::now();

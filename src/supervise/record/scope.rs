@@ -153,6 +153,11 @@ impl Scope {
         }
     }
 
+    /// Whether it gets no attention, however many threads there are.
+    pub fn ignores(&self, module: &Module) -> bool {
+        self.attention(module, usize::MAX) == Attention::Ignored
+    }
+
     /// Takes in what a recording has found, and the large libraries that are `wanted` from the birth of
     /// which thread on. Says whether the next one of its layer will see more.
     pub fn widen(&mut self, trace: &Trace, wanted: &[(&'static Module, usize)]) -> bool {
