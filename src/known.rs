@@ -26,7 +26,7 @@ struct BaselineReport {
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Likeness {
     New,
-    /// It ends as a known fault does, and nothing shows whether for the same reason.
+    /// It is like a known fault in one way, and nothing shows whether it has the same reason.
     Unsure,
     Known,
 }
@@ -94,6 +94,9 @@ impl KnownFaults {
         let has_telling_id =
             !new.race || !matches!(new.kind, Kind::Exit | Kind::WrongResult | Kind::Crash);
         let likeness = |old: &FaultRow| match is_same_fault(old, new) {
+            true if old.id != new.id && matches!(compare_data(old, new), Data::SameWriter) => {
+                Likeness::Unsure
+            }
             true if has_telling_id || has_same_cause(old, new) => Likeness::Known,
             true => Likeness::Unsure,
             false => Likeness::New,
@@ -151,6 +154,8 @@ pub fn demands_of(scenario: &Scenario) -> Vec<String> {
 /// What the causes of two faults say of their data.
 enum Data {
     Same,
+    /// It has no name, and one instruction changes it. That may serve many objects.
+    SameWriter,
     Different,
     /// It has no name, and different instructions change it. A rebuild may have moved those.
     Unnamed,
@@ -160,10 +165,13 @@ enum Data {
 fn compare_data(old: &FaultRow, new: &FaultRow) -> Data {
     let has_unnamed =
         |fault: &FaultRow| fault.data.iter().any(|data| data.starts_with(UNNAMED_DATA));
+    let mut shared = old.data.iter().filter(|data| new.data.contains(data));
     if old.data.is_empty() || new.data.is_empty() {
         Data::NotKnown
-    } else if old.data.iter().any(|data| new.data.contains(data)) {
+    } else if shared.clone().any(|data| !data.starts_with(UNNAMED_DATA)) {
         Data::Same
+    } else if shared.next().is_some() {
+        Data::SameWriter
     } else if has_unnamed(old) && has_unnamed(new) {
         Data::Unnamed
     } else {
@@ -173,7 +181,7 @@ fn compare_data(old: &FaultRow, new: &FaultRow) -> Data {
 
 fn has_same_cause(old: &FaultRow, new: &FaultRow) -> bool {
     match compare_data(old, new) {
-        Data::Same => true,
+        Data::Same | Data::SameWriter => true,
         Data::NotKnown => is_held_alike(old, new),
         Data::Different | Data::Unnamed => false,
     }
@@ -209,4 +217,36 @@ fn is_held_alike(old: &FaultRow, new: &FaultRow) -> bool {
     };
     let is_same_data = one.data.is_some() && one.data == other.data;
     old_file == new_file && is_same_function && (is_same_data || old.kind == new.kind)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn race(id: &str, data: &str) -> FaultRow {
+        FaultRow {
+            id: id.into(),
+            kind: Kind::Crash,
+            summary: String::new(),
+            part: AuditPart::Hunt,
+            race: true,
+            data: vec![data.into()],
+            status: None,
+            groups: Vec::new(),
+            demands: Vec::new(),
+            schedule: None,
+        }
+    }
+
+    #[test]
+    fn another_symptom_is_known_by_a_variable_and_not_by_a_setter() {
+        let likeness = |data: &str, id: &str| {
+            let faults = vec![race("old", data)];
+            KnownFaults { faults }.likeness(&race(id, data))
+        };
+        let heap = format!("{UNNAMED_DATA}set_flag");
+        assert_eq!(likeness("`ready`", "new"), Likeness::Known);
+        assert_eq!(likeness(&heap, "old"), Likeness::Known);
+        assert_eq!(likeness(&heap, "new"), Likeness::Unsure);
+    }
 }
