@@ -28,6 +28,8 @@ pub struct Conclusion {
     /// Those of the baseline that have shown again.
     pub known: Vec<FaultRow>,
     pub excused: Vec<Excused>,
+    /// The summary of a failure that only forked copies of a command have had, and that has no excuse.
+    pub only_in_copies: Option<String>,
     pub coverage: Coverage,
     pub notes: Vec<Note>,
     /// The timeline of one trial that passed.
@@ -78,6 +80,13 @@ pub fn conclude(mut search: Search, lab: &dyn Lab) -> Result<Conclusion> {
             _ => measured.push(failure),
         }
     }
+    let only_in_copies = measured
+        .extract_if(.., |failure| failure.is_only_in_copies())
+        .last()
+        .map(|failure| failure.best.finding.summary);
+    if let (Some(planner), Some(_)) = (&mut search.strategies.planner, &only_in_copies) {
+        planner.note_gap(Obligation::Confirmation, Doubt::NotRepeated);
+    }
     measured.sort_by(|a, b| b.best.quality().total_cmp(&a.best.quality()));
     let distinct = one_of_each(measured, &mut notes).into_iter();
     let mut faults = distinct
@@ -125,6 +134,7 @@ pub fn conclude(mut search: Search, lab: &dyn Lab) -> Result<Conclusion> {
     Ok(Conclusion {
         faults,
         excused,
+        only_in_copies,
         coverage: coverage(&search),
         known: search.known,
         notes: notes.into_iter().unique().collect(),
@@ -137,6 +147,9 @@ fn choose(mut all: Vec<FailureGroup>, keep_going: bool) -> Vec<FailureGroup> {
     all.retain(|failure| !failure.is_set_aside());
     if keep_going {
         return all;
+    }
+    if !all.iter().all(FailureGroup::is_only_in_copies) {
+        all.retain(|failure| !failure.is_only_in_copies());
     }
     // Later faults were kept only in case the first would not replay.
     let first = all.first().map(|first| first.best.finding.kind);

@@ -35,6 +35,8 @@ pub struct FailureGroup {
     tried: Vec<Option<Site>>,
     /// The ways that have been judged to lead to a known fault.
     known_ways: Vec<WayToFail>,
+    /// The search has seen it in a process that was not forked from a command's start-up.
+    was_in_new_process: bool,
 }
 
 /// The last hold that caught a thread, or else the order of the turns.
@@ -55,11 +57,18 @@ pub struct Failures {
     known: KnownFaults,
     pub all: Vec<FailureGroup>,
     waiting: VecDeque<FailedTrial>,
+    /// The judge's time ran out over a trial that failed as an excused one did.
+    has_given_up_on_lookalike: bool,
 }
 
 impl FailureGroup {
     pub fn is_set_aside(&self) -> bool {
         matches!(self.standing, FailureStatus::Excused | FailureStatus::Known)
+    }
+
+    /// Whether it may be the fork's doing, for all that is known.
+    pub fn is_only_in_copies(&self) -> bool {
+        !self.was_in_new_process && !self.best.is_confirmed()
     }
 
     /// Whether no better example is to be looked for.
@@ -198,10 +207,12 @@ impl Failures {
                     seen: BTreeMap::new(),
                     tried: Vec::new(),
                     known_ways: Vec::new(),
+                    was_in_new_process: false,
                 });
             }
             if let Some(index) = self.position(&finding.id) {
                 *self.all[index].seen.entry(strategy).or_default() += 1;
+                self.all[index].was_in_new_process |= !trial.is_in_copy();
                 let failed_trial = FailedTrial {
                     example,
                     trial: trial.clone(),
@@ -274,7 +285,29 @@ impl Failures {
             .waiting
             .iter()
             .filter_map(|failed_trial| self.position(&failed_trial.example.finding.id));
-        failures.any(|index| self.all[index].is_set_aside())
+        self.has_given_up_on_lookalike || failures.any(|index| self.all[index].is_set_aside())
+    }
+
+    /// Whether the trial has failed as one did whose excuse may hold for it too.
+    pub fn is_like_excused(&self, failed_trial: &FailedTrial) -> bool {
+        let index = self.position(&failed_trial.example.finding.id);
+        index.map(|index| &self.all[index]).is_some_and(|failure| {
+            let mut reasons = failure.excuses.iter().map(|excused| excused.reason);
+            failure.standing == FailureStatus::Excused
+                && reasons.any(|reason| reason != Reason::Forking)
+        })
+    }
+
+    pub fn give_up_on_lookalike(&mut self) {
+        self.has_given_up_on_lookalike = true;
+    }
+
+    /// The fork has been shown to break the subject, and the search starts over without it.
+    pub fn forget_forked_trials(&mut self) {
+        self.waiting.retain(|failed_trial| failed_trial.trial.fresh);
+        self.all.retain(|failure| {
+            failure.standing != FailureStatus::Unjudged || !failure.is_only_in_copies()
+        });
     }
 
     /// The judge has found the trial's failure to be a fault. Says whether the example is now its best.

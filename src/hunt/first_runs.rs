@@ -332,7 +332,7 @@ impl FirstRuns {
     pub fn scope(&self, settings: &Settings) -> Scope {
         let steps = self.outcome.manifest.steps.iter().flatten();
         let libraries = match self.schedule.is_of_command() {
-            true => Libraries::OfProgram(None),
+            true => Libraries::OfProgram(Vec::new()),
             false => Libraries::OfCallTest(steps.map(|step| step.file.clone()).collect()),
         };
         Scope::new(settings.choice.clone(), libraries)

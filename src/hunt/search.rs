@@ -193,7 +193,7 @@ impl<'a> Search<'a> {
         let mut background = lock(self.background);
         background.reads_own_code |= outcome.trace.reads_own_code;
         if let Some(planner) = &self.strategies.planner {
-            background.scope = planner.scope.clone();
+            background.scope = planner.scope.unwatched();
             background.large_recording = planner.large_recording.clone();
         }
     }
@@ -393,6 +393,11 @@ impl<'a> Search<'a> {
             {
                 self.has_doubtful_failure = true;
             }
+            JudgeMessage::Last(Ok(Judgement::OutOfTime(_)))
+                if self.failures.is_like_excused(&failed_trial) =>
+            {
+                self.failures.give_up_on_lookalike();
+            }
             JudgeMessage::SoFar(example)
             | JudgeMessage::Last(Ok(Judgement::OutOfTime(example))) => {
                 if self
@@ -413,21 +418,9 @@ impl<'a> Search<'a> {
             }
             JudgeMessage::Last(Ok(Judgement::Excused(excused))) => {
                 log::debug!("excused: {}", excused.evidence);
-                if excused.reason == Reason::Collision {
-                    self.pool.keep_one_worker();
-                    self.start_over();
-                }
-                if excused.reason == Reason::Forking && self.strategies.forking == Forking::Allowed
-                {
-                    self.strategies.stop_forking();
-                    self.start_over();
-                }
-                if let (Reason::FollowingPython, Some(planner)) =
-                    (excused.reason, &mut self.strategies.planner)
-                {
-                    planner.abandon_python();
-                }
+                let reason = excused.reason;
                 self.failures.excuse(&failed_trial, excused);
+                self.avoid(reason);
             }
             JudgeMessage::Last(Err(error)) if error.is::<Interrupted>() => {
                 self.failures.put_back(failed_trial)
@@ -435,6 +428,23 @@ impl<'a> Search<'a> {
             JudgeMessage::Last(Err(error)) => return Err(error),
         }
         Ok(())
+    }
+
+    /// Goes on in a way that brings no more failures about for this reason, if there is one.
+    fn avoid(&mut self, reason: Reason) {
+        match (reason, &mut self.strategies.planner) {
+            (Reason::Collision, _) => {
+                self.pool.keep_one_worker();
+                self.start_over();
+            }
+            (Reason::Forking, _) if self.strategies.forking == Forking::Allowed => {
+                self.strategies.stop_forking();
+                self.failures.forget_forked_trials();
+                self.start_over();
+            }
+            (Reason::FollowingPython, Some(planner)) => planner.abandon_python(),
+            _ => {}
+        }
     }
 
     /// Whether the baseline has this fault, or may have.

@@ -87,10 +87,15 @@ impl Trial {
         }
     }
 
-    /// Whether it steers the threads of a forked copy of a command.
+    /// Whether it runs in a forked copy of a command.
+    pub fn is_in_copy(&self) -> bool {
+        !self.fresh && self.schedule.is_of_command()
+    }
+
+    /// Whether it also steers the threads there.
     pub fn is_forced_in_copy(&self) -> bool {
         let mut steered = self.schedule.turns.iter().flat_map(Turns::actors);
-        !self.fresh && self.schedule.is_of_command() && steered.next().is_some()
+        self.is_in_copy() && steered.next().is_some()
     }
 
     pub fn recording(&self) -> Option<&Recording> {

@@ -355,10 +355,14 @@ impl fmt::Display for Note {
                  so there was nothing to hold"
             ),
             Note::SearchNarrowed { libraries } => {
-                write!(f, "only {} was searched (--in)", libraries.join(" and "))
+                write!(f, "the search kept to {} (--in)", libraries.join(" and "))
             }
             Note::LibrariesSkipped { libraries } => {
-                write!(f, "{} was not searched (--skip)", libraries.join(" and "))
+                write!(
+                    f,
+                    "the search left out {} (--skip)",
+                    libraries.join(" and ")
+                )
             }
             Note::NameMatchesNothing { name } => write!(
                 f,
@@ -397,7 +401,7 @@ impl fmt::Display for Note {
             ),
             Note::MayBeKnown => write!(
                 f,
-                "a trial failed as a fault of the baseline does, and no cause shows whether it is that fault; --strict counts it as new"
+                "a trial's failure is like a fault of the baseline, and no cause shows whether it is that fault; --strict counts it as new"
             ),
             Note::VariablesSetAside { names } => write!(
                 f,

@@ -123,7 +123,7 @@ fn in_narrows_an_audit() {
     let audit = "audit 2 --time 20s --call front.so:start --in";
     assert_has(
         &bench.json(&format!("{audit} racy"), 1)["notes"],
-        "only racy was searched",
+        "the search kept to racy",
     );
     bench.run(&format!("{audit} typo")).refuses("never loaded");
 }

@@ -85,6 +85,13 @@ pub fn search(scenario: &Scenario, settings: &Settings, out: &Path) -> Result<Se
         report.conclusion = "no trial got past the known faults, so nothing else was tested".into();
         report.is_incomplete = true;
     }
+    if let Some(failure) = hunted.only_in_copies {
+        report.conclusion = format!(
+            "a forked copy of the command failed ({failure}), and no new process has yet; \
+             that may be a race or the fork's doing, so give it more --time"
+        );
+        report.is_incomplete = true;
+    }
     report.excused = hunted.excused;
 
     for note in hunted.notes {

@@ -57,7 +57,7 @@ pub struct Background {
 impl Background {
     pub fn new(scope: Scope) -> Self {
         Self {
-            scope,
+            scope: scope.unwatched(),
             large_recording: None,
             reads_own_code: false,
         }

@@ -11,6 +11,7 @@ use super::lead_up::LeadUps;
 use super::memory::Extent;
 use super::obligations::{Doubt, Obligation, OrderKey, Standing};
 use super::pairs::{self, Circumstances};
+use super::postponed::missed_libraries;
 use super::queue::Work;
 use super::{Planner, Size};
 use crate::elf::Purpose;
@@ -175,8 +176,12 @@ impl Planner {
             (Some(parent), Some(_)) if parent.repeated_store.is_none() => (0.0, 0.5),
             _ => (SINGLES_FIRST, 3.0),
         };
-        if let Some(parent) = parent.filter(|_| found.is_empty()) {
-            self.memory.note(&parent.settles, Extent::Explored);
+        match parent {
+            Some(parent) if !missed_libraries(model).is_empty() => {
+                self.record_again_under(parent.clone());
+            }
+            Some(parent) if found.is_empty() => self.memory.note(&parent.settles, Extent::Explored),
+            _ => {}
         }
         let is_large_program = self.shapes[shape].schedule.is_of_command()
             && (self.shares_runs || !model.trace.is_small());

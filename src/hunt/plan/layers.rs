@@ -1,10 +1,10 @@
 //! Adds to the search what a recording has come upon: more code, other processes, or Python.
 
 use super::obligations::{Doubt, Obligation};
+use super::postponed::{LargeLibrary, missed_libraries};
 use super::queue::Work;
 use super::{Planner, Shape};
 use crate::checks::Fate;
-use crate::elf::Module;
 use crate::hunt::model::Model;
 use crate::scenario::Layer;
 use crate::supervise::Outcome;
@@ -16,7 +16,7 @@ const SMALL_LIBRARIES_FIRST: f64 = 12.0;
 
 /// The large libraries that a second thread has entered. A small program is to be searched whole, so
 /// there also those that its main thread calls while another is at work.
-fn wanted_libraries(model: &Model) -> Vec<(&'static Module, usize)> {
+fn likely_libraries(model: &Model) -> Vec<LargeLibrary> {
     const FIRST_BIRTH: usize = 1;
     let calls = model.trace.watched_calls.iter();
     let beside_others =
@@ -54,30 +54,37 @@ impl Planner {
             .iter()
             .for_each(|&layer| self.add_layer(layer));
         let is_unfinished = trace.layer == Layer::Processes && outcome.fate == Fate::CutOff;
-        let wanted = wanted_libraries(model);
+        let mut wanted = likely_libraries(model);
+        wanted.retain(|(library, _)| self.scope.start_of(library).is_none());
+        let mut others = missed_libraries(model);
+        others.retain(|library| !wanted.contains(library));
+        wanted.extend(self.postpone_libraries(others));
         if is_unfinished || !self.scope.widen(trace, &wanted) {
             return false;
         }
         match trace.layer {
             Layer::Processes => self.plan_recording(shape, None, 1.0),
             Layer::Python => self.plan_recording(shape, None, OWN_CODE_FIRST),
-            Layer::Native => {
-                self.widened_after = self.issued;
-                for (module, _) in wanted {
-                    self.obligations.add(Obligation::Library(module));
-                }
-                let cost = if self.shares_runs {
-                    SMALL_LIBRARIES_FIRST
-                } else {
-                    0.0
-                };
-                for shape in self.native_shapes() {
-                    self.shapes[shape].tree.forget();
-                    self.plan_recording(shape, None, cost);
-                }
-            }
+            Layer::Native => self.record_anew(&wanted),
         }
         trace.layer == Layer::Processes
+    }
+
+    /// The scope has grown, by these libraries if by any.
+    pub(super) fn record_anew(&mut self, libraries: &[LargeLibrary]) {
+        self.widened_after = self.issued;
+        for &(module, _) in libraries {
+            self.obligations.add(Obligation::Library(module));
+        }
+        let cost = if self.shares_runs {
+            SMALL_LIBRARIES_FIRST
+        } else {
+            0.0
+        };
+        for shape in self.native_shapes() {
+            self.shapes[shape].tree.forget();
+            self.plan_recording(shape, None, cost);
+        }
     }
 
     /// Every further trial of Python's lines would fail for the same reason.

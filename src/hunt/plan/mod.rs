@@ -19,6 +19,7 @@ mod memory;
 mod obligations;
 mod pairs;
 mod pools;
+mod postponed;
 mod preview;
 mod queue;
 mod shapes;
@@ -44,6 +45,7 @@ use crate::supervise::{Location, Outcome, Recording, Scope, Site, Trace};
 use attempt::{Attempt, HoldKind};
 use obligations::{Obligations, Standing};
 use pairs::Roles;
+use postponed::Postponed;
 use queue::{PlannedRecording, Queue, Work};
 use tally::Tally;
 use tree::Tree;
@@ -127,6 +129,7 @@ pub struct Planner {
     shares_runs: bool,
     obligations: Obligations,
     queue: Queue,
+    postponed: Postponed,
     running: FnvHashMap<u64, Issued>,
     /// How many trials have been handed out, and recordings been planned.
     issued: u64,
@@ -167,6 +170,7 @@ impl Planner {
             shares_runs: profile.is_slow_command(),
             obligations: Obligations::default(),
             queue: Queue::default(),
+            postponed: Postponed::default(),
             running: FnvHashMap::default(),
             issued: 0,
             recordings: 0,
@@ -242,6 +246,7 @@ impl Planner {
     /// Gives the number by which the planner knows the trial when it comes back. `None` if nothing
     /// can be planned until some trial has.
     pub fn next(&mut self) -> Option<(u64, Trial)> {
+        self.take_up_postponed();
         let (work, schedule) = self.next_owed().or_else(|| self.next_spare())?;
         let shape = &self.shapes[work.shape()];
         let is_small = shape.size != Some(Size::Large);
@@ -263,7 +268,7 @@ impl Planner {
             trial.watch = Watch::Visits(Recording {
                 scope: match work {
                     Work::Preview => self.scope.near(&[]),
-                    _ if is_for_tree => self.scope.clone(),
+                    _ if is_for_tree || self.postponed.is_due => self.scope.clone(),
                     _ => self.scope.around(schedule.holds()),
                 },
                 orders_everything: schedule.layer() == Layer::Native

@@ -16,6 +16,8 @@ pub enum Obligation {
     Recording(u64),
     /// To record this large library, which has been seen to run beside another thread.
     Library(&'static Module),
+    /// To make the recordings that are left for last.
+    Postponed,
     Order(OrderKey),
     /// To change the environment at the first site while a thread walks it at the second.
     Crossing(Site, Site),
@@ -52,6 +54,8 @@ pub enum Obligation {
     CallOrders,
     /// To learn whether a failure that looks like an excused one has the same excuse.
     Judgement,
+    /// To learn whether a failure of a forked copy is the command's own.
+    Confirmation,
 }
 
 /// One way round of one conflict. Visits with the same key count as the same conflict.
@@ -113,6 +117,8 @@ pub enum Doubt {
     Unseen,
     #[error("there was no time for it")]
     NoTime,
+    #[error("no new process has had it")]
+    NotRepeated,
 }
 
 #[derive(Default)]
@@ -180,6 +186,10 @@ impl Obligations {
         self.open > 0
     }
 
+    pub fn is_last_open(&self, obligation: &Obligation) -> bool {
+        self.open == 1 && self.standings.get(obligation) == Some(&Standing::Open)
+    }
+
     pub fn is_complete(&self) -> bool {
         self.standings
             .values()
@@ -217,6 +227,7 @@ impl Obligation {
             Obligation::Library(module) => {
                 format!("all of {}, which has yet to be recorded", module.name())
             }
+            Obligation::Postponed => "further recordings of large libraries, which come last".into(),
             Obligation::Order(key) if key.own.file_call().is_some() => {
                 "an order of two processes' calls on a file".into()
             }
@@ -282,6 +293,7 @@ impl Obligation {
             Obligation::NewProcesses => {
                 "the same search in new processes, since its holds were tried in forked copies".into()
             }
+            Obligation::Confirmation => "the reason for a failure of a forked copy".into(),
             Obligation::CallOrders => "other orders of the calls".into(),
             Obligation::Judgement => {
                 "the reason for a failure like one that is excused or known".into()

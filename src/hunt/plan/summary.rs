@@ -16,6 +16,7 @@ impl Planner {
         // Only the orders of machine code are walked through.
         coverage.depth = self.covered_depth().filter(|_| !self.has_other_conflicts);
         coverage.unsettled = self.obligations.unsettled();
+        (coverage.unsettled).extend(self.postponed.unrecorded(&self.scope));
         coverage.libraries = self.tally.libraries(&self.obligations);
         coverage.holds = Some(
             self.tally

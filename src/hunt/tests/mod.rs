@@ -3,6 +3,7 @@
 mod crashes;
 mod delays;
 mod exhaustive;
+mod failures;
 mod judge;
 mod machine;
 mod model;

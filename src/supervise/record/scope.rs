@@ -30,6 +30,8 @@ pub struct Choice {
 pub struct Scope {
     pub choice: Choice,
     pub libraries: Libraries,
+    /// Whether it is noted who enters the large libraries that are not recorded.
+    pub watches_others: bool,
     /// Whether what a thread does to its own stack and thread-local variables is recorded too.
     pub has_own_data: bool,
     /// If set, only the user's own code and the libraries with these build ids are recorded.
@@ -49,8 +51,7 @@ pub enum Libraries {
     OfCallTest(Vec<String>),
     /// The small ones, and these large ones, which are known to run beside other threads. Each comes with
     /// how many threads its process has started by then, since no hold can reorder what came before.
-    /// `None` while they are still looked for.
-    OfProgram(Option<Vec<(&'static Module, usize)>>),
+    OfProgram(Vec<(&'static Module, usize)>),
 }
 
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -100,6 +101,7 @@ impl Scope {
         Self {
             choice,
             libraries,
+            watches_others: true,
             has_own_data: false,
             only_near: None,
             has_packages: false,
@@ -138,10 +140,9 @@ impl Scope {
                 called.contains(&module.label) || !module.is_infrastructure()
             }
             Libraries::OfProgram(_) if is_runtime || always_matters(module) => !is_runtime,
-            Libraries::OfProgram(None) => return Attention::Watched,
-            Libraries::OfProgram(Some(large)) => large
-                .iter()
-                .any(|&(known, start)| known == module && start <= births),
+            _ if self.start_of(module).is_some_and(|start| start <= births) => true,
+            _ if self.watches_others => return Attention::Watched,
+            Libraries::OfProgram(_) => false,
         };
         let is_near = |builds: &Vec<String>| {
             module.is_users_own() || builds.iter().any(|build| build == module.build_id())
@@ -153,6 +154,15 @@ impl Scope {
         }
     }
 
+    /// From the birth of which thread on a large library is recorded.
+    pub fn start_of(&self, module: &Module) -> Option<usize> {
+        let Libraries::OfProgram(large) = &self.libraries else {
+            return None;
+        };
+        let known = large.iter().find(|&&(known, _)| known == module);
+        known.map(|&(_, start)| start)
+    }
+
     /// Whether it gets no attention, however many threads there are.
     pub fn ignores(&self, module: &Module) -> bool {
         self.attention(module, usize::MAX) == Attention::Ignored
@@ -162,7 +172,11 @@ impl Scope {
     /// which thread on. Says whether the next one of its layer will see more.
     pub fn widen(&mut self, trace: &Trace, wanted: &[(&'static Module, usize)]) -> bool {
         match trace.layer {
-            Layer::Native => self.widen_to_more_code(trace, wanted),
+            Layer::Native => {
+                let has_more_data =
+                    trace.has_lending && !std::mem::replace(&mut self.has_own_data, true);
+                self.add_libraries(wanted) || has_more_data
+            }
             Layer::Python => {
                 trace.has_unfollowed_packages && !std::mem::replace(&mut self.has_packages, true)
             }
@@ -176,20 +190,27 @@ impl Scope {
         }
     }
 
-    fn widen_to_more_code(&mut self, trace: &Trace, wanted: &[(&'static Module, usize)]) -> bool {
-        let has_more_data = trace.has_lending && !std::mem::replace(&mut self.has_own_data, true);
-        let Libraries::OfProgram(large) = &mut self.libraries else {
-            return has_more_data;
-        };
+    /// Says whether any is new, or is to be recorded sooner than it was.
+    pub fn add_libraries(&mut self, wanted: &[(&'static Module, usize)]) -> bool {
         let mut has_more_code = false;
         for &(module, start) in wanted {
-            let large = large.get_or_insert_default();
-            if large.iter().all(|&(known, _)| known != module) {
+            if self.start_of(module).is_none_or(|known| start < known)
+                && let Libraries::OfProgram(large) = &mut self.libraries
+            {
+                large.retain(|&(known, _)| known != module);
                 large.push((module, start));
                 has_more_code = true;
             }
         }
-        has_more_data || has_more_code
+        has_more_code
+    }
+
+    /// For a recording from which no further one is planned.
+    pub fn unwatched(&self) -> Self {
+        Self {
+            watches_others: false,
+            ..self.clone()
+        }
     }
 
     /// Without the large libraries that none of these holds is in or waits for.
@@ -200,11 +221,16 @@ impl Scope {
             .flat_map(|hold| hold.until.iter().cloned().chain([hold.place()]));
         let mut sites = places.filter_map(|place| Site::at(&place));
         narrow.has_packages &= holds.is_empty() || sites.any(|site| !site.is_users_own());
-        if let Libraries::OfProgram(Some(large)) = &mut narrow.libraries
-            && !holds.is_empty()
-        {
-            let builds = builds_of(holds);
-            large.retain(|(module, _)| builds.iter().any(|build| build == module.build_id()));
+        match &mut narrow.libraries {
+            // An earlier recording of the same run has found them.
+            Libraries::OfProgram(large) if holds.is_empty() => {
+                narrow.watches_others &= large.is_empty();
+            }
+            Libraries::OfProgram(large) => {
+                let builds = builds_of(holds);
+                large.retain(|(module, _)| builds.iter().any(|build| build == module.build_id()));
+            }
+            Libraries::OfCallTest(_) => {}
         }
         narrow
     }

@@ -176,6 +176,9 @@ pub enum What {
         addresses: Range<u64>,
         site: Location,
     },
+    /// It is a main thread, and has entered a large library that is not recorded. Its process had
+    /// started this many threads.
+    Entered(&'static Module, usize),
     Started(ThreadId),
     /// It has made a copy of its process.
     Forked,

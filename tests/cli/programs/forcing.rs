@@ -83,7 +83,7 @@ fn in_narrows_the_search_and_refuses_what_never_loads() {
     let bench = bench_with_runtime("");
     bench.finding(&format!("{HUNT} --in runtime -- ./app late"), "crash");
     let report = bench.clean(&format!("{HUNT} --complete --in app -- ./app late"));
-    assert_has(&report["notes"], "only app was searched");
+    assert_has(&report["notes"], "the search kept to app");
     bench
         .run(&format!("{HUNT} --in libnothing -- ./app late"))
         .refuses("never loaded");
@@ -98,7 +98,7 @@ fn in_follows_a_link_and_skip_leaves_a_library_out() {
     let report = bench.clean(&format!(
         "{HUNT} --complete --skip runtime --skip typo -- ./app late"
     ));
-    assert_has(&report["notes"], "runtime and typo was not searched");
+    assert_has(&report["notes"], "the search left out runtime and typo");
     assert_has(&report["notes"], "goes by typo");
 }
 

@@ -121,3 +121,10 @@ fn a_failure_that_the_fork_brings_about_is_excused() {
     assert_has(&report["notes"], "each trial was a new process");
     assert!(starts > TRIALS, "{report:#}");
 }
+
+#[test]
+fn a_failure_that_only_a_copy_has_had_is_neither_a_fault_nor_a_pass() {
+    let bench = bench_with_app("-DFIXED -DONCE -DSLEEP=300000");
+    let run = bench.run(&format!("{HUNT} --jobs 1 -- ./app")).exits(3);
+    run.prints("INCONCLUSIVE: a forked copy of the command failed");
+}

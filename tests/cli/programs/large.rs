@@ -64,6 +64,36 @@ fn a_large_library_that_the_main_thread_calls_beside_another_is_searched() {
 }
 
 #[test]
+fn in_a_large_program_such_a_library_is_named_until_it_is_searched() {
+    let (bench, hunt) = (Bench::new(), format!("{HUNT} --complete -- ./app"));
+    bench.library("libread.so", "programs/main_alone.c", "-DLIBRARY");
+    bench.program("app", "programs/main_alone.c", "-DBUSY ./libread.so");
+    assert_has(&bench.finding(&hunt, "crash")["summary"], "read_if_there");
+    let is_named = |trials: u32| {
+        let hunt = format!("hunt --strategy hold --jobs 1 --trials {trials} -- ./app");
+        let unsettled = bench.clean(&hunt)["coverage"]["unsettled"].to_string();
+        unsettled.contains("libread.so, a large library that only the main thread ran")
+    };
+    assert!(is_named(3));
+    bench.program(
+        "app",
+        "programs/main_alone.c",
+        "-DBUSY -DFIXED ./libread.so",
+    );
+    assert!(!is_named(3));
+}
+
+#[test]
+fn a_race_in_a_large_library_that_only_a_hold_outside_leads_to_is_found() {
+    let (bench, hunt) = (Bench::new(), format!("{HUNT} --complete -- ./app"));
+    bench.library("libbox.so", "programs/behind_flag.c", "-DLIBRARY");
+    bench.program("app", "programs/behind_flag.c", "./libbox.so");
+    assert_has(&bench.finding(&hunt, "crash")["summary"], "look_into");
+    bench.library("libbox.so", "programs/behind_flag.c", "-DLIBRARY -DFIXED");
+    assert_eq!(bench.clean(&hunt)["coverage"]["complete"], true);
+}
+
+#[test]
 fn a_loop_that_was_not_followed_to_its_end_is_in_the_last_line() {
     let is_said = |length: u32| {
         let bench = Bench::new();

@@ -8,7 +8,7 @@ use crate::scenario::Layer;
 use crate::space::Owner;
 use crate::supervise::family::Family;
 use crate::supervise::record::scope::{Attention, changes_environment};
-use crate::supervise::record::{BlindSpot, Location};
+use crate::supervise::record::{BlindSpot, Location, What};
 use crate::supervise::stacks::RawStack;
 use crate::tracee::Stopped;
 
@@ -77,6 +77,11 @@ impl Recorder<'_> {
             watch.sites.ignore(space, library);
         } else {
             watch.sites.rest_entry(entry);
+            let (module, births) = (library.module, watch.births);
+            let is_new = watch.entered_by_main.insert((module, births));
+            if is_new && !module.is_part_of_mpi() && !self.serves_mpi(thread) {
+                self.push(thread, What::Entered(module, births));
+            }
         }
         // Only now, or another thread could run through the function before its sites are there.
         space.clear(Owner::FunctionEntry, entry);

@@ -48,6 +48,7 @@ impl Observer for Recorder<'_> {
             process,
             RecordedProcess {
                 births,
+                entered_by_main: Default::default(),
                 sites,
                 hidden_writes,
             },

@@ -21,6 +21,7 @@ use super::sites::Sites;
 use super::touches::OnReturn;
 use super::trace::{BlindSpot, Event, Trace, TracedThread, Visit, What};
 use super::visit_count::{LaterVisits, VisitCount};
+use crate::elf::Module;
 use crate::nearby::NearbyMap;
 use crate::scenario::Layer;
 use crate::supervise::calls::SystemCall;
@@ -64,6 +65,8 @@ struct RecordedThread {
 struct RecordedProcess {
     /// How many threads it has started.
     births: usize,
+    /// The watched libraries that its main thread has entered, with how many it had started by then.
+    entered_by_main: FnvHashSet<(&'static Module, usize)>,
     sites: Sites,
     hidden_writes: HiddenWrites,
 }

@@ -241,6 +241,7 @@ impl Recorder<'_> {
             let mut sites = watch.sites.clone();
             sites.renew(family.space(child), true, |_| true);
             let copy = RecordedProcess {
+                entered_by_main: Default::default(),
                 births: 0,
                 sites,
                 hidden_writes: HiddenWrites::default(),
