@@ -13,7 +13,7 @@ use super::trial::Trial;
 use crate::known::KnownFaults;
 use crate::report::{Excused, Reason};
 use crate::scenario::Actor;
-use crate::supervise::{Outcome, Site, Trace};
+use crate::supervise::{HoldEnding, Outcome, Site, Trace};
 
 /// A library whose faults never look alike must not fill the memory.
 const MOST_FAILURES: usize = 64;
@@ -115,6 +115,19 @@ fn last_site(failed_trial: &FailedTrial) -> Option<Site> {
         .zip(outcomes)
         .filter_map(|(hold, outcome)| Some((hold, outcome.catch()?.at)));
     Site::of(caught.max_by_key(|&(_, at)| at)?.0)
+}
+
+/// What makes a failure slow to judge, the worst first. A hold that gave up may fail only by luck,
+/// and of several that shared a run, the one that matters has yet to be found.
+fn handicaps(failed_trial: &FailedTrial) -> [bool; 2] {
+    let Example {
+        schedule, outcome, ..
+    } = &failed_trial.example;
+    let catches = || outcome.forcing.catches();
+    [
+        catches().any(|catch| catch.ending() == Some(HoldEnding::TimedOut)),
+        schedule.is_shared_run() && catches().count() > 1,
+    ]
 }
 
 /// A hold that only keeps the other thread out of a lock brings the two together, and they race
@@ -268,6 +281,7 @@ impl Failures {
             let failed_trial = &waiting[index];
             (
                 !is_near_crash(failed_trial),
+                handicaps(failed_trial),
                 Reverse(nearness(failed_trial, recording)),
             )
         });
