@@ -12,6 +12,7 @@ use super::trial::Trial;
 use super::{crossed, lockstep};
 use crate::note::Note;
 use crate::scenario::Schedule;
+use crate::supervise::Manner;
 
 /// Holds get this many times the time of each other strategy, since they find what luck cannot.
 const HOLD_SHARE: u32 = 6;
@@ -268,6 +269,13 @@ impl<'a> Strategies<'a> {
             None => trial.schedule.moves_variables(),
         };
         trial.fresh = self.forking != Forking::Allowed || is_first || needs_start_up;
+        if let Some(point) = self.first_runs.fork_point()
+            && point.precedes_holds(&trial.schedule)
+        {
+            let run = self.first_runs.outcome.elapsed;
+            let rest = run.saturating_sub(point.after);
+            trial.manner = Manner::AfterStartUp(rest.div_duration_f64(run));
+        }
         Some(self.issue(strategy, number, trial))
     }
 

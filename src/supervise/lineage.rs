@@ -71,6 +71,11 @@ impl Lineage {
         id
     }
 
+    /// How many threads and processes it has started.
+    pub fn children_of(&self, id: ThreadId) -> usize {
+        self.0[id.0].children.len()
+    }
+
     /// How many further threads there have been in its process.
     pub fn births_beside(&self, id: ThreadId) -> usize {
         let main = self.main_of(id);

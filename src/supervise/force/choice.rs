@@ -63,6 +63,14 @@ impl Scheduler<'_> {
         !self.is_hurried && !scene.has_lasted(clock, self.turns.patience)
     }
 
+    fn has_patience_with_helpers(&self, scene: &mut impl Scene) -> bool {
+        let Manner::AfterStartUp(share) = self.manner else {
+            return true;
+        };
+        let limit = self.turns.patience.mul_f64(share).max(WATCHDOG_STALL);
+        !scene.has_lasted(Clock::Schedule, limit)
+    }
+
     /// `None` if nobody has the turn any more.
     fn review_turn(&mut self, scene: &mut impl Scene) -> Option<Decision> {
         let thread = self.turn?;
@@ -385,10 +393,13 @@ impl Scheduler<'_> {
             !(skips_idlers && doing == Doing::Waiting)
                 && self.is_worth_waiting_for(thread, doing, scene)
         });
+        let are_idle_helpers = !does(&of_partners, Doing::Waiting)
+            && awaited.iter().all(|&(_, doing)| doing == Doing::Waiting);
         if let Some(&(_, doing)) = awaited
             .iter()
             .min_by_key(|(_, doing)| *doing != Doing::Running)
             && self.has_patience(Clock::Schedule, doing, scene)
+            && (!are_idle_helpers || self.has_patience_with_helpers(scene))
         {
             return None;
         }

@@ -24,6 +24,9 @@ pub enum Manner {
     /// Nobody is kept waiting while a thread sleeps or waits for a time limit, if that thread has
     /// entered or is one of these. Any other may only be on its way.
     Brisk(Vec<Actor>),
+    /// Only this share of a run comes after its start-up, and so do all holds. A hold waits for
+    /// idle helpers no longer than it would in a program without that start-up.
+    AfterStartUp(f64),
     /// Nobody is kept waiting for a sleeping thread for longer than [`WATCHDOG_STALL`].
     Impatient,
     /// Every hold's breakpoint is there from start to end, and holds nobody.

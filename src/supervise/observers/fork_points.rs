@@ -11,9 +11,10 @@ use nix::unistd::Pid;
 use super::{Hit, Observer, Reaction};
 use crate::elf::{Mapped, Module, Purpose};
 use crate::inspect::Outside;
-use crate::scenario::{Layer, Schedule};
+use crate::scenario::{Actor, Ancestor, Hold, Layer, Schedule};
 use crate::space::{Change, Owner};
 use crate::supervise::family::Family;
+use crate::supervise::lineage::ThreadId;
 use crate::supervise::stacks::RawStack;
 use crate::tracee::Stopped;
 
@@ -27,9 +28,20 @@ pub struct ForkPoint {
     pub after: Duration,
     /// A library has started threads by then. A copy lacks those, and what they did is not seen in it.
     pub has_pool: bool,
+    /// How many threads and processes the main thread has started by then.
+    children: usize,
 }
 
 impl ForkPoint {
+    /// Whether the schedule has holds, and only for threads that begin after this point.
+    pub fn precedes_holds(self, schedule: &Schedule) -> bool {
+        let begins_later = |hold: &Hold| {
+            matches!(&hold.thread, Actor::Descendant { of: Ancestor::Main, births }
+                if births.first() > Some(&self.children))
+        };
+        !schedule.holds().is_empty() && schedule.holds().iter().all(begins_later)
+    }
+
     /// Whether the schedule means the same in a copy as in a new process.
     pub fn serves(self, schedule: &Schedule) -> bool {
         // The other layers watch the start-up too.
@@ -142,6 +154,7 @@ impl Observer for ForkPoints {
                         call: self.calls,
                         after: self.started.elapsed(),
                         has_pool: self.has_pool,
+                        children: family.lineage.children_of(ThreadId::MAIN),
                     });
                 }
                 ForkGoal::StopAt(point)
@@ -154,5 +167,31 @@ impl Observer for ForkPoints {
             }
         }
         Reaction::Pass
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::scenario::{Place, Turns};
+
+    #[test]
+    fn only_threads_that_begin_after_the_start_up_are_held_after_it() {
+        let point = ForkPoint {
+            call: 1,
+            after: Duration::ZERO,
+            has_pool: true,
+            children: 2,
+        };
+        let precedes = |births: &[usize]| {
+            let (of, births) = (Ancestor::Main, births.into());
+            let mut turns = Turns::new(0, Duration::ZERO);
+            let hold = Place::default().hold(Actor::Descendant { of, births }, 1);
+            turns.holds.push(hold);
+            point.precedes_holds(&Schedule::default().with_turns(turns))
+        };
+        let threads: [&[usize]; 5] = [&[], &[2], &[2, 3], &[3], &[3, 1]];
+        let expected = [false, false, false, true, true];
+        assert_eq!(threads.map(precedes), expected);
     }
 }
