@@ -6,6 +6,7 @@ mod exhaustive;
 mod failures;
 mod judge;
 mod machine;
+mod meetings;
 mod model;
 mod pool;
 mod program;

@@ -10,11 +10,11 @@ use crate::supervise::{Deed, Event, ThreadId, Trace, TracedThread, What};
 const WRITE: Instruction = Store(0, 1);
 const READ: Instruction = Load(0);
 
-fn does(instruction: Instruction) -> What {
+pub fn does(instruction: Instruction) -> What {
     What::Visit(visit(site(0), 1, instruction))
 }
 
-fn calls(function: &'static str) -> What {
+pub fn calls(function: &'static str) -> What {
     let mut call = visit(site(0), 1, Lock(0));
     call.call = Some(function);
     if function == "pthread_join" {
@@ -23,11 +23,11 @@ fn calls(function: &'static str) -> What {
     What::Visit(call)
 }
 
-/// Of the events of threads 0 and 1, the positions of each two that conflict.
-fn conflicts<const N: usize>(events: [(usize, What); N]) -> Vec<(usize, usize)> {
+/// Each event comes with the number of its thread, and each visit gets a site of its own.
+pub fn trace_of<const N: usize>(events: [(usize, What); N]) -> Trace {
     let mut trace = Trace::default();
     for (position, (thread, mut what)) in events.into_iter().enumerate() {
-        if let What::Visit(visit) = &mut what {
+        if let What::Visit(visit) | What::Held(visit) = &mut what {
             visit.site = site(1000 + position as u64);
         }
         let traced = TracedThread {
@@ -44,7 +44,12 @@ fn conflicts<const N: usize>(events: [(usize, What); N]) -> Vec<(usize, usize)> 
             what,
         });
     }
-    let found = Model::of(&trace).conflicts.into_iter();
+    trace
+}
+
+/// The positions of each two events that conflict.
+fn conflicts<const N: usize>(events: [(usize, What); N]) -> Vec<(usize, usize)> {
+    let found = Model::of(&trace_of(events)).conflicts.into_iter();
     found
         .map(|conflict| (conflict.earlier, conflict.later))
         .collect()

@@ -120,10 +120,8 @@ fn a_hold_that_only_keeps_a_thread_out_of_a_guard_is_not_the_cause() {
         "hunt --strategy hold --trials 40 --in gate.so -- ./app",
         "crash",
     );
-    assert!(
-        !finding["cause"].to_string().contains("guard"),
-        "{finding:#}"
-    );
+    assert_has(&finding["cause"], "main to be delayed");
+    assert!(!text(&finding["cause"]).contains("guard"), "{finding:#}");
     let finding = bench.finding(&format!("{HUNT} -- ./app"), "crash");
     assert_has(&finding["cause"], "read `is_ready`");
 }
