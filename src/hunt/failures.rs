@@ -176,6 +176,10 @@ impl Failures {
         self.position(id).is_some()
     }
 
+    fn group_of(&self, failed_trial: &FailedTrial) -> Option<&FailureGroup> {
+        Some(&self.all[self.position(&failed_trial.example.finding.id)?])
+    }
+
     fn position(&self, id: &str) -> Option<usize> {
         self.all
             .iter()
@@ -304,8 +308,7 @@ impl Failures {
 
     /// Whether the trial has failed as one did whose excuse may hold for it too.
     pub fn is_like_excused(&self, failed_trial: &FailedTrial) -> bool {
-        let index = self.position(&failed_trial.example.finding.id);
-        index.map(|index| &self.all[index]).is_some_and(|failure| {
+        self.group_of(failed_trial).is_some_and(|failure| {
             let mut reasons = failure.excuses.iter().map(|excused| excused.reason);
             failure.standing == FailureStatus::Excused
                 && reasons.any(|reason| reason != Reason::Forking)
@@ -355,8 +358,8 @@ impl Failures {
     }
 
     pub fn is_like_known(&self, failed_trial: &FailedTrial) -> bool {
-        let index = self.position(&failed_trial.example.finding.id);
-        index.is_some_and(|index| self.all[index].standing == FailureStatus::Known)
+        self.group_of(failed_trial)
+            .is_some_and(|failure| failure.standing == FailureStatus::Known)
     }
 
     /// The judge has a schedule for it, and is still at work. An interrupt would leave it at that.

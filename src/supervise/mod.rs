@@ -40,8 +40,8 @@ pub use loader_log::LoaderLog;
 pub use observers::{ForkPoint, Waits};
 pub use outcome::Outcome;
 pub use record::{
-    BlindSpot, Choice, Deed, Home, LOOP_VISITS, Libraries, Location, Recording, Scope, Site, Touch,
-    Trace, Visit, What,
+    BlindSpot, Choice, Deed, Home, LOOP_VISITS, LargeLibrary, Libraries, Location, Recording,
+    Scope, Site, Touch, Trace, Visit, What,
 };
 #[cfg(test)]
 pub use record::{Event, TracedThread};

@@ -13,7 +13,7 @@ pub use primitive::Primitive;
 
 use fnv::{FnvHashMap, FnvHashSet};
 
-use crate::supervise::{ThreadId, Trace, Visit};
+use crate::supervise::{LargeLibrary, ThreadId, Trace, Visit, What};
 
 pub struct Model<'a> {
     pub trace: &'a Trace,
@@ -21,6 +21,8 @@ pub struct Model<'a> {
     pub sections: Sections,
     /// By the position of the earlier visit.
     pub conflicts: Vec<Conflict>,
+    /// The large libraries that ran beside another thread, and that the trace lacks.
+    pub missed_libraries: Vec<LargeLibrary>,
     unsteady_locks: FnvHashSet<u64>,
     /// The visits that count, by position. Of a loop that changed nothing, only the first round does.
     visits: Vec<Option<&'a Visit>>,
@@ -45,12 +47,29 @@ impl<'a> Model<'a> {
             order: HappensBefore::of(trace),
             sections: Sections::of(trace),
             conflicts: Vec::new(),
+            missed_libraries: Vec::new(),
             unsteady_locks: Default::default(),
             visits,
         };
         model.conflicts = conflicts::find(&model);
         model.unsteady_locks = conflicts::settle_locks(&mut model);
+        model.missed_libraries = model.find_missed_libraries();
         model
+    }
+
+    fn find_missed_libraries(&self) -> Vec<LargeLibrary> {
+        let mut missed = self.trace.latecomers.clone();
+        for (position, event) in self.trace.events.iter().enumerate() {
+            if let What::Entered(library, births) = event.what
+                && !missed
+                    .iter()
+                    .any(|&(known, start)| known == library && start <= births)
+                && self.has_company(position)
+            {
+                missed.push((library, births));
+            }
+        }
+        missed
     }
 
     pub fn visit(&self, position: usize) -> Option<&'a Visit> {

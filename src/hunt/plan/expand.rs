@@ -11,7 +11,6 @@ use super::lead_up::LeadUps;
 use super::memory::Extent;
 use super::obligations::{Doubt, Obligation, OrderKey, Standing};
 use super::pairs::{self, Circumstances};
-use super::postponed::missed_libraries;
 use super::queue::Work;
 use super::{Planner, Size};
 use crate::elf::Purpose;
@@ -177,7 +176,7 @@ impl Planner {
             _ => (SINGLES_FIRST, 3.0),
         };
         match parent {
-            Some(parent) if !missed_libraries(model).is_empty() => {
+            Some(parent) if !model.missed_libraries.is_empty() => {
                 self.record_again_under(parent.clone());
             }
             Some(parent) if found.is_empty() => self.memory.note(&parent.settles, Extent::Explored),

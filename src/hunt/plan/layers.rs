@@ -1,13 +1,12 @@
 //! Adds to the search what a recording has come upon: more code, other processes, or Python.
 
 use super::obligations::{Doubt, Obligation};
-use super::postponed::{LargeLibrary, missed_libraries};
 use super::queue::Work;
 use super::{Planner, Shape};
 use crate::checks::Fate;
 use crate::hunt::model::Model;
 use crate::scenario::Layer;
-use crate::supervise::Outcome;
+use crate::supervise::{LargeLibrary, Outcome};
 
 /// About this many holds in the user's own Python go before the recording of its packages.
 const OWN_CODE_FIRST: f64 = 64.0;
@@ -55,8 +54,8 @@ impl Planner {
             .for_each(|&layer| self.add_layer(layer));
         let is_unfinished = trace.layer == Layer::Processes && outcome.fate == Fate::CutOff;
         let mut wanted = likely_libraries(model);
-        wanted.retain(|(library, _)| self.scope.start_of(library).is_none());
-        let mut others = missed_libraries(model);
+        wanted.retain(|(library, _)| self.scope.lacks_large(library));
+        let mut others = model.missed_libraries.clone();
         others.retain(|library| !wanted.contains(library));
         wanted.extend(self.postpone_libraries(others));
         if is_unfinished || !self.scope.widen(trace, &wanted) {

@@ -9,12 +9,8 @@ use super::Planner;
 use super::attempt::Attempt;
 use super::obligations::{Obligation, Standing};
 use crate::elf::Module;
-use crate::hunt::model::Model;
 use crate::report::{Unsettled, UnsettledState};
-use crate::supervise::{Scope, What};
-
-/// A large library, and how many threads its process has started when it is first of interest.
-pub type LargeLibrary = (&'static Module, usize);
+use crate::supervise::{LargeLibrary, Scope};
 
 #[derive(Default)]
 pub struct Postponed {
@@ -25,28 +21,12 @@ pub struct Postponed {
     holds: Vec<Attempt>,
 }
 
-/// The large libraries that ran beside another thread, and that this recording lacks.
-pub fn missed_libraries(model: &Model) -> Vec<LargeLibrary> {
-    let mut missed = model.trace.latecomers.clone();
-    for (position, event) in model.trace.events.iter().enumerate() {
-        if let What::Entered(library, births) = event.what
-            && !missed
-                .iter()
-                .any(|&(known, start)| known == library && start <= births)
-            && model.has_company(position)
-        {
-            missed.push((library, births));
-        }
-    }
-    missed
-}
-
 impl Postponed {
     /// For the report.
     pub fn unrecorded(&self, scope: &Scope) -> Vec<Unsettled> {
         let libraries = self.libraries.iter().map(|&(library, _)| library);
         let names = libraries
-            .filter(|library| scope.start_of(library).is_none())
+            .filter(|library| scope.lacks_large(library))
             .map(Module::name);
         let row = |name: String| Unsettled {
             state: UnsettledState::Open,
@@ -64,8 +44,9 @@ impl Planner {
             return libraries;
         }
         for (library, start) in libraries {
-            let is_recorded = (self.scope.start_of(library)).is_some_and(|known| known <= start);
-            if !is_recorded && !self.postponed.libraries.contains(&(library, start)) {
+            if !self.scope.has_large(library, start)
+                && !self.postponed.libraries.contains(&(library, start))
+            {
                 self.postponed.libraries.push((library, start));
                 self.obligations.add(Obligation::Postponed);
             }

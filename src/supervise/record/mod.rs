@@ -20,7 +20,7 @@ mod trace;
 mod visit_count;
 
 pub use recorder::{Recorder, Recording};
-pub use scope::{Choice, Libraries, Scope};
+pub use scope::{Choice, LargeLibrary, Libraries, Scope};
 pub use site::{Location, Site};
 pub use touches::variable_list;
 pub use trace::{BlindSpot, Deed, Home, Touch, Trace, Visit, What};

@@ -18,6 +18,10 @@ use crate::workers::lock;
 const LARGE: u64 = 2 << 20;
 const ENVIRONMENT_WRITERS: [&str; 3] = ["setenv", "putenv", "unsetenv"];
 
+/// A large library, and how many threads its process has started when it is first of interest. No hold
+/// can reorder what came before.
+pub type LargeLibrary = (&'static Module, usize);
+
 /// The libraries that the user has named, as paths or names.
 #[derive(Debug, Clone, Default)]
 pub struct Choice {
@@ -49,9 +53,8 @@ pub struct Scope {
 pub enum Libraries {
     /// All but the C runtime, unless that is among these files, which the scenario calls into.
     OfCallTest(Vec<String>),
-    /// The small ones, and these large ones, which are known to run beside other threads. Each comes with
-    /// how many threads its process has started by then, since no hold can reorder what came before.
-    OfProgram(Vec<(&'static Module, usize)>),
+    /// The small ones, and these large ones, which are known to run beside other threads.
+    OfProgram(Vec<LargeLibrary>),
 }
 
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -140,7 +143,7 @@ impl Scope {
                 called.contains(&module.label) || !module.is_infrastructure()
             }
             Libraries::OfProgram(_) if is_runtime || always_matters(module) => !is_runtime,
-            _ if self.start_of(module).is_some_and(|start| start <= births) => true,
+            _ if self.has_large(module, births) => true,
             _ if self.watches_others => return Attention::Watched,
             Libraries::OfProgram(_) => false,
         };
@@ -154,13 +157,17 @@ impl Scope {
         }
     }
 
-    /// From the birth of which thread on a large library is recorded.
-    pub fn start_of(&self, module: &Module) -> Option<usize> {
+    /// Whether a large library is recorded once its process has started this many threads.
+    pub fn has_large(&self, module: &Module, births: usize) -> bool {
         let Libraries::OfProgram(large) = &self.libraries else {
-            return None;
+            return false;
         };
-        let known = large.iter().find(|&&(known, _)| known == module);
-        known.map(|&(_, start)| start)
+        (large.iter()).any(|&(known, start)| known == module && start <= births)
+    }
+
+    /// Whether a large library is not recorded, however many threads there are.
+    pub fn lacks_large(&self, module: &Module) -> bool {
+        !self.has_large(module, usize::MAX)
     }
 
     /// Whether it gets no attention, however many threads there are.
@@ -168,9 +175,9 @@ impl Scope {
         self.attention(module, usize::MAX) == Attention::Ignored
     }
 
-    /// Takes in what a recording has found, and the large libraries that are `wanted` from the birth of
-    /// which thread on. Says whether the next one of its layer will see more.
-    pub fn widen(&mut self, trace: &Trace, wanted: &[(&'static Module, usize)]) -> bool {
+    /// Takes in what a recording has found, and the large libraries that are `wanted`. Says whether
+    /// the next one of its layer will see more.
+    pub fn widen(&mut self, trace: &Trace, wanted: &[LargeLibrary]) -> bool {
         match trace.layer {
             Layer::Native => {
                 let has_more_data =
@@ -191,10 +198,10 @@ impl Scope {
     }
 
     /// Says whether any is new, or is to be recorded sooner than it was.
-    pub fn add_libraries(&mut self, wanted: &[(&'static Module, usize)]) -> bool {
+    pub fn add_libraries(&mut self, wanted: &[LargeLibrary]) -> bool {
         let mut has_more_code = false;
         for &(module, start) in wanted {
-            if self.start_of(module).is_none_or(|known| start < known)
+            if !self.has_large(module, start)
                 && let Libraries::OfProgram(large) = &mut self.libraries
             {
                 large.retain(|&(known, _)| known != module);

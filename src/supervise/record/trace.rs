@@ -7,6 +7,7 @@ use std::sync::Arc;
 use fnv::FnvHashSet;
 use nix::unistd::Pid;
 
+use super::scope::LargeLibrary;
 use super::site::{Location, Site};
 use super::touches;
 use crate::elf::Module;
@@ -305,9 +306,8 @@ pub struct Trace {
     pub has_lending: bool,
     /// Every library of every process.
     pub loaded: Vec<&'static Module>,
-    /// The libraries that were not recorded, and that a second thread entered, each with how
-    /// many threads its process had started when that one began.
-    pub latecomers: Vec<(&'static Module, usize)>,
+    /// The libraries that were not recorded, and that a second thread entered.
+    pub latecomers: Vec<LargeLibrary>,
 }
 
 impl Trace {
