@@ -37,7 +37,7 @@ pub use job::{Job, StallRules};
 pub use lineage::Lineage;
 pub use lineage::ThreadId;
 pub use loader_log::LoaderLog;
-pub use observers::{ForkPoint, Waits};
+pub use observers::{ForkPoint, Overrun, Waits};
 pub use outcome::Outcome;
 pub use record::{
     BlindSpot, Choice, Deed, Home, LOOP_VISITS, LargeLibrary, Libraries, Location, Recording,

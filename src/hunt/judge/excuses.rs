@@ -13,7 +13,7 @@ use crate::hunt::plan::LeadUps;
 use crate::hunt::trial::{Company, Trial, Watch};
 use crate::report::{Excused, Reason, time_in_words};
 use crate::scenario::{Actor, Layer, Schedule};
-use crate::supervise::{Manner, Outcome, WATCHDOG_STALL, Waits};
+use crate::supervise::{Manner, Outcome, Overrun, WATCHDOG_STALL, Waits};
 
 /// A pause that no time limit is meant to notice.
 const SHORT_PAUSE: Duration = Duration::from_millis(1);
@@ -174,9 +174,7 @@ impl Judge<'_> {
     fn overruns(&self, failed: &Example) -> Result<Vec<(Actor, String)>> {
         let waits = failed.outcome.waits.iter();
         let suspects = waits.filter(|(thread, waits)| {
-            may_have_given_up(failed, thread)
-                && waits.was_kept_waiting
-                && waits.exceed(Waits::default())
+            may_have_given_up(failed, thread) && waits.overrun(Waits::default()).is_some()
         });
         let suspects = suspects.collect_vec();
         if suspects.is_empty() {
@@ -194,22 +192,23 @@ impl Judge<'_> {
             let own = passes
                 .iter()
                 .map(|run| run.waits.get(thread).copied().unwrap_or_default());
-            let usual = own.max_by_key(|usual| (usual.expired, usual.pauses))?;
-            let what = match waits.expired > usual.expired {
-                true => format!("a timed wait of {thread} ran out that succeeds in passing runs"),
-                false => format!(
-                    "{thread} tried again {} times, and at most {} in passing runs",
-                    waits.pauses, usual.pauses
+            let usual = own.max_by_key(|usual| (usual.expired.all, usual.sleeps.all))?;
+            let what = match waits.overrun(usual)? {
+                Overrun::TimedWait => {
+                    format!("a timed wait of {thread} ran out that succeeds in passing runs")
+                }
+                Overrun::Retries { made, usual } => format!(
+                    "{thread} tried again {made} times, and at most {usual} in passing runs"
                 ),
             };
-            waits.exceed(usual).then(|| (thread.clone(), what))
+            Some((thread.clone(), what))
         });
         Ok(overruns.collect())
     }
 
     /// For a failure that cannot be run again, what its own trial shows of a timed wait.
     pub(super) fn own_wait_ran_out(&self, known: &Example) -> Result<Option<Excused>> {
-        let has_expired = known.outcome.waits.values().any(|waits| waits.expired > 0);
+        let has_expired = (known.outcome.waits.values()).any(|waits| waits.expired.all > 0);
         if !has_expired || !self.may_be_time_limit(known) {
             return Ok(None);
         }

@@ -299,7 +299,7 @@ impl Attempt {
             .and_then(|partner| outcome.waits.get(partner));
         catch.and_then(Catch::ending) == Some(HoldEnding::TimedOut)
             && outcome.forcing.has_outwaited_idlers
-            && waits.is_some_and(|waits| waits.expired == 0)
+            && waits.is_some_and(|waits| waits.expired.all == 0)
     }
 
     /// Goes on to a hold four times as long, if the hunt has the `time` to run that and judge what follows.

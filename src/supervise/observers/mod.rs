@@ -14,6 +14,6 @@ pub use moving_list::MovingList;
 pub use segments::Segments;
 pub use startup::{Detail, StartUps};
 pub use variables::Variables;
-pub use waits::{WaitCounter, Waits};
+pub use waits::{Overrun, WaitCounter, Waits};
 
 use super::observer::{Hit, Observer, Reaction};

@@ -10,21 +10,49 @@ use crate::inspect;
 use crate::supervise::family::{Family, Thread};
 use crate::supervise::lineage::ThreadId;
 
-#[derive(Debug, Clone, Copy, Default, PartialEq)]
+/// Yields are not counted: many locks make some before they block, and give nothing up.
+#[derive(Debug, Clone, Copy, Default)]
 pub struct Waits {
     /// Waits for something else that ended because their time was up.
-    pub expired: u32,
-    /// Sleeps and yields, as a retry loop makes one in each round.
-    pub pauses: u32,
-    /// One of those ended while regtest kept another thread back. A wait that runs out with every
-    /// thread free has lost its wake-up, and would at any limit.
-    pub was_kept_waiting: bool,
+    pub expired: WaitCount,
+    /// A retry loop makes one in each round.
+    pub sleeps: WaitCount,
+}
+
+#[derive(Debug, Clone, Copy, Default)]
+pub struct WaitCount {
+    pub all: u32,
+    /// Those that ended while regtest kept another thread back. The others are not its doing.
+    beside_parked: u32,
+}
+
+/// How a thread's time was up, where in passing runs it is not.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Overrun {
+    TimedWait,
+    Retries { made: u32, usual: u32 },
+}
+
+impl WaitCount {
+    fn add(&mut self, is_any_parked: bool) {
+        self.all += 1;
+        self.beside_parked += u32::from(is_any_parked);
+    }
+
+    fn exceeds(self, usual: u32) -> bool {
+        self.beside_parked > 0 && self.all > usual
+    }
 }
 
 impl Waits {
-    /// One pause more is what any loop makes that waits for a thread which is a little late.
-    pub fn exceed(self, usual: Self) -> bool {
-        self.expired > usual.expired || self.pauses > usual.pauses + 1
+    /// `usual` are those of the same thread in a run that passes.
+    pub fn overrun(self, usual: Self) -> Option<Overrun> {
+        if self.expired.exceeds(usual.expired.all) {
+            return Some(Overrun::TimedWait);
+        }
+        let (made, usual) = (self.sleeps.all, usual.sleeps.all);
+        // One sleep more is what any loop makes that waits for a thread which is a little late.
+        (self.sleeps.exceeds(usual + 1)).then_some(Overrun::Retries { made, usual })
     }
 }
 
@@ -50,12 +78,13 @@ impl Observer for WaitCounter {
         let thread = family.threads[&tid].id;
         let has_expired = (self.call_meant(thread, call))
             .has_run_out(result, |descriptor| inspect::is_blocking(tid, descriptor));
-        let is_pause = matches!(call, Syscall::Sleep | Syscall::Yield);
         let waits = self.waits.entry(thread).or_default();
-        waits.expired += u32::from(has_expired);
-        waits.pauses += u32::from(is_pause);
-        waits.was_kept_waiting |=
-            (has_expired || is_pause) && family.threads.values().any(Thread::is_parked);
+        let count = match call {
+            _ if has_expired => &mut waits.expired,
+            Syscall::Sleep => &mut waits.sleeps,
+            _ => return,
+        };
+        count.add(family.threads.values().any(Thread::is_parked));
     }
 }
 
@@ -63,6 +92,25 @@ impl Observer for WaitCounter {
 mod tests {
     use super::*;
     use crate::supervise::lineage::Lineage;
+
+    /// For each wait, whether another thread was kept back when it ended.
+    fn waits(expired: &[bool], sleeps: &[bool]) -> Waits {
+        let mut waits = Waits::default();
+        expired.iter().for_each(|&kept| waits.expired.add(kept));
+        sleeps.iter().for_each(|&kept| waits.sleeps.add(kept));
+        waits
+    }
+
+    #[test]
+    fn only_the_kind_of_wait_that_ended_beside_a_parked_thread_is_an_overrun() {
+        let overrun = |expired, sleeps| waits(expired, sleeps).overrun(waits(&[], &[false]));
+        assert_eq!(overrun(&[true], &[false]), Some(Overrun::TimedWait));
+        assert_eq!(overrun(&[false], &[true]), None);
+        let retries = Overrun::Retries { made: 3, usual: 1 };
+        assert_eq!(overrun(&[], &[true; 3]), Some(retries));
+        assert_eq!(overrun(&[], &[true; 2]), None);
+        assert_eq!(overrun(&[], &[false; 3]), None);
+    }
 
     #[test]
     fn an_interrupted_wait_runs_out_when_it_is_resumed_and_a_sleep_does_not() {

@@ -63,6 +63,13 @@ fn a_sleep_that_ends_while_all_threads_are_paused_shows_no_time_limit() {
 }
 
 #[test]
+fn a_thread_that_spins_on_its_way_to_a_race_has_met_no_time_limit() {
+    let report = bench_with_limits().json("hunt --time 30s -- ./limits spins", 1);
+    assert_has(&report["findings"][0]["cause"], "`name");
+    assert_eq!(report["excused"], serde_json::json!([]));
+}
+
+#[test]
 fn what_a_time_limit_excuses_is_counted_and_under_strict_a_finding() {
     let (bench, target) = (bench_with_limits(), "--trials 24 -- ./limits timed-wait");
     bench
