@@ -228,9 +228,10 @@ class Function:
         self.loop_start: int | None = None
 
     def on_instruction(self, offset: int) -> None:
-        thread, step = self.thread, self.steps.get(offset)
-        if step is None:
+        if offset not in self.steps:
             return
+        # In free-threaded 3.13, `get` waits for its own lock when another thread made the value.
+        thread, step = self.thread, self.steps[offset]
         thread.may_switch |= offset == self.loop_start
         self.loop_start = step.loop_start
         self.budget -= 1
