@@ -3,7 +3,7 @@
 //! that cannot be read or written only costs time.
 
 use std::io::Write;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use super::Module;
 use super::functions::Function;
@@ -36,7 +36,7 @@ fn functions_path(module: &Module) -> Option<PathBuf> {
 }
 
 pub fn read_functions(module: &Module) -> Option<Vec<Function>> {
-    let words = decode(&std::fs::read(functions_path(module)?).ok()?)?;
+    let words = load(&functions_path(module)?)?;
     let functions = words
         .as_chunks()
         .0
@@ -60,7 +60,7 @@ pub fn write_functions(module: &Module, functions: &[Function]) -> Option<()> {
 }
 
 pub fn read_shapes(build_id: &str) -> Option<Vec<u64>> {
-    decode(&std::fs::read(path_in(SHAPES, build_id)?).ok()?)
+    load(&path_in(SHAPES, build_id)?)
 }
 
 pub fn write_shapes(build_id: &str, shapes: impl Iterator<Item = u64>) -> Option<()> {
@@ -68,6 +68,11 @@ pub fn write_shapes(build_id: &str, shapes: impl Iterator<Item = u64>) -> Option
         path_in(SHAPES, build_id).filter(|path| !path.exists())?,
         shapes,
     )
+}
+
+fn load(path: &Path) -> Option<Vec<u64>> {
+    // Reading a pipe or a device might never end.
+    decode(&path.is_file().then(|| std::fs::read(path))?.ok()?)
 }
 
 fn save(path: PathBuf, words: impl Iterator<Item = u64>) -> Option<()> {

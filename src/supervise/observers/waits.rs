@@ -22,8 +22,8 @@ pub struct Waits {
 #[derive(Debug, Clone, Copy, Default)]
 pub struct WaitCount {
     pub all: u32,
-    /// Those that ended while regtest kept another thread back. The others are not its doing.
-    beside_parked: u32,
+    /// Whether one ended while regtest kept another thread back. If not, they are not its doing.
+    was_beside_parked: bool,
 }
 
 /// How a thread's time was up, where in passing runs it is not.
@@ -36,11 +36,11 @@ pub enum Overrun {
 impl WaitCount {
     fn add(&mut self, is_any_parked: bool) {
         self.all += 1;
-        self.beside_parked += u32::from(is_any_parked);
+        self.was_beside_parked |= is_any_parked;
     }
 
     fn exceeds(self, usual: u32) -> bool {
-        self.beside_parked > 0 && self.all > usual
+        self.was_beside_parked && self.all > usual
     }
 }
 

@@ -175,6 +175,10 @@ fn the_cache_is_used_and_a_damaged_or_missing_one_changes_nothing() {
         .shell("set -e; for file in cache/regtest/*/*; do test -s $file; echo >> $file; done")
         .exits(0);
     assert_eq!(hunt("cache"), id);
+    bench
+        .shell("set -e; for file in cache/regtest/*/*; do rm $file; mkfifo $file; done")
+        .exits(0);
+    assert_eq!(hunt("cache"), id);
     assert_eq!(hunt("app/is-no-folder"), id);
 }
 
