@@ -69,13 +69,23 @@ pub fn lock_holder(
         let mut lines = details.lines();
         lines.any(|line| line.starts_with("lock:") && line.contains(&inode))
     };
-    processes.find(|&process| {
-        let entries = fs::read_dir(files::path(process, "fdinfo"))
-            .into_iter()
-            .flatten();
-        let mut details = entries.filter_map(|entry| fs::read_to_string(entry.ok()?.path()).ok());
-        details.any(has_lock)
+    processes.find(|&process| details_of_all(process).any(has_lock))
+}
+
+/// Whether it has a `timerfd` that has gone off and has yet to be read.
+pub fn has_expired_timer(tid: Pid) -> bool {
+    details_of_all(tid).any(|details| {
+        let mut lines = details.lines();
+        let ticks = lines.find_map(|line| line.strip_prefix("ticks:"));
+        ticks.is_some_and(|ticks| ticks.trim() != "0")
     })
+}
+
+fn details_of_all(tid: Pid) -> impl Iterator<Item = String> {
+    let entries = fs::read_dir(files::path(tid, "fdinfo"))
+        .into_iter()
+        .flatten();
+    entries.filter_map(|entry| fs::read_to_string(entry.ok()?.path()).ok())
 }
 
 /// Without those of devices, which a driver has the other end of.

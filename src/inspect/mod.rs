@@ -22,7 +22,8 @@ use procfs::process::{MMapPath, StatFlags};
 use crate::lapses::ProcPart;
 
 pub use descriptors::{
-    SharedMapping, is_blocking, is_open_for_writing, lock_holder, shared_mappings, target_of,
+    SharedMapping, has_expired_timer, is_blocking, is_open_for_writing, lock_holder,
+    shared_mappings, target_of,
 };
 pub use effort::EffortMeter;
 pub use files::{MappingList, reading, status};

@@ -9,6 +9,8 @@ pub struct Excused {
     pub reason: Reason,
     /// What the experiment was, and how it came out.
     pub evidence: String,
+    /// The last that the failing trial wrote, by which a reader can check the excuse.
+    pub output: Vec<String>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, thiserror::Error)]
@@ -18,7 +20,7 @@ pub enum Reason {
     )]
     TimeLimit,
     #[error(
-        "a watchdog gave up on a thread that regtest held past its time limit; --strict counts it"
+        "regtest held a thread for a second or more, which may be past a watchdog's time limit; --strict counts it"
     )]
     Watchdog,
     #[error("regtest's breakpoints bring it about, as in code that reads itself")]

@@ -60,8 +60,12 @@ pub fn render(report: &Report) -> String {
     }
     for excused in &report.excused {
         page.section(CAUTION, &format!("excused: {}", excused.summary));
-        page.line(PLAIN, &format!("  reason    {}", excused.reason));
-        page.line(PLAIN, &format!("  evidence  {}", excused.evidence));
+        let mut facts = vec![
+            vec!["reason".into(), excused.reason.to_string()],
+            vec!["evidence".into(), excused.evidence.clone()],
+        ];
+        facts.extend((excused.output.last()).map(|line| vec!["last line".into(), line.clone()]));
+        page.table(2, facts);
     }
     if !report.notes.is_empty() {
         page.line(PLAIN, "");

@@ -10,12 +10,14 @@ mod experiment;
 mod replays;
 mod shrink;
 mod side_by_side;
+mod time_limits;
 mod variables;
 mod window;
 
 use std::sync::{Arc, Mutex};
 
 use anyhow::Result;
+use itertools::Itertools;
 
 pub use replays::time_for_replays;
 
@@ -162,13 +164,17 @@ impl Judge<'_> {
                 .turns
                 .as_ref()
                 .is_some_and(|turns| turns.actors().next().is_none());
-        // On a busy machine, a hold lasts longer than its patience says.
-        let mut catches = known.outcome.forcing.catches();
-        let has_lasted =
-            catches.any(|catch| matches!(catch.ending(), None | Some(HoldEnding::TimedOut)));
+        // On a busy machine and in a recording, a thread is kept back for longer than the patience says.
+        let forcing = &known.outcome.forcing;
+        let has_lasted = (forcing.catches())
+            .any(|catch| matches!(catch.ending(), None | Some(HoldEnding::TimedOut)))
+            || (own.turns.as_ref()).is_some_and(|turns| forcing.longest_idling > turns.patience);
         let patient = has_lasted.then(|| known.lasting_schedule());
         let schedules = match order_taken(known) {
-            Some(taken) if is_left_to_itself => vec![taken],
+            Some(taken) if is_left_to_itself => {
+                let patient = has_lasted.then(|| taken.with_more_patience());
+                std::iter::once(taken).chain(patient).collect_vec()
+            }
             taken => std::iter::once(own).chain(taken).chain(patient).collect(),
         };
         for schedule in schedules {

@@ -277,7 +277,8 @@ impl Attempt {
         self.cost = (self.cost + SECOND_TRIES_LATER) * 2.0;
     }
 
-    /// Whether the hold ended while the other thread waited for it with a limit that had yet to run out.
+    /// Whether the hold ended while the other thread waited with a limit that had yet to run out.
+    /// For a blind hold, any thread may be the other.
     fn has_cut_a_wait_short(&self, outcome: &Outcome, index: usize) -> bool {
         let catch = outcome
             .forcing
@@ -292,6 +293,9 @@ impl Attempt {
         };
         if self.is_overlap() {
             return outcome.record.history.registrations_at(released) > 1;
+        }
+        if self.is_blind() {
+            return outcome.forcing.was_outlasted_by_a_wait;
         }
         let waits = self
             .partner
@@ -338,6 +342,10 @@ impl Attempt {
             _ => None,
         };
         let doubt = match ending {
+            // It was to show what the others do meanwhile, and they did not get to the end of that.
+            _ if self.is_blind() && !outcome.findings.is_empty() => {
+                return Standing::Unknown(Doubt::Failed);
+            }
             Some(HoldEnding::Met) => return Standing::Forced,
             Some(HoldEnding::BlockedBy) => return Standing::Impossible(Obstacle::Lock),
             // The other thread may have taken another way, by coming sooner than in the recording.
@@ -360,6 +368,9 @@ impl Attempt {
             }
             Some(HoldEnding::AllBlocked) => return Standing::Impossible(Obstacle::NobodyComes),
             _ if !outcome.findings.is_empty() => return Standing::Unknown(Doubt::Failed),
+            _ if has_cut_a_wait_short && self.is_blind() => {
+                return Standing::Unknown(Doubt::LongWait);
+            }
             // It was only to let the others run until they wait, which they have.
             Some(HoldEnding::TimedOut)
                 if self.until.is_empty()

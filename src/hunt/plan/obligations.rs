@@ -101,6 +101,9 @@ pub enum Obstacle {
 pub enum Doubt {
     #[error("the other thread had not come when the hold gave up")]
     TimedOut,
+    /// Unlike the others, a hunt with more time can settle this one.
+    #[error("another thread's timed wait is longer than this --time lets a hold last")]
+    LongWait,
     #[error("no thread came to the hold again")]
     NotReached,
     #[error("a failure ended its trial first")]
@@ -209,6 +212,9 @@ impl Obligations {
             let what = obligation.in_words();
             let key = match standing {
                 Standing::Open => (UnsettledState::Open, what),
+                Standing::Unknown(doubt @ Doubt::LongWait) => {
+                    (UnsettledState::Open, format!("{what}: {doubt}"))
+                }
                 Standing::Unknown(doubt) => (UnsettledState::Unknown, format!("{what}: {doubt}")),
                 Standing::Forced | Standing::Impossible(_) => continue,
             };

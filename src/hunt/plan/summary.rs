@@ -4,7 +4,6 @@ use anyhow::{Result, bail};
 
 use super::Planner;
 use super::obligations::Obligation;
-use super::tally::Tally;
 use crate::note::Note;
 use crate::report::Coverage;
 use crate::supervise::{BlindSpot, Choice};
@@ -31,20 +30,22 @@ impl Planner {
         names: &'n [String],
         skipped: &[String],
     ) -> impl Iterator<Item = &'n String> {
-        let Tally {
-            loaded, scripts, ..
-        } = &self.tally;
-        let stands_for_any = move |name: &String| {
-            let choice = Choice {
-                only: vec![name.clone()],
-                skipped: skipped.into(),
-            };
-            loaded.iter().any(|module| choice.includes_library(module))
-                || scripts.iter().any(|file| choice.includes_script(file))
+        let is_unmatched = move |name: &&String| self.files_meant_by(name, skipped) == 0;
+        let known = names.iter().filter(|_| self.shapes[0].size.is_some());
+        known.filter(is_unmatched)
+    }
+
+    /// How many of the libraries and Python files that loaded go by this name, and are not `skipped`.
+    fn files_meant_by(&self, name: &str, skipped: &[String]) -> usize {
+        let choice = Choice {
+            only: vec![name.into()],
+            skipped: skipped.into(),
         };
-        names
-            .iter()
-            .filter(move |name| self.shapes[0].size.is_some() && !stands_for_any(name))
+        let (libraries, scripts) = (self.tally.loaded.iter(), self.tally.scripts.iter());
+        libraries
+            .filter(|module| choice.includes_library(module))
+            .count()
+            + scripts.filter(|file| choice.includes_script(file)).count()
     }
 
     /// What is to be said of `--in` and `--skip`, whatever the hunt has found.
@@ -61,8 +62,12 @@ impl Planner {
             });
         }
         if !skipped.is_empty() {
+            let with_count = |name: &String| match self.files_meant_by(name, &[]) {
+                0 | 1 => name.clone(),
+                count => format!("the {count} files that go by {name}"),
+            };
             notes.push(Note::LibrariesSkipped {
-                libraries: skipped.clone(),
+                libraries: skipped.iter().map(with_count).collect(),
             });
         }
         notes

@@ -43,6 +43,7 @@ fn an_excuse_may_hold_for_a_later_failure_unless_it_was_the_fork() {
             summary: String::new(),
             reason,
             evidence: String::new(),
+            output: Vec::new(),
         };
         failures.excuse(&failed_trial, excused);
         assert_eq!(failures.is_like_excused(&failed_trial), may_hold);

@@ -134,6 +134,14 @@ fn a_failure_that_a_long_pause_of_all_threads_brings_about_is_a_time_limit() {
     };
     assert_eq!(scripted(100, timed).excuse(false), Some(Reason::TimeLimit));
     assert_eq!(scripted(100, timed).excuse(true), None);
+    let looping = |trial: &Trial| match trial.manner {
+        Manner::PausedInLoop { pause, .. } => pause > Duration::from_millis(50),
+        _ => is_overtaken(trial),
+    };
+    assert_eq!(
+        scripted(100, looping).excuse(false),
+        Some(Reason::TimeLimit)
+    );
     let whatever_the_pause = |trial: &Trial| !trial.schedule.holds().is_empty();
     assert_eq!(scripted(100, whatever_the_pause).excuse(false), None);
 }

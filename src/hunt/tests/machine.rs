@@ -80,6 +80,10 @@ impl Scene for World {
         false
     }
 
+    fn wake_ups(&self, _: ThreadId) -> Option<u64> {
+        None
+    }
+
     fn now(&self) -> u64 {
         self.now
     }

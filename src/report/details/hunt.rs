@@ -1,6 +1,7 @@
 //! What a hunt covered.
 
 use std::collections::BTreeMap;
+use std::path::Path;
 
 use itertools::Itertools;
 use serde::Serialize;
@@ -160,7 +161,7 @@ impl Coverage {
         if let Some(library) = most_left.filter(|_| searched.count() > 1 && are_all_counted) {
             words += &format!(
                 ", or with --skip {} to leave out where most is left",
-                file_name(&library.path)
+                name_to_skip(&library.path)
             );
         }
         self.has_open().then_some(words)
@@ -274,6 +275,16 @@ impl Coverage {
     }
 }
 
+/// Many packages have Python files of the same name, so those go with their folder.
+fn name_to_skip(path: &str) -> String {
+    let folder = Path::new(path).parent().and_then(Path::file_name);
+    let name = match folder.filter(|_| path.ends_with(".py")) {
+        Some(folder) => format!("{}/{}", folder.display(), file_name(path)),
+        None => file_name(path),
+    };
+    shlex::try_quote(&name).unwrap_or_default().into_owned()
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -301,6 +312,13 @@ mod tests {
             ..Coverage::default()
         };
         coverage.next_step().unwrap()
+    }
+
+    #[test]
+    fn the_name_to_skip_is_one_word_that_stands_for_one_file() {
+        assert_eq!(name_to_skip("/site/retry/__init__.py"), "retry/__init__.py");
+        assert_eq!(name_to_skip("app.py"), "app.py");
+        assert_eq!(name_to_skip("/lib/my lib.so"), "'my lib.so'");
     }
 
     #[test]

@@ -288,7 +288,7 @@ impl Scheduler<'_> {
         self.give_turn(thread, scene)
     }
 
-    fn longest_waiting(&self, is_wanted: impl Fn(Parked) -> bool) -> Option<ThreadId> {
+    pub(super) fn longest_waiting(&self, is_wanted: impl Fn(Parked) -> bool) -> Option<ThreadId> {
         let wanted =
             (self.members.iter()).filter(|(_, member)| member.parked.is_some_and(&is_wanted));
         Some(*wanted.min_by_key(|(_, member)| member.last_turn)?.0)
@@ -324,8 +324,13 @@ impl Scheduler<'_> {
 
     /// Whether nobody is kept waiting while this thread idles.
     fn is_brisk_with(&self, thread: ThreadId, scene: &impl Scene) -> bool {
-        matches!(&self.manner, Manner::Brisk(others)
-            if self.has_entered(thread) || others.contains(&scene.actor(thread)))
+        match &self.manner {
+            Manner::Brisk(others) => {
+                self.has_entered(thread) || others.contains(&scene.actor(thread))
+            }
+            Manner::BriskOnceMet => self.holds.has_last_met(),
+            _ => false,
+        }
     }
 
     fn is_worth_waiting_for(&mut self, thread: ThreadId, doing: Doing, scene: &impl Scene) -> bool {
@@ -366,7 +371,9 @@ impl Scheduler<'_> {
     fn ending_of(&mut self, held: ThreadId, scene: &mut impl Scene) -> Option<HoldEnding> {
         let mut look = self.look(scene);
         for (thread, doing) in &mut look {
-            if *doing == Doing::Blocked && scene.is_open_to_outside(*thread) {
+            if *doing == Doing::Waiting {
+                (self.timed_waiters.entry(*thread)).or_insert_with(|| scene.wake_ups(*thread));
+            } else if *doing == Doing::Blocked && scene.is_open_to_outside(*thread) {
                 *doing = Doing::Waiting;
             }
         }
@@ -429,6 +436,9 @@ impl Scheduler<'_> {
         ending: HoldEnding,
         scene: &mut impl Scene,
     ) -> Decision {
+        let mut waiters = std::mem::take(&mut self.timed_waiters).into_iter();
+        self.forcing.was_outlasted_by_a_wait |= ending == HoldEnding::TimedOut
+            && waiters.any(|(thread, before)| before.is_some() && scene.wake_ups(thread) == before);
         self.holds.release(held, ending, scene.now());
         self.give_turn(held, scene)
     }

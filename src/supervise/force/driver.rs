@@ -9,6 +9,7 @@ use super::gates::Gates;
 use super::live::{LiveScene, Observations};
 use super::mpi::{self, MpiCalls};
 use super::outcome::{Forcing, HoldEnding, HoldOutcome};
+use super::pause::Pause;
 use super::scheduler::{Arrival, Decision, Manner, Reach, Scheduler};
 use super::spin::{SpinCheck, Stepping};
 use crate::arch::{Split, Syscall};
@@ -49,8 +50,9 @@ pub struct Driver<'a> {
     are_located: Vec<bool>,
     /// The value that each thread had read when it was held in the middle of an instruction.
     old_values: FnvHashMap<ThreadId, Vec<u8>>,
-    /// The threads that were asleep when all were paused, and when they may go on sleeping.
-    paused_sleepers: Option<(Vec<Pid>, Instant)>,
+    pause: Option<Pause>,
+    /// The first thread to have slept or yielded beside one that is kept back.
+    looper: Option<Pid>,
     spin_check: SpinCheck,
     mpi_calls: MpiCalls,
     last_change: Instant,
@@ -81,7 +83,8 @@ impl<'a> Driver<'a> {
                 .map(|hold| !matches!(hold.address(), Address::Instruction(..)))
                 .collect(),
             old_values: FnvHashMap::default(),
-            paused_sleepers: None,
+            pause: None,
+            looper: None,
             spin_check: SpinCheck::new(),
             mpi_calls: MpiCalls::new(),
             last_change: Instant::now(),
@@ -114,7 +117,7 @@ impl<'a> Driver<'a> {
 
     /// Whether a thread waits for the schedule's sake, so that a stall is none of the trial's making.
     pub fn holds_anybody_back(&self) -> bool {
-        self.paused_sleepers.is_some() || self.scheduler.holds_anybody_back()
+        self.pause.is_some() || self.scheduler.holds_anybody_back()
     }
 
     pub fn hurry(&mut self) {
@@ -122,7 +125,7 @@ impl<'a> Driver<'a> {
     }
 
     fn is_paused(&self, tid: Pid) -> bool {
-        (self.paused_sleepers.as_ref()).is_some_and(|(sleepers, _)| sleepers.contains(&tid))
+        self.pause.as_ref().is_some_and(|pause| pause.keeps(tid))
     }
 
     pub fn take_notices(&mut self) -> Vec<(ThreadId, What)> {
@@ -157,12 +160,9 @@ impl<'a> Driver<'a> {
 
     /// Gives the thread that is to go on now, if any. [`Self::resume`] lets it.
     pub fn decide(&mut self, family: &mut Family) -> Option<ThreadId> {
-        let due = self
-            .paused_sleepers
-            .take_if(|(_, until)| Instant::now() > *until);
-        due.into_iter()
-            .flat_map(|(sleepers, _)| sleepers)
-            .for_each(|tid| family.unpark(tid));
+        if let Some(pause) = self.pause.take_if(|pause| pause.is_over()) {
+            pause.end(family);
+        }
         self.seen.forget_looks();
         if self.scheduler.keeps_anybody() {
             self.mpi_calls.look(family);
@@ -211,6 +211,12 @@ impl<'a> Driver<'a> {
         self.with_scene(family, |scheduler, scene| scheduler.note_news(scene));
     }
 
+    /// Recording makes a loop's work take longer, but not its sleeps. Those still use up a turn.
+    pub fn note_repeat(&mut self) {
+        self.note_change();
+        self.seen.overlook_all_work();
+    }
+
     /// The thread is about to wait at the gate, where it still answers signals.
     pub fn on_gate(
         &mut self,
@@ -236,8 +242,17 @@ impl<'a> Driver<'a> {
     }
 
     /// A thread is leaving a system call. Says whether it is to be parked.
-    pub fn parks_after(&mut self, family: &Family, tid: Pid, call: Syscall, result: i64) -> bool {
+    pub fn parks_after(
+        &mut self,
+        family: &mut Family,
+        tid: Pid,
+        call: Syscall,
+        result: i64,
+    ) -> bool {
         let thread = family.threads[&tid].id;
+        if matches!(call, Syscall::Sleep | Syscall::Yield) && result == 0 {
+            self.on_round_of_loop(family, tid);
+        }
         match call {
             Syscall::FutexWake => self.scheduler.on_waking(thread, result.max(0) as u64),
             Syscall::Lifecycle => self.scheduler.on_waking(thread, 0),
@@ -374,7 +389,14 @@ impl<'a> Driver<'a> {
         if let Manner::Paused(length) = self.scheduler.manner
             && index + 1 == holds.len()
         {
-            self.pause_everybody(family, hit.id, length);
+            // Their sleep runs on meanwhile, which would let them catch up with the others.
+            let moving = family.moving().map(|(tid, _)| tid);
+            let sleepers = moving
+                .filter(|&tid| family.wait_of(tid) == Wait::Sleep)
+                .collect();
+            self.pause = Some(Pause::make(family, length, sleepers, length));
+            self.note_news(family);
+            self.scheduler.list = [family.lineage.actor(hit.id)].into();
         }
         for process in Vec::from_iter(self.processes.keys().copied()) {
             self.set_breakpoints(family, process);
@@ -382,21 +404,25 @@ impl<'a> Driver<'a> {
         Reaction::Hold { is_split }
     }
 
-    /// A thread that is interrupted stays stopped for as long as we do not look at it.
-    fn pause_everybody(&mut self, family: &mut Family, held: ThreadId, length: Duration) {
-        let sleepers = family
-            .moving()
-            .map(|(tid, _)| tid)
-            .filter(|&tid| family.wait_of(tid) == Wait::Sleep)
-            .collect();
-        for &tid in family.threads.keys() {
-            family.interrupt(tid);
+    /// A thread has slept or yielded, maybe too briefly for any look at it to show that.
+    fn on_round_of_loop(&mut self, family: &mut Family, tid: Pid) {
+        let is_release_due = match self.scheduler.manner {
+            Manner::BriskOnceMet => self.scheduler.holds.has_last_met(),
+            Manner::PausedInLoop { pause, behind } => {
+                if self.looper.is_none() && self.scheduler.last_kept_back().is_some() {
+                    self.looper = Some(tid);
+                    let others = family.moving().map(|(other, _)| other);
+                    let others = others.filter(|&other| other != tid).collect();
+                    self.pause = Some(Pause::make(family, pause, others, behind));
+                    return self.note_news(family);
+                }
+                self.looper == Some(tid)
+            }
+            _ => false,
+        };
+        if is_release_due && let Some(kept) = self.scheduler.last_kept_back() {
+            self.with_scene(family, |scheduler, scene| scheduler.end_with(kept, scene));
         }
-        std::thread::sleep(length);
-        // Their sleep has run on meanwhile, which would let them catch up with the others.
-        self.paused_sleepers = Some((sleepers, Instant::now() + length));
-        self.scheduler.list = [family.lineage.actor(held)].into();
-        self.note_news(family);
     }
 
     /// Takes a breakpoint away that has only slowed a thread, if it keeps doing so or has no more use.

@@ -263,6 +263,17 @@ impl<'a> Holds<'a> {
         Some(next?.thread)
     }
 
+    /// The thread that the schedule's last hold keeps now.
+    pub fn thread_at_last(&self) -> Option<ThreadId> {
+        let holding = self.holding.last()?;
+        (holding.index + 1 == self.holds.len()).then_some(holding.thread)
+    }
+
+    pub fn has_last_met(&self) -> bool {
+        let catch = self.outcomes.last().and_then(HoldOutcome::catch);
+        catch.is_some_and(|catch| catch.partner.is_some())
+    }
+
     fn holding(&self, thread: ThreadId) -> Option<&Holding> {
         self.holding.iter().find(|holding| holding.thread == thread)
     }

@@ -47,6 +47,11 @@ impl Observations {
         }
     }
 
+    pub fn overlook_all_work(&mut self) {
+        self.turn.overlook_all_work();
+        self.schedule.overlook_all_work();
+    }
+
     /// What was seen before a decision says nothing about the next.
     pub fn forget_looks(&mut self) {
         self.running.clear();
@@ -141,6 +146,10 @@ impl Scene for LiveScene<'_> {
             matches!(wait, Wait::Input(_) | Wait::Pause | Wait::Signal)
                 && outside_of(self.family, tid).can_end(wait)
         })
+    }
+
+    fn wake_ups(&self, thread: ThreadId) -> Option<u64> {
+        inspect::wake_ups(self.family.tid_of(thread)?)
     }
 
     fn now(&self) -> u64 {

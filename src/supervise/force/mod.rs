@@ -12,6 +12,7 @@ mod mpi;
 mod outcome;
 mod passers;
 mod patience;
+mod pause;
 mod scene;
 mod scheduler;
 mod spin;

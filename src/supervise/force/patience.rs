@@ -42,6 +42,14 @@ impl Patience {
         }
     }
 
+    /// Starts again, but for the time that has been slept.
+    pub fn overlook_all_work(&mut self) {
+        *self = Self {
+            slept: self.slept,
+            ..Self::new()
+        };
+    }
+
     /// `cpu` is the trial's CPU time so far, and `running` are the threads that want a core. If
     /// there are none, the time counts as sleep.
     pub fn is_used_up(&mut self, limit: Duration, cpu: Duration, running: &[Pid]) -> bool {

@@ -36,6 +36,8 @@ pub trait Scene {
     fn doing(&mut self, thread: ThreadId) -> Doing;
     /// Whether a timer or a socket may wake a thread that is blocked. Finding that out takes long.
     fn is_open_to_outside(&mut self, thread: ThreadId) -> bool;
+    /// How often a thread that does not run now has woken.
+    fn wake_ups(&self, thread: ThreadId) -> Option<u64>;
     /// In nanoseconds.
     fn now(&self) -> u64;
     fn has_lasted(&mut self, clock: Clock, limit: Duration) -> bool;

@@ -24,6 +24,8 @@ pub enum Manner {
     /// Nobody is kept waiting while a thread sleeps or waits for a time limit, if that thread has
     /// entered or is one of these. Any other may only be on its way.
     Brisk(Vec<Actor>),
+    /// The same for all threads, but only once the last hold's other side has come.
+    BriskOnceMet,
     /// Only this share of a run comes after its start-up, and so do all holds. A hold waits for
     /// idle helpers no longer than it would in a program without that start-up.
     AfterStartUp(f64),
@@ -33,6 +35,13 @@ pub enum Manner {
     Sham,
     /// At the last hold all threads stop for this long, and then the held one goes first.
     Paused(Duration),
+    /// All threads stop for the `pause` when one first sleeps or yields beside the last thread that
+    /// the schedule keeps back. It then has one more round of its loop before that thread goes on.
+    /// Any others stay `behind` for a while, so that none of them gains by the pause.
+    PausedInLoop {
+        pause: Duration,
+        behind: Duration,
+    },
 }
 
 /// Where threads enter.
@@ -141,6 +150,8 @@ pub struct Scheduler<'a> {
     pub(super) woken: u64,
     /// Since when threads have been kept waiting for one that sleeps.
     pub(super) idle_since: Option<u64>,
+    /// The threads seen in a timed wait during this hold, and how often each had woken by then.
+    pub(super) timed_waiters: BTreeMap<ThreadId, Option<u64>>,
     pub(super) forcing: Forcing,
     /// What it has done with threads, for the recorder.
     pub notices: Vec<(ThreadId, What)>,
@@ -178,6 +189,7 @@ impl<'a> Scheduler<'a> {
             is_hurried: false,
             woken: 0,
             idle_since: None,
+            timed_waiters: BTreeMap::new(),
             forcing: Forcing::default(),
             notices: Vec::new(),
         }
@@ -337,6 +349,24 @@ impl<'a> Scheduler<'a> {
         if self.is_filling_in(thread) {
             self.end_turn(thread, What::Cut);
         }
+    }
+
+    /// The thread at the last hold or, if the schedule has none, one at an entrance.
+    pub fn last_kept_back(&self) -> Option<ThreadId> {
+        match self.turns.holds.is_empty() {
+            true => self.longest_waiting(|reason| matches!(reason, Parked::Entrance { .. })),
+            false => self.holds.thread_at_last(),
+        }
+    }
+
+    /// This thread is to go on at once, and nobody takes turns any more.
+    pub fn end_with(&mut self, thread: ThreadId, scene: &impl Scene) {
+        self.is_free = true;
+        if let Some(other) = self.turn {
+            self.end_turn(other, What::Cut);
+        }
+        self.list = [scene.actor(thread)].into();
+        (self.listed, self.needs_leader) = (None, false);
     }
 
     /// The thread with the turn was shown to spin. `fingerprint` is the same for the same loop.

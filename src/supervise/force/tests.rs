@@ -12,6 +12,7 @@ struct Beside {
     doing: Doing,
     /// What both clocks show.
     elapsed: Duration,
+    wake_ups: u64,
 }
 
 const PATIENCE: Duration = Duration::from_secs(20);
@@ -23,6 +24,7 @@ fn scene_with_worker(doing: Doing) -> (Beside, ThreadId) {
         lineage,
         doing,
         elapsed: Duration::ZERO,
+        wake_ups: 0,
     };
     (scene, worker)
 }
@@ -49,6 +51,10 @@ impl Scene for Beside {
 
     fn is_open_to_outside(&mut self, _: ThreadId) -> bool {
         false
+    }
+
+    fn wake_ups(&self, _: ThreadId) -> Option<u64> {
+        Some(self.wake_ups)
     }
 
     fn now(&self) -> u64 {
@@ -90,4 +96,20 @@ fn a_long_start_up_adds_nothing_to_the_wait_for_idle_helpers() {
     assert!(!is_released(Manner::AfterStartUp(0.75), Doing::Waiting));
     assert!(!is_released(Manner::AfterStartUp(0.25), Doing::Asleep));
     assert!(!is_released(Manner::AsScheduled, Doing::Waiting));
+}
+
+#[test]
+fn a_timed_wait_outlasts_a_hold_unless_its_thread_has_woken_meanwhile() {
+    let has_outlasted = |doing: Doing, wake_ups: u64| {
+        let ((mut scene, worker), turns) = (scene_with_worker(doing), turns_with_hold());
+        let mut scheduler = Scheduler::new(&turns, Manner::AsScheduled, Reach::Schedule);
+        scheduler.arrive(worker, turns.holds[0].address(), &mut scene);
+        assert_eq!(scheduler.decide(&mut scene), Decision::Wait);
+        (scene.elapsed, scene.wake_ups) = (2 * PATIENCE, wake_ups);
+        assert_eq!(scheduler.decide(&mut scene), Decision::Resume(worker));
+        scheduler.finish().was_outlasted_by_a_wait
+    };
+    assert!(has_outlasted(Doing::Waiting, 0));
+    assert!(!has_outlasted(Doing::Waiting, 1));
+    assert!(!has_outlasted(Doing::Asleep, 0));
 }

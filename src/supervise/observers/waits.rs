@@ -22,8 +22,8 @@ pub struct Waits {
 #[derive(Debug, Clone, Copy, Default)]
 pub struct WaitCount {
     pub all: u32,
-    /// Whether one ended while regtest kept another thread back. If not, they are not its doing.
-    was_beside_parked: bool,
+    /// Those that ended while regtest kept another thread back. The others are not its doing.
+    beside_parked: u32,
 }
 
 /// How a thread's time was up, where in passing runs it is not.
@@ -36,23 +36,38 @@ pub enum Overrun {
 impl WaitCount {
     fn add(&mut self, is_any_parked: bool) {
         self.all += 1;
-        self.was_beside_parked |= is_any_parked;
+        self.beside_parked += u32::from(is_any_parked);
     }
 
     fn exceeds(self, usual: u32) -> bool {
-        self.was_beside_parked && self.all > usual
+        self.beside_parked > 0 && self.all > usual
     }
 }
 
 impl Waits {
+    /// Whether regtest had no part in the extra waits of this run, unlike in the `earlier` one.
+    pub fn is_overrun_unforced(self, earlier: Self, usual: Self) -> bool {
+        let (own, earlier, allowed) = match earlier.overrun(usual) {
+            Some(Overrun::TimedWait) => (self.expired, earlier.expired, usual.expired.all),
+            _ => (self.sleeps, earlier.sleeps, usual.harmless_sleeps()),
+        };
+        own.beside_parked < earlier.beside_parked && own.beside_parked <= allowed
+    }
+
+    /// One sleep more is what any loop makes that waits for a thread which is a little late.
+    fn harmless_sleeps(self) -> u32 {
+        self.sleeps.all + 1
+    }
+
     /// `usual` are those of the same thread in a run that passes.
     pub fn overrun(self, usual: Self) -> Option<Overrun> {
         if self.expired.exceeds(usual.expired.all) {
             return Some(Overrun::TimedWait);
         }
-        let (made, usual) = (self.sleeps.all, usual.sleeps.all);
-        // One sleep more is what any loop makes that waits for a thread which is a little late.
-        (self.sleeps.exceeds(usual + 1)).then_some(Overrun::Retries { made, usual })
+        (self.sleeps.exceeds(usual.harmless_sleeps())).then_some(Overrun::Retries {
+            made: self.sleeps.all,
+            usual: usual.sleeps.all,
+        })
     }
 }
 
@@ -60,9 +75,18 @@ impl Waits {
 pub struct WaitCounter {
     pub waits: BTreeMap<ThreadId, Waits>,
     latest_calls: BTreeMap<ThreadId, Syscall>,
+    /// An event loop may have its time limit in a `timerfd`. Looking for one takes long.
+    looks_at_timers: bool,
 }
 
 impl WaitCounter {
+    pub fn new(looks_at_timers: bool) -> Self {
+        Self {
+            looks_at_timers,
+            ..Self::default()
+        }
+    }
+
     /// The kernel goes on with a wait that a stop of ours has interrupted, but under another name.
     fn call_meant(&mut self, thread: ThreadId, call: Syscall) -> Syscall {
         let latest = self.latest_calls.entry(thread).or_insert(call);
@@ -76,8 +100,13 @@ impl WaitCounter {
 impl Observer for WaitCounter {
     fn on_syscall(&mut self, family: &mut Family, tid: Pid, call: Syscall, result: i64) {
         let thread = family.threads[&tid].id;
-        let has_expired = (self.call_meant(thread, call))
-            .has_run_out(result, |descriptor| inspect::is_blocking(tid, descriptor));
+        let meant = self.call_meant(thread, call);
+        let has_expired = meant
+            .has_run_out(result, |descriptor| inspect::is_blocking(tid, descriptor))
+            || self.looks_at_timers
+                && matches!(meant, Syscall::Poll { .. })
+                && result > 0
+                && inspect::has_expired_timer(tid);
         let waits = self.waits.entry(thread).or_default();
         let count = match call {
             _ if has_expired => &mut waits.expired,
@@ -110,6 +139,16 @@ mod tests {
         assert_eq!(overrun(&[], &[true; 3]), Some(retries));
         assert_eq!(overrun(&[], &[true; 2]), None);
         assert_eq!(overrun(&[], &[false; 3]), None);
+    }
+
+    #[test]
+    fn retries_that_go_on_after_the_release_were_not_for_the_held_thread() {
+        let is_unforced = |sleeps: &[bool], usual: &[bool]| {
+            waits(&[], sleeps).is_overrun_unforced(waits(&[], &[true; 4]), waits(&[], usual))
+        };
+        assert!(is_unforced(&[true, false, false, false], &[false]));
+        assert!(!is_unforced(&[true, true, true, false], &[false]));
+        assert!(!is_unforced(&[true; 4], &[false; 9]));
     }
 
     #[test]

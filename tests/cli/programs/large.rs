@@ -121,6 +121,19 @@ fn what_was_left_out_by_name_is_in_the_last_line_and_cannot_be_all() {
 }
 
 #[test]
+fn a_name_that_leaves_out_several_files_says_so() {
+    let bench = Bench::new();
+    bench.write("l.c", "int uses;");
+    bench.write("app.c", "int main(void) { return 0; }");
+    let script = "set -e; for n in 1 2; do cc -shared -fPIC l.c -o libpart.so.$n; done
+        cc app.c -Wl,--no-as-needed ./libpart.so.* -o app";
+    bench.shell(script).exits(0);
+    let hunt = |name: &str| bench.run(&format!("{HUNT} --complete --skip {name} -- ./app"));
+    hunt("libpart").prints("left out the 2 files that go by libpart");
+    hunt("libpart.so.1").prints("left out libpart.so.1");
+}
+
+#[test]
 fn another_build_with_the_same_id_and_size_gets_its_own_cache() {
     let bench = Bench::new();
     for alignment in [16, 256] {

@@ -49,6 +49,54 @@ fn a_thread_that_times_itself() {
 }
 
 #[test]
+fn a_loop_that_yields_until_its_deadline() {
+    only_overruns("yields", "gives up in the next round");
+}
+
+#[test]
+fn an_event_loop_with_its_limit_in_a_timer() {
+    only_overruns("timer", "a timed wait of main.1 ran out");
+}
+
+#[test]
+fn a_poll_does_not_keep_its_turn_through_a_whole_recording() {
+    let report = bench_with_limits().clean(&format!("{HUNT} --trials 24 -- ./limits polls-first"));
+    assert_ne!(report["coverage"]["libraries"][0]["conflicts"], 0);
+}
+
+#[test]
+fn a_thread_that_tries_again_after_a_race_has_met_no_time_limit() {
+    let report = bench_with_limits().json("hunt --time 30s -- ./limits retries", 1);
+    assert_has(&report["findings"][0]["cause"], "`port");
+    assert_eq!(report["excused"], serde_json::json!([]));
+}
+
+#[test]
+fn a_thread_that_works_by_the_clock_on_its_way_to_a_race_has_met_no_time_limit() {
+    let report = bench_with_limits().json("hunt --time 30s -- ./limits works", 1);
+    assert_eq!(report["excused"], serde_json::json!([]));
+}
+
+#[test]
+fn a_search_is_complete_only_once_each_timed_wait_has_run_out() {
+    let bench = Bench::new();
+    let hunt = |flags: &str, status: i32| {
+        bench.program("periodic", "programs/periodic.c", flags);
+        bench.json("hunt --complete --time 2min -- ./periodic", status)
+    };
+    assert_eq!(hunt("-DPERIOD_MS=300", 1)["findings"][0]["kind"], "crash");
+    assert_eq!(
+        hunt("-DPERIOD_MS=300 -DFIXED", 0)["coverage"]["complete"],
+        true
+    );
+    // An exit after a wait has run out may be the program's way of giving up.
+    assert_has(&hunt("-DPERIOD_MS=300 -DCHECKED", 3)["excused"], "no level");
+    let unsettled = &hunt("-DPERIOD_MS=600000", 3)["coverage"]["unsettled"];
+    assert_eq!(unsettled[0]["state"], "open");
+    assert_has(&unsettled[0]["what"], "timed wait is longer");
+}
+
+#[test]
 fn a_short_sleep_orders_nothing() {
     let bench = bench_with_limits();
     let report = bench.json("hunt --time 30s -- ./limits naps", 1);
@@ -76,6 +124,7 @@ fn what_a_time_limit_excuses_is_counted_and_under_strict_a_finding() {
         .run(&format!("{HUNT} {target}"))
         .exits(0)
         .prints("a timed wait of main.1 ran out")
+        .prints("no answer")
         .prints("1 failure excused");
     bench.finding(&format!("{HUNT} --strict {target}"), "crash");
 }
