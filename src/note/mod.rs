@@ -108,6 +108,7 @@ pub enum Note {
     SearchNarrowed {
         libraries: Vec<String>,
     },
+    LongWaitLeftOut,
     LibrariesSkipped {
         libraries: Vec<String>,
     },
@@ -357,6 +358,10 @@ impl fmt::Display for Note {
             Note::SearchNarrowed { libraries } => {
                 write!(f, "the search kept to {} (--in)", libraries.join(" and "))
             }
+            Note::LongWaitLeftOut => f.write_str(
+                "a timed wait outlasted the longest hold, so a race in what its thread does when \
+                 that wait runs out would go unseen",
+            ),
             Note::LibrariesSkipped { libraries } => {
                 write!(
                     f,
@@ -477,6 +482,7 @@ impl Note {
             Note::LaterRoundsLeftOut { .. } => {
                 Some("the later rounds of a loop were not searched".into())
             }
+            Note::LongWaitLeftOut => Some("what follows a long timed wait was not searched".into()),
             Note::ToolGotNoTable => Some("no runtime's table reached your tool".into()),
             _ => None,
         }

@@ -164,11 +164,12 @@ impl Judge<'_> {
                 .turns
                 .as_ref()
                 .is_some_and(|turns| turns.actors().next().is_none());
-        // On a busy machine and in a recording, a thread is kept back for longer than the patience says.
+        // A thread may have been kept back for longer than its schedule says: on a busy machine, in a
+        // recording, or because the other one had passed already and was waiting for it.
         let forcing = &known.outcome.forcing;
-        let has_lasted = (forcing.catches())
-            .any(|catch| matches!(catch.ending(), None | Some(HoldEnding::TimedOut)))
-            || (own.turns.as_ref()).is_some_and(|turns| forcing.longest_idling > turns.patience);
+        let has_lasted = !forcing.longest_idling.is_zero()
+            || (forcing.catches())
+                .any(|catch| matches!(catch.ending(), None | Some(HoldEnding::TimedOut)));
         let patient = has_lasted.then(|| known.lasting_schedule());
         let schedules = match order_taken(known) {
             Some(taken) if is_left_to_itself => {

@@ -295,7 +295,9 @@ impl Attempt {
             return outcome.record.history.registrations_at(released) > 1;
         }
         if self.is_blind() {
-            return outcome.forcing.was_outlasted_by_a_wait;
+            // What a longer stall brought about would be put down to a watchdog.
+            return outcome.forcing.was_outlasted_by_a_wait
+                && 4 * self.patience() <= WATCHDOG_STALL;
         }
         let waits = self
             .partner
@@ -401,7 +403,10 @@ impl Attempt {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::checks::Fate;
     use crate::hunt::tests::site;
+    use crate::scenario::Turns;
+    use crate::supervise::{Forcing, Trace};
 
     /// A first try in a large program, of a conflict between this thread and the first.
     fn free(thread: usize, position: usize) -> Attempt {
@@ -422,6 +427,34 @@ mod tests {
         assert_eq!(joiners(&first), [true; 3]);
         first.crowded_out();
         assert_eq!(joiners(&first), [false, true, false]);
+    }
+
+    #[test]
+    fn a_blind_hold_that_a_wait_outlasts_is_made_longer_if_the_hunt_has_the_time() {
+        let judge = |patience_ms: u64, time: u64| {
+            let turns = Turns::new(0, Duration::from_millis(patience_ms));
+            let (lead_up, thread) = (Schedule::default().with_turns(turns), Actor::TestThread(0));
+            let mut attempt = Attempt::new(0, Arc::new(lead_up), thread.clone(), site(1), 1);
+            attempt.settles = vec![Obligation::BlindHold(0, site(1))];
+            let catch = Catch {
+                thread,
+                at: 0,
+                release: Some((1, HoldEnding::TimedOut)),
+                partner: None,
+                was_first: false,
+            };
+            let forcing = Forcing {
+                holds: vec![HoldOutcome::Caught(catch)],
+                has_outwaited_idlers: true,
+                was_outlasted_by_a_wait: true,
+                ..Forcing::default()
+            };
+            let outcome = Outcome::imagined(Fate::Exited(0), forcing, Trace::default());
+            attempt.judge(&outcome, 0, Some(Duration::from_secs(time)))
+        };
+        assert_eq!(judge(100, 60), Standing::Open);
+        assert_eq!(judge(100, 5), Standing::Unknown(Doubt::LongWait));
+        assert_eq!(judge(400, 60), Standing::Forced);
     }
 
     #[test]

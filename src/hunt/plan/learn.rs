@@ -183,6 +183,9 @@ impl Planner {
             if catch.is_some_and(Catch::is_blocked) && !is_too_late {
                 *self.blocked.entry(attempt.kind()).or_default() += 1;
             }
+            self.tally.has_long_wait |= attempt.is_blind()
+                && standing.is_settled()
+                && outcome.forcing.was_outlasted_by_a_wait;
             let has_kept_all_out = holds.get(index).is_some_and(HoldOutcome::has_kept_all_out);
             // After an upset the other thread may be gone, unless it is seen to wait for the held one.
             let was_awaited = catch.and_then(Catch::ending) == Some(HoldEnding::BlockedBy);

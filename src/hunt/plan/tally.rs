@@ -33,6 +33,8 @@ pub struct Tally {
     /// Or a second process that uses the same data.
     pub has_second_thread: bool,
     has_mpi_threads: bool,
+    /// A timed wait has outlasted the longest blind hold.
+    pub has_long_wait: bool,
     pub older_glibc_note: Option<Note>,
     /// One that its thread comes to more often than is recorded, and that may then still matter.
     loop_site: Option<Site>,
@@ -159,6 +161,7 @@ impl Tally {
             .chain(self.loop_site.map(|site| Note::LaterRoundsLeftOut {
                 place: site.origin(),
             }))
+            .chain(self.has_long_wait.then_some(Note::LongWaitLeftOut))
             .chain(self.has_mpi_threads.then_some(Note::MpiThreadsLeftOut))
             .collect()
     }

@@ -27,7 +27,7 @@ impl Scripted {
         let catch = HoldOutcome::Caught(Catch {
             thread: Actor::TestThread(0),
             at: 0,
-            release: Some((self.stall.as_nanos() as u64, HoldEnding::TimedOut)),
+            release: Some((self.stall.as_nanos() as u64, HoldEnding::AllBlocked)),
             partner: None,
             was_first: false,
         });

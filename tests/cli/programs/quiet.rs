@@ -78,22 +78,21 @@ fn a_thread_that_works_by_the_clock_on_its_way_to_a_race_has_met_no_time_limit()
 }
 
 #[test]
-fn a_search_is_complete_only_once_each_timed_wait_has_run_out() {
+fn what_follows_a_timed_wait_is_searched_or_said_not_to_be() {
     let bench = Bench::new();
     let hunt = |flags: &str, status: i32| {
         bench.program("periodic", "programs/periodic.c", flags);
         bench.json("hunt --complete --time 2min -- ./periodic", status)
     };
-    assert_eq!(hunt("-DPERIOD_MS=300", 1)["findings"][0]["kind"], "crash");
-    assert_eq!(
-        hunt("-DPERIOD_MS=300 -DFIXED", 0)["coverage"]["complete"],
-        true
-    );
+    assert_eq!(hunt("-DPERIOD_MS=200", 1)["findings"][0]["kind"], "crash");
+    let sound = hunt("-DPERIOD_MS=200 -DFIXED", 0);
+    assert_eq!(sound["notes"], serde_json::json!([]));
     // An exit after a wait has run out may be the program's way of giving up.
-    assert_has(&hunt("-DPERIOD_MS=300 -DCHECKED", 3)["excused"], "no level");
-    let unsettled = &hunt("-DPERIOD_MS=600000", 3)["coverage"]["unsettled"];
-    assert_eq!(unsettled[0]["state"], "open");
-    assert_has(&unsettled[0]["what"], "timed wait is longer");
+    assert_has(&hunt("-DPERIOD_MS=200 -DCHECKED", 3)["excused"], "no level");
+    assert_has(
+        &hunt("-DPERIOD_MS=600000", 0)["notes"],
+        "outlasted the longest hold",
+    );
 }
 
 #[test]
