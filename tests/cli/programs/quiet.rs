@@ -79,8 +79,8 @@ fn a_thread_that_works_by_the_clock_on_its_way_to_a_race_has_met_no_time_limit()
 
 #[test]
 fn what_follows_a_timed_wait_is_searched_or_said_not_to_be() {
-    let bench = Bench::new();
     let hunt = |flags: &str, status: i32| {
+        let bench = Bench::new();
         bench.program("periodic", "programs/periodic.c", flags);
         bench.json("hunt --complete --time 2min -- ./periodic", status)
     };
