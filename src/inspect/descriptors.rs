@@ -3,7 +3,7 @@
 use std::fs;
 use std::ops::Range;
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use nix::unistd::Pid;
 use procfs::process::{MMPermissions, MMapPath};
@@ -48,14 +48,9 @@ pub fn is_open_for_writing(tid: Pid, descriptor: i32) -> bool {
 
 /// Whether it was opened without `O_NONBLOCK`, as far as can be told.
 pub fn is_blocking(tid: Pid, descriptor: i32) -> bool {
-    let flags = || {
-        let details = fs::read_to_string(files::path(tid, &format!("fdinfo/{descriptor}"))).ok()?;
-        let octal = details
-            .lines()
-            .find_map(|line| line.strip_prefix("flags:"))?;
-        i32::from_str_radix(octal.trim(), 8).ok()
-    };
-    flags().is_some_and(|flags| flags & libc::O_NONBLOCK == 0)
+    let octal = detail(tid, descriptor, "flags:");
+    let flags = octal.and_then(|octal| i32::from_str_radix(&octal, 8).ok());
+    flags.is_some_and(|flags| flags & libc::O_NONBLOCK == 0)
 }
 
 /// Which of these processes has a lock on the file that `tid` waits for with this descriptor.
@@ -69,23 +64,36 @@ pub fn lock_holder(
         let mut lines = details.lines();
         lines.any(|line| line.starts_with("lock:") && line.contains(&inode))
     };
-    processes.find(|&process| details_of_all(process).any(has_lock))
+    processes.find(|&process| {
+        let mut all = open_descriptors(process).filter_map(|own| details(process, own));
+        all.any(has_lock)
+    })
 }
 
 /// Whether it has a `timerfd` that has gone off and has yet to be read.
 pub fn has_expired_timer(tid: Pid) -> bool {
-    details_of_all(tid).any(|details| {
-        let mut lines = details.lines();
-        let ticks = lines.find_map(|line| line.strip_prefix("ticks:"));
-        ticks.is_some_and(|ticks| ticks.trim() != "0")
-    })
+    let is_timer = |&descriptor: &i32| {
+        let target = link(tid, descriptor).read_link();
+        target.is_ok_and(|target| target == Path::new("anon_inode:[timerfd]"))
+    };
+    let timers = open_descriptors(tid).filter(is_timer);
+    let mut ticks = timers.filter_map(|timer| detail(tid, timer, "ticks:"));
+    ticks.any(|ticks| ticks != "0")
 }
 
-fn details_of_all(tid: Pid) -> impl Iterator<Item = String> {
-    let entries = fs::read_dir(files::path(tid, "fdinfo"))
-        .into_iter()
-        .flatten();
-    entries.filter_map(|entry| fs::read_to_string(entry.ok()?.path()).ok())
+fn open_descriptors(tid: Pid) -> impl Iterator<Item = i32> {
+    let entries = fs::read_dir(files::path(tid, "fd")).into_iter().flatten();
+    entries.filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok())
+}
+
+fn details(tid: Pid, descriptor: i32) -> Option<String> {
+    fs::read_to_string(files::path(tid, &format!("fdinfo/{descriptor}"))).ok()
+}
+
+fn detail(tid: Pid, descriptor: i32, label: &str) -> Option<String> {
+    let details = details(tid, descriptor)?;
+    let value = details.lines().find_map(|line| line.strip_prefix(label))?;
+    Some(value.trim().to_owned())
 }
 
 /// Without those of devices, which a driver has the other end of.

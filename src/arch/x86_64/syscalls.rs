@@ -72,20 +72,6 @@ impl Syscall {
         }
     }
 
-    /// Whether the call has returned because its time was up. `is_blocking` tells of a descriptor.
-    pub fn has_run_out(self, result: i64, is_blocking: impl Fn(i32) -> bool) -> bool {
-        match self {
-            Self::FutexWait { .. } => result == -i64::from(libc::ETIMEDOUT),
-            Self::Poll { has_limit } => has_limit && result == 0,
-            Self::WaitForSignal { .. } => result == -i64::from(libc::EAGAIN),
-            // A socket has its time limit from `SO_RCVTIMEO`.
-            Self::Read { descriptor } | Self::Receive { descriptor } => {
-                result == -i64::from(libc::EAGAIN) && is_blocking(descriptor)
-            }
-            _ => false,
-        }
-    }
-
     fn futex(address: u64, operation: i32, value: u32, has_limit: bool) -> Self {
         let command = operation & !(libc::FUTEX_PRIVATE_FLAG | libc::FUTEX_CLOCK_REALTIME);
         match command {

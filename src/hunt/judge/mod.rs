@@ -17,7 +17,6 @@ mod window;
 use std::sync::{Arc, Mutex};
 
 use anyhow::Result;
-use itertools::Itertools;
 
 pub use replays::time_for_replays;
 
@@ -170,15 +169,12 @@ impl Judge<'_> {
         let has_lasted = !forcing.longest_idling.is_zero()
             || (forcing.catches())
                 .any(|catch| matches!(catch.ending(), None | Some(HoldEnding::TimedOut)));
-        let patient = has_lasted.then(|| known.lasting_schedule());
-        let schedules = match order_taken(known) {
-            Some(taken) if is_left_to_itself => {
-                let patient = has_lasted.then(|| taken.with_more_patience());
-                std::iter::once(taken).chain(patient).collect_vec()
-            }
-            taken => std::iter::once(own).chain(taken).chain(patient).collect(),
+        let (first, second, patient) = match order_taken(known) {
+            Some(taken) if is_left_to_itself => (taken.clone(), None, taken.with_more_patience()),
+            taken => (own, taken, known.lasting_schedule()),
         };
-        for schedule in schedules {
+        let schedules = [Some(first), second, has_lasted.then_some(patient)];
+        for schedule in schedules.into_iter().flatten() {
             for trials in 1..=RECALLS {
                 let trial = Trial {
                     company: Company::Nothing,

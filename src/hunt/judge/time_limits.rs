@@ -15,7 +15,7 @@ use crate::hunt::plan::LeadUps;
 use crate::hunt::trial::{Trial, Watch};
 use crate::report::{Excused, Reason, time_in_words};
 use crate::scenario::{Actor, Schedule};
-use crate::supervise::{Manner, Outcome, Overrun, WATCHDOG_STALL, Waits};
+use crate::supervise::{HoldOutcome, Manner, Outcome, Overrun, WATCHDOG_STALL, Waits};
 
 /// A pause that no time limit is meant to notice.
 const SHORT_PAUSE: Duration = Duration::from_millis(1);
@@ -27,6 +27,13 @@ struct Overdue {
     overrun: Overrun,
     waits: Waits,
     usual: Waits,
+}
+
+impl Overdue {
+    fn is_unforced_in(&self, again: &Example) -> bool {
+        let waits = again.outcome.waits.get(&self.thread);
+        waits.is_some_and(|waits| waits.is_unforced(self.overrun, self.waits, self.usual))
+    }
 }
 
 impl fmt::Display for Overdue {
@@ -105,14 +112,13 @@ impl Judge<'_> {
         }
         // That also cut short the sleeps on the way to a race, after which a thread may only be
         // trying again with what it got.
-        let is_race = brisk(Manner::BriskOnceMet, Margin::Usual)?
-            .failure()
-            .is_some_and(|again| {
-                overdue.iter().all(|each| {
-                    let waits = again.outcome.waits.get(&each.thread);
-                    waits.is_some_and(|waits| waits.is_overrun_unforced(each.waits, each.usual))
-                })
-            });
+        let last_hold = failed.outcome.forcing.holds.last();
+        let is_race = match last_hold.and_then(HoldOutcome::milestone) {
+            Some(milestone) => brisk(Manner::BriskOnce(milestone), Margin::Usual)?
+                .failure()
+                .is_some_and(|again| overdue.iter().all(|each| each.is_unforced_in(&again))),
+            None => false,
+        };
         let evidence = format!(
             "{first}; the same schedule passes when no thread is kept back while another waits"
         );

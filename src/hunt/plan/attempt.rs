@@ -278,7 +278,6 @@ impl Attempt {
     }
 
     /// Whether the hold ended while the other thread waited with a limit that had yet to run out.
-    /// For a blind hold, any thread may be the other.
     fn has_cut_a_wait_short(&self, outcome: &Outcome, index: usize) -> bool {
         let catch = outcome
             .forcing
@@ -293,11 +292,6 @@ impl Attempt {
         };
         if self.is_overlap() {
             return outcome.record.history.registrations_at(released) > 1;
-        }
-        if self.is_blind() {
-            // What a longer stall brought about would be put down to a watchdog.
-            return outcome.forcing.was_outlasted_by_a_wait
-                && 4 * self.patience() <= WATCHDOG_STALL;
         }
         let waits = self
             .partner
@@ -320,8 +314,27 @@ impl Attempt {
         has_time
     }
 
+    /// A blind hold is to show what the others do meanwhile. `None` if they got to the end of that.
+    fn judge_unfinished(&mut self, outcome: &Outcome, time: Option<Duration>) -> Option<Standing> {
+        if !outcome.findings.is_empty() {
+            return Some(Standing::Unknown(Doubt::Failed));
+        }
+        // What a longer stall brought about would be put down to a watchdog.
+        let is_too_short =
+            outcome.forcing.was_outlasted_by_a_wait && 4 * self.patience() <= WATCHDOG_STALL;
+        is_too_short.then(|| match self.wait_longer(time) {
+            true => Standing::Open,
+            false => Standing::Unknown(Doubt::LongWait),
+        })
+    }
+
     /// What the trial has shown, in which this was the hold with this index. `Open` asks for another.
     pub fn judge(&mut self, outcome: &Outcome, index: usize, time: Option<Duration>) -> Standing {
+        if self.is_blind()
+            && let Some(standing) = self.judge_unfinished(outcome, time)
+        {
+            return standing;
+        }
         let holds = &outcome.forcing.holds;
         let has_cut_a_wait_short =
             outcome.findings.is_empty() && self.has_cut_a_wait_short(outcome, index);
@@ -344,10 +357,6 @@ impl Attempt {
             _ => None,
         };
         let doubt = match ending {
-            // It was to show what the others do meanwhile, and they did not get to the end of that.
-            _ if self.is_blind() && !outcome.findings.is_empty() => {
-                return Standing::Unknown(Doubt::Failed);
-            }
             Some(HoldEnding::Met) => return Standing::Forced,
             Some(HoldEnding::BlockedBy) => return Standing::Impossible(Obstacle::Lock),
             // The other thread may have taken another way, by coming sooner than in the recording.
@@ -370,9 +379,6 @@ impl Attempt {
             }
             Some(HoldEnding::AllBlocked) => return Standing::Impossible(Obstacle::NobodyComes),
             _ if !outcome.findings.is_empty() => return Standing::Unknown(Doubt::Failed),
-            _ if has_cut_a_wait_short && self.is_blind() => {
-                return Standing::Unknown(Doubt::LongWait);
-            }
             // It was only to let the others run until they wait, which they have.
             Some(HoldEnding::TimedOut)
                 if self.until.is_empty()

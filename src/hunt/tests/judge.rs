@@ -20,20 +20,26 @@ struct Scripted {
     fails: fn(&Trial) -> bool,
     /// It takes a file or an address, which is when a copy of it is run.
     makes_claims: bool,
+    /// Its holds time out beside threads that are at work, and not beside idle ones.
+    is_busy: bool,
 }
 
 impl Scripted {
     fn outcome(&self, trial: &Trial, has_failed: bool) -> Outcome {
+        let (ending, longest_idling) = match self.is_busy {
+            true => (HoldEnding::TimedOut, Duration::ZERO),
+            false => (HoldEnding::AllBlocked, self.stall),
+        };
         let catch = HoldOutcome::Caught(Catch {
             thread: Actor::TestThread(0),
             at: 0,
-            release: Some((self.stall.as_nanos() as u64, HoldEnding::AllBlocked)),
+            release: Some((self.stall.as_nanos() as u64, ending)),
             partner: None,
             was_first: false,
         });
         let forcing = Forcing {
             holds: vec![catch; trial.schedule.holds().len()],
-            longest_idling: self.stall,
+            longest_idling,
             ..Forcing::default()
         };
         let mut outcome =
@@ -77,6 +83,7 @@ fn scripted(stall_ms: u64, fails: fn(&Trial) -> bool) -> Scripted {
         stall: Duration::from_millis(stall_ms),
         fails,
         makes_claims: true,
+        is_busy: false,
     }
 }
 
@@ -118,6 +125,19 @@ fn a_stall_is_a_watchdogs_only_from_a_second_on() {
 fn a_hold_that_lasted_only_because_it_missed_its_other_side_is_made_to_last_again() {
     let fails = |trial: &Trial| is_overtaken(trial) && trial.schedule.holds()[0].until.is_empty();
     assert_eq!(scripted(1500, fails).excuse(false), Some(Reason::Watchdog));
+}
+
+#[test]
+fn a_hold_that_timed_out_beside_busy_threads_is_made_to_last_again() {
+    let is_timed = |trial: &Trial| match trial.manner {
+        Manner::PausedInLoop { pause, .. } => pause > Duration::from_millis(50),
+        _ => is_overtaken(trial) && trial.schedule.holds()[0].until.is_empty(),
+    };
+    let busy = Scripted {
+        is_busy: true,
+        ..scripted(100, is_timed)
+    };
+    assert_eq!(busy.excuse(false), Some(Reason::TimeLimit));
 }
 
 #[test]

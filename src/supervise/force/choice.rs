@@ -139,11 +139,7 @@ impl Scheduler<'_> {
         if let Some(thread) = available.find(|&thread| self.can_follow(thread, &entry, is_awaited))
         {
             self.listed = Some(thread);
-            if self.parked(thread) == Some(Parked::Held) {
-                let ending = self.holds.settled_ending(thread);
-                return Some(self.release(thread, ending.unwrap_or(HoldEnding::AllBlocked), scene));
-            }
-            return Some(self.give_turn(thread, scene));
+            return Some(self.let_go_on(thread, scene));
         }
         let coming = self.on_their_way(&entry, &named, scene);
         if let Some(&(_, doing)) = coming.first() {
@@ -328,7 +324,7 @@ impl Scheduler<'_> {
             Manner::Brisk(others) => {
                 self.has_entered(thread) || others.contains(&scene.actor(thread))
             }
-            Manner::BriskOnceMet => self.holds.has_last_met(),
+            Manner::BriskOnce(milestone) => self.holds.has_last_reached(*milestone),
             _ => false,
         }
     }
@@ -369,15 +365,15 @@ impl Scheduler<'_> {
 
     /// How a hold ends whose other side has not come; `None` if that may still happen.
     fn ending_of(&mut self, held: ThreadId, scene: &mut impl Scene) -> Option<HoldEnding> {
-        let mut look = self.look(scene);
+        let (mut look, hold) = (self.look(scene), self.holds.hold_of(held)?);
         for (thread, doing) in &mut look {
-            if *doing == Doing::Waiting {
+            if *doing == Doing::Waiting && hold.until.is_empty() {
                 (self.timed_waiters.entry(*thread)).or_insert_with(|| scene.wake_ups(*thread));
             } else if *doing == Doing::Blocked && scene.is_open_to_outside(*thread) {
                 *doing = Doing::Waiting;
             }
         }
-        let partners = &self.holds.hold_of(held)?.then;
+        let partners = &hold.then;
         let is_partner =
             |thread: ThreadId| partners.iter().any(|actor| scene.answers_to(thread, actor));
         let (of_partners, of_others): (FreeThreads, FreeThreads) =
@@ -392,9 +388,7 @@ impl Scheduler<'_> {
             does(&look, Doing::Behind) || self.longest_waiting(is_spinning).is_some();
         // A hold that shares its run does not wait for idle helpers. It has a run to itself later.
         let skips_idlers = is_in_the_way
-            || self.holds.hold_of(held)?.independent
-                && partners.is_empty()
-                && self.turns.entrances.is_empty();
+            || hold.independent && partners.is_empty() && self.turns.entrances.is_empty();
         let mut awaited = look.clone();
         awaited.retain(|&(thread, doing)| {
             !(skips_idlers && doing == Doing::Waiting)
@@ -430,12 +424,16 @@ impl Scheduler<'_> {
         })
     }
 
-    pub(super) fn release(
-        &mut self,
-        held: ThreadId,
-        ending: HoldEnding,
-        scene: &mut impl Scene,
-    ) -> Decision {
+    /// Gives a thread the turn, which ends its hold if it has one.
+    pub(super) fn let_go_on(&mut self, thread: ThreadId, scene: &mut impl Scene) -> Decision {
+        if self.parked(thread) != Some(Parked::Held) {
+            return self.give_turn(thread, scene);
+        }
+        let ending = self.holds.settled_ending(thread);
+        self.release(thread, ending.unwrap_or(HoldEnding::AllBlocked), scene)
+    }
+
+    fn release(&mut self, held: ThreadId, ending: HoldEnding, scene: &mut impl Scene) -> Decision {
         let mut waiters = std::mem::take(&mut self.timed_waiters).into_iter();
         self.forcing.was_outlasted_by_a_wait |= ending == HoldEnding::TimedOut
             && waiters.any(|(thread, before)| before.is_some() && scene.wake_ups(thread) == before);

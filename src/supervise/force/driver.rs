@@ -53,6 +53,8 @@ pub struct Driver<'a> {
     pause: Option<Pause>,
     /// The first thread to have slept or yielded beside one that is kept back.
     looper: Option<Pid>,
+    /// A loop has had the last round that it gets beside the thread that is kept back.
+    is_release_due: bool,
     spin_check: SpinCheck,
     mpi_calls: MpiCalls,
     last_change: Instant,
@@ -85,6 +87,7 @@ impl<'a> Driver<'a> {
             old_values: FnvHashMap::default(),
             pause: None,
             looper: None,
+            is_release_due: false,
             spin_check: SpinCheck::new(),
             mpi_calls: MpiCalls::new(),
             last_change: Instant::now(),
@@ -145,6 +148,11 @@ impl<'a> Driver<'a> {
         self.last_change.elapsed() < EAGERNESS && self.scheduler.keeps_anybody()
     }
 
+    /// Whether [`Self::decide`] must come before the next event, which may be the loop's next round.
+    pub fn is_release_due(&self) -> bool {
+        self.is_release_due
+    }
+
     fn with_scene<T>(
         &mut self,
         family: &mut Family,
@@ -167,7 +175,13 @@ impl<'a> Driver<'a> {
         if self.scheduler.keeps_anybody() {
             self.mpi_calls.look(family);
         }
-        match self.with_scene(family, |scheduler, scene| scheduler.decide(scene)) {
+        let is_release_due = std::mem::take(&mut self.is_release_due);
+        let due = is_release_due.then(|| self.scheduler.last_kept_back());
+        let decision = self.with_scene(family, |scheduler, scene| match due.flatten() {
+            Some(kept) => scheduler.end_with(kept, scene),
+            None => scheduler.decide(scene),
+        });
+        match decision {
             Decision::Resume(thread) => return Some(thread),
             Decision::Interrupt(thread) => {
                 self.note_change();
@@ -250,9 +264,6 @@ impl<'a> Driver<'a> {
         result: i64,
     ) -> bool {
         let thread = family.threads[&tid].id;
-        if matches!(call, Syscall::Sleep | Syscall::Yield) && result == 0 {
-            self.on_round_of_loop(family, tid);
-        }
         match call {
             Syscall::FutexWake => self.scheduler.on_waking(thread, result.max(0) as u64),
             Syscall::Lifecycle => self.scheduler.on_waking(thread, 0),
@@ -406,8 +417,8 @@ impl<'a> Driver<'a> {
 
     /// A thread has slept or yielded, maybe too briefly for any look at it to show that.
     fn on_round_of_loop(&mut self, family: &mut Family, tid: Pid) {
-        let is_release_due = match self.scheduler.manner {
-            Manner::BriskOnceMet => self.scheduler.holds.has_last_met(),
+        self.is_release_due = match self.scheduler.manner {
+            Manner::BriskOnce(milestone) => self.scheduler.holds.has_last_reached(milestone),
             Manner::PausedInLoop { pause, behind } => {
                 if self.looper.is_none() && self.scheduler.last_kept_back().is_some() {
                     self.looper = Some(tid);
@@ -420,9 +431,6 @@ impl<'a> Driver<'a> {
             }
             _ => false,
         };
-        if is_release_due && let Some(kept) = self.scheduler.last_kept_back() {
-            self.with_scene(family, |scheduler, scene| scheduler.end_with(kept, scene));
-        }
     }
 
     /// Takes a breakpoint away that has only slowed a thread, if it keeps doing so or has no more use.
@@ -499,6 +507,12 @@ impl Observer for Driver<'_> {
             (scheduled.addresses)
                 .retain(|_, address| address.is_some() && change.removed.is_empty());
             self.set_breakpoints(family, thread.tid());
+        }
+    }
+
+    fn on_syscall(&mut self, family: &mut Family, tid: Pid, call: Syscall, result: i64) {
+        if matches!(call, Syscall::Sleep | Syscall::Yield) && result == 0 {
+            self.on_round_of_loop(family, tid);
         }
     }
 

@@ -2,7 +2,7 @@
 
 use fnv::FnvHashMap;
 
-use super::outcome::{Catch, HoldEnding, HoldOutcome, Partner};
+use super::outcome::{Catch, HoldEnding, HoldOutcome, Milestone, Partner};
 use super::passers::Passers;
 use super::scene::Scene;
 use crate::scenario::{Actor, Address, Hold, Layer, Place, Release};
@@ -269,9 +269,8 @@ impl<'a> Holds<'a> {
         (holding.index + 1 == self.holds.len()).then_some(holding.thread)
     }
 
-    pub fn has_last_met(&self) -> bool {
-        let catch = self.outcomes.last().and_then(HoldOutcome::catch);
-        catch.is_some_and(|catch| catch.partner.is_some())
+    pub fn has_last_reached(&self, milestone: Milestone) -> bool {
+        self.outcomes.last().and_then(HoldOutcome::milestone) >= Some(milestone)
     }
 
     fn holding(&self, thread: ThreadId) -> Option<&Holding> {

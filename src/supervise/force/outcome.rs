@@ -74,6 +74,14 @@ pub enum HoldEnding {
     TimedOut,
 }
 
+/// How far a hold has got.
+#[derive(Debug, Clone, Copy, PartialEq, PartialOrd)]
+pub enum Milestone {
+    Caught,
+    /// Its other side has come too.
+    Met,
+}
+
 #[derive(Debug, Clone)]
 pub struct Partner {
     pub thread: Actor,
@@ -96,6 +104,13 @@ impl HoldOutcome {
 
     pub fn ending(&self) -> Option<HoldEnding> {
         self.catch()?.ending()
+    }
+
+    pub fn milestone(&self) -> Option<Milestone> {
+        Some(match self.catch()?.partner {
+            Some(_) => Milestone::Met,
+            None => Milestone::Caught,
+        })
     }
 
     /// Whether it caught its thread before the other side had come, which then could not.

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use super::gates::Gates;
 use super::holds::Holds;
-use super::outcome::{EntranceWait, Forcing, HoldEnding};
+use super::outcome::{EntranceWait, Forcing, HoldEnding, Milestone};
 use super::scene::{Clock, Doing, Scene};
 use crate::scenario::{Actor, Address, Crowd, Hold, Place, Turns};
 use crate::supervise::lineage::ThreadId;
@@ -24,8 +24,8 @@ pub enum Manner {
     /// Nobody is kept waiting while a thread sleeps or waits for a time limit, if that thread has
     /// entered or is one of these. Any other may only be on its way.
     Brisk(Vec<Actor>),
-    /// The same for all threads, but only once the last hold's other side has come.
-    BriskOnceMet,
+    /// The same for all threads, but only once the last hold has got this far.
+    BriskOnce(Milestone),
     /// Only this share of a run comes after its start-up, and so do all holds. A hold waits for
     /// idle helpers no longer than it would in a program without that start-up.
     AfterStartUp(f64),
@@ -150,7 +150,7 @@ pub struct Scheduler<'a> {
     pub(super) woken: u64,
     /// Since when threads have been kept waiting for one that sleeps.
     pub(super) idle_since: Option<u64>,
-    /// The threads seen in a timed wait during this hold, and how often each had woken by then.
+    /// The threads seen in a timed wait during a hold with no other side, and how often each had woken by then.
     pub(super) timed_waiters: BTreeMap<ThreadId, Option<u64>>,
     pub(super) forcing: Forcing,
     /// What it has done with threads, for the recorder.
@@ -359,14 +359,15 @@ impl<'a> Scheduler<'a> {
         }
     }
 
-    /// This thread is to go on at once, and nobody takes turns any more.
-    pub fn end_with(&mut self, thread: ThreadId, scene: &impl Scene) {
+    /// This thread goes on at once, and nobody takes turns any more.
+    pub fn end_with(&mut self, thread: ThreadId, scene: &mut impl Scene) -> Decision {
         self.is_free = true;
         if let Some(other) = self.turn {
             self.end_turn(other, What::Cut);
         }
-        self.list = [scene.actor(thread)].into();
+        self.list.clear();
         (self.listed, self.needs_leader) = (None, false);
+        self.let_go_on(thread, scene)
     }
 
     /// The thread with the turn was shown to spin. `fingerprint` is the same for the same loop.

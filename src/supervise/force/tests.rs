@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use super::outcome::Milestone;
 use super::scene::{Clock, Doing, Scene};
 use super::scheduler::{Arrival, Decision, Manner, Reach, Scheduler};
 use crate::scenario::{Actor, Crowd, Place, Turns};
@@ -96,6 +97,18 @@ fn a_long_start_up_adds_nothing_to_the_wait_for_idle_helpers() {
     assert!(!is_released(Manner::AfterStartUp(0.75), Doing::Waiting));
     assert!(!is_released(Manner::AfterStartUp(0.25), Doing::Asleep));
     assert!(!is_released(Manner::AsScheduled, Doing::Waiting));
+}
+
+#[test]
+fn a_sleeper_ends_the_last_hold_only_once_that_has_got_far_enough() {
+    let is_released = |milestone: Milestone| {
+        let ((mut scene, worker), turns) = (scene_with_worker(Doing::Asleep), turns_with_hold());
+        let mut scheduler = Scheduler::new(&turns, Manner::BriskOnce(milestone), Reach::Schedule);
+        scheduler.arrive(worker, turns.holds[0].address(), &mut scene);
+        scheduler.decide(&mut scene) == Decision::Resume(worker)
+    };
+    assert!(is_released(Milestone::Caught));
+    assert!(!is_released(Milestone::Met));
 }
 
 #[test]

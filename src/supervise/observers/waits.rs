@@ -45,11 +45,11 @@ impl WaitCount {
 }
 
 impl Waits {
-    /// Whether regtest had no part in the extra waits of this run, unlike in the `earlier` one.
-    pub fn is_overrun_unforced(self, earlier: Self, usual: Self) -> bool {
-        let (own, earlier, allowed) = match earlier.overrun(usual) {
-            Some(Overrun::TimedWait) => (self.expired, earlier.expired, usual.expired.all),
-            _ => (self.sleeps, earlier.sleeps, usual.harmless_sleeps()),
+    /// Whether regtest had no part in the extra waits of this run, unlike in the `earlier` overrun.
+    pub fn is_unforced(self, overrun: Overrun, earlier: Self, usual: Self) -> bool {
+        let (own, earlier, allowed) = match overrun {
+            Overrun::TimedWait => (self.expired, earlier.expired, usual.expired.all),
+            Overrun::Retries { .. } => (self.sleeps, earlier.sleeps, usual.harmless_sleeps()),
         };
         own.beside_parked < earlier.beside_parked && own.beside_parked <= allowed
     }
@@ -75,18 +75,9 @@ impl Waits {
 pub struct WaitCounter {
     pub waits: BTreeMap<ThreadId, Waits>,
     latest_calls: BTreeMap<ThreadId, Syscall>,
-    /// An event loop may have its time limit in a `timerfd`. Looking for one takes long.
-    looks_at_timers: bool,
 }
 
 impl WaitCounter {
-    pub fn new(looks_at_timers: bool) -> Self {
-        Self {
-            looks_at_timers,
-            ..Self::default()
-        }
-    }
-
     /// The kernel goes on with a wait that a stop of ours has interrupted, but under another name.
     fn call_meant(&mut self, thread: ThreadId, call: Syscall) -> Syscall {
         let latest = self.latest_calls.entry(thread).or_insert(call);
@@ -97,16 +88,26 @@ impl WaitCounter {
     }
 }
 
+/// Whether the thread's call has returned because its time was up.
+fn has_run_out(tid: Pid, call: Syscall, result: i64) -> bool {
+    match call {
+        Syscall::FutexWait { .. } => result == -i64::from(libc::ETIMEDOUT),
+        // An event loop may have its time limit in a `timerfd`.
+        Syscall::Poll { .. } if result > 0 => inspect::has_expired_timer(tid),
+        Syscall::Poll { has_limit } => has_limit && result == 0,
+        Syscall::WaitForSignal { .. } => result == -i64::from(libc::EAGAIN),
+        // A socket has its time limit from `SO_RCVTIMEO`.
+        Syscall::Read { descriptor } | Syscall::Receive { descriptor } => {
+            result == -i64::from(libc::EAGAIN) && inspect::is_blocking(tid, descriptor)
+        }
+        _ => false,
+    }
+}
+
 impl Observer for WaitCounter {
     fn on_syscall(&mut self, family: &mut Family, tid: Pid, call: Syscall, result: i64) {
         let thread = family.threads[&tid].id;
-        let meant = self.call_meant(thread, call);
-        let has_expired = meant
-            .has_run_out(result, |descriptor| inspect::is_blocking(tid, descriptor))
-            || self.looks_at_timers
-                && matches!(meant, Syscall::Poll { .. })
-                && result > 0
-                && inspect::has_expired_timer(tid);
+        let has_expired = has_run_out(tid, self.call_meant(thread, call), result);
         let waits = self.waits.entry(thread).or_default();
         let count = match call {
             _ if has_expired => &mut waits.expired,
@@ -144,7 +145,8 @@ mod tests {
     #[test]
     fn retries_that_go_on_after_the_release_were_not_for_the_held_thread() {
         let is_unforced = |sleeps: &[bool], usual: &[bool]| {
-            waits(&[], sleeps).is_overrun_unforced(waits(&[], &[true; 4]), waits(&[], usual))
+            let overrun = Overrun::Retries { made: 4, usual: 1 };
+            waits(&[], sleeps).is_unforced(overrun, waits(&[], &[true; 4]), waits(&[], usual))
         };
         assert!(is_unforced(&[true, false, false, false], &[false]));
         assert!(!is_unforced(&[true, true, true, false], &[false]));
@@ -156,11 +158,8 @@ mod tests {
         const INTERRUPTED: i64 = -516;
         let thread = Lineage::new().threads().next().unwrap();
         let mut counter = WaitCounter::default();
-        let mut has_run_out = |call, result| {
-            counter
-                .call_meant(thread, call)
-                .has_run_out(result, |_| true)
-        };
+        let mut has_run_out =
+            |call, result| has_run_out(Pid::this(), counter.call_meant(thread, call), result);
         assert!(!has_run_out(Syscall::Poll { has_limit: true }, INTERRUPTED));
         assert!(has_run_out(Syscall::Resumed, 0));
         assert!(!has_run_out(Syscall::Sleep, INTERRUPTED));
@@ -174,9 +173,8 @@ mod tests {
         let read = Syscall::Read {
             descriptor: socket.as_raw_fd(),
         };
-        let is_blocking = |descriptor| inspect::is_blocking(Pid::this(), descriptor);
-        assert!(read.has_run_out(-i64::from(libc::EAGAIN), is_blocking));
+        assert!(has_run_out(Pid::this(), read, -i64::from(libc::EAGAIN)));
         socket.set_nonblocking(true).unwrap();
-        assert!(!read.has_run_out(-i64::from(libc::EAGAIN), is_blocking));
+        assert!(!has_run_out(Pid::this(), read, -i64::from(libc::EAGAIN)));
     }
 }

@@ -246,7 +246,9 @@ impl<'a> Session<'a> {
                     return Ok(end);
                 }
                 let thread = self.family.threads.get(&tid);
-                may_have_settled = is_arrival || thread.is_none_or(|thread| thread.is_parked());
+                may_have_settled = is_arrival
+                    || thread.is_none_or(|thread| thread.is_parked())
+                    || (self.observers.driver.as_ref()).is_some_and(Driver::is_release_due);
             }
             lapses::check()?;
             let is_due = Instant::now() >= next_tick;

@@ -35,8 +35,7 @@ impl<'a> Observers<'a> {
             start_ups: setting.detail.map(StartUps::new),
             variables: job.watch_variables.then(Variables::default),
             // Threads that take turns stop at their system calls anyway.
-            waits: (job.counts_waits || turns.is_some())
-                .then(|| WaitCounter::new(job.counts_waits)),
+            waits: (job.counts_waits || turns.is_some()).then(WaitCounter::default),
             fork_points: job.fork_goal.map(ForkPoints::new),
             segments: setting.call_test.is_none().then(Segments::default),
             claims: job.on_claim.map(Claims),

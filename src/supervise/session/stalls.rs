@@ -134,11 +134,12 @@ impl Session<'_> {
 
     /// A system call that is single-stepped has no stop of its own.
     fn note_stepped_call(&mut self, thread: &Stopped) -> Option<()> {
-        let counter = self.observers.waits.as_mut()?;
-        let registers = thread.registers()?;
-        let code = self.family.space(thread.tid()).code(registers.pc())?;
+        let (tid, registers) = (thread.tid(), thread.registers()?);
+        let code = self.family.space(tid).code(registers.pc())?;
         if let Inputs::Syscall(call) = registers.inputs(&code) {
-            counter.on_syscall(&mut self.family, thread.tid(), call, 0);
+            let (counter, driver) = (&mut self.observers.waits, &mut self.observers.driver);
+            counter.as_mut()?.on_syscall(&mut self.family, tid, call, 0);
+            driver.as_mut()?.on_syscall(&mut self.family, tid, call, 0);
         }
         Some(())
     }

@@ -18,6 +18,14 @@ fn only_overruns(which: &str, evidence: &str) {
     assert_has(&report["excused"][0]["evidence"], evidence);
 }
 
+/// The hunt finds a race that looks like a time limit, and excuses nothing. Gives the finding.
+#[track_caller]
+fn races(which: &str) -> serde_json::Value {
+    let report = bench_with_limits().json(&format!("hunt --time 30s -- ./limits {which}"), 1);
+    assert_eq!(report["excused"], serde_json::json!([]));
+    report["findings"][0].clone()
+}
+
 #[test]
 fn a_timed_lock_that_a_hold_overruns() {
     only_overruns("timed-lock", "a timed wait of main.1 ran out");
@@ -66,15 +74,12 @@ fn a_poll_does_not_keep_its_turn_through_a_whole_recording() {
 
 #[test]
 fn a_thread_that_tries_again_after_a_race_has_met_no_time_limit() {
-    let report = bench_with_limits().json("hunt --time 30s -- ./limits retries", 1);
-    assert_has(&report["findings"][0]["cause"], "`port");
-    assert_eq!(report["excused"], serde_json::json!([]));
+    assert_has(&races("retries")["cause"], "`port");
 }
 
 #[test]
 fn a_thread_that_works_by_the_clock_on_its_way_to_a_race_has_met_no_time_limit() {
-    let report = bench_with_limits().json("hunt --time 30s -- ./limits works", 1);
-    assert_eq!(report["excused"], serde_json::json!([]));
+    assert_eq!(races("works")["kind"], "exit");
 }
 
 #[test]
@@ -97,23 +102,17 @@ fn what_follows_a_timed_wait_is_searched_or_said_not_to_be() {
 
 #[test]
 fn a_short_sleep_orders_nothing() {
-    let bench = bench_with_limits();
-    let report = bench.json("hunt --time 30s -- ./limits naps", 1);
-    assert_has(&report["findings"][0]["cause"], "`is_done`");
-    assert_eq!(report["excused"], serde_json::json!([]));
+    assert_has(&races("naps")["cause"], "`is_done`");
 }
 
 #[test]
 fn a_sleep_that_ends_while_all_threads_are_paused_shows_no_time_limit() {
-    let report = bench_with_limits().json("hunt --time 30s -- ./limits overlaps", 1);
-    assert_eq!(report["excused"], serde_json::json!([]));
+    assert_eq!(races("overlaps")["kind"], "exit");
 }
 
 #[test]
 fn a_thread_that_spins_on_its_way_to_a_race_has_met_no_time_limit() {
-    let report = bench_with_limits().json("hunt --time 30s -- ./limits spins", 1);
-    assert_has(&report["findings"][0]["cause"], "`name");
-    assert_eq!(report["excused"], serde_json::json!([]));
+    assert_has(&races("spins")["cause"], "`name");
 }
 
 #[test]
