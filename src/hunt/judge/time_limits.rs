@@ -65,24 +65,20 @@ impl Judge<'_> {
         if known.outcome.forcing.longest_idling.is_zero() {
             return Ok(None);
         }
-        let counting = |schedule: &Schedule, manner: Manner| Trial {
+        let counting = |schedule: &Schedule| Trial {
             watch: Watch::Waits,
-            ..self.in_manner(known, schedule, manner)
+            ..self.trial(known, schedule)
         };
         // A hold that gives up just as the wait does fails only now and then.
         let schedules = [known.schedule.clone(), known.lasting_schedule()];
         let failure = |schedule: &Schedule| {
-            let trial = counting(schedule, Manner::AsScheduled);
+            let trial = counting(schedule);
             Ok(self.test(known, &trial, Margin::Hint)?.failure())
         };
         let Some((_, failed)) = self.first_of(&schedules, failure)? else {
             return Ok(None);
         };
-        self.waited_in_vain(
-            known,
-            &failed,
-            &counting(&failed.schedule, Manner::AsScheduled),
-        )
+        self.waited_in_vain(known, &failed, &counting(&failed.schedule))
     }
 
     /// `failed` came of `trial`, which counts the waits.

@@ -256,13 +256,7 @@ impl<'a> Driver<'a> {
     }
 
     /// A thread is leaving a system call. Says whether it is to be parked.
-    pub fn parks_after(
-        &mut self,
-        family: &mut Family,
-        tid: Pid,
-        call: Syscall,
-        result: i64,
-    ) -> bool {
+    pub fn parks_after(&mut self, family: &Family, tid: Pid, call: Syscall, result: i64) -> bool {
         let thread = family.threads[&tid].id;
         match call {
             Syscall::FutexWake => self.scheduler.on_waking(thread, result.max(0) as u64),

@@ -246,7 +246,7 @@ impl Session<'_> {
         }
         let driver = self.observers.driver.as_mut();
         let is_parked =
-            driver.is_some_and(|driver| driver.parks_after(&mut self.family, tid, call, result));
+            driver.is_some_and(|driver| driver.parks_after(&self.family, tid, call, result));
         self.pass_notices_on();
         if !is_parked {
             self.prepare_for_steps(&thread);
