@@ -13,7 +13,7 @@ pub use changes::{Rebuilt, rebuilt, remember_builds};
 use crate::elf::{self, Module, stem_of};
 use crate::finding::Kind;
 use crate::scenario::{Anchor, Schedule};
-use crate::supervise::{HoldEnding, Outcome, Site};
+use crate::supervise::{Outcome, Site};
 
 /// The part of a hold, of the other side of its conflict, or of an entrance that names an instruction.
 struct CodePlace<'a> {
@@ -175,14 +175,11 @@ fn patience_for(schedule: &Schedule, trial: &Outcome) -> Duration {
     Duration::from_nanos(slowest_thread.unwrap_or(0)) * 3
 }
 
-/// The patience to go on with, if a trial has passed in which a hold waited all of `patience` for threads
-/// that only idled. In a slower run than the recorded one, they may have been about to wake the other side.
+/// The patience to go on with, if a trial with this `patience` has passed in which a hold took idle
+/// threads for blocked. In a slower run than the recorded one, they may have been about to wake the other side.
 pub fn patience_after_idling(patience: Duration, outcome: &Outcome) -> Option<Duration> {
-    let has_ended_early = outcome.forcing.catches().any(|catch| {
-        let lasted = Duration::from_nanos(catch.released().unwrap_or(catch.at) - catch.at);
-        catch.ending() == Some(HoldEnding::AllBlocked) && lasted >= patience
-    });
-    (has_ended_early && outcome.findings.is_empty()).then(|| patience_for_whole_run(outcome))
+    let is_in_doubt = outcome.forcing.has_counted_idlers_as_blocked && outcome.findings.is_empty();
+    is_in_doubt.then(|| patience.max(patience_for_whole_run(outcome)))
 }
 
 /// Long enough for any thread to come, in a run like `trial`.

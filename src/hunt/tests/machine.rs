@@ -76,8 +76,8 @@ impl Scene for World {
         }
     }
 
-    fn is_open_to_outside(&mut self, _: ThreadId) -> bool {
-        false
+    fn is_shut_in(&mut self, _: ThreadId) -> bool {
+        true
     }
 
     fn wake_ups(&self, _: ThreadId) -> Option<u64> {

@@ -365,11 +365,14 @@ impl Scheduler<'_> {
 
     /// How a hold ends whose other side has not come; `None` if that may still happen.
     fn ending_of(&mut self, held: ThreadId, scene: &mut impl Scene) -> Option<HoldEnding> {
+        // This comes first, so that the look sees whatever the outside has set going meanwhile.
+        let mut shut_in = self.moving(scene);
+        shut_in.retain(|&thread| scene.is_shut_in(thread));
         let (mut look, hold) = (self.look(scene), self.holds.hold_of(held)?);
         for (thread, doing) in &mut look {
             if *doing == Doing::Waiting && hold.until.is_empty() {
                 (self.timed_waiters.entry(*thread)).or_insert_with(|| scene.wake_ups(*thread));
-            } else if *doing == Doing::Blocked && scene.is_open_to_outside(*thread) {
+            } else if *doing == Doing::Blocked && !shut_in.contains(thread) {
                 *doing = Doing::Waiting;
             }
         }
@@ -417,11 +420,14 @@ impl Scheduler<'_> {
             || self.longest_waiting(is_ready).is_some();
         let could_go_on = is_any_at_work || does(may_come, Doing::Waiting) && !skips_idlers;
         self.forcing.has_outwaited_idlers |= could_go_on && !is_any_at_work;
-        Some(match (could_go_on, is_in_the_way) {
+        let ending = match (could_go_on, is_in_the_way) {
             (true, _) => HoldEnding::TimedOut,
             (false, true) => HoldEnding::BlockedBy,
             (false, false) => HoldEnding::AllBlocked,
-        })
+        };
+        self.forcing.has_counted_idlers_as_blocked |=
+            ending == HoldEnding::AllBlocked && does(&look, Doing::Waiting);
+        Some(ending)
     }
 
     /// Gives a thread the turn, which ends its hold if it has one.

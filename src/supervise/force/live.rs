@@ -140,12 +140,17 @@ impl Scene for LiveScene<'_> {
         }
     }
 
-    fn is_open_to_outside(&mut self, thread: ThreadId) -> bool {
-        self.family.tid_of(thread).is_some_and(|tid| {
-            let wait = self.family.wait_of(tid);
-            matches!(wait, Wait::Input(_) | Wait::Pause | Wait::Signal)
-                && outside_of(self.family, tid).can_end(wait)
-        })
+    fn is_shut_in(&mut self, thread: ThreadId) -> bool {
+        let Some(tid) = self.family.tid_of(thread) else {
+            return false;
+        };
+        match self.family.wait_of(tid) {
+            wait @ (Wait::Input(_) | Wait::Pause | Wait::Signal) => {
+                !outside_of(self.family, tid).can_end(wait)
+            }
+            Wait::Futex { .. } | Wait::Child | Wait::Gil | Wait::FileLock(_) => true,
+            Wait::Running | Wait::Sleep | Wait::Timed | Wait::Other | Wait::Gone => false,
+        }
     }
 
     fn wake_ups(&self, thread: ThreadId) -> Option<u64> {

@@ -14,6 +14,8 @@ pub struct Forcing {
     pub has_unfinished_turn: bool,
     /// A hold gave up only on threads that waited for a time limit or for the world outside.
     pub has_outwaited_idlers: bool,
+    /// A hold ended as if no thread could go on, though one of them only waited in that way.
+    pub has_counted_idlers_as_blocked: bool,
     /// A thread was in one and the same timed wait for all of a hold that gave up.
     pub was_outlasted_by_a_wait: bool,
     /// The thread that was to overtake a held one was never started.

@@ -34,8 +34,8 @@ pub trait Scene {
     fn lineage(&self) -> &Lineage;
     fn live_threads(&self) -> Vec<ThreadId>;
     fn doing(&mut self, thread: ThreadId) -> Doing;
-    /// Whether a timer or a socket may wake a thread that is blocked. Finding that out takes long.
-    fn is_open_to_outside(&mut self, thread: ThreadId) -> bool;
+    /// Whether it is blocked now, where not even a timer or a socket can wake it. Finding that out takes long.
+    fn is_shut_in(&mut self, thread: ThreadId) -> bool;
     /// How often a thread that does not run now has woken.
     fn wake_ups(&self, thread: ThreadId) -> Option<u64>;
     /// In nanoseconds.

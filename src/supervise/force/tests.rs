@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::outcome::Milestone;
+use super::outcome::{HoldEnding, Milestone};
 use super::scene::{Clock, Doing, Scene};
 use super::scheduler::{Arrival, Decision, Manner, Reach, Scheduler};
 use crate::scenario::{Actor, Crowd, Place, Turns};
@@ -11,6 +11,7 @@ use crate::supervise::lineage::{Lineage, ThreadId};
 struct Beside {
     lineage: Lineage,
     doing: Doing,
+    is_shut_in: bool,
     /// What both clocks show.
     elapsed: Duration,
     wake_ups: u64,
@@ -24,6 +25,7 @@ fn scene_with_worker(doing: Doing) -> (Beside, ThreadId) {
     let scene = Beside {
         lineage,
         doing,
+        is_shut_in: false,
         elapsed: Duration::ZERO,
         wake_ups: 0,
     };
@@ -50,8 +52,8 @@ impl Scene for Beside {
         self.doing
     }
 
-    fn is_open_to_outside(&mut self, _: ThreadId) -> bool {
-        false
+    fn is_shut_in(&mut self, _: ThreadId) -> bool {
+        self.is_shut_in
     }
 
     fn wake_ups(&self, _: ThreadId) -> Option<u64> {
@@ -125,4 +127,35 @@ fn a_timed_wait_outlasts_a_hold_unless_its_thread_has_woken_meanwhile() {
     assert!(has_outlasted(Doing::Waiting, 0));
     assert!(!has_outlasted(Doing::Waiting, 1));
     assert!(!has_outlasted(Doing::Asleep, 0));
+}
+
+#[test]
+fn a_blocked_thread_ends_a_hold_at_once_only_if_it_was_seen_shut_in() {
+    let is_released = |is_shut_in: bool| {
+        let ((mut scene, worker), turns) = (scene_with_worker(Doing::Blocked), turns_with_hold());
+        scene.is_shut_in = is_shut_in;
+        let mut scheduler = Scheduler::new(&turns, Manner::AsScheduled, Reach::Schedule);
+        scheduler.arrive(worker, turns.holds[0].address(), &mut scene);
+        scheduler.decide(&mut scene) == Decision::Resume(worker)
+    };
+    assert!(is_released(true));
+    assert!(!is_released(false));
+}
+
+#[test]
+fn a_hold_whose_partner_never_started_says_whether_the_others_only_idled() {
+    let has_counted_idlers = |is_shut_in: bool| {
+        let ((mut scene, worker), mut turns) =
+            (scene_with_worker(Doing::Blocked), turns_with_hold());
+        turns.holds[0].then.push(Actor::TestThread(1));
+        (scene.is_shut_in, scene.elapsed) = (is_shut_in, 2 * PATIENCE);
+        let mut scheduler = Scheduler::new(&turns, Manner::AsScheduled, Reach::Schedule);
+        scheduler.arrive(worker, turns.holds[0].address(), &mut scene);
+        assert_eq!(scheduler.decide(&mut scene), Decision::Resume(worker));
+        let forcing = scheduler.finish();
+        assert_eq!(forcing.holds[0].ending(), Some(HoldEnding::AllBlocked));
+        forcing.has_counted_idlers_as_blocked
+    };
+    assert!(has_counted_idlers(false));
+    assert!(!has_counted_idlers(true));
 }
