@@ -137,7 +137,7 @@ impl Judge<'_> {
         Ok(example)
     }
 
-    /// With stacks at all the sites that a cause would name.
+    /// With stacks at the holds, at their other sides, and at all the sites that a cause would name.
     pub(super) fn failing_recording(
         &self,
         known: &Example,
@@ -145,13 +145,16 @@ impl Judge<'_> {
         windows: &[Window],
     ) -> Result<Option<Arc<Outcome>>> {
         let holds = known.schedule.holds().iter();
-        let mut sites = holds.filter_map(Site::of).collect_vec();
+        let places = holds.flat_map(|hold| hold.until.iter().cloned().chain([hold.place()]));
+        let sites = places.filter_map(|place| Site::at(&place));
+        let mut sites = sites.unique().collect_vec();
         let mut failed = None;
         for _ in 0..RECORDINGS {
             if self.is_late() {
                 break;
             }
-            let outcome = self.record(known, &known.schedule, scope, sites.clone())?;
+            let trial = self.recording(known, &known.schedule, scope, sites.clone());
+            let outcome = self.run_one(trial)?;
             if outcome
                 .findings
                 .iter()

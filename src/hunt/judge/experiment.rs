@@ -121,22 +121,22 @@ impl Judge<'_> {
     }
 
     /// With stacks for the holds, and for the visits to `stacks_at`.
-    pub(super) fn record(
+    pub(super) fn recording(
         &self,
         known: &Example,
         schedule: &Schedule,
         scope: &Scope,
         stacks_at: Vec<Site>,
-    ) -> Result<Arc<Outcome>> {
+    ) -> Trial {
         let recording = Recording {
             scope: scope.clone(),
             orders_everything: false,
             stacks_at,
         };
-        self.run_one(Trial {
+        Trial {
             watch: Watch::Visits(recording),
             ..self.optional_trial(known, schedule)
-        })
+        }
     }
 
     /// A sequential test: runs `changed` until failures or passes lead by the margin. Only the

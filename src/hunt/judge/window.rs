@@ -14,8 +14,9 @@ use super::experiment::{Answer, Margin, RECORDINGS};
 use crate::hunt::example::Example;
 use crate::hunt::explain::Window;
 use crate::hunt::model::Model;
+use crate::hunt::trial::Trial;
 use crate::scenario::Hold;
-use crate::supervise::{Deed, Outcome, Scope, Site, Visit};
+use crate::supervise::{Deed, Manner, Outcome, Scope, Site, Visit};
 
 /// A path with more visits than this is too long to try visit by visit.
 const LONG_PATH: usize = 512;
@@ -84,9 +85,14 @@ impl Judge<'_> {
         }) {
             return Ok(Some(known));
         }
-        let earlier_holds = example.schedule.with_holds(holds[..index].into());
+        // Without that hold its thread would not be waited for, and another might do its work first.
+        let schedule = example.schedule.with_holds(holds[..=index].into());
+        let trial = Trial {
+            manner: Manner::LastHoldOpen,
+            ..self.recording(example, &schedule, scope, Vec::new())
+        };
         for _ in (0..RECORDINGS).take_while(|_| !self.is_late()) {
-            let outcome = self.record(example, &earlier_holds, scope, Vec::new())?;
+            let outcome = self.run_one(trial.clone())?;
             if comes_there(&outcome) {
                 return Ok(Some(outcome));
             }

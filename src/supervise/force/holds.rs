@@ -26,6 +26,8 @@ pub struct Holds<'a> {
     layer: Layer,
     /// The holds that are set, each with how often each thread has come to it.
     set: Vec<(usize, FnvHashMap<ThreadId, u32>)>,
+    /// The hold that is set like any other, and lets its thread pass.
+    open: Option<usize>,
     /// The oldest first.
     holding: Vec<Holding>,
     passers: Passers<'a>,
@@ -47,6 +49,7 @@ impl<'a> Holds<'a> {
             holds,
             layer,
             set: Vec::new(),
+            open: None,
             holding: Vec::new(),
             passers: Passers::default(),
             outcomes: vec![HoldOutcome::NeverSet; holds.len()],
@@ -65,6 +68,10 @@ impl<'a> Holds<'a> {
     /// No more holds catch anybody.
     pub fn unset_all(&mut self) {
         self.set.clear();
+    }
+
+    pub fn open_last(&mut self) {
+        self.open = self.holds.len().checked_sub(1);
     }
 
     pub fn is_spent(&self) -> bool {
@@ -134,7 +141,8 @@ impl<'a> Holds<'a> {
                 *count >= hold.occurrence
             }
         };
-        let due = Vec::from_iter(self.set.extract_if(.., is_due).map(|(index, _)| index));
+        let mut due = Vec::from_iter(self.set.extract_if(.., is_due).map(|(index, _)| index));
+        due.retain(|&index| Some(index) != self.open);
         let mut catcher = None;
         for index in due {
             if catcher.is_some() || holds[index].independent && self.skips_independent_holds() {

@@ -33,6 +33,8 @@ pub enum Manner {
     Impatient,
     /// Every hold's breakpoint is there from start to end, and holds nobody.
     Sham,
+    /// The last hold has its thread brought there as ever, and then lets it pass.
+    LastHoldOpen,
     /// At the last hold all threads stop for this long, and then the held one goes first.
     Paused(Duration),
     /// All threads stop for the `pause` when one first sleeps or yields beside the last thread that
@@ -163,8 +165,10 @@ impl<'a> Scheduler<'a> {
         let leader = (turns.holds.first())
             .map_or(Actor::AnyOf(Crowd::Everybody), |hold| hold.thread.clone());
         let mut holds = Holds::new(&turns.holds, turns.layer);
-        if manner == Manner::Sham {
-            holds.unset_all();
+        match manner {
+            Manner::Sham => holds.unset_all(),
+            Manner::LastHoldOpen => holds.open_last(),
+            _ => {}
         }
         Self {
             turns,

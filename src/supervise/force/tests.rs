@@ -159,3 +159,14 @@ fn a_hold_whose_partner_never_started_says_whether_the_others_only_idled() {
     assert!(has_counted_idlers(false));
     assert!(!has_counted_idlers(true));
 }
+
+#[test]
+fn an_open_hold_has_its_thread_waited_for_until_that_has_passed() {
+    let ((mut scene, worker), mut turns) = (scene_with_worker(Doing::Asleep), turns_with_hold());
+    turns.order.push(turns.holds[0].thread.clone());
+    let mut scheduler = Scheduler::new(&turns, Manner::LastHoldOpen, Reach::Schedule);
+    assert!(scheduler.is_awaited(&scene));
+    let arrival = scheduler.arrive(worker, turns.holds[0].address(), &mut scene);
+    assert_eq!(arrival, Arrival::Passes);
+    assert!(!scheduler.is_awaited(&scene));
+}
