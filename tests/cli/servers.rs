@@ -95,6 +95,17 @@ fn a_guard_waits_for_a_client_that_has_become_slower() {
 }
 
 #[test]
+fn a_request_that_comes_while_many_threads_are_looked_at_is_waited_for() {
+    let bench = bench_with_server("");
+    bench.library("idlers.so", "idlers.c", "");
+    let server = SERVER.replace("exec", "LD_PRELOAD=./idlers.so exec");
+    let line = format!("hunt --time 3min --client ./client.sh -- {server}");
+    let finding = bench.finding(&line, "wrong-result");
+    assert_has(&finding["cause"], "`is_loaded`");
+    bench.assert_replays(&finding);
+}
+
+#[test]
 fn a_wrapper_that_dies_before_its_server_leaves_nothing_unsearched() {
     bench_with_server("-DFIXED").clean(
         "hunt --complete --time 3min --client ./client.sh -- sh -c './server $REGTEST_TRIAL_DIR/port; exit'",
