@@ -229,6 +229,12 @@ impl Outcome {
         outcome
     }
 
+    #[cfg(test)]
+    pub fn lasting(mut self, elapsed: Duration) -> Self {
+        self.observed.elapsed = elapsed;
+        self
+    }
+
     /// What is to be said of it whatever its verdict.
     pub fn notes(&self) -> impl Iterator<Item = Note> {
         let unseen = self.lapses.iter().cloned().map(Note::Unseen);

@@ -186,7 +186,11 @@ impl Judge<'_> {
         {
             return Ok(Some(excused));
         }
-        let pause = |schedule: &Schedule| self.pause(known, schedule, known.outcome.elapsed);
+        let length = known.outcome.elapsed;
+        let pause = |schedule: &Schedule| match self.pause(known, schedule, length)? {
+            None => self.pause_in_loop(known, schedule, length),
+            excused => Ok(excused),
+        };
         let found = self.first_of(&places_to_pause(known), pause)?;
         Ok(found.map(|(_, excused)| excused))
     }
@@ -212,21 +216,29 @@ impl Judge<'_> {
         }
     }
 
+    pub(super) fn loop_ran_out(&self, known: &Example) -> Result<Option<Excused>> {
+        match up_to_longest_hold(known) {
+            Some((schedule, length)) => self.pause_in_loop(known, &schedule, length),
+            None if known.schedule.holds().is_empty() && known.outcome.elapsed > SHORTEST_LIMIT => {
+                self.pause_in_loop(known, &known.schedule, known.outcome.elapsed)
+            }
+            None => Ok(None),
+        }
+    }
+
     /// A loop that never sleeps for long can tell only by the clock that its time is up. If two
     /// rounds of it are enough, it is not the number of rounds that matters.
-    pub(super) fn loop_ran_out(&self, known: &Example) -> Result<Option<Excused>> {
-        let (schedule, length) = match up_to_longest_hold(known) {
-            Some(longest) => longest,
-            None if known.schedule.holds().is_empty() && known.outcome.elapsed > SHORTEST_LIMIT => {
-                (known.schedule.clone(), known.outcome.elapsed)
-            }
-            None => return Ok(None),
-        };
+    fn pause_in_loop(
+        &self,
+        known: &Example,
+        schedule: &Schedule,
+        length: Duration,
+    ) -> Result<Option<Excused>> {
         let paused = |pause: Duration| Trial {
             watch: Watch::Waits,
             ..self.in_manner(
                 known,
-                &schedule,
+                schedule,
                 Manner::PausedInLoop {
                     pause,
                     behind: length,

@@ -45,7 +45,7 @@ impl Scripted {
         let mut outcome =
             Outcome::imagined(Fate::Exited(has_failed.into()), forcing, Trace::default());
         outcome.was_beside_copy = self.makes_claims && trial.company == Company::Copy;
-        outcome
+        outcome.lasting(self.stall)
     }
 
     /// Why a trial with one hold that has failed is excused, if it is.
@@ -163,6 +163,20 @@ fn a_failure_that_a_long_pause_of_all_threads_brings_about_is_a_time_limit() {
         Some(Reason::TimeLimit)
     );
     let whatever_the_pause = |trial: &Trial| !trial.schedule.holds().is_empty();
+    assert_eq!(scripted(100, whatever_the_pause).excuse(false), None);
+}
+
+#[test]
+fn a_failure_that_only_a_pause_in_a_loop_brings_back_is_a_time_limit() {
+    let looping = |trial: &Trial| match trial.manner {
+        Manner::PausedInLoop { pause, .. } => pause > Duration::from_millis(50),
+        _ => false,
+    };
+    assert_eq!(
+        scripted(100, looping).excuse(false),
+        Some(Reason::TimeLimit)
+    );
+    let whatever_the_pause = |trial: &Trial| matches!(trial.manner, Manner::PausedInLoop { .. });
     assert_eq!(scripted(100, whatever_the_pause).excuse(false), None);
 }
 

@@ -51,10 +51,11 @@ fn debian_a_lazy_table_is_told_by_its_variable_and_its_replay_guards_the_fix() {
     );
     bench.write("app.py", format!("\n\n{source}"));
     bench.run(&replay).exits(1);
-    bench.write("app.py", source.replace("\"--fixed\" in sys.argv", "True"));
+    let fixed = source.replace("\"--fixed\" in sys.argv", "True");
+    bench.write("app.py", &fixed);
     bench.run(&replay).exits(0);
     bench.clean(&format!("{HUNT} --complete -- {PYTHON} app.py"));
-    bench.write("app.py", source.replace("settings", "table"));
+    bench.write("app.py", fixed.replace("settings", "table"));
     bench
         .run(&replay)
         .refuses("does not show that the fault is fixed");
