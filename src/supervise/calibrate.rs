@@ -44,8 +44,15 @@ impl Calibration {
     }
 }
 
-fn is_crash_of_child(fate: &Fate) -> bool {
-    matches!(fate, Fate::Killed(_, place) if place.child.is_some())
+/// Whether no untraced run could show that tracing is to blame for it.
+fn is_beyond_doubt(fate: &Fate) -> bool {
+    match fate {
+        // Untraced, a child's crash goes unseen, so there is nothing to compare it with.
+        Fate::Killed(_, place) => place.child.is_some(),
+        // Tracing may have delayed a thread, but the locks that they wait for are their own.
+        Fate::Hung(hang) => hang.is_circle,
+        _ => false,
+    }
 }
 
 impl Runner {
@@ -64,8 +71,7 @@ impl Runner {
         } else {
             ROUNDS_OF_A_SLOW_COMMAND
         };
-        // Untraced, a child's crash goes unseen, so there is nothing to compare it with.
-        let is_beyond_doubt = is_crash_of_child(&first.fate) || first.fate == Fate::CutOff;
+        let is_settled = is_beyond_doubt(&first.fate) || first.fate == Fate::CutOff;
         let (traced_kind, stall) = (kind(&first), first.stall_rules_after());
         let mut runs = vec![first];
         if can_trace && runs[0].has_passed() && runs[0].elapsed > SLOW_RUN {
@@ -74,7 +80,7 @@ impl Runner {
                 ..Calibration::unchanged(runs)
             });
         }
-        if !can_trace || is_beyond_doubt {
+        if !can_trace || is_settled {
             return Ok(Calibration::unchanged(runs));
         }
         for round in 0..rounds {
@@ -118,8 +124,7 @@ impl Runner {
     /// Whether a call test that has failed steadily passes untraced and fails traced, as a library
     /// that uses ptrace itself does.
     pub fn tracing_causes(&mut self, schedule: &Schedule, failed: &Outcome) -> Result<bool> {
-        if !self.traced || failed.kind_seen_untraced().is_none() || is_crash_of_child(&failed.fate)
-        {
+        if !self.traced || failed.kind_seen_untraced().is_none() || is_beyond_doubt(&failed.fate) {
             return Ok(false);
         }
         let suspicious = Some(failed.suspicious_stall());

@@ -18,6 +18,19 @@ fn a_failure_that_one_core_brings_about_too_is_not_put_down_to_tracing() {
 }
 
 #[test]
+fn threads_that_wait_for_each_other_are_not_put_down_to_tracing() {
+    let bench = Bench::new();
+    bench.program("crossed", "programs/crossed_locks.c", "-g");
+    bench.write("run.sh", format!("{IS_UNTRACED} || exec ./crossed"));
+    let finding = bench.finding("hunt --trials 5 -- sh run.sh", "hang");
+    assert_has(&finding["cause"], "waits for the mutex `locks`");
+
+    bench.write("run.sh", format!("{IS_UNTRACED} || sleep 60"));
+    let report = bench.clean("hunt --timeout 300ms --trials 2 -- sh run.sh");
+    assert_has(&report["notes"], "verdicts come from untraced runs");
+}
+
+#[test]
 fn a_race_that_tracing_hides_is_still_forced() {
     let bench = Bench::new();
     bench.program("racy", "programs/dispatch.c", "-g");
