@@ -168,6 +168,11 @@ impl Hold {
             line: self.line.clone(),
         }
     }
+
+    /// The places that it waits for, and its own.
+    pub fn sides(&self) -> impl Iterator<Item = Place> {
+        self.until.iter().cloned().chain([self.place()])
+    }
 }
 
 impl Schedule {

@@ -144,10 +144,7 @@ impl Judge<'_> {
         scope: &Scope,
         windows: &[Window],
     ) -> Result<Option<Arc<Outcome>>> {
-        let holds = known.schedule.holds().iter();
-        let places = holds.flat_map(|hold| hold.until.iter().cloned().chain([hold.place()]));
-        let sites = places.filter_map(|place| Site::at(&place));
-        let mut sites = sites.unique().collect_vec();
+        let mut sites = Site::around(known.schedule.holds()).unique().collect_vec();
         let mut failed = None;
         for _ in 0..RECORDINGS {
             if self.is_late() {

@@ -3,6 +3,7 @@
 //! A turn lasts until its thread blocks. Then the schedule's list says who is next. Where that has
 //! run out or must wait, threads that are ready go first, and those that are held go last.
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use super::outcome::HoldEnding;
@@ -366,7 +367,7 @@ impl Scheduler<'_> {
     /// How a hold ends whose other side has not come; `None` if that may still happen.
     fn ending_of(&mut self, held: ThreadId, scene: &mut impl Scene) -> Option<HoldEnding> {
         // This comes first, so that the look sees whatever the outside has set going meanwhile.
-        let mut shut_in = self.moving(scene);
+        let mut shut_in = BTreeSet::from_iter(self.moving(scene));
         shut_in.retain(|&thread| scene.is_shut_in(thread));
         let (mut look, hold) = (self.look(scene), self.holds.hold_of(held)?);
         for (thread, doing) in &mut look {

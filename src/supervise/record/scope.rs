@@ -223,10 +223,7 @@ impl Scope {
     /// Without the large libraries that none of these holds is in or waits for.
     pub fn around(&self, holds: &[Hold]) -> Self {
         let mut narrow = self.clone();
-        let places = holds
-            .iter()
-            .flat_map(|hold| hold.until.iter().cloned().chain([hold.place()]));
-        let mut sites = places.filter_map(|place| Site::at(&place));
+        let mut sites = Site::around(holds);
         narrow.has_packages &= holds.is_empty() || sites.any(|site| !site.is_users_own());
         match &mut narrow.libraries {
             // An earlier recording of the same run has found them.
@@ -252,12 +249,8 @@ impl Scope {
 }
 
 fn builds_of(holds: &[Hold]) -> Vec<String> {
-    let sides = holds.iter().flat_map(|hold| &hold.until);
-    let builds = holds.iter().map(|hold| &hold.build_id);
-    builds
-        .chain(sides.map(|place| &place.build_id))
-        .cloned()
-        .collect()
+    let places = holds.iter().flat_map(Hold::sides);
+    places.map(|place| place.build_id).collect()
 }
 
 fn is_language_runtime(module: &Module) -> bool {

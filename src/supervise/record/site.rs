@@ -82,6 +82,12 @@ impl Site {
         Self::at(&hold.place())
     }
 
+    /// Where these holds are, and what they wait for.
+    pub fn around(holds: &[Hold]) -> impl Iterator<Item = Self> {
+        let places = holds.iter().flat_map(Hold::sides);
+        places.filter_map(|place| Self::at(&place))
+    }
+
     pub fn place(self) -> Place {
         match self {
             Self::Instruction(Location { module, offset }) => Place {
